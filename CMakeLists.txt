@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.26)
+project(fxx LANGUAGES CXX)
+
+option(FXX_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  # With a base directory, checkouts in different folders share their cache entries.
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+      ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/torch.cmake)
+
+function(fxx_sources result)
+  list(TRANSFORM ARGN REPLACE "(.+)" "src/fxx/\\1/*.cpp" OUTPUT_VARIABLE patterns)
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS ${patterns})
+  set(${result} ${files} PARENT_SCOPE)
+endfunction()
+
+# An object library, because an archive would drop the objects that only register operators.
+fxx_sources(core_sources ir shape record runtime)
+add_library(fxx_core OBJECT ${core_sources})
+target_include_directories(fxx_core PUBLIC src)
+target_link_libraries(fxx_core PUBLIC torch::cpu)
+
+fxx_sources(python_sources cpython export bindings)
+Python_add_library(_C MODULE WITH_SOABI ${python_sources})
+target_link_libraries(_C PRIVATE fxx_core torch::python)
+
+configure_file(cmake/_build_info.py.in _build_info.py @ONLY)
+install(TARGETS _C DESTINATION fxx)
+install(FILES ${PROJECT_BINARY_DIR}/_build_info.py DESTINATION fxx)
+
+if(FXX_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+# A compiler takes about 1.5 GB on torch's headers.
+JOBS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count(), 8))")
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
+INSTALL = $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
+INSTALL_FXX = $(INSTALL) --no-build-isolation --no-deps -C build-dir=$(BUILD) --editable .
+
+.PHONY: build build-tests test demo bench lint format clean
+
+build: $(VENV)/.requirements
+	@echo "Compiling fxx; the first time takes a few minutes."
+	$(INSTALL_FXX) -C cmake.define.FXX_TESTS=OFF
+
+build-tests: $(VENV)/.requirements
+	@echo "Compiling fxx and its C++ tests; the first time takes a few minutes."
+	$(INSTALL_FXX) -C cmake.define.FXX_TESTS=ON
+
+test: build-tests
+	$(BUILD)/tests/cpp/fxx_tests --gtest_brief=1
+	$(VENV)/bin/python -m pytest -q
+
+demo: build
+	$(VENV)/bin/python examples/demo.py
+
+bench: build
+	$(VENV)/bin/python benchmarks/run.py
+
+lint: build-tests
+	clang-format --dry-run --Werror $(CXX_FILES)
+	ruff format --check
+	ruff check
+	mypy
+	$(VENV)/bin/python tools/tidy.py $(BUILD) --jobs $(JOBS)
+
+format: $(VENV)/.requirements
+	clang-format -i $(CXX_FILES)
+	ruff check --fix-only --quiet
+	ruff format --quiet
+
+clean:
+	rm -rf $(BUILD) $(VENV)
+
+$(VENV)/.requirements: requirements-dev.txt
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	@echo "Installing torch and the other requirements; the first time downloads about 3 GB."
+	$(INSTALL) --requirement requirements-dev.txt
+	touch $@

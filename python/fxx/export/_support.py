@@ -1,0 +1,145 @@
+"""What the C++ export layer looks up in Python: facts about torch, and rare calls spelled out."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+CONSTANT_TYPES = (
+    types.NoneType,
+    types.EllipsisType,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    enum.Enum,
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+)
+
+MODULE_CALL_CODE = nn.Module._call_impl.__code__
+
+# Frames in these files are not the user's.
+LIBRARY_PATHS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    contextlib.__file__,
+)
+
+
+def holds_model_state(cls: type) -> bool:
+    """Whether an attribute of this class is part of the model, as a logger or a queue is not."""
+    if cls is types.SimpleNamespace:
+        return True
+    package = str(cls.__module__).partition(".")[0]
+    return (
+        cls.__dictoffset__ != 0
+        and not issubclass(cls, (type, types.ModuleType))
+        and package not in sys.stdlib_module_names
+    )
+
+
+def describe_fake(tensor: Tensor) -> str:
+    details = [f"size={tuple(tensor.shape)}"]
+    if tensor.device.type != "cpu":
+        details.insert(0, f"device='{tensor.device}'")
+    if tensor.dtype != torch.float32:
+        details.append(f"dtype={tensor.dtype}")
+    return f"FakeTensor(..., {', '.join(details)})"
+
+
+class FakeTensor(Tensor):
+    """A node's `meta["val"]`: a shape, strides, a dtype and a device, with no data."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return describe_fake(self)
+
+
+def tolist(tensor: Tensor) -> Any:
+    return [tolist(row) for row in tensor.unbind()] if tensor.dim() else tensor.item()
+
+
+def tensor_from_parts(
+    data: Any,
+    dtype: torch.dtype | None = None,
+    device: Any = None,
+    *,
+    requires_grad: bool | None = False,
+    **_ignored: Any,
+) -> Tensor:
+    """`torch.tensor(data)` for nested lists that hold one-element tensors or symbolic numbers."""
+
+    def dtypes(part: Any) -> Iterator[torch.dtype]:
+        if isinstance(part, (list, tuple)):
+            for item in part:
+                yield from dtypes(item)
+        elif isinstance(part, Tensor):
+            yield part.dtype
+        else:
+            kinds = {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}
+            yield torch.result_type(kinds.get(type(part), part), False)
+
+    def build(part: Any) -> Tensor:
+        if isinstance(part, (list, tuple)):
+            return torch.stack([build(item) for item in part])
+        if isinstance(part, Tensor):
+            return part.detach().reshape(()).to(device, dtype)
+        return torch.full((), part, dtype=dtype, device=device)
+
+    dtype = dtype or functools.reduce(torch.promote_types, dtypes(data))
+    device = torch.get_default_device() if device is None else device
+    return build(data).requires_grad_() if requires_grad else build(data)
+
+
+def new_tensor_maker(like: Tensor) -> Callable[..., Tensor]:
+    return functools.partial(tensor_from_parts, dtype=like.dtype, device=like.device)
+
+
+def register_hooks(tensor: Tensor, hooks: Mapping[int, Callable[[Tensor], Any]]) -> None:
+    if tensor.requires_grad:
+        for hook in hooks.values():
+            tensor.register_hook(hook)  # type: ignore[no-untyped-call]
+
+
+def retain_grad(tensor: Tensor) -> None:
+    if tensor.requires_grad:
+        tensor.retain_grad()
+
+
+def unoptimized_script(
+    call: tuple[Any, ...], kwargs: Mapping[str, Any] | None
+) -> tuple[tuple[Any, ...], bool] | None:
+    """Rewrite `(function_or_method, *args)` as a call of a new copy, with positional arguments.
+
+    Also says whether the code looks at strides. None if it sets attributes.
+    """
+    script, *args = call
+    graph = script.inlined_graph
+    if graph.findNode("prim::SetAttr") is not None:
+        return None
+    if isinstance(script, torch._C.ScriptMethod):
+        args.insert(0, script.owner)
+    named = dict(kwargs or {})
+    for formal in script.schema.arguments[len(args) :]:
+        if formal.name not in named and not formal.has_default_value():
+            raise TypeError(f"{script.name}() is missing the argument '{formal.name}'")
+        args.append(named.pop(formal.name, formal.default_value))
+    if named:
+        raise TypeError(f"{script.name}() got unexpected arguments {sorted(named)}")
+    copy = torch._C._create_function_from_graph(script.name, graph)
+    layout_queries = ("aten::stride", "aten::is_contiguous", "aten::storage_offset")
+    return (copy, *args), any(graph.findNode(kind) is not None for kind in layout_queries)

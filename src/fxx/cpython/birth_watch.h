@@ -1,0 +1,28 @@
+#pragma once
+
+#include <unordered_set>
+
+#include "fxx/cpython/python.h"
+
+namespace fxx {
+
+/// Tells the instances of a class that any thread makes during its lifetime from older ones.
+/// There can be one at a time.
+class BirthWatch {
+ public:
+  explicit BirthWatch(py::handle type);
+  BirthWatch(const BirthWatch&) = delete;
+  BirthWatch& operator=(const BirthWatch&) = delete;
+  ~BirthWatch();
+
+  /// Deaths need no watching: an older object that is still alive never gave its address away.
+  bool is_new(py::handle object) const { return born_.contains(object.ptr()); }
+
+ private:
+  static PyObject* allocate(PyTypeObject* type, Py_ssize_t items);
+
+  PyTypeObject* type_;
+  std::unordered_set<const PyObject*> born_;
+};
+
+}  // namespace fxx

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "fxx/export/program.h"
+
+namespace fxx {
+
+struct Capture {
+  Program program;
+  py::dict state_dict;  ///< Parameters and persistent buffers, by path.
+  py::dict constants;   ///< The rest of the program's state.
+  /// What the model changed in itself or in its arguments, and the program will not.
+  std::vector<std::string> dropped_effects;
+};
+
+/// Runs `model(*args, **kwargs)` on fake tensors and records it. The model is left as it was.
+/// A refusal is raised as `fxx.export.ExportError`. Only one capture may run at a time.
+Capture capture(py::handle model, const py::tuple& args, const py::dict& kwargs,
+                PositionalNames positional);
+
+}  // namespace fxx

@@ -1,0 +1,20 @@
+// The `nn.Module` that runs a program. It holds the state under the model's own names, and each
+// call reads it from there, so `load_state_dict`, optimizers and assignments all take effect.
+#pragma once
+
+#include "fxx/export/program.h"
+
+namespace fxx {
+
+/// Gives `root` the submodules, parameters, buffers and constants of the program.
+void populate(const Program& program, py::handle root, const py::dict& state_dict,
+              const py::dict& constants);
+
+/// Checks the arguments, runs the graph without the GIL, and rebuilds the model's result.
+py::object call_module(const Program& program, py::handle root, const py::tuple& args,
+                       const py::dict& kwargs);
+
+/// Runs the graph on one value for each of its inputs.
+py::tuple call_graph(const Program& program, const py::tuple& inputs);
+
+}  // namespace fxx

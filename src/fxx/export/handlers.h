@@ -1,0 +1,50 @@
+// What happens in place of each intercepted call. interceptors.cpp says which gets which.
+#pragma once
+
+#include "fxx/cpython/patch.h"
+#include "fxx/record/recorder.h"
+
+namespace fxx::handlers {
+
+using Handler = py::object(Recorder&, const Intercepted&);
+
+// tensor_handlers.cpp
+Handler contiguous;
+Handler get_data;
+Handler set_data;
+Handler get_grad;
+Handler set_grad;
+Handler set_requires_grad;
+Handler retain_grad;
+Handler set_hooks;
+Handler tolist;
+Handler numpy;
+Handler needs_data;
+Handler subscript;
+Handler tensor_from_data;
+Handler on_real_prototype;
+Handler check_legacy_type;
+Handler reads_strides;
+Handler reads_storage_offset;
+Handler reads_dtype;
+Handler show;
+
+// program_handlers.cpp
+Handler enter_grad_mode;
+Handler enter_autocast;
+Handler exit_mode;
+Handler seed;
+Handler changes_generator;
+Handler apply_autograd_function;
+Handler call_script;
+Handler check_condition;
+Handler assert_condition;
+Handler disabled;
+Handler unsupported;
+
+/// Calls an operator through the dispatcher, where the recorder will see it.
+py::object dispatch(std::string_view name, Stack arguments);
+/// A function of `fxx.export._support`.
+py::object support(const char* name);
+
+}  // namespace fxx::handlers

@@ -1,0 +1,124 @@
+#include "fxx/export/interceptors.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <array>
+#include <ranges>
+
+#include "fxx/export/handlers.h"
+#include "fxx/export/python_values.h"
+
+namespace fxx {
+namespace {
+
+template <handlers::Handler kHandler>
+py::object with(const Intercepted& call) {
+  try {
+    Recorder* recorder = Recorder::listening();
+    return recorder != nullptr ? kHandler(*recorder, call) : call.proceed();
+  } catch (...) {
+    throw as_python_error(std::current_exception());
+  }
+}
+
+struct Entry {
+  const char* owner;       ///< As `pkgutil.resolve_name` takes it.
+  std::string_view names;  ///< As `Patch::create` takes them, separated by spaces.
+  Patch::Handler handler;
+};
+
+using namespace handlers;
+
+constexpr const char* kTensor = "torch._C:TensorBase";
+
+constexpr auto kEntries = std::to_array<Entry>({
+    // These become operators.
+    {kTensor, "contiguous", with<contiguous>},
+    {kTensor, "data", with<get_data>},
+    {kTensor, "data=", with<set_data>},
+    {kTensor, "grad", with<get_grad>},
+    {kTensor, "grad=", with<set_grad>},
+    {kTensor, "requires_grad_ requires_grad=", with<set_requires_grad>},
+    {kTensor, "retain_grad", with<retain_grad>},
+    {kTensor, "_backward_hooks=", with<set_hooks>},
+    {kTensor, "tolist", with<tolist>},
+    {"torch:Tensor", "[] []=", with<subscript>},
+    {"torch.nn:Parameter", "[] []=", with<subscript>},
+    {"torch:", "tensor as_tensor asarray", with<tensor_from_data>},
+    {"torch:Generator", "manual_seed", with<seed>},
+    {"torch._C:_FunctionBase", "apply", with<apply_autograd_function>},
+    {"torch:", "_check_with", with<check_condition>},
+    {"torch:", "_assert", with<assert_condition>},
+    {"torch:no_grad", "__enter__", with<enter_grad_mode>},
+    {"torch:enable_grad", "__enter__", with<enter_grad_mode>},
+    {"torch:inference_mode", "__enter__", with<enter_grad_mode>},
+    {"torch:set_grad_enabled", "__init__", with<enter_grad_mode>},
+    {"torch:autocast", "__enter__", with<enter_autocast>},
+    {"torch:no_grad", "__exit__", with<exit_mode>},
+    {"torch:enable_grad", "__exit__", with<exit_mode>},
+    {"torch:inference_mode", "__exit__", with<exit_mode>},
+    {"torch:set_grad_enabled", "__exit__ __call__", with<exit_mode>},
+    {"torch:autocast", "__exit__", with<exit_mode>},
+
+    // These work, and what they reveal must then be the same on every call.
+    {kTensor, "stride is_contiguous", with<reads_strides>},
+    {kTensor, "storage_offset", with<reads_storage_offset>},
+    {kTensor, "dtype", with<reads_dtype>},
+    {"torch:", "is_autocast_enabled", with<reads_dtype>},
+
+    // These need help to work on fake tensors.
+    {kTensor, "new new_tensor", with<on_real_prototype>},
+    {"torch:FloatTensor.__class__", "__instancecheck__", with<check_legacy_type>},
+    {"torch._tensor_str:", "_str", with<show>},
+    {"torch._C:ScriptFunction", "__call__", with<call_script>},
+    {"torch._C:ScriptMethod", "__call__", with<call_script>},
+    {"torch.backends.mha:", "get_fastpath_enabled", with<disabled>},
+    {"torch.nn:RNNBase", "flatten_parameters", with<disabled>},
+
+    // These are refused.
+    {kTensor, "numpy", with<numpy>},
+    {kTensor, "data_ptr const_data_ptr untyped_storage apply_ map_ map2_", with<needs_data>},
+    {"torch._C:", "_to_dlpack _to_dlpack_versioned", with<needs_data>},
+    {"torch:Generator", "seed set_state", with<changes_generator>},
+    {kTensor, "_post_accumulate_grad_hooks=", with<unsupported>},
+    {"torch.autograd:", "backward", with<unsupported>},
+    {"torch:", "cond while_loop", with<unsupported>},
+});
+
+const std::vector<Patch*>& patches() {
+  static const std::vector<Patch*> all = [] {
+    const py::object resolve = py::module_::import("pkgutil").attr("resolve_name");
+    std::vector<Patch*> made;
+    for (const auto& [owner, names, handler] : kEntries) {
+      for (const auto& name : std::views::split(names, ' ')) {
+        // A name that this version of torch lacks needs no patch.
+        if (Patch* patch = Patch::create(resolve(owner), {name.begin(), name.end()}, handler)) {
+          made.push_back(patch);
+        }
+      }
+    }
+    return made;
+  }();
+  return all;
+}
+
+}  // namespace
+
+Interceptors::Interceptors() {
+  for (Patch* patch : patches()) patch->install();
+}
+
+Interceptors::~Interceptors() {
+  for (Patch* patch : patches()) patch->remove();
+}
+
+py::object handlers::dispatch(std::string_view name, Stack arguments) {
+  Operator::named(name).handle().callBoxed(arguments);
+  return arguments.empty() ? py::none() : to_python(arguments.front());
+}
+
+py::object handlers::support(const char* name) {
+  return py::module_::import("fxx.export._support").attr(name);
+}
+
+}  // namespace fxx

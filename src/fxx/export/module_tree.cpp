@@ -1,0 +1,72 @@
+#include "fxx/export/module_tree.h"
+
+#include <algorithm>
+
+#include "fxx/export/python_values.h"
+#include "fxx/ir/refusal.h"
+
+namespace fxx {
+namespace {
+
+/// A TorchScript module has objects that only resemble dicts.
+py::dict members(py::handle module, py::handle kind) {
+  const py::object found = module.attr(kind);
+  return PyDict_Check(found.ptr()) ? borrow<py::dict>(found) : py::dict(found.attr("items")());
+}
+
+std::string join(const std::string& path, py::handle name) {
+  return (path.empty() ? path : path + '.') + std::string(py::str(name));
+}
+
+void check_hooks(const ModuleTree::Module& module) {
+  static const py::handle hooks = interned("_backward_hooks");
+  static const py::handle pre_hooks = interned("_backward_pre_hooks");
+  if (py::len(module.object.attr(hooks)) + py::len(module.object.attr(pre_hooks)) > 0) {
+    refuse(Reason::BackwardHook, module.path.empty() ? "the model" : "'" + module.path + "'");
+  }
+}
+
+void check_tensor(const ModuleTree::Tensor& tensor) {
+  static const py::handle lazy = import_forever("torch.nn.parameter", "UninitializedTensorMixin");
+  if (is_instance(tensor.object, lazy)) {
+    refuse(Reason::UnsupportedTensor, "the uninitialized tensor '" + tensor.path + "'");
+  }
+}
+
+}  // namespace
+
+ModuleTree::ModuleTree(py::handle root) {
+  static const py::handle children = interned("_modules");
+  static const py::handle parameters = interned("_parameters");
+  static const py::handle buffers = interned("_buffers");
+  static const py::handle transient = interned("_non_persistent_buffers_set");
+
+  std::vector<std::pair<Module, size_t>> todo = {{{"", borrow(root)}, 0}};
+  std::vector<PyObject*> ancestors;
+  while (!todo.empty()) {
+    auto [next, depth] = std::move(todo.back());
+    todo.pop_back();
+    ancestors.resize(depth);
+    if (std::ranges::count(ancestors, next.object.ptr()) > 0) continue;  // A link to a parent.
+    ancestors.push_back(next.object.ptr());
+    const Module& module = modules.emplace_back(std::move(next));
+    check_hooks(module);
+
+    for (const StateKind kind : {StateKind::Parameter, StateKind::Buffer}) {
+      const bool is_buffer = kind == StateKind::Buffer;
+      for (const auto [name, value] : members(module.object, is_buffer ? buffers : parameters)) {
+        if (!is_tensor(value)) continue;
+        const bool persistent = !is_buffer || !module.object.attr(transient).contains(name);
+        check_tensor(
+            tensors.emplace_back(Tensor{kind, persistent, join(module.path, name), borrow(value)}));
+      }
+    }
+    const auto siblings = std::ssize(todo);
+    for (const auto [name, child] : members(module.object, children)) {
+      if (!child.is_none()) todo.push_back({{join(module.path, name), borrow(child)}, depth + 1});
+    }
+    std::reverse(todo.begin() + siblings, todo.end());
+  }
+}
+
+}  // namespace fxx

@@ -1,0 +1,32 @@
+// The submodules of a model, with their parameters and buffers.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "fxx/cpython/python.h"
+
+namespace fxx {
+
+enum class StateKind : uint8_t { Parameter, Buffer, Constant };
+
+struct ModuleTree {
+  struct Module {
+    std::string path;
+    py::object object;
+  };
+  struct Tensor {
+    StateKind kind;
+    bool persistent;  ///< Whether it is in `state_dict()`.
+    std::string path;
+    py::object object;
+  };
+
+  /// Both lists are in the order of `state_dict()`. What is shared appears under each name.
+  explicit ModuleTree(py::handle root);
+
+  std::vector<Module> modules;
+  std::vector<Tensor> tensors;
+};
+
+}  // namespace fxx

@@ -1,0 +1,155 @@
+// Handlers for modes, generators, checks, and functions that PyTorch runs in a way of its own.
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/jit/python/update_graph_executor_opt.h>
+
+#include "fxx/export/handlers.h"
+#include "fxx/export/python_function.h"
+#include "fxx/export/python_values.h"
+#include "fxx/ir/refusal.h"
+#include "fxx/shape/fake_tensor.h"
+#include "fxx/shape/symbolic.h"
+#include "fxx/shape/tensors.h"
+
+namespace fxx::handlers {
+namespace {
+
+/// PyTorch builds its context managers from one another. Only the outermost is the program's.
+thread_local bool changing_mode = false;
+
+template <class Then>
+py::object change_mode(Recorder& recorder, const Intercepted& call, const Then& then) {
+  if (changing_mode) return call.proceed();
+  recorder.modes().sync();
+  const Sensitivity sensitivity = recorder.sensitivity();  // They look at the state to save it.
+  changing_mode = true;
+  const auto done = c10::make_scope_exit([] { changing_mode = false; });
+  py::object result = call.proceed();
+  recorder.sensitivity() = sensitivity;
+  then(call.argument(0, "self"));
+  return result;
+}
+
+/// The host of the recording that learns the shapes of an `autograd.Function`'s results.
+class OpaqueBody final : public Host {
+ public:
+  explicit OpaqueBody(std::string name) : name_(std::move(name)) {}
+  [[noreturn]] void refuse_foreign_tensor() override { refuse(Reason::HiddenInput, name_); }
+
+ private:
+  std::string name_;
+};
+
+py::object run_unseen(Recorder& recorder, const Intercepted& call, const Stack& arguments,
+                      const std::string& name) {
+  py::tuple args(call.args.size());
+  for (size_t i = 0; i < args.size(); ++i) {
+    const py::handle arg = call.args[i];
+    args[i] = is_tensor(arg) ? to_python(recorder.stand_in(as_tensor(arg))) : borrow(arg);
+  }
+  Graph scratch;
+  OpaqueBody host(name);
+  Recorder body(scratch, host);
+  for_each_tensor(arguments, [&](const at::Tensor& t) { body.pass_in(recorder.stand_in(t)); });
+  py::object result = call.proceed(call.self, args);
+  body.finish({to_ivalue(result)});  // Refuses a result that came from elsewhere.
+  return result;
+}
+
+bool assume(py::handle condition) {
+  const c10::IValue value = to_ivalue(condition);
+  return (value.isBool() || value.isSymBool()) && expect(value.toSymBool());
+}
+
+}  // namespace
+
+py::object enter_grad_mode(Recorder& recorder, const Intercepted& call) {
+  return change_mode(recorder, call, [&](py::handle block) {
+    recorder.modes().entered(block.ptr(), Mode::grad());
+  });
+}
+
+py::object enter_autocast(Recorder& recorder, const Intercepted& call) {
+  return change_mode(recorder, call, [&](py::handle block) {
+    recorder.modes().entered(block.ptr(), Mode::autocast(py::str(block.attr("device"))));
+  });
+}
+
+py::object exit_mode(Recorder& recorder, const Intercepted& call) {
+  return change_mode(recorder, call,
+                     [&](py::handle block) { recorder.modes().exited(block.ptr()); });
+}
+
+py::object seed(Recorder& /*recorder*/, const Intercepted& call) {
+  const py::handle value = call.argument(0, "");
+  if (!PyLong_Check(value.ptr())) return call.proceed();
+  const auto bits = static_cast<int64_t>(PyLong_AsUnsignedLongLongMask(value.ptr()));
+  dispatch("fxx::manual_seed", {to_ivalue(call.self), bits});
+  return borrow(call.self);
+}
+
+py::object changes_generator(Recorder& /*recorder*/, const Intercepted& /*call*/) {
+  refuse(Reason::GlobalState, "the state of a random number generator");
+}
+
+py::object apply_autograd_function(Recorder& recorder, const Intercepted& call) {
+  // A `torch.func` transform calls `apply` again once it has unwrapped the arguments.
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) {
+    return call.proceed();
+  }
+  const std::string name = qualified_type_name(call.self) + ".apply";
+  if (name == "torch.utils.checkpoint.CheckpointFunction.apply") {
+    // It calls back into the model, and differs from a plain call only in its use of memory.
+    return call.args[0](*call.args[py::slice(2, std::nullopt, std::nullopt)]);
+  }
+  Stack arguments;
+  for (const py::handle arg : call.args) arguments.push_back(to_ivalue(arg));
+  py::tuple keywords;
+  if (call.kwargs) {
+    keywords = py::tuple(borrow(call.kwargs));
+    for (const py::handle key : keywords) arguments.push_back(to_ivalue(call.kwargs[key]));
+  }
+  py::object result = run_unseen(recorder, call, arguments, name);
+  // Not `cls.apply`: a subclass's own `apply` has already run, up to this very call.
+  const py::object base = py::module_::import("torch.autograd").attr("Function");
+  py::object apply = base.attr("__dict__")["apply"].attr("__get__")(py::none(), call.self);
+  recorder.record_call(std::make_shared<PythonFunction>(std::move(apply), name, keywords),
+                       arguments, to_ivalue(result));
+  return result;
+}
+
+/// Once warm, TorchScript runs fused kernels and wires up autograd by itself, all out of sight. A
+/// new copy of its graph, left unoptimized, makes plain dispatcher calls.
+py::object call_script(Recorder& recorder, const Intercepted& call) {
+  const py::object rewritten = support("unoptimized_script")(call.args, call.kwargs ? call.kwargs : py::none());
+  if (rewritten.is_none()) refuse(Reason::UnsupportedCall, "a TorchScript method that sets attributes");
+  const py::tuple plain = rewritten;
+  recorder.sensitivity().autocast = true;
+  recorder.sensitivity().strides |= plain[1].cast<bool>();
+  const bool optimize = torch::jit::getGraphExecutorOptimize();
+  const auto done = c10::make_scope_exit([&] { torch::jit::setGraphExecutorOptimize(optimize); });
+  torch::jit::setGraphExecutorOptimize(false);
+  return call.patch.call_original({}, plain[0], {});
+}
+
+py::object check_condition(Recorder& /*recorder*/, const Intercepted& call) {
+  const py::handle condition = call.argument(1, "cond");
+  return condition && assume(condition) ? py::none() : call.proceed();
+}
+
+py::object assert_condition(Recorder& /*recorder*/, const Intercepted& call) {
+  const py::handle condition = call.argument(0, "condition");
+  const py::handle message = call.argument(1, "message");
+  if (!condition || !message) return call.proceed();
+  if (!is_tensor(condition)) return assume(condition) ? py::none() : call.proceed();
+  return dispatch("aten::_assert_async.msg", {as_tensor(condition), std::string(py::str(message))});
+}
+
+py::object disabled(Recorder& /*recorder*/, const Intercepted& /*call*/) {
+  return py::bool_(false);
+}
+
+py::object unsupported(Recorder& /*recorder*/, const Intercepted& call) {
+  refuse(Reason::UnsupportedCall, "a call of '" + call.patch.name() + "'");
+}
+
+}  // namespace fxx::handlers

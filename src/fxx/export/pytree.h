@@ -1,0 +1,52 @@
+// Nested containers of tensors. Tuples, lists, dicts and named tuples are handled here; other types
+// through what they registered with `torch.utils._pytree`.
+#pragma once
+
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "fxx/cpython/python.h"
+
+namespace fxx {
+
+using Leaves = std::vector<py::object>;
+
+/// A call's arguments do not fit the program.
+class InputError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// The shape of a tree without its leaves.
+class TreeSpec {
+ public:
+  /// `path` is how a user would write the tree, as in `batch`. A leaf's is like `batch['ids'][0]`.
+  static TreeSpec flatten(py::handle tree, std::string path, Leaves& leaves);
+
+  /// Collects the leaves of a tree of this shape, or throws an InputError. The keys of a plain
+  /// dict may come in any order.
+  void match(py::handle tree, Leaves& leaves) const;
+
+  /// Takes the leaves that it needs from the front of `leaves`.
+  py::object unflatten(std::span<const py::object>& leaves) const;
+
+  const std::string& path() const { return path_; }
+  void append_leaf_paths(std::vector<std::string>& paths) const;
+
+ private:
+  enum class Kind : uint8_t { Leaf, Sequence, NamedTuple, Dict, Registered };
+
+  static TreeSpec flatten(py::handle tree, std::string path, Leaves& leaves, int depth);
+  py::list children_of(py::handle tree) const;
+
+  Kind kind_ = Kind::Leaf;
+  std::string path_;
+  py::object type_;
+  py::object context_;  ///< The keys of a dict, or what a registered type keeps besides children.
+  py::object definition_;  ///< Of a registered type.
+  std::vector<TreeSpec> children_;
+};
+
+}  // namespace fxx

@@ -1,0 +1,207 @@
+#include "fxx/export/snapshot.h"
+
+#include <algorithm>
+
+#include "fxx/export/python_values.h"
+
+namespace fxx {
+namespace {
+
+// Further out lie things that the model only refers to, such as a trainer or a data set.
+constexpr int kMaxDistance = 2;
+
+bool is_deque(py::handle object) {
+  static const py::handle deque = import_forever("collections", "deque");
+  return py::type::handle_of(object).is(deque);
+}
+
+bool is_container(py::handle object) {
+  PyObject* raw = object.ptr();
+  return PyDict_Check(raw) || PyList_Check(raw) || PyTuple_Check(raw) ||
+         Py_IS_TYPE(raw, &PySet_Type) || is_deque(object);
+}
+
+/// A step of a dotted path. The dicts in which a module sorts its attributes add none.
+std::string step(py::handle key, size_t index) {
+  if (!key || !(PyUnicode_Check(key.ptr()) || PyLong_Check(key.ptr())))
+    return std::to_string(index);
+  std::string text = py::str(key);
+  if (text == "_modules" || text == "_parameters" || text == "_buffers") return {};
+  std::ranges::replace(text, '.', '_');
+  return text;
+}
+
+}  // namespace
+
+Snapshot::Snapshot(py::handle model) {
+  discover(model, std::nullopt, 0);
+  // The vector grows as it is walked.
+  for (size_t c = 0; c < containers_.size(); ++c) {
+    const size_t first = items_.size();
+    read_items(containers_[c].object, items_);
+    containers_[c].first_item = first;
+    containers_[c].item_count = items_.size() - first;
+    for (size_t i = first; i < items_.size(); ++i) {
+      discover(items_[i].value, Place{c, i - first}, containers_[c].distance);
+    }
+  }
+}
+
+Snapshot::~Snapshot() {
+  std::vector<Item> now;
+  for (const Container& container : containers_) {
+    try {
+      restore(container, now);
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable("restoring a model after fxx.export");
+    }
+  }
+}
+
+/// The methods of the built-in base are used throughout, since a subclass's might refuse or react.
+void Snapshot::read_items(py::handle container, std::vector<Item>& items) {
+  PyObject* raw = container.ptr();
+  if (PyODict_Check(raw)) {
+    if (PyDict_GET_SIZE(raw) == 0) return;
+    for (const py::handle key : own(PyODict_Type.tp_iter(raw))) {
+      items.push_back({borrow(key), borrow(PyDict_GetItem(raw, key.ptr()))});
+    }
+  } else if (PyDict_Check(raw)) {
+    for (const auto [key, value] : borrow<py::dict>(container))
+      items.push_back({borrow(key), borrow(value)});
+  } else if (PyList_Check(raw) || PyTuple_Check(raw)) {
+    for (PyObject* value : std::span(PySequence_Fast_ITEMS(raw), PySequence_Fast_GET_SIZE(raw))) {
+      items.push_back({{}, borrow(value)});
+    }
+  } else if (PyObject_Size(raw) > 0) {
+    for (const py::handle value : container) items.push_back({{}, borrow(value)});
+  }
+}
+
+std::span<const Snapshot::Item> Snapshot::items_of(const Container& container) const {
+  return std::span(items_).subspan(container.first_item, container.item_count);
+}
+
+void Snapshot::discover(py::handle value, std::optional<Place> place, int distance) {
+  static const py::handle module_type = import_forever("torch.nn", "Module");
+  if (is_container(value)) {
+    if (seen_.insert(value.ptr()).second) containers_.push_back({borrow(value), place, distance});
+  } else if (is_tensor(value)) {
+    tensors_[value.ptr()].places.push_back(place.value());
+  } else if (is_instance(value, module_type)) {
+    discover(own(PyObject_GenericGetDict(value.ptr(), nullptr)), place, 0);
+  } else if (distance < kMaxDistance && is_helper(value)) {
+    discover(own(PyObject_GenericGetDict(value.ptr(), nullptr)), place, distance + 1);
+  }
+}
+
+bool Snapshot::is_helper(py::handle object) {
+  static const py::handle holds_state = import_forever("fxx.export._support", "holds_model_state");
+  const auto [entry, is_new] = helper_types_.emplace(Py_TYPE(object.ptr()), false);
+  if (is_new) entry->second = holds_state(py::type::handle_of(object)).cast<bool>();
+  return entry->second;
+}
+
+void Snapshot::swap_tensors(c10::function_ref<py::object(py::handle)> twin_of) {
+  for (auto& [tensor, held] : tensors_) {
+    held.twin = twin_of(tensor);
+    if (!held.twin) continue;
+    for (const Place& place : held.places) {
+      const Container& container = containers_[place.container];
+      PyObject* raw = container.object.ptr();
+      if (PyDict_Check(raw)) {
+        check(PyDict_SetItem(raw, items_of(container)[place.item].key.ptr(), held.twin.ptr()));
+      } else if (PyList_Check(raw)) {
+        check(PyList_SetItem(raw, static_cast<Py_ssize_t>(place.item), held.twin.inc_ref().ptr()));
+      }
+    }
+  }
+}
+
+py::handle Snapshot::swapped(py::handle value) const {
+  const auto held = tensors_.find(value.ptr());
+  return held != tensors_.end() && held->second.twin ? py::handle(held->second.twin) : value;
+}
+
+std::optional<std::string> Snapshot::path_of(py::handle tensor) const {
+  const auto held = tensors_.find(tensor.ptr());
+  return held != tensors_.end() ? std::optional(path_at(held->second.places.front()))
+                                : std::nullopt;
+}
+
+size_t Snapshot::holders(py::handle tensor) const {
+  const auto held = tensors_.find(tensor.ptr());
+  return held != tensors_.end() ? held->second.places.size() : 0;
+}
+
+std::string Snapshot::path_at(std::optional<Place> place, std::string leaf) const {
+  for (; place; place = containers_[place->container].place) {
+    const std::string name =
+        step(items_of(containers_[place->container])[place->item].key, place->item);
+    if (!name.empty()) leaf.insert(0, leaf.empty() ? name : name + '.');
+  }
+  return leaf;
+}
+
+std::vector<Snapshot::Change> Snapshot::changes() const {
+  std::vector<Change> changes;
+  std::vector<Item> now;
+  for (const Container& container : containers_) {
+    const std::span<const Item> then = items_of(container);
+    now.clear();
+    read_items(container.object, now);
+    const auto report = [&](const Item& item, size_t index, py::handle before, py::handle after) {
+      if (after.is(before) || (before && after.is(swapped(before)))) return;
+      changes.push_back(
+          {path_at(container.place, step(item.key, index)), borrow(before), borrow(after)});
+    };
+    const auto value_at = [](std::span<const Item> items, size_t i) {
+      return i < items.size() ? py::handle(items[i].value) : py::handle();
+    };
+    if (std::ranges::equal(then, now, [](auto& a, auto& b) { return a.key.is(b.key); }) ||
+        !PyDict_Check(container.object.ptr())) {
+      for (size_t i = 0; i < std::max(then.size(), now.size()); ++i) {
+        report(i < now.size() ? now[i] : then[i], i, value_at(then, i), value_at(now, i));
+      }
+      continue;
+    }
+    const py::dict before;
+    for (size_t i = 0; i < then.size(); ++i) {
+      before[then[i].key] = then[i].value;
+      report(then[i], i, then[i].value, PyDict_GetItem(container.object.ptr(), then[i].key.ptr()));
+    }
+    for (size_t i = 0; i < now.size(); ++i) {
+      if (!before.contains(now[i].key)) report(now[i], i, {}, now[i].value);
+    }
+  }
+  return changes;
+}
+
+void Snapshot::restore(const Container& container, std::vector<Item>& now) const {
+  const std::span<const Item> then = items_of(container);
+  now.clear();
+  read_items(container.object, now);
+  const auto same_key = [](const Item& a, const Item& b) { return a.key.is(b.key); };
+  const auto same_value = [](const Item& a, const Item& b) { return a.value.is(b.value); };
+  const bool same_keys = std::ranges::equal(then, now, same_key);
+  if (same_keys && std::ranges::equal(then, now, same_value)) return;
+
+  PyObject* raw = container.object.ptr();
+  if (PyDict_Check(raw)) {
+    const bool ordered = PyODict_Check(raw) && !same_keys;
+    if (ordered)
+      py::handle(reinterpret_cast<PyObject*>(&PyODict_Type)).attr("clear")(container.object);
+    if (!same_keys) PyDict_Clear(raw);
+    for (const auto& [key, value] : then) {
+      check((ordered ? PyODict_SetItem : PyDict_SetItem)(raw, key.ptr(), value.ptr()));
+    }
+    return;
+  }
+  py::list values;
+  for (const Item& item : then) values.append(item.value);
+  if (PyList_Check(raw)) return check(PyList_SetSlice(raw, 0, PY_SSIZE_T_MAX, values.ptr()));
+  container.object.attr("clear")();
+  container.object.attr(is_deque(raw) ? "extend" : "update")(values);
+}
+
+}  // namespace fxx

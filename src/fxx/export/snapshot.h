@@ -1,0 +1,80 @@
+// Everything mutable that a model holds, so that a recording can put fake tensors into it and the
+// model's own code can change it, and afterwards it is as it was.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+#include <c10/util/flat_hash_map.h>
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "fxx/cpython/python.h"
+
+namespace fxx {
+
+class Snapshot {
+ public:
+  /// A dict entry or list item that is no longer what the recording started with.
+  struct Change {
+    std::string path;
+    py::object before;  ///< The model's own object. Null if there was none.
+    py::object after;   ///< Null if it is gone.
+  };
+
+  /// Covers submodules, containers, and helper objects up to two steps from a module.
+  explicit Snapshot(py::handle model);
+  Snapshot(const Snapshot&) = delete;
+  Snapshot& operator=(const Snapshot&) = delete;
+  /// Restores all of it.
+  ~Snapshot();
+
+  /// Replaces each tensor by `twin_of` it, which is asked once for each and may return null.
+  void swap_tensors(c10::function_ref<py::object(py::handle)> twin_of);
+
+  /// The dotted path of a tensor, such as `encoder.tables.0`, if the model holds it.
+  std::optional<std::string> path_of(py::handle tensor) const;
+  /// In how many places the model holds a tensor.
+  size_t holders(py::handle tensor) const;
+
+  std::vector<Change> changes() const;
+
+ private:
+  /// The key is null outside a dict.
+  struct Item {
+    py::object key;
+    py::object value;
+  };
+  struct Place {
+    size_t container;
+    size_t item;
+  };
+  struct Container {
+    py::object object;
+    std::optional<Place> place;
+    int distance;  ///< In helper objects, from the nearest module.
+    size_t first_item = 0;
+    size_t item_count = 0;
+  };
+  struct Held {
+    std::vector<Place> places;
+    py::object twin;
+  };
+
+  static void read_items(py::handle container, std::vector<Item>& items);
+  std::span<const Item> items_of(const Container& container) const;
+  void discover(py::handle value, std::optional<Place> place, int distance);
+  bool is_helper(py::handle object);
+  py::handle swapped(py::handle value) const;
+  std::string path_at(std::optional<Place> place, std::string leaf = {}) const;
+  void restore(const Container& container, std::vector<Item>& now) const;
+
+  std::vector<Container> containers_;
+  std::vector<Item> items_;
+  ska::flat_hash_set<const PyObject*> seen_;
+  ska::flat_hash_map<const PyTypeObject*, bool> helper_types_;
+  ska::flat_hash_map<PyObject*, Held> tensors_;
+};
+
+}  // namespace fxx

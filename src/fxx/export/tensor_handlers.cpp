@@ -1,0 +1,208 @@
+// Handlers for the methods and properties of tensors, and for the functions that make them.
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "fxx/export/handlers.h"
+#include "fxx/export/python_function.h"
+#include "fxx/export/python_values.h"
+#include "fxx/ir/refusal.h"
+#include "fxx/shape/fake_tensor.h"
+
+namespace fxx::handlers {
+namespace {
+
+/// Whether nested lists hold anything whose value is not known yet.
+bool holds_traced_values(py::handle data, int depth = 0) {
+  constexpr int kMaxDepth = 64;
+  if (PyFloat_CheckExact(data.ptr()) || PyLong_CheckExact(data.ptr())) return false;
+  if (!PyList_Check(data.ptr()) && !PyTuple_Check(data.ptr())) {
+    return is_symbolic_number(data) || (depth > 0 && is_tensor(data));
+  }
+  return depth < kMaxDepth &&
+         std::any_of(
+             data.begin(), data.end(),
+             [&](py::handle item) { return holds_traced_values(item, depth + 1); });
+}
+
+/// PyTorch reads such an index as a Python integer.
+bool is_number_index(py::handle index) {
+  if (!is_tensor(index)) return false;
+  const at::Tensor& tensor = as_tensor(index);
+  return tensor.dim() == 0 && is_plain(tensor) && tensor.scalar_type() != c10::kByte &&
+         c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false);
+}
+
+py::object with_symbolic_numbers(py::handle index) {
+  if (is_number_index(index)) return index.attr("item")();
+  if (!PySlice_Check(index.ptr())) return borrow(index);
+  const auto* slice = reinterpret_cast<PySliceObject*>(index.ptr());
+  const auto bound = [](py::handle b) { return is_number_index(b) ? b.attr("item")() : borrow(b); };
+  return own(
+      PySlice_New(bound(slice->start).ptr(), bound(slice->stop).ptr(), bound(slice->step).ptr()));
+}
+
+/// The legacy constructors tell a tensor's type by its dispatch keys, and a fake has one too many.
+py::object real_prototype(py::handle tensor) {
+  if (!is_tensor(tensor) || !is_fake(as_tensor(tensor))) return borrow(tensor);
+  const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
+  return to_python(at::empty({0}, as_tensor(tensor).options()));
+}
+
+py::object call_with_arguments(const py::object& function, const Intercepted& call) {
+  return own(PyObject_Call(function.ptr(), call.args.ptr(), call.kwargs.ptr()));
+}
+
+/// Under a `torch.func` transform, a tensor is a wrapper whose autograd state is not the graph's.
+bool is_transformed(const Intercepted& call) { return !is_plain(as_tensor(call.self)); }
+
+}  // namespace
+
+py::object contiguous(Recorder& /*recorder*/, const Intercepted& call) {
+  auto format = c10::MemoryFormat::Contiguous;
+  if (const py::handle given = call.argument(0, "memory_format")) {
+    constexpr std::array kFormats = {c10::MemoryFormat::Contiguous, c10::MemoryFormat::ChannelsLast,
+                                     c10::MemoryFormat::ChannelsLast3d};
+    const auto* known =
+        std::ranges::find_if(kFormats, [&](auto f) { return to_python(f).is(given); });
+    if (known == kFormats.end()) return call.proceed();
+    format = *known;
+  }
+  return dispatch("aten::contiguous", {as_tensor(call.self), format});
+}
+
+py::object get_data(Recorder& /*recorder*/, const Intercepted& call) {
+  return is_transformed(call) ? call.proceed() : dispatch("aten::data", {as_tensor(call.self)});
+}
+
+py::object set_data(Recorder& /*recorder*/, const Intercepted& call) {
+  const py::handle value = call.argument(0, "");
+  if (!value || !is_tensor(value) || is_transformed(call)) return call.proceed();
+  const at::Tensor& self = as_tensor(call.self);
+  if (!is_fake(self) && self.sym_sizes() != as_tensor(value).sym_sizes()) {
+    refuse(Reason::ReshapedOuterTensor, "assigning to .data");
+  }
+  return dispatch("aten::set_data", {self, as_tensor(value)});
+}
+
+py::object get_grad(Recorder& recorder, const Intercepted& call) {
+  if (is_transformed(call) || !as_tensor(call.self).is_leaf()) return call.proceed();
+  const at::Tensor& self = recorder.stand_in(as_tensor(call.self));
+  return dispatch("fxx::grad", {self, self.grad().defined()});
+}
+
+py::object set_grad(Recorder& /*recorder*/, const Intercepted& call) {
+  const py::handle value = call.argument(0, "");
+  if (is_transformed(call) || (value && !value.is_none() && !is_tensor(value)))
+    return call.proceed();
+  return dispatch("fxx::set_grad",
+                  {as_tensor(call.self), value ? to_ivalue(value) : c10::IValue()});
+}
+
+py::object set_requires_grad(Recorder& /*recorder*/, const Intercepted& call) {
+  const py::handle flag = call.argument(0, "requires_grad");
+  if (is_transformed(call) || (flag && !PyBool_Check(flag.ptr()))) return call.proceed();
+  const bool wanted = !flag || flag.ptr() == Py_True;
+  dispatch("aten::requires_grad_", {as_tensor(call.self), wanted});
+  return borrow(call.self);
+}
+
+py::object retain_grad(Recorder& recorder, const Intercepted& call) {
+  if (is_transformed(call)) return call.proceed();
+  const auto function =
+      std::make_shared<PythonFunction>(support("retain_grad"), "fxx.export._support.retain_grad");
+  recorder.record_call(function, {as_tensor(call.self)}, {});
+  return py::none();
+}
+
+/// `register_hook` stores an empty dict here and then fills it, so the graph keeps that dict.
+py::object set_hooks(Recorder& recorder, const Intercepted& call) {
+  const py::handle hooks = call.argument(0, "");
+  if (is_transformed(call) || !hooks || !PyDict_Check(hooks.ptr())) return call.proceed();
+  if (!is_fake(as_tensor(call.self))) {
+    refuse(Reason::UnsupportedCall, "register_hook on a tensor from outside the module");
+  }
+  const auto function = std::make_shared<PythonFunction>(support("register_hooks"),
+                                                         "fxx.export._support.register_hooks");
+  recorder.record_call(function, {as_tensor(call.self), to_ivalue(hooks)}, {});
+  return call.proceed();
+}
+
+py::object tolist(Recorder& recorder, const Intercepted& call) {
+  const std::optional<at::Tensor> value = recorder.literal_value(as_tensor(call.self));
+  if (!value) return support("tolist")(call.self);
+  const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
+  return call.proceed(to_python(*value), call.args);
+}
+
+py::object numpy(Recorder& recorder, const Intercepted& call) {
+  const std::optional<at::Tensor> value = recorder.literal_value(as_tensor(call.self));
+  if (!value) return needs_data(recorder, call);
+  const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
+  py::object array = call.proceed(to_python(*value), call.args);
+  array.attr("setflags")(py::arg("write") = false);  // A write would not reach the tensor.
+  return array;
+}
+
+py::object needs_data(Recorder& /*recorder*/, const Intercepted& call) {
+  const std::string& name = call.patch.name();
+  refuse(Reason::NeedsData, name.starts_with("_to_dlpack") ? "DLPack" : name + "()");
+}
+
+py::object subscript(Recorder& /*recorder*/, const Intercepted& call) {
+  const py::handle index = call.argument(0, "");
+  py::object rewritten;
+  if (PyTuple_CheckExact(index.ptr())) {
+    py::list items;
+    for (const py::handle item : index) items.append(with_symbolic_numbers(item));
+    rewritten = py::tuple(items);
+  } else {
+    rewritten = with_symbolic_numbers(index);
+  }
+  const py::handle value = call.argument(1, "");
+  return call.proceed(call.self, value ? py::tuple(py::make_tuple(rewritten, value))
+                                       : py::tuple(py::make_tuple(rewritten)));
+}
+
+py::object tensor_from_data(Recorder& /*recorder*/, const Intercepted& call) {
+  const py::handle data = call.argument(0, "data");
+  if (!data || !holds_traced_values(data)) return call.proceed();
+  return call_with_arguments(support("tensor_from_parts"), call);
+}
+
+py::object on_real_prototype(Recorder& recorder, const Intercepted& call) {
+  recorder.sensitivity().autocast = true;  // The result takes the dtype that `self` has now.
+  const py::handle data = call.argument(0, "data");
+  if (call.patch.name() == "new_tensor" && data && holds_traced_values(data)) {
+    return call_with_arguments(support("new_tensor_maker")(call.self), call);
+  }
+  return call.proceed(real_prototype(call.self), call.args);
+}
+
+py::object check_legacy_type(Recorder& recorder, const Intercepted& call) {
+  recorder.sensitivity().autocast = true;
+  return call.proceed(call.self, py::make_tuple(real_prototype(call.argument(0, ""))));
+}
+
+py::object reads_strides(Recorder& recorder, const Intercepted& call) {
+  recorder.sensitivity().strides = true;
+  return call.proceed();
+}
+
+py::object reads_storage_offset(Recorder& recorder, const Intercepted& call) {
+  // Views leave symbolic amounts out of their offset.
+  if (recorder.has_symbols()) refuse(Reason::SizeFromData, "storage_offset()");
+  recorder.sensitivity().storage_offsets = true;
+  return reads_strides(recorder, call);
+}
+
+py::object reads_dtype(Recorder& recorder, const Intercepted& call) {
+  recorder.sensitivity().autocast = true;
+  return call.proceed();
+}
+
+py::object show(Recorder& /*recorder*/, const Intercepted& call) {
+  return support("describe_fake")(call.argument(0, "self"));
+}
+
+}  // namespace fxx::handlers

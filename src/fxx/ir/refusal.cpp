@@ -1,0 +1,90 @@
+#include "fxx/ir/refusal.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+namespace fxx {
+namespace {
+
+struct Explanation {
+  Reason reason;
+  std::string_view cause;
+  std::string_view remedy;
+};
+
+constexpr auto kExplanations = std::to_array<Explanation>({
+    {Reason::BranchOnData, "this branch depends on the values of a tensor",
+     "Write it with torch.where, or decide outside the model and pass the choice in as a bool.\n"
+     "If the condition always holds, state it with torch._check. (torch.cond cannot be exported.)"},
+    {Reason::NumberFromData, "this needs a Python number that depends on the values of a tensor",
+     "Keep it a tensor, or use .item() without int() or float(): its result can be used in\n"
+     "arithmetic and passed to tensor operations."},
+    {Reason::SizeFromData, "{} needs a size or a number that depends on the values of a tensor",
+     "Keep the sizes fixed, by masking with torch.where for example, or do this step outside the\n"
+     "exported module."},
+    {Reason::NeedsData, "{} needs the data of a tensor, and export runs without data",
+     "Use tensor operations, or wrap this code in torch.library.custom_op with register_fake."},
+    {Reason::NoShapeRule, "the shapes that {} returns cannot be worked out without data",
+     "If it is a custom operator, describe its results with torch.library.register_fake.\n"
+     "Otherwise check its arguments, or do this step outside the exported module."},
+    {Reason::StrayTensor,
+     "this tensor has no data: it stood in for a real one while fxx recorded a graph",
+     "It works only in that recording, on that thread. Do not hand it to another thread, read its\n"
+     "memory, or keep it in a global cache."},
+    {Reason::UnknownOrigin, "this tensor was made where fxx cannot see how",
+     "It may come from another thread, DLPack, raw memory or autograd, and freezing it could give\n"
+     "stale results. Compute it with tensor operations on this thread, or pass it in as an input."},
+    {Reason::UnsupportedTensor, "{} cannot be exported",
+     "Only ordinary strided tensors can. Convert it first, with to_dense(), dequantize() or\n"
+     "as_subclass(torch.Tensor); run a lazy module once."},
+    {Reason::UnsupportedValue, "{} is neither a tensor, a constant nor a container of those",
+     "Use tuples, lists and dicts, or register the type with torch.utils._pytree. For a\n"
+     "transformers model, pass use_cache=False."},
+    {Reason::UnsupportedCall, "{} cannot be exported", "Call it outside the exported module."},
+    {Reason::HiddenInput, "{} uses a tensor that is not among its arguments",
+     "Pass every tensor that it reads to apply()."},
+    {Reason::GlobalState, "the model changes {}, which a graph cannot repeat",
+     "Change it before or after calling the model."},
+    {Reason::FreshGenerator, "this draws from a torch.Generator that is made anew on every call",
+     "Seed it with manual_seed, or keep it as an attribute of the module."},
+    {Reason::SharedState, "the model assigns to {}, but another attribute holds the same tensor",
+     "Give each attribute its own tensor, or update this one in place."},
+    {Reason::ReshapedOuterTensor, "{} changes the shape of a tensor from outside the module",
+     "Register the tensor as a buffer, or use the operation that returns a new tensor."},
+    {Reason::BackwardHook, "{} has a backward hook, which the exported module would not call",
+     "Remove the hook for the export, or register it on a tensor or a parameter."},
+});
+
+std::string explain(Reason reason, std::string_view subject, const Origin& origin) {
+  const Explanation& entry = *std::ranges::find(kExplanations, reason, &Explanation::reason);
+  std::string text(entry.cause);
+  if (const size_t blank = text.find("{}"); blank != std::string::npos) {
+    text.replace(blank, 2, subject);
+  }
+  if (origin.site) text += "\n  " + origin.user_line();
+  return text.append("\n").append(entry.remedy);
+}
+
+thread_local RefusalLog* open_log = nullptr;
+
+}  // namespace
+
+Refusal::Refusal(Reason reason, std::string_view subject, const Origin& origin)
+    : std::runtime_error(explain(reason, subject, origin)), reason_(reason), subject_(subject) {}
+
+RefusalLog::RefusalLog(std::function<Origin()> locate)
+    : locate_(std::move(locate)), outer_(std::exchange(open_log, this)) {}
+
+RefusalLog::~RefusalLog() { open_log = outer_; }
+
+Refusal RefusalLog::note(Reason reason, std::string_view subject) {
+  if (open_log == nullptr) return Refusal(reason, subject);
+  Refusal refusal(reason, subject, open_log->locate_());
+  if (!open_log->first_) open_log->first_ = refusal;
+  return refusal;
+}
+
+void refuse(Reason reason, std::string_view subject) { throw RefusalLog::note(reason, subject); }
+
+}  // namespace fxx

@@ -1,0 +1,71 @@
+// Why a program cannot be captured. A refusal is about the user's program; a fault of fxx's own is
+// a failed TORCH_INTERNAL_ASSERT.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "fxx/ir/origin.h"
+
+namespace fxx {
+
+enum class Reason : uint8_t {
+  BranchOnData,
+  NumberFromData,
+  SizeFromData,
+  NeedsData,
+  NoShapeRule,
+  StrayTensor,
+  UnknownOrigin,
+  UnsupportedTensor,
+  UnsupportedValue,
+  UnsupportedCall,
+  HiddenInput,
+  GlobalState,
+  FreshGenerator,
+  SharedState,
+  ReshapedOuterTensor,
+  BackwardHook,
+};
+
+class Refusal : public std::runtime_error {
+ public:
+  /// `subject` fills the blank in the reason's text, where it has one.
+  explicit Refusal(Reason reason, std::string_view subject = {}, const Origin& origin = {});
+
+  Reason reason() const { return reason_; }
+  const std::string& subject() const { return subject_; }
+
+ private:
+  Reason reason_;
+  std::string subject_;
+};
+
+/// Remembers the first refusal on this thread, with the place where it arose. A program may catch
+/// the exception and carry on down a path that it would never take on real tensors, so the capture
+/// must fail all the same.
+class RefusalLog {
+ public:
+  explicit RefusalLog(std::function<Origin()> locate);
+  RefusalLog(const RefusalLog&) = delete;
+  RefusalLog& operator=(const RefusalLog&) = delete;
+  ~RefusalLog();
+
+  const std::optional<Refusal>& first() const { return first_; }
+
+  /// Logs a refusal if a log is open on this thread, and returns it.
+  static Refusal note(Reason reason, std::string_view subject = {});
+
+ private:
+  std::function<Origin()> locate_;
+  std::optional<Refusal> first_;
+  RefusalLog* outer_;
+};
+
+/// Logs a refusal and throws it.
+[[noreturn]] void refuse(Reason reason, std::string_view subject = {});
+
+}  // namespace fxx

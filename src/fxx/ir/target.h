@@ -1,0 +1,63 @@
+// What a node calls or names.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "fxx/ir/builtin.h"
+#include "fxx/ir/name.h"
+
+namespace c10 {
+class OperatorHandle;
+struct FunctionSchema;
+struct IValue;
+}  // namespace c10
+
+namespace fxx {
+
+using Stack = std::vector<c10::IValue>;
+
+/// A dispatcher operator. There is one instance for each, and it lives as long as the process,
+/// even if the library that defined the operator goes away.
+class Operator {
+ public:
+  static const Operator& of(const c10::OperatorHandle& handle);
+  /// Finds an operator by its dispatcher name, such as `aten::add.Tensor`.
+  static const Operator& named(std::string_view name);
+
+  const c10::OperatorHandle& handle() const { return *handle_; }
+  const c10::FunctionSchema& schema() const;
+  /// The part after `torch.ops.`, such as `aten.add.Tensor` or `aten.relu.default`.
+  const std::string& path() const { return path_; }
+  Name node_name() const { return node_name_; }
+
+ private:
+  explicit Operator(const c10::OperatorHandle& handle);
+
+  const c10::OperatorHandle* handle_;
+  std::string path_;
+  Name node_name_;
+};
+
+/// A function that belongs to the host language, such as an `autograd.Function`'s `apply`.
+class HostFunction {
+ public:
+  virtual ~HostFunction() = default;
+  /// The dotted name by which code would call it.
+  virtual const std::string& qualified_name() const = 0;
+  virtual c10::IValue call(Stack arguments) const = 0;
+};
+
+/// Placeholders and outputs have no target.
+using Target =
+    std::variant<std::monostate, const Operator*, Builtin, std::shared_ptr<const HostFunction>>;
+
+/// The dotted name by which Python code calls `target`.
+std::string qualified_name(const Target& target);
+/// The name that a node calling `target` asks for.
+Name node_name(const Target& target);
+
+}  // namespace fxx

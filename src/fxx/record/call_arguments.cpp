@@ -1,0 +1,81 @@
+#include "fxx/record/call_arguments.h"
+
+#include <ATen/core/Tensor.h>
+
+#include <algorithm>
+
+#include "fxx/shape/tensors.h"
+
+namespace fxx {
+namespace {
+
+/// Stricter than `==`: 1 is not 1.0, and tensors and symbolic numbers equal nothing.
+bool same_constant(const c10::IValue& a, const c10::IValue& b) {
+  if (a.isList() && b.isList()) {
+    return std::ranges::equal(a.toListRef(), b.toListRef(), same_constant);
+  }
+  if (a.isDouble() && b.isDouble()) {
+    return std::bit_cast<int64_t>(a.toDouble()) == std::bit_cast<int64_t>(b.toDouble());
+  }
+  if (a.isString() && b.isString()) return a.toStringView() == b.toStringView();
+  if (a.isInt() && b.isInt()) return a.toInt() == b.toInt();
+  if (a.isBool() && b.isBool()) return a.toBool() == b.toBool();
+  return b.isNone() && (a.isNone() || (a.isTensor() && !a.toTensor().defined()));
+}
+
+bool is_default(const c10::Argument& formal, const c10::IValue& value) {
+  const std::optional<c10::IValue>& fallback = formal.default_value();
+  return fallback && same_constant(value, *fallback);
+}
+
+/// Gives an enumeration, which is boxed as an integer, its type back.
+std::optional<Argument> as_enumeration(const c10::Argument& formal, const c10::IValue& value) {
+  if (!value.isInt()) return std::nullopt;
+  const c10::Type* type = formal.real_type().get();
+  if (const auto* optional = type->castRaw<c10::OptionalType>()) {
+    type = optional->getElementType().get();
+  }
+  switch (type->kind()) {
+    case c10::TypeKind::ScalarTypeType: return value.toScalarType();
+    case c10::TypeKind::LayoutType: return value.toLayout();
+    case c10::TypeKind::MemoryFormatType: return value.toMemoryFormat();
+    default: return std::nullopt;
+  }
+}
+
+}  // namespace
+
+CallArguments spell_call(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> values,
+                         c10::function_ref<Argument(const c10::IValue&)> convert) {
+  const std::vector<c10::Argument>& formals = schema.arguments();
+  const auto spell = [&](size_t i) {
+    std::optional<Argument> enumeration = as_enumeration(formals[i], values[i]);
+    return enumeration ? std::move(*enumeration) : convert(values[i]);
+  };
+  const size_t positional =
+      std::ranges::find_if(formals, &c10::Argument::kwarg_only) - formals.begin();
+  size_t given = positional;
+  while (given > 0 && is_default(formals[given - 1], values[given - 1])) --given;
+
+  CallArguments call;
+  call.args.reserve(given);
+  for (size_t i = 0; i < given; ++i) call.args.push_back(spell(i));
+  for (size_t i = positional; i < formals.size(); ++i) {
+    if (!is_default(formals[i], values[i])) call.kwargs.push_back({formals[i].name(), spell(i)});
+  }
+  return call;
+}
+
+void for_each_written(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> values,
+                      c10::function_ref<void(const at::Tensor&)> f) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    const c10::Argument& formal = schema.arguments()[i];
+    const c10::AliasInfo* alias = formal.alias_info();
+    // Normalization updates its running statistics, although its schema does not say so.
+    if ((alias != nullptr && alias->isWrite()) || formal.name().starts_with("running_")) {
+      for_each_tensor(values[i], f);
+    }
+  }
+}
+
+}  // namespace fxx

@@ -1,0 +1,40 @@
+// Runs a graph as a list of boxed dispatcher calls. They are the calls that eager PyTorch made, so
+// results and gradients are eager's bit for bit, on any device.
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+#include <vector>
+
+#include "fxx/ir/graph.h"
+
+namespace fxx {
+
+/// Says which node failed. The node's own exception is nested in it.
+class NodeError : public std::runtime_error {
+ public:
+  explicit NodeError(const Node& node);
+};
+
+/// Immutable, so any number of threads may run it at once.
+class Executor {
+ public:
+  explicit Executor(std::shared_ptr<const Graph> graph);
+  ~Executor();
+
+  size_t input_count() const { return input_count_; }
+
+  /// One input for each placeholder gives one value for each result. An intermediate value is
+  /// freed by the call that reads it last.
+  Stack run(const Stack& inputs) const;
+
+ private:
+  struct Step;
+
+  std::shared_ptr<const Graph> graph_;
+  std::vector<Step> steps_;
+  std::vector<std::pair<size_t, uint32_t>> input_slots_;
+  size_t input_count_ = 0;
+};
+
+}  // namespace fxx

@@ -1,0 +1,208 @@
+#include "fxx/shape/infer.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/GradMode.h>
+#include <torch/library.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <ranges>
+
+#include "fxx/ir/refusal.h"
+#include "fxx/shape/meta_kernel.h"
+#include "fxx/shape/rule.h"
+#include "fxx/shape/tensors.h"
+
+namespace fxx {
+namespace {
+
+bool is_aten(const c10::OperatorHandle& op) {
+  return op.operator_name().name.starts_with("aten::");
+}
+
+c10::ArrayRef<c10::IValue> arguments_on(const Stack& stack, const c10::OperatorHandle& op) {
+  return torch::jit::last(stack, op.schema().arguments().size());
+}
+
+template <class Values>
+void replace_arguments(Stack& stack, const c10::OperatorHandle& op, Values results) {
+  torch::jit::drop(stack, op.schema().arguments().size());
+  std::ranges::move(results, std::back_inserter(stack));
+}
+
+const Inference& require_inference() {
+  const Inference* inference = Inference::current();
+  if (inference == nullptr) refuse(Reason::StrayTensor);
+  return *inference;
+}
+
+class RuleKernel final : public c10::OperatorKernel {
+ public:
+  explicit RuleKernel(Rule rule) : rule_(rule) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) const {
+    require_inference();
+    replace_arguments(*stack, op, rule_(Call(op.schema(), arguments_on(*stack, op))));
+  }
+
+ private:
+  Rule rule_;
+};
+
+/// A structured operator sizes its results in C++ and then calls its `out` variant to fill them.
+/// Those results are all we want, so that call has nothing left to do.
+std::optional<Results> presized_outputs(const Call& call) {
+  Results outputs;
+  for (size_t i = 0; i < call.arguments().size(); ++i) {
+    if (!call.schema().arguments()[i].is_out()) continue;
+    const c10::IValue& out = call.arguments()[i];
+    if (!out.isTensor() || out.toTensor().sym_sizes() == c10::SymIntArrayRef({0})) return {};
+    outputs.push_back(out);
+  }
+  if (outputs.empty() || outputs.size() != call.schema().returns().size()) return {};
+  return outputs;
+}
+
+void without_rule(const c10::OperatorHandle& op, Stack* stack) {
+  const Inference& inference = require_inference();
+  const Call call(op.schema(), arguments_on(*stack, op));
+  if (call.schema().returns().empty()) return replace_arguments(*stack, op, Results());
+  if (!inference.has_out_arguments()) {
+    if (std::optional<Results> outputs = presized_outputs(call)) {
+      return replace_arguments(*stack, op, std::move(*outputs));
+    }
+  }
+  replace_arguments(*stack, op, run_meta_kernel(op, call.arguments()));
+}
+
+/// Meta kernels run below autograd, so their results are joined to it here.
+Stack run_meta_kernel_with_autograd(const c10::OperatorHandle& op,
+                                    c10::ArrayRef<c10::IValue> arguments) {
+  Stack results = run_meta_kernel(op, arguments);
+  const at::Tensor* source = nullptr;
+  for_each_tensor(arguments,
+                  [&](const at::Tensor& t) { source = t.requires_grad() ? &t : source; });
+  if (source != nullptr && c10::GradMode::is_enabled()) {
+    for_each_tensor(results, [](const at::Tensor& result) {
+      if (!result.requires_grad()) make_differentiable(result);
+    });
+  }
+  return results;
+}
+
+/// Whether an operator writes to its first argument and returns it with its shape unchanged.
+bool is_in_place(const c10::OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  if (!schema.name().ends_with('_') || schema.returns().size() != 1) return false;
+  const c10::AliasInfo* alias = schema.returns()[0].alias_info();
+  return alias != nullptr && alias->isWrite() && !op.hasTag(at::Tag::inplace_view) &&
+         schema.name().find("resize") == std::string::npos && schema.name() != "aten::set_";
+}
+
+Rule rule_for_family(const c10::OperatorHandle& op) {
+  if (is_in_place(op)) return in_place_rule;
+  const bool pointwise = op.hasTag(at::Tag::pointwise) && !op.schema().is_mutable();
+  return pointwise ? pointwise_rule : nullptr;
+}
+
+std::map<std::string, Rule> rules_by_name() {
+  std::map<std::string, Rule> rules;
+  for (const Rules family : {factory_rules(), indexing_rules(), layer_rules(), pointwise_rules(),
+                             product_rules(), reduction_rules(), view_rules()}) {
+    for (const auto& [rule, operators] : family) {
+      for (const auto& name : std::views::split(operators, ' ')) {
+        rules.emplace("aten::" + std::string(name.begin(), name.end()), rule);
+      }
+    }
+  }
+  return rules;
+}
+
+void register_once() {
+  // The libraries are never freed: fake tensors may be touched until the process ends.
+  const auto library = [](const char* space) {
+    return new torch::Library(torch::Library::IMPL, space, kShapeKey, __FILE__, __LINE__);
+  };
+  static torch::Library* fallback = library("_");
+  static torch::Library* aten = library("aten");
+  fallback->fallback(torch::CppFunction::makeFromBoxedFunction<&without_rule>());
+
+  const std::map<std::string, Rule> named = rules_by_name();
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
+    if (!op || !is_aten(*op) ||
+        op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
+      continue;
+    }
+    const std::string text =
+        name.name + (name.overload_name.empty() ? "" : ".") + name.overload_name;
+    const auto found = named.find(text);
+    if (const Rule rule = found != named.end() ? found->second : rule_for_family(*op)) {
+      aten->impl(text.c_str(),
+                 torch::CppFunction::makeFromBoxedFunctor(std::make_unique<RuleKernel>(rule)));
+    }
+  }
+}
+
+}  // namespace
+
+void infer_nested(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
+  const c10::ArrayRef<c10::IValue> arguments = arguments_on(stack, op);
+  // The composite kernel of a custom operator is its real body, which needs real data.
+  if (!is_aten(op) && op.hasKernelForDispatchKey(c10::DispatchKey::Meta)) {
+    if (op.schema().returns().empty()) return replace_arguments(stack, op, Results());
+    return replace_arguments(stack, op, run_meta_kernel_with_autograd(op, arguments));
+  }
+  const c10::DispatchKeySet below =
+      keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRecordKey);
+  if (keys.has(kShapeKey)) return op.redispatchBoxed(below, &stack);
+
+  bool factory = true;
+  for_each_tensor(arguments, [&](const at::Tensor&) { factory = false; });
+  if (factory) return op.redispatchBoxed(c10::DispatchKeySet(kShapeKey), &stack);
+
+  // A kernel is working on real tensors of its own, such as a number that it wrapped.
+  const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
+  op.redispatchBoxed(below, &stack);
+}
+
+Stack infer(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+            c10::ArrayRef<c10::IValue> arguments, const std::shared_ptr<ExprPool>& pool) {
+  const Inference inference(pool,
+                            std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out));
+  bool symbolic = false;
+  for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+    keys = keys | (is_fake(tensor) ? c10::DispatchKeySet(kShapeKey) : c10::DispatchKeySet());
+    symbolic = symbolic || has_symbolic_shape(tensor);
+  });
+  try {
+    Stack stack = arguments.vec();
+    infer_nested(op, keys, stack);
+    return stack;
+  } catch (const Refusal& refusal) {
+    if (refusal.reason() != Reason::BranchOnData && refusal.reason() != Reason::NumberFromData)
+      throw;
+  } catch (const c10::Error& error) {
+    if (symbolic && error.msg().find("symbolic") != std::string::npos) {
+      refuse(Reason::SizeFromData, Operator::of(op).path());
+    }
+    if (!touched_fake_memory(error)) throw;
+  }
+  // The kernel wanted data, often only to validate it. On the meta device it knows not to.
+  return run_meta_kernel_with_autograd(op, arguments);
+}
+
+void make_differentiable(const at::Tensor& result) {
+  if (!result.is_floating_point() && !result.is_complex()) return;
+  const Inference inference(nullptr, /*has_out_arguments=*/false);
+  result.copy_(make_fake({{}, {}, 0, result.scalar_type(), result.device(), true}));
+}
+
+void register_shape_rules() {
+  static std::once_flag once;
+  std::call_once(once, register_once);
+}
+
+}  // namespace fxx

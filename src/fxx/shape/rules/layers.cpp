@@ -1,0 +1,202 @@
+// The kernels behind normalization, pooling, padding, attention, embedding and recurrent layers.
+#include <ATen/OpMathType.h>
+
+#include <array>
+
+#include "fxx/ir/refusal.h"
+#include "fxx/shape/rule.h"
+
+namespace fxx {
+namespace {
+
+at::Tensor same_shape(const at::Tensor& input) {
+  return fresh(input, input.sym_sizes(), std::nullopt, suggested_format(input));
+}
+
+/// On the CPU, statistics have the dtype of the parameters. Elsewhere they have full precision.
+c10::ScalarType statistics_dtype(const Call& call) {
+  if (!call.self().is_cpu()) return at::toOpMathType(call.self().scalar_type());
+  for (const std::string_view name : {"weight", "bias", "running_mean"}) {
+    const std::optional<at::Tensor> parameter = call.get<at::Tensor>(name);
+    if (parameter && parameter->defined()) return parameter->scalar_type();
+  }
+  return call.self().scalar_type();
+}
+
+Results with_statistics(const Call& call, const at::Tensor& output, c10::SymIntArrayRef sizes) {
+  const c10::ScalarType dtype = statistics_dtype(call);
+  return {output, fresh(output, sizes, dtype), fresh(output, sizes, dtype)};
+}
+
+Results batch_norm(const Call& call) {
+  const at::Tensor& input = call.self();
+  const bool saved = call.flag("training") || !input.is_cpu();
+  const bool contiguous = !has_symbolic_shape(input) && input.is_contiguous();
+  return with_statistics(call, contiguous ? fresh(input, input.sym_sizes()) : same_shape(input),
+                         {saved ? input.sym_size(1) : 0});
+}
+
+Results layer_norm(const Call& call) {
+  const at::Tensor& input = call.self();
+  const Sizes normalized = call.sizes("normalized_shape");
+  Sizes sizes(input.sym_sizes());
+  for (size_t back = 1; back <= normalized.size(); ++back) {
+    TORCH_CHECK(back <= sizes.size() &&
+                    expect(sizes[sizes.size() - back].sym_eq(normalized[normalized.size() - back])),
+                "Given normalized_shape=", c10::SymIntArrayRef(normalized),
+                ", expected an input that ends in it, but got input of size ", input.sym_sizes());
+    sizes[sizes.size() - back] = 1;
+  }
+  return with_statistics(call, fresh(input, input.sym_sizes()), sizes);
+}
+
+Results group_norm(const Call& call) {
+  const at::Tensor& input = call.self();
+  return with_statistics(call, input.is_cpu() ? same_shape(input) : fresh(input, input.sym_sizes()),
+                         {call["N"].toSymInt(), call["group"].toSymInt()});
+}
+
+Results weight_norm(const Call& call) {
+  const at::Tensor& g = call.tensor("g");
+  return {fresh(call.self(), call.self().sym_sizes()),
+          fresh(g, g.sym_sizes(), at::toOpMathType(g.scalar_type()))};
+}
+
+Results log_sigmoid(const Call& call) {
+  const at::Tensor& self = call.self();
+  return {fresh(self, self.sym_sizes()),
+          fresh(self, self.is_cpu() ? Sizes(self.sym_sizes()) : Sizes{0})};
+}
+
+Results glu(const Call& call) {
+  Sizes sizes(call.self().sym_sizes());
+  TORCH_CHECK(!sizes.empty(), "glu does not support 0-dimensional tensors");
+  c10::SymInt& halved = sizes[call.dim("dim")];
+  TORCH_CHECK(expect((halved % 2).sym_eq(0)), "Halving dimension must be even, but is ", halved);
+  halved = halved / 2;
+  const at::Tensor half = fake_view(call.self(), sizes, call.self().sym_strides(), 0);
+  return {fresh_strided(half, sizes, elementwise_strides(sizes, half))};
+}
+
+Results adaptive_pool(const Call& call) {
+  const at::Tensor& self = call.self();
+  const Sizes output = call.sizes("output_size");
+  TORCH_CHECK(self.dim() > std::ssize(output), call.schema().name(), ": an input of size ",
+              self.sym_sizes(), " has too few dimensions");
+  Sizes sizes(self.sym_sizes());
+  std::ranges::copy_backward(output, sizes.end());
+  const bool planar = output.size() == 2;
+  return {fresh(self, sizes, std::nullopt,
+                planar ? suggested_format(self) : c10::MemoryFormat::Contiguous)};
+}
+
+/// The pooling kernels of three dimensions and of one, which have no C++ shape function.
+template <size_t kSpatial, bool kIndices>
+Results max_pool(const Call& call) {
+  const at::Tensor& self = call.self();
+  TORCH_CHECK(self.dim() > static_cast<int64_t>(kSpatial), "max_pool: too few dimensions");
+  const auto at = [&](std::string_view name, size_t d) {
+    const Sizes given = call.sizes(call.sizes(name).empty() ? "kernel_size" : name);
+    TORCH_CHECK(given.size() == 1 || given.size() == kSpatial, "max_pool: bad length of ", name);
+    return given[given.size() == 1 ? 0 : d];
+  };
+  Sizes sizes(self.sym_sizes());
+  for (size_t d = 0; d < kSpatial; ++d) {
+    c10::SymInt& size = sizes[sizes.size() - kSpatial + d];
+    const c10::SymInt stride = at("stride", d);
+    const c10::SymInt padding = at("padding", d);
+    const c10::SymInt slack =
+        size + padding * 2 - at("dilation", d) * (at("kernel_size", d) - 1) - 1;
+    const c10::SymInt padded = call.flag("ceil_mode") ? slack + stride - 1 : slack;
+    TORCH_CHECK(stride > 0 && expect(padded.sym_ge(0)), "max_pool: the output would be empty");
+    // No window may start beyond the input.
+    size = (padded / stride + 1).min((size + padding - 1) / stride + 1);
+  }
+  const auto format = self.dim() == 5 ? suggested_format(self) : c10::MemoryFormat::Contiguous;
+  Results results = {fresh(self, sizes, std::nullopt, format)};
+  if (kIndices) results.emplace_back(fresh(self, sizes, c10::kLong, format));
+  return results;
+}
+
+Results pad(const Call& call) {
+  const at::Tensor& self = call.self();
+  const Sizes amounts = call.sizes(call["pad"].isNone() ? "padding" : "pad");
+  TORCH_CHECK(amounts.size() % 2 == 0 && std::ssize(amounts) <= 2 * self.dim(), "a padding of ",
+              amounts.size(), " numbers does not fit a tensor of size ", self.sym_sizes());
+  Sizes sizes(self.sym_sizes());
+  bool grows = call["pad"].isNone();
+  for (size_t i = 0; i < amounts.size(); ++i) {
+    sizes[sizes.size() - 1 - (i / 2)] += amounts[i];
+    grows = grows || !known(amounts[i].sym_le(0));
+  }
+  for (const c10::SymInt& size : sizes) {
+    TORCH_CHECK(expect(size.sym_ge(0)), "the padding leaves a negative size, ", size);
+  }
+  if (grows) return {fresh(self, sizes, std::nullopt, suggested_format(self))};
+  const at::Tensor cropped = fake_view(self, sizes, self.sym_strides(), 0);
+  return {fresh_strided(self, sizes, copy_strides(cropped, c10::MemoryFormat::Preserve))};
+}
+
+Results attention(const Call& call) {
+  const at::Tensor& query = call.self();
+  const c10::SymIntArrayRef sizes = query.sym_sizes();
+  TORCH_CHECK(sizes.size() == 4, "attention needs a query of four dimensions");
+  return {fresh_strided(query, sizes, copy_strides(query, c10::MemoryFormat::Preserve)),
+          fresh_strided(query, sizes.slice(0, 3), {sizes[1] * sizes[2], 1, sizes[1]},
+                        at::toOpMathType(query.scalar_type()))};
+}
+
+Results embedding(const Call& call) {
+  const at::Tensor& weight = call.self();
+  const at::Tensor& indices = call.tensor("indices");
+  TORCH_CHECK(weight.dim() == 2, "'weight' must be 2-D");
+  TORCH_CHECK(indices.scalar_type() == c10::kLong || indices.scalar_type() == c10::kInt,
+              "embedding needs indices of type Long or Int, but got ", indices.scalar_type());
+  Sizes sizes(indices.sym_sizes());
+  sizes.push_back(weight.sym_size(1));
+  return {fresh(weight, sizes)};
+}
+
+/// Only the first result is for users. The sizes of the others vary with the kernel's path.
+Results embedding_bag(const Call& call) {
+  const at::Tensor& weight = call.self();
+  const at::Tensor& offsets = call.tensor("offsets");
+  const c10::SymInt bags = offsets.sym_size(0) - (call.flag("include_last_offset") ? 1 : 0);
+  const Sizes output = {bags, weight.sym_size(1)};
+  constexpr int64_t kSum = 0;
+  constexpr int64_t kMax = 2;
+  const int64_t mode = call["mode"].toInt();
+  const c10::SymInt lookups =
+      mode == kSum && weight.is_cpu() ? 0 : call.tensor("indices").sym_size(0);
+  return {fresh(weight, output), fresh(offsets, {lookups}), fresh(offsets, {bags}),
+          fresh(offsets, mode == kMax ? output : Sizes{bags})};
+}
+
+Results lstm_layer(const Call& call) {
+  const at::Tensor& input = call.self();
+  return {fresh(input, {input.sym_size(0), input.sym_size(1), call["hidden_size"].toSymInt()}),
+          fresh(input, call.tensor("hx_").sym_sizes()),
+          fresh(input, call.tensor("cx_").sym_sizes()), fresh(input, {0}, c10::kByte)};
+}
+
+constexpr auto kRules = std::to_array<RuleEntry>({
+    {batch_norm, "native_batch_norm"},
+    {layer_norm, "native_layer_norm"},
+    {group_norm, "native_group_norm"},
+    {weight_norm, "_weight_norm_interface"},
+    {log_sigmoid, "log_sigmoid_forward"},
+    {glu, "glu"},
+    {adaptive_pool, "_adaptive_avg_pool2d _adaptive_avg_pool3d"},
+    {max_pool<3, true>, "max_pool3d_with_indices"},
+    {pad, "constant_pad_nd reflection_pad2d"},
+    {attention, "_scaled_dot_product_flash_attention_for_cpu"},
+    {embedding, "embedding"},
+    {embedding_bag, "_embedding_bag _embedding_bag_forward_only"},
+    {lstm_layer, "mkldnn_rnn_layer"},
+});
+
+}  // namespace
+
+Rules layer_rules() { return kRules; }
+
+}  // namespace fxx

@@ -1,0 +1,85 @@
+// Matrix products and convolutions.
+#include <ATen/native/ConvUtils.h>
+
+#include <array>
+
+#include "fxx/shape/rule.h"
+
+namespace fxx {
+namespace {
+
+/// The last two tensors among the arguments are the factors.
+Results matrix_product(const Call& call) {
+  c10::ArrayRef<c10::IValue> tensors = call.arguments();
+  while (!tensors.back().isTensor()) tensors = tensors.slice(0, tensors.size() - 1);
+  const at::Tensor& a = tensors.end()[-2].toTensor();
+  const at::Tensor& b = tensors.back().toTensor();
+  const int64_t rank = call.schema().name().ends_with("bmm") ? 3 : 2;
+  TORCH_CHECK(a.dim() == rank && b.dim() == rank, call.schema().name(), " needs factors with ",
+              rank, " dimensions, but got ", a.sym_sizes(), " and ", b.sym_sizes());
+  TORCH_CHECK(expect(a.sym_size(-1).sym_eq(b.sym_size(-2))) &&
+                  (rank == 2 || expect(a.sym_size(0).sym_eq(b.sym_size(0)))),
+              "mat1 and mat2 shapes cannot be multiplied (", c10::Join("x", a.sym_sizes()), " and ",
+              c10::Join("x", b.sym_sizes()), ")");
+  TORCH_CHECK(a.scalar_type() == b.scalar_type(),
+              "mat1 and mat2 must have the same dtype, but got ", a.scalar_type(), " and ",
+              b.scalar_type());
+  Sizes sizes(a.sym_sizes());
+  sizes.back() = b.sym_size(-1);
+  return {fresh(a, sizes)};
+}
+
+Results dot(const Call& call) { return {fresh(call.self(), {})}; }
+
+/// A parameter given once holds for every spatial dimension.
+Sizes per_dimension(const Call& call, std::string_view name, size_t count) {
+  const Sizes given = call.sizes(name);
+  TORCH_CHECK(given.size() == 1 || given.size() == count, "expected ", name, " to have 1 or ",
+              count, " values, but got ", given.size());
+  return given.size() == count ? given : Sizes(count, given[0]);
+}
+
+Results convolution(const Call& call) {
+  const at::Tensor& input = call.tensor("input");
+  const at::Tensor& weight = call.tensor("weight");
+  TORCH_CHECK(weight.dim() >= 3 && input.dim() == weight.dim(), "Expected ", weight.dim(),
+              "-dimensional input for weight of size ", weight.sym_sizes(),
+              ", but got input of size ", input.sym_sizes());
+  const size_t spatial = weight.dim() - 2;
+  const Sizes stride = per_dimension(call, "stride", spatial);
+  const Sizes padding = per_dimension(call, "padding", spatial);
+  const Sizes dilation = per_dimension(call, "dilation", spatial);
+  const Sizes output_padding = per_dimension(call, "output_padding", spatial);
+  const c10::SymInt groups = call["groups"].toSymInt();
+  const bool transposed = call.flag("transposed");
+
+  // This also validates the call, with eager's messages.
+  const at::native::ConvBackend backend =
+      at::native::select_conv_backend(input, weight, call.get<at::Tensor>("bias"), stride, padding,
+                                      dilation, transposed, output_padding, groups, std::nullopt);
+  const c10::MemoryFormat format =
+      spatial == 1 || has_symbolic_shape(input)
+          ? c10::MemoryFormat::Contiguous
+          : at::native::_determine_backend_memory_format(input, weight, backend);
+
+  Sizes sizes = {input.sym_size(0), transposed ? weight.sym_size(1) * groups : weight.sym_size(0)};
+  for (size_t d = 0; d < spatial; ++d) {
+    const c10::SymInt& size = input.sym_sizes()[d + 2];
+    const c10::SymInt reach = dilation[d] * (weight.sym_sizes()[d + 2] - 1) + 1 - padding[d] * 2;
+    sizes.push_back(transposed ? (size - 1) * stride[d] + reach + output_padding[d]
+                               : (size - reach) / stride[d] + 1);
+  }
+  return {fresh(input, sizes, std::nullopt, format)};
+}
+
+constexpr auto kRules = std::to_array<RuleEntry>({
+    {matrix_product, "mm addmm bmm baddbmm"},
+    {dot, "dot vdot"},
+    {convolution, "convolution _convolution"},
+});
+
+}  // namespace
+
+Rules product_rules() { return kRules; }
+
+}  // namespace fxx

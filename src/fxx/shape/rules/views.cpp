@@ -1,0 +1,219 @@
+// Operators whose result shares the storage of their input.
+#include <ATen/InferSize.h>
+#include <ATen/TensorUtils.h>
+#include <ATen/WrapDimUtilsMulti.h>
+
+#include <array>
+
+#include "fxx/shape/rule.h"
+
+namespace fxx {
+namespace {
+
+/// The geometry of a view under construction.
+struct View {
+  explicit View(const at::Tensor& base)
+      : base(base),
+        sizes(base.sym_sizes()),
+        strides(base.sym_strides()),
+        offset(base.sym_storage_offset()) {}
+
+  void drop(int64_t d) {
+    sizes.erase(sizes.begin() + d);
+    strides.erase(strides.begin() + d);
+  }
+
+  void swap(int64_t a, int64_t b) {
+    if (a == b) return;
+    std::swap(sizes[a], sizes[b]);
+    std::swap(strides[a], strides[b]);
+  }
+
+  /// A symbolic offset would make a tensor of known sizes symbolic, and most kernels reject those.
+  /// So the offset is then left as it is, and the export layer refuses to reveal it.
+  void skip(const c10::SymInt& elements) {
+    if (!elements.is_symbolic()) offset += elements;
+  }
+
+  Results done() const { return {fake_view(base, sizes, strides, offset)}; }
+
+  at::Tensor base;
+  Sizes sizes;
+  Sizes strides;
+  c10::SymInt offset;
+};
+
+Results alias(const Call& call) { return View(call.self()).done(); }
+
+Results as_strided(const Call& call) {
+  View view(call.self());
+  view.sizes = call.sizes("size");
+  view.strides = call.sizes("stride");
+  TORCH_CHECK(view.sizes.size() == view.strides.size(), "mismatch in length of strides and shape");
+  view.offset = call.get<c10::SymInt>("storage_offset").value_or(view.offset);
+  return view.done();
+}
+
+Results reshape(const Call& call) {
+  View view(call.self());
+  const Sizes sizes = at::infer_size_dv(call.sizes("size"), view.base.sym_numel());
+  std::optional<Sizes> strides = at::detail::computeStride(view.sizes, view.strides, sizes);
+  TORCH_CHECK(strides,
+              "view size is not compatible with input tensor's size and stride (at least one "
+              "dimension spans across two contiguous subspaces). Use .reshape(...) instead.");
+  view.sizes = sizes;
+  view.strides = std::move(*strides);
+  return view.done();
+}
+
+Results transpose(const Call& call) {
+  View view(call.self());
+  view.swap(call.dim("dim0"), call.dim("dim1"));
+  return view.done();
+}
+
+Results transpose_matrix(const Call& call) {
+  View view(call.self());
+  TORCH_CHECK(view.sizes.size() <= 2, "t() expects a tensor with <= 2 dimensions, but self is ",
+              view.sizes.size(), "D");
+  view.swap(0, view.sizes.size() == 2 ? 1 : 0);
+  return view.done();
+}
+
+Results permute(const Call& call) {
+  View view(call.self());
+  const c10::DimVector dims = call["dims"].toDimVector();
+  TORCH_CHECK(dims.size() == view.sizes.size(), "permute: got ", dims.size(),
+              " dimensions for a tensor that has ", view.sizes.size());
+  at::dim_list_to_bitset(dims, dims.size());  // Rejects repeats.
+  for (size_t d = 0; d < dims.size(); ++d) {
+    view.sizes[d] = view.base.sym_size(dims[d]);
+    view.strides[d] = view.base.sym_stride(dims[d]);
+  }
+  return view.done();
+}
+
+Results expand(const Call& call) {
+  View view(call.self());
+  const Sizes wanted = call.sizes("size");
+  TORCH_CHECK(wanted.size() >= view.sizes.size(), "expand: got ", wanted.size(),
+              " sizes for a tensor that has ", view.sizes.size(), " dimensions");
+  const size_t added = wanted.size() - view.sizes.size();
+  view.sizes.insert(view.sizes.begin(), added, 1);
+  view.strides.insert(view.strides.begin(), added, 0);
+  for (size_t d = wanted.size(); d-- > 0;) {
+    if (d < added && view.base.dim() > 0) view.strides[d] = view.sizes[d + 1] * view.strides[d + 1];
+    if (d >= added && known(wanted[d].sym_eq(-1))) continue;
+    TORCH_CHECK(expect(wanted[d].sym_ge(0)), "expand: the size ", wanted[d], " is not allowed");
+    if (known(wanted[d].sym_eq(view.sizes[d]))) continue;
+    TORCH_CHECK(known(view.sizes[d].sym_eq(1)) || expect(view.sizes[d].sym_eq(wanted[d])),
+                "The expanded size of the tensor (", wanted[d], ") must match the existing size (",
+                view.sizes[d], ") at non-singleton dimension ", d);
+    if (known(view.sizes[d].sym_eq(1))) view.strides[d] = 0;
+    view.sizes[d] = wanted[d];
+  }
+  return view.done();
+}
+
+Results squeeze(const Call& call) {
+  View view(call.self());
+  const c10::IValue& dim = call["dim"];
+  std::bitset<at::dim_bitset_size> chosen;
+  if (dim.isNone()) chosen.set();
+  if (dim.isInt()) chosen.set(call.dim("dim"));
+  if (dim.isList()) chosen = at::dim_list_to_bitset(dim.toDimVector(), view.sizes.size());
+  for (int64_t d = view.base.dim(); d-- > 0;) {
+    if (chosen.test(d) && view.sizes[d] == 1) view.drop(d);
+  }
+  return view.done();
+}
+
+Results unsqueeze(const Call& call) {
+  View view(call.self());
+  const int64_t rank = view.base.dim();
+  const int64_t d = c10::maybe_wrap_dim(call["dim"].toInt(), rank + 1);
+  const c10::SymInt stride = d == rank ? 1 : view.sizes[d] * view.strides[d];
+  view.sizes.insert(view.sizes.begin() + d, 1);
+  view.strides.insert(view.strides.begin() + d, stride);
+  return view.done();
+}
+
+Results select(const Call& call) {
+  View view(call.self());
+  TORCH_CHECK_INDEX(view.base.dim() > 0, "select() cannot be applied to a 0-dim tensor.");
+  const int64_t d = call.dim("dim");
+  const c10::SymInt index = call["index"].toSymInt();
+  const c10::SymInt& size = view.sizes[d];
+  TORCH_CHECK_INDEX(!known(index.sym_ge(size)) && !known(index.sym_lt(-size)), "select(): index ",
+                    index, " out of range for tensor of size ", view.base.sym_sizes(),
+                    " at dimension ", d);
+  view.skip((known(index.sym_lt(0)) ? index + size : index) * view.strides[d]);
+  view.drop(d);
+  return view.done();
+}
+
+/// A bound of a slice as a position in `[0, size]`. Nothing if even its sign is unknown.
+std::optional<c10::SymInt> position(const c10::SymInt& bound, const c10::SymInt& size) {
+  if (known(bound.sym_eq(std::numeric_limits<int64_t>::max()))) return size;
+  if (known(bound.sym_lt(0))) return (bound + size).max(0);
+  if (!known(bound.sym_ge(0))) return std::nullopt;
+  return known(bound.sym_le(size)) ? bound : bound.min(size);
+}
+
+Results slice(const Call& call) {
+  View view(call.self());
+  TORCH_CHECK_INDEX(view.base.dim() > 0, "slice() cannot be applied to a 0-dim tensor.");
+  const int64_t d = call.dim("dim");
+  const c10::SymInt step = call["step"].toSymInt();
+  TORCH_CHECK(expect(step.sym_gt(0)), "slice step must be positive");
+  c10::SymInt& size = view.sizes[d];
+  const auto start = position(call.get<c10::SymInt>("start").value_or(0), size);
+  const auto end = position(call.get<c10::SymInt>("end").value_or(size), size);
+  if (start && end) {
+    const c10::SymInt span = (*end - *start).max(0);
+    size = known(step.sym_eq(1)) || known(span.sym_eq(0)) ? span : (span - 1) / step + 1;
+    view.skip(*start * view.strides[d]);
+  } else {
+    size = Inference::current()->unknown_size();
+  }
+  view.strides[d] *= step;
+  return view.done();
+}
+
+Results unfold(const Call& call) {
+  View view(call.self());
+  const int64_t d = call.dim("dimension");
+  const int64_t window = call["size"].toInt();
+  const int64_t step = call["step"].toInt();
+  const bool scalar = view.sizes.empty();
+  TORCH_CHECK(step > 0 && window >= 0 && expect((scalar ? 1 : view.sizes[d]).sym_ge(window)),
+              "unfold: a window of ", window, " with step ", step, " does not fit dimension ", d);
+  view.sizes.emplace_back(window);
+  view.strides.push_back(scalar ? 1 : c10::SymInt(view.strides[d]));
+  if (!scalar) {
+    view.sizes[d] = (view.sizes[d] - window) / step + 1;
+    view.strides[d] *= step;
+  }
+  return view.done();
+}
+
+constexpr auto kRules = std::to_array<RuleEntry>({
+    {alias, "alias detach"},
+    {as_strided, "as_strided _reshape_alias"},
+    {reshape, "view _unsafe_view"},
+    {transpose, "transpose.int"},
+    {transpose_matrix, "t"},
+    {permute, "permute"},
+    {expand, "expand"},
+    {squeeze, "squeeze squeeze.dim squeeze.dims"},
+    {unsqueeze, "unsqueeze"},
+    {select, "select.int"},
+    {slice, "slice.Tensor"},
+    {unfold, "unfold"},
+});
+
+}  // namespace
+
+Rules view_rules() { return kRules; }
+
+}  // namespace fxx

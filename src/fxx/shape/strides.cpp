@@ -1,0 +1,127 @@
+#include "fxx/shape/strides.h"
+
+#include <ATen/ExpandUtils.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "fxx/shape/fake_tensor.h"
+#include "fxx/shape/symbolic.h"
+
+namespace fxx {
+namespace {
+
+/// Dimensions, from the one that varies fastest in memory to the slowest.
+using Order = c10::DimVector;
+
+Order row_major(size_t rank) {
+  Order order(rank);
+  std::iota(order.rbegin(), order.rend(), 0);
+  return order;
+}
+
+Sizes strides_in(const Order& order, c10::SymIntArrayRef sizes, bool empty_counts_as_one) {
+  Sizes strides(sizes.size());
+  c10::SymInt step = 1;
+  for (const int64_t d : order) {
+    strides[d] = step;
+    if (!empty_counts_as_one || !known(sizes[d].sym_eq(0))) step *= sizes[d];
+  }
+  return strides;
+}
+
+/// The stride of `operand` along dimension `d` of the result. Zero where it is broadcast.
+int64_t stride_along(const at::Tensor& operand, c10::IntArrayRef sizes, int64_t d) {
+  const int64_t own = d - (static_cast<int64_t>(sizes.size()) - operand.dim());
+  return own < 0 || operand.sizes()[own] != sizes[d] ? 0 : operand.strides()[own];
+}
+
+/// The first operand with a view on which of two dimensions is the faster one decides.
+Order operand_order(c10::IntArrayRef sizes, c10::ArrayRef<at::Tensor> operands) {
+  const auto compare = [&](int64_t first, int64_t second) {
+    for (const at::Tensor& operand : operands) {
+      const int64_t a = stride_along(operand, sizes, first);
+      const int64_t b = stride_along(operand, sizes, second);
+      if (a == 0 || b == 0) continue;
+      if (a != b) return a <=> b;
+      if (sizes[first] > sizes[second]) return std::strong_ordering::greater;
+    }
+    return std::strong_ordering::equal;
+  };
+  // The comparison is no strict order, so the outcome depends on this very way of sorting.
+  Order order = row_major(sizes.size());
+  for (size_t next = 1; next < order.size(); ++next) {
+    for (size_t at = next, before = next; before-- > 0;) {
+      const std::strong_ordering verdict = compare(order[before], order[at]);
+      if (std::is_lt(verdict)) break;
+      if (std::is_gt(verdict)) std::swap(order[before], order[std::exchange(at, before)]);
+    }
+  }
+  return order;
+}
+
+}  // namespace
+
+Sizes dense_strides(c10::SymIntArrayRef sizes, c10::MemoryFormat format) {
+  Order order = row_major(sizes.size());
+  if (format != c10::MemoryFormat::ChannelsLast && format != c10::MemoryFormat::ChannelsLast3d) {
+    return strides_in(order, sizes, /*empty_counts_as_one=*/true);
+  }
+  const size_t rank = format == c10::MemoryFormat::ChannelsLast ? 4 : 5;
+  TORCH_CHECK(sizes.size() == rank, "required rank ", rank, " tensor to use ", format, " format");
+  std::rotate(order.begin(), order.end() - 2, order.end() - 1);
+  return strides_in(order, sizes, /*empty_counts_as_one=*/false);
+}
+
+Sizes copy_strides(const at::Tensor& tensor, c10::MemoryFormat format) {
+  if (format != c10::MemoryFormat::Preserve || has_symbolic_shape(tensor)) {
+    return dense_strides(tensor.sym_sizes(), format);
+  }
+  if (tensor.is_non_overlapping_and_dense()) return Sizes(tensor.sym_strides());
+  const std::vector<int64_t> strides = at::infer_dense_strides(tensor.sizes(), tensor.strides());
+  return {strides.begin(), strides.end()};
+}
+
+Sizes elementwise_strides(c10::SymIntArrayRef sizes, c10::ArrayRef<at::Tensor> operands) {
+  const auto all = [&](const auto& holds) { return std::ranges::all_of(operands, holds); };
+  if (!all([](const at::Tensor& t) { return !has_symbolic_shape(t); })) return dense_strides(sizes);
+
+  const c10::IntArrayRef concrete = c10::asIntArrayRefUnchecked(sizes);
+  if (all([&](const at::Tensor& t) { return t.sizes() == concrete; })) {
+    for (const auto format : {c10::MemoryFormat::Contiguous, c10::MemoryFormat::ChannelsLast}) {
+      if (all([&](const at::Tensor& t) { return t.is_contiguous(format); })) {
+        return dense_strides(sizes, format);
+      }
+    }
+    if (operands[0].is_non_overlapping_and_dense() &&
+        all([&](const at::Tensor& t) { return t.strides() == operands[0].strides(); })) {
+      return Sizes(operands[0].sym_strides());
+    }
+  }
+  const Order order = operand_order(concrete, operands);
+  return strides_in(order, sizes, /*empty_counts_as_one=*/order == row_major(sizes.size()));
+}
+
+Sizes broadcast(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
+  Sizes result(std::max(a.size(), b.size()));
+  for (size_t back = 1; back <= result.size(); ++back) {
+    const c10::SymInt x = back <= a.size() ? a[a.size() - back] : 1;
+    const c10::SymInt y = back <= b.size() ? b[b.size() - back] : 1;
+    c10::SymInt& size = result[result.size() - back];
+    if (known(y.sym_eq(1)) || known(x.sym_eq(y))) {
+      size = x;
+    } else if (known(x.sym_eq(1))) {
+      size = y;
+    } else if (x.is_symbolic() && y.is_symbolic()) {
+      size = Inference::current()->unknown_size();  // Either may turn out to be 1.
+    } else {
+      TORCH_CHECK(x.is_symbolic() || y.is_symbolic(), "The size of tensor a (", x,
+                  ") must match the size of tensor b (", y, ") at non-singleton dimension ",
+                  result.size() - back);
+      size = x.is_symbolic() ? y : x;
+    }
+  }
+  return result;
+}
+
+}  // namespace fxx

@@ -1,0 +1,23 @@
+// How eager PyTorch lays out results. Where a symbolic size leaves a choice open, these functions
+// take the layout that is right for most values of it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "fxx/ir/value.h"
+
+namespace fxx {
+
+Sizes dense_strides(c10::SymIntArrayRef sizes,
+                    c10::MemoryFormat format = c10::MemoryFormat::Contiguous);
+
+/// The strides of a copy of `tensor`. `Preserve` keeps the order of its dimensions in memory.
+Sizes copy_strides(const at::Tensor& tensor, c10::MemoryFormat format);
+
+/// The strides of an elementwise result, which follow those of the operands, the first foremost.
+Sizes elementwise_strides(c10::SymIntArrayRef sizes, c10::ArrayRef<at::Tensor> operands);
+
+/// The sizes that `a` and `b` broadcast to.
+Sizes broadcast(c10::SymIntArrayRef a, c10::SymIntArrayRef b);
+
+}  // namespace fxx

@@ -1,0 +1,41 @@
+// The tensors among boxed values.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+namespace fxx {
+
+inline bool is_tensor_list(const c10::IValue& value) {
+  return value.isTensorList() || value.isOptionalTensorList();
+}
+
+/// Calls `f` on each defined tensor in `values` and in the lists among them.
+template <class F>
+void for_each_tensor(c10::ArrayRef<c10::IValue> values, const F& f) {
+  for (const c10::IValue& value : values) {
+    if (value.isTensor()) {
+      if (value.toTensor().defined()) f(value.toTensor());
+    } else if (value.isTuple()) {
+      for_each_tensor(value.toTupleRef().elements().asArrayRef(), f);
+    } else if (value.isList()) {
+      for_each_tensor(value.toListRef(), f);
+    }
+  }
+}
+
+/// `value` with each defined tensor replaced by `f` of it. Lists are copied, never changed.
+template <class F>
+c10::IValue map_tensors(const c10::IValue& value, const F& f) {
+  if (value.isTensor() && value.toTensor().defined()) return f(value.toTensor());
+  if (!is_tensor_list(value)) return value;
+  c10::impl::GenericList list(value.toList().elementType());
+  list.reserve(value.toListRef().size());
+  for (const c10::IValue& item : value.toListRef()) list.push_back(map_tensors(item, f));
+  return list;
+}
+
+inline bool is_symbolic(const c10::IValue& value) {
+  return value.isSymInt() || value.isSymFloat() || value.isSymBool();
+}
+
+}  // namespace fxx
