@@ -120,26 +120,21 @@ def retain_grad(tensor: Tensor) -> None:
         tensor.retain_grad()
 
 
-def unoptimized_script(
+def script_graph(
     call: tuple[Any, ...], kwargs: Mapping[str, Any] | None
-) -> tuple[tuple[Any, ...], bool] | None:
-    """Rewrite `(function_or_method, *args)` as a call of a new copy, with positional arguments.
-
-    Also says whether the code looks at strides. None if it sets attributes.
-    """
+) -> tuple[torch.Graph, tuple[Any, ...]]:
+    """The graph that a call `(function_or_method, *args)` runs, and a value for each input."""
     script, *args = call
-    graph = script.inlined_graph
-    if graph.findNode("prim::SetAttr") is not None:
-        return None
     if isinstance(script, torch._C.ScriptMethod):
         args.insert(0, script.owner)
-    named = dict(kwargs or {})
-    for formal in script.schema.arguments[len(args) :]:
+    formals, named = script.schema.arguments, dict(kwargs or {})
+    for formal in formals[len(args) :]:
         if formal.name not in named and not formal.has_default_value():
             raise TypeError(f"{script.name}() is missing the argument '{formal.name}'")
         args.append(named.pop(formal.name, formal.default_value))
-    if named:
-        raise TypeError(f"{script.name}() got unexpected arguments {sorted(named)}")
-    copy = torch._C._create_function_from_graph(script.name, graph)
-    layout_queries = ("aten::stride", "aten::is_contiguous", "aten::storage_offset")
-    return (copy, *args), any(graph.findNode(kind) is not None for kind in layout_queries)
+    if named or len(args) > len(formals):
+        raise TypeError(f"{script.name}() got arguments that it does not take")
+    return script.inlined_graph, tuple(
+        float(arg) if type(arg) is int and str(formal.type) in ("float", "Optional[float]") else arg
+        for arg, formal in zip(args, formals, strict=True)
+    )

@@ -7,8 +7,10 @@
 
 #include "fxx/cpython/birth_watch.h"
 #include "fxx/export/interceptors.h"
+#include "fxx/export/python_host.h"
 #include "fxx/export/python_values.h"
 #include "fxx/export/snapshot.h"
+#include "fxx/export/state_changes.h"
 #include "fxx/export/state_table.h"
 #include "fxx/export/whereabouts.h"
 #include "fxx/ir/refusal.h"
@@ -28,12 +30,8 @@ void require_plain(py::handle tensor, const std::string& path) {
          "'" + path + "', a " + qualified_type_name(py::type::handle_of(leaf)) + ',');
 }
 
-bool is_number(py::handle value) {
-  return value && (PyLong_CheckExact(value.ptr()) || PyFloat_CheckExact(value.ptr()));
-}
-
 /// One export. Its members undo what they did to the process and the model, in reverse order.
-class Session final : public Host {
+class Session final : public PythonHost {
  public:
   Session(py::handle model, const ModuleTree& tree, Whereabouts& whereabouts, Capture& capture)
       : model_(model),
@@ -54,13 +52,13 @@ class Session final : public Host {
     whereabouts_.at({});  // Lets go of the model's frames, and so of its local variables.
 
     check_generators();
-    note_changed_arguments();
-    const std::vector<Snapshot::Change> changes = snapshot_.changes();
+    
     Stack results = collect_outputs(result);
     recorder_.touch(results);
-    const Stack new_state = collect_rebound_state(changes);
+    const Stack new_state = collect_rebound_state();
     results.insert(results.begin(), new_state.begin(), new_state.end());
     recorder_.finish(results);
+    note_changed_arguments();
 
     program_.graph = graph_;
     program_.sensitivity = recorder_.sensitivity();
@@ -70,14 +68,6 @@ class Session final : public Host {
   Origin origin() override {
     const py::gil_scoped_acquire gil;
     return whereabouts_.now();
-  }
-
-  std::optional<c10::Scalar> symbolic_number(const at::Tensor& wrapped) override {
-    const py::handle object = python_object_of(wrapped);
-    if (!object) return std::nullopt;
-    const py::gil_scoped_acquire gil;
-    const py::object number = py::getattr(object, "_wrapped_number", py::none());
-    return is_symbolic_number(number) ? std::optional(to_ivalue(number).toScalar()) : std::nullopt;
   }
 
   Node* lift_constant(const at::Tensor& real, bool literal, const AddInput& add_input) override {
@@ -94,7 +84,7 @@ class Session final : public Host {
   }
 
   void add_state(const ModuleTree::Tensor& tensor, const Node* placeholder) {
-    state_of_.emplace(tensor.object.ptr(), program_.state.size());
+    state_of_[tensor.object.ptr()].push_back(program_.state.size());
     table_.add(tensor, placeholder);
   }
 
@@ -170,39 +160,17 @@ class Session final : public Host {
   }
 
   /// After `self.total = self.total + x` the graph returns the new tensor, for the module to keep.
-  Stack collect_rebound_state(const std::vector<Snapshot::Change>& changes) {
-    const auto is_tensor_pair = [](const Snapshot::Change& change) {
-      return change.before && change.after && is_tensor(change.before) && is_tensor(change.after);
-    };
+  Stack collect_rebound_state() {
+    const StateChanges changes(snapshot_);
+    capture_.dropped_effects = changes.dropped;
     // An attribute that the graph has not read yet may be the new value of one that it has.
-    for (const Snapshot::Change& change : changes) {
-      if (is_tensor_pair(change)) recorder_.touch({as_tensor(change.after)});
-    }
-    std::unordered_map<const PyObject*, std::vector<const Snapshot::Change*>> assignments;
-    for (const Snapshot::Change& change : changes) {
-      if (is_tensor_pair(change)) assignments[change.before.ptr()].push_back(&change);
-    }
+    for (const auto& assignment : changes.assignments) recorder_.touch({as_tensor(assignment.after)});
     Stack values;
-    for (const Snapshot::Change& change : changes) {
-      if (!is_tensor_pair(change)) {
-        const bool counted = is_number(change.before) && is_number(change.after) &&
-                             !change.before.equal(change.after);
-        if (counted || (change.after && is_tensor(change.after)))
-          capture_.dropped_effects.push_back(change.path);
-        continue;
-      }
-      const auto [first, last] = state_of_.equal_range(change.before.ptr());
-      const auto& all = assignments.at(change.before.ptr());
-      if (first == last || all.front() != &change) continue;
-      const auto same = [&](const Snapshot::Change* other) {
-        return other->after.is(change.after);
-      };
-      if (all.size() != snapshot_.holders(change.before) || !std::ranges::all_of(all, same)) {
-        refuse(Reason::SharedState, "'" + change.path + "'");
-      }
-      for (auto state = first; state != last; ++state) {
-        program_.rebound.push_back(state->second);
-        values.emplace_back(as_tensor(change.after));
+    for (const auto& [path, before, after, everywhere] : changes.assignments) {
+      for (const size_t state : state_of_[before.ptr()]) {
+        if (!everywhere) refuse(Reason::SharedState, "'" + path + "'");
+        program_.rebound.push_back(state);
+        values.emplace_back(as_tensor(after));
       }
     }
     return values;
@@ -222,7 +190,10 @@ class Session final : public Host {
   /// A generator that died with the call would start afresh on the next one. The graph's would not.
   void check_generators() const {
     for (const auto& [generator, node] : recorder_.unseeded_draws()) {
-      if (generator.pyobj() == nullptr) throw Refusal(Reason::FreshGenerator, {}, node->origin);
+      // Where C++ keeps the Python object alive, that is one reference.
+      constexpr bool kKeptAlive = c10::detail::TargetTraits<c10::GeneratorImpl>::can_have_pyobject;
+      const py::handle object = generator.pyobj();
+      if (!object || (kKeptAlive && object.ref_count() == 1)) throw Refusal(Reason::FreshGenerator, {}, node->origin);
     }
   }
 
@@ -237,7 +208,7 @@ class Session final : public Host {
   Capture& capture_;
   Program& program_;
   StateTable table_;
-  std::unordered_multimap<const PyObject*, size_t> state_of_;
+  std::unordered_map<const PyObject*, std::vector<size_t>> state_of_;
   size_t lifted_tensors_ = 0;
   std::vector<FakeArgument> fake_arguments_;
   std::shared_ptr<Graph> graph_;

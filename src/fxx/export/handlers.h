@@ -17,6 +17,7 @@ Handler set_grad;
 Handler set_requires_grad;
 Handler retain_grad;
 Handler set_hooks;
+Handler item;
 Handler tolist;
 Handler numpy;
 Handler needs_data;

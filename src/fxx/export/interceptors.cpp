@@ -41,6 +41,7 @@ constexpr auto kEntries = std::to_array<Entry>({
     {kTensor, "requires_grad_ requires_grad=", with<set_requires_grad>},
     {kTensor, "retain_grad", with<retain_grad>},
     {kTensor, "_backward_hooks=", with<set_hooks>},
+    {kTensor, "item", with<item>},
     {kTensor, "tolist", with<tolist>},
     {"torch:Tensor", "[] []=", with<subscript>},
     {"torch.nn:Parameter", "[] []=", with<subscript>},

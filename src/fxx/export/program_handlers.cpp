@@ -4,6 +4,7 @@
 
 #include "fxx/export/handlers.h"
 #include "fxx/export/python_function.h"
+#include "fxx/export/python_host.h"
 #include "fxx/export/python_values.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/shape/fake_tensor.h"
@@ -30,7 +31,7 @@ py::object change_mode(Recorder& recorder, const Intercepted& call, const Then& 
 }
 
 /// The host of the recording that learns the shapes of an `autograd.Function`'s results.
-class OpaqueBody final : public Host {
+class OpaqueBody final : public PythonHost {
  public:
   explicit OpaqueBody(std::string name) : name_(std::move(name)) {}
   [[noreturn]] void refuse_foreign_tensor() override { refuse(Reason::HiddenInput, name_); }
@@ -55,9 +56,9 @@ py::object run_unseen(Recorder& recorder, const Intercepted& call, const Stack& 
   return result;
 }
 
-bool assume(py::handle condition) {
+bool assume(Recorder& recorder, py::handle condition) {
   const c10::IValue value = to_ivalue(condition);
-  return (value.isBool() || value.isSymBool()) && expect(value.toSymBool());
+  return (value.isBool() || value.isSymBool()) && recorder.assume(value.toSymBool());
 }
 
 }  // namespace
@@ -117,31 +118,35 @@ py::object apply_autograd_function(Recorder& recorder, const Intercepted& call) 
   return result;
 }
 
-/// Once warm, TorchScript runs fused kernels and wires up autograd by itself, all out of sight. A
-/// new copy of its graph, left unoptimized, makes plain dispatcher calls.
+/// Once warm, TorchScript runs fused kernels and wires up autograd by itself, all out of sight. Its
+/// bare interpreter makes plain dispatcher calls.
 py::object call_script(Recorder& recorder, const Intercepted& call) {
-  const py::object rewritten = support("unoptimized_script")(call.args, call.kwargs ? call.kwargs : py::none());
-  if (rewritten.is_none()) refuse(Reason::UnsupportedCall, "a TorchScript method that sets attributes");
-  const py::tuple plain = rewritten;
-  recorder.sensitivity().autocast = true;
-  recorder.sensitivity().strides |= plain[1].cast<bool>();
-  const bool optimize = torch::jit::getGraphExecutorOptimize();
-  const auto done = c10::make_scope_exit([&] { torch::jit::setGraphExecutorOptimize(optimize); });
-  torch::jit::setGraphExecutorOptimize(false);
-  return call.patch.call_original({}, plain[0], {});
+  const py::tuple prepared = support("script_graph")(call.args, call.kwargs ? call.kwargs : py::none());
+  const auto uses = [&](const char* kind) { return !prepared[0].attr("findNode")(kind).is_none(); };
+  if (uses("prim::SetAttr")) refuse(Reason::UnsupportedCall, "TorchScript that sets attributes");
+  if (uses("aten::manual_seed")) changes_generator(recorder, call);
+  recorder.sensitivity().include({.strides = uses("aten::stride") || uses("aten::is_contiguous"),
+                                  .storage_offsets = uses("aten::storage_offset"),
+                                  .autocast = uses("prim::dtype")});
+  return py::module_::import("torch._C").attr("_jit_interpret_graph")(*prepared);
 }
 
-py::object check_condition(Recorder& /*recorder*/, const Intercepted& call) {
+py::object check_condition(Recorder& recorder, const Intercepted& call) {
   const py::handle condition = call.argument(1, "cond");
-  return condition && assume(condition) ? py::none() : call.proceed();
+  return condition && assume(recorder, condition) ? py::none() : call.proceed();
 }
 
-py::object assert_condition(Recorder& /*recorder*/, const Intercepted& call) {
+py::object assert_condition(Recorder& recorder, const Intercepted& call) {
   const py::handle condition = call.argument(0, "condition");
   const py::handle message = call.argument(1, "message");
   if (!condition || !message) return call.proceed();
-  if (!is_tensor(condition)) return assume(condition) ? py::none() : call.proceed();
+  if (!is_tensor(condition)) return assume(recorder, condition) ? py::none() : call.proceed();
   return dispatch("aten::_assert_async.msg", {as_tensor(condition), std::string(py::str(message))});
+}
+
+/// PyTorch's own demands a base that is not negative, which `x ** 2` has no need of.
+py::object float_power(Recorder& /*recorder*/, const Intercepted& call) {
+  return call.args[0].attr("__float_pow__")(call.args[1]);
 }
 
 py::object disabled(Recorder& /*recorder*/, const Intercepted& /*call*/) {

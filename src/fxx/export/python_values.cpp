@@ -38,6 +38,19 @@ class HeldObject final : public c10::ivalue::PyObjectHolder {
   py::handle object_;
 };
 
+// Torch converts a SymInt whose node is native, but not a SymFloat or a SymBool.
+
+py::object symbolic_to_python(py::handle type, const c10::SymNode& node) {
+  const auto* wrapper = dynamic_cast<const torch::impl::PythonSymNodeImpl*>(node.get());
+  return type(wrapper != nullptr ? borrow(wrapper->getPyObj()) : py::cast(node));
+}
+
+c10::SymNode node_of(py::handle number) {
+  py::object node = number.attr("node");
+  if (py::isinstance<c10::SymNodeImpl>(node)) return node.cast<c10::SymNode>();
+  return c10::make_intrusive<torch::impl::PythonSymNodeImpl>(std::move(node));
+}
+
 template <class Sequence>
 py::object sequence_to_python(c10::ArrayRef<c10::IValue> items) {
   Sequence result(items.size());
@@ -82,6 +95,8 @@ py::object to_python(const c10::IValue& value) {
   if (value.isTensor()) return to_python(value.toTensor());
   if (value.isNone()) return py::none();
   if (value.isBool()) return py::bool_(value.toBool());
+  if (value.isSymFloat()) return symbolic_to_python(torch::get_symfloat_class(), value.toSymFloat().toSymNodeImpl());
+  if (value.isSymBool()) return symbolic_to_python(torch::get_symbool_class(), value.toSymBool().toSymNodeImpl());
   if (value.isScalar()) return py::cast(value.toScalar());
   if (value.isString()) return py::str(value.toStringRef());
   if (value.isDevice()) return py::cast(value.toDevice());
@@ -107,8 +122,8 @@ c10::IValue to_ivalue(py::handle object) {
   if (PyUnicode_CheckExact(raw) && PyUnicode_IS_ASCII(raw)) return object.cast<std::string>();
   if (PyTuple_CheckExact(raw) || PyList_CheckExact(raw)) return sequence_to_ivalue(object);
   if (torch::is_symint(object)) return object.cast<c10::SymInt>();
-  if (torch::is_symfloat(object)) return object.cast<c10::SymFloat>();
-  if (torch::is_symbool(object)) return object.cast<c10::SymBool>();
+  if (torch::is_symfloat(object)) return c10::SymFloat(node_of(object));
+  if (torch::is_symbool(object)) return c10::SymBool(node_of(object));
   if (is_instance(object, THPGeneratorClass)) return reinterpret_cast<THPGenerator*>(raw)->cdata;
   return c10::intrusive_ptr<c10::ivalue::PyObjectHolder>(c10::make_intrusive<HeldObject>(object));
 }

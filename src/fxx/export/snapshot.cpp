@@ -31,6 +31,10 @@ std::string step(py::handle key, size_t index) {
   return text;
 }
 
+std::string join(const std::string& front, const std::string& back) {
+  return front.empty() || back.empty() ? front + back : front + '.' + back;
+}
+
 }  // namespace
 
 Snapshot::Snapshot(py::handle model) {
@@ -85,7 +89,7 @@ std::span<const Snapshot::Item> Snapshot::items_of(const Container& container) c
 void Snapshot::discover(py::handle value, std::optional<Place> place, int distance) {
   static const py::handle module_type = import_forever("torch.nn", "Module");
   if (is_container(value)) {
-    if (seen_.insert(value.ptr()).second) containers_.push_back({borrow(value), place, distance});
+    if (index_.emplace(value.ptr(), containers_.size()).second) containers_.push_back({borrow(value), place, distance});
   } else if (is_tensor(value)) {
     tensors_[value.ptr()].places.push_back(place.value());
   } else if (is_instance(value, module_type)) {
@@ -134,45 +138,68 @@ size_t Snapshot::holders(py::handle tensor) const {
   return held != tensors_.end() ? held->second.places.size() : 0;
 }
 
-std::string Snapshot::path_at(std::optional<Place> place, std::string leaf) const {
+std::string Snapshot::path_at(std::optional<Place> place) const {
+  std::string path;
   for (; place; place = containers_[place->container].place) {
-    const std::string name =
-        step(items_of(containers_[place->container])[place->item].key, place->item);
-    if (!name.empty()) leaf.insert(0, leaf.empty() ? name : name + '.');
+    path = join(step(items_of(containers_[place->container])[place->item].key, place->item), path);
   }
-  return leaf;
+  return path;
 }
 
-std::vector<Snapshot::Change> Snapshot::changes() const {
-  std::vector<Change> changes;
+/// The container that `value` is, or that holds its attributes. Null if there is none.
+py::object Snapshot::contents_of(py::handle value) {
+  if (!value || is_tensor(value)) return {};
+  if (is_container(value)) return borrow(value);
+  return is_helper(value) ? own(PyObject_GenericGetDict(value.ptr(), nullptr)) : py::object();
+}
+
+/// Reports the step, the old value and the new one for each item that differs.
+void Snapshot::compare(std::span<const Item> then, py::handle container,
+                       c10::function_ref<void(const std::string&, py::handle, py::handle)> report) const {
   std::vector<Item> now;
+  read_items(container, now);
+  const auto visit = [&](const Item& item, size_t index, py::handle before, py::handle after) {
+    if (after.is(before) || (before && after.is(swapped(before)))) return;
+    report(step(item.key, index), before, after);
+  };
+  const auto same_key = [](const Item& a, const Item& b) { return a.key.is(b.key); };
+  const bool keyed = PyDict_Check(container.ptr()) && (then.empty() || then.front().key);
+  if (!keyed || std::ranges::equal(then, now, same_key)) {
+    for (size_t i = 0; i < std::max(then.size(), now.size()); ++i) {
+      visit(i < now.size() ? now[i] : then[i], i, i < then.size() ? then[i].value : py::object(),
+            i < now.size() ? now[i].value : py::object());
+    }
+    return;
+  }
+  py::set old_keys;
+  for (size_t i = 0; i < then.size(); ++i) {
+    old_keys.add(then[i].key);
+    visit(then[i], i, then[i].value, PyDict_GetItem(container.ptr(), then[i].key.ptr()));
+  }
+  for (size_t i = 0; i < now.size(); ++i) {
+    if (!old_keys.contains(now[i].key)) visit(now[i], i, {}, now[i].value);
+  }
+}
+
+std::vector<Snapshot::Change> Snapshot::changes() {
+  std::vector<Change> changes;
   for (const Container& container : containers_) {
-    const std::span<const Item> then = items_of(container);
-    now.clear();
-    read_items(container.object, now);
-    const auto report = [&](const Item& item, size_t index, py::handle before, py::handle after) {
-      if (after.is(before) || (before && after.is(swapped(before)))) return;
-      changes.push_back(
-          {path_at(container.place, step(item.key, index)), borrow(before), borrow(after)});
-    };
-    const auto value_at = [](std::span<const Item> items, size_t i) {
-      return i < items.size() ? py::handle(items[i].value) : py::handle();
-    };
-    if (std::ranges::equal(then, now, [](auto& a, auto& b) { return a.key.is(b.key); }) ||
-        !PyDict_Check(container.object.ptr())) {
-      for (size_t i = 0; i < std::max(then.size(), now.size()); ++i) {
-        report(i < now.size() ? now[i] : then[i], i, value_at(then, i), value_at(now, i));
-      }
-      continue;
-    }
-    const py::dict before;
-    for (size_t i = 0; i < then.size(); ++i) {
-      before[then[i].key] = then[i].value;
-      report(then[i], i, then[i].value, PyDict_GetItem(container.object.ptr(), then[i].key.ptr()));
-    }
-    for (size_t i = 0; i < now.size(); ++i) {
-      if (!before.contains(now[i].key)) report(now[i], i, {}, now[i].value);
-    }
+    compare(items_of(container), container.object, [&](auto& name, py::handle before, py::handle after) {
+      changes.push_back({join(path_at(container.place), name), borrow(before), borrow(after)});
+    });
+  }
+  // The vector grows as it is walked.
+  ska::flat_hash_set<const PyObject*> opened;
+  for (size_t i = 0; i < changes.size(); ++i) {
+    const Change change = changes[i];
+    const py::object contents = contents_of(change.after);
+    const auto old = index_.find(contents_of(change.before).ptr());
+    const bool replaces = old != index_.end();
+    if (!contents || (!replaces && !is_container(change.after)) || !opened.insert(contents.ptr()).second) continue;
+    compare(replaces ? items_of(containers_[old->second]) : std::span<const Item>(), contents,
+            [&](auto& name, py::handle before, py::handle after) {
+              changes.push_back({join(change.path, name), borrow(before), borrow(after)});
+            });
   }
   return changes;
 }

@@ -38,7 +38,8 @@ class Snapshot {
   /// In how many places the model holds a tensor.
   size_t holders(py::handle tensor) const;
 
-  std::vector<Change> changes() const;
+  /// Where a container or a helper object was replaced, the new one is compared with the old.
+  std::vector<Change> changes();
 
  private:
   /// The key is null outside a dict.
@@ -66,13 +67,16 @@ class Snapshot {
   std::span<const Item> items_of(const Container& container) const;
   void discover(py::handle value, std::optional<Place> place, int distance);
   bool is_helper(py::handle object);
+  py::object contents_of(py::handle value);
+  void compare(std::span<const Item> then, py::handle container,
+               c10::function_ref<void(const std::string&, py::handle, py::handle)> report) const;
   py::handle swapped(py::handle value) const;
-  std::string path_at(std::optional<Place> place, std::string leaf = {}) const;
+  std::string path_at(std::optional<Place> place) const;
   void restore(const Container& container, std::vector<Item>& now) const;
 
   std::vector<Container> containers_;
   std::vector<Item> items_;
-  ska::flat_hash_set<const PyObject*> seen_;
+  ska::flat_hash_map<const PyObject*, size_t> index_;  ///< Into `containers_`.
   ska::flat_hash_map<const PyTypeObject*, bool> helper_types_;
   ska::flat_hash_map<PyObject*, Held> tensors_;
 };

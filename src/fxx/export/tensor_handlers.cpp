@@ -128,6 +128,10 @@ py::object set_hooks(Recorder& recorder, const Intercepted& call) {
   return call.proceed();
 }
 
+py::object item(Recorder& /*recorder*/, const Intercepted& call) {
+  return dispatch("aten::item", {as_tensor(call.self)});
+}
+
 py::object tolist(Recorder& recorder, const Intercepted& call) {
   const std::optional<at::Tensor> value = recorder.literal_value(as_tensor(call.self));
   if (!value) return support("tolist")(call.self);

@@ -33,8 +33,8 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "It works only in that recording, on that thread. Do not hand it to another thread, read its\n"
      "memory, or keep it in a global cache."},
     {Reason::UnknownOrigin, "this tensor was made where fxx cannot see how",
-     "It may come from another thread, DLPack, raw memory or autograd, and freezing it could give\n"
-     "stale results. Compute it with tensor operations on this thread, or pass it in as an input."},
+     "It may come from another thread, DLPack, raw memory, autograd or an earlier export.\n"
+     "Compute it with tensor operations on this thread, or pass it in as an input."},
     {Reason::UnsupportedTensor, "{} cannot be exported",
      "Only ordinary strided tensors can. Convert it first, with to_dense(), dequantize() or\n"
      "as_subclass(torch.Tensor); run a lazy module once."},

@@ -156,6 +156,9 @@ Stack Recorder::record(const Operator& op, c10::DispatchKeySet keys, Stack argum
 }
 
 Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, Stack arguments) {
+  for (c10::IValue& value : arguments) {
+    if (is_symbolic(value)) value = host_.unwrap_number(value);
+  }
   bool has_real = false;
   bool has_symbolic = false;
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {

@@ -25,6 +25,8 @@ class Host {
   virtual Origin origin() { return {}; }
   /// Python passes a symbolic number as a tensor with a dummy value, and hangs the number on it.
   virtual std::optional<c10::Scalar> symbolic_number(const at::Tensor& /*wrapped*/) { return {}; }
+  /// Python may also wrap a symbolic number in a node of its own. This gives back fxx's.
+  virtual c10::IValue unwrap_number(const c10::IValue& number) { return number; }
   /// Makes an input for a real tensor that the program reached by itself, and remembers to feed it.
   /// The host should refuse a tensor that may not be the same on every call.
   using AddInput = std::function<Node*(std::string_view name)>;

@@ -51,6 +51,11 @@ class Mirror {
     T meta;
   };
 
+  /// `is_alias_of` would look at their memory.
+  static bool same(const c10::Storage& a, const c10::Storage& b) {
+    return a.unsafeGetStorageImpl() == b.unsafeGetStorageImpl();
+  }
+
   static void copy_geometry(const at::Tensor& from, const at::Tensor& to) {
     to.unsafeGetTensorImpl()->set_sizes_and_strides(from.sizes(), from.strides(),
                                                     from.storage_offset());
@@ -60,7 +65,7 @@ class Mirror {
 
   c10::Storage meta_storage(const c10::Storage& fake) {
     for (const auto& pair : storages_) {
-      if (pair.fake.is_alias_of(fake)) return pair.meta;
+      if (same(pair.fake, fake)) return pair.meta;
     }
     c10::Storage meta(c10::Storage::use_byte_size_t(), fake.sym_nbytes(),
                       c10::GetAllocator(c10::kMeta), /*resizable=*/true);
@@ -70,7 +75,7 @@ class Mirror {
 
   c10::Storage storage_for(const c10::Storage& meta) {
     for (const auto& pair : storages_) {
-      if (!pair.meta.is_alias_of(meta)) continue;
+      if (!same(pair.meta, meta)) continue;
       pair.fake.set_nbytes(meta.sym_nbytes());
       return pair.fake;
     }

@@ -90,9 +90,9 @@ Results adaptive_pool(const Call& call) {
                 planar ? suggested_format(self) : c10::MemoryFormat::Contiguous)};
 }
 
-/// The pooling kernels of three dimensions and of one, which have no C++ shape function.
-template <size_t kSpatial, bool kIndices>
-Results max_pool(const Call& call) {
+/// The other pooling operators are structured, and have shape functions in C++.
+Results max_pool3d(const Call& call) {
+  constexpr size_t kSpatial = 3;
   const at::Tensor& self = call.self();
   TORCH_CHECK(self.dim() > static_cast<int64_t>(kSpatial), "max_pool: too few dimensions");
   const auto at = [&](std::string_view name, size_t d) {
@@ -113,9 +113,7 @@ Results max_pool(const Call& call) {
     size = (padded / stride + 1).min((size + padding - 1) / stride + 1);
   }
   const auto format = self.dim() == 5 ? suggested_format(self) : c10::MemoryFormat::Contiguous;
-  Results results = {fresh(self, sizes, std::nullopt, format)};
-  if (kIndices) results.emplace_back(fresh(self, sizes, c10::kLong, format));
-  return results;
+  return {fresh(self, sizes, std::nullopt, format), fresh(self, sizes, c10::kLong, format)};
 }
 
 Results pad(const Call& call) {
@@ -187,7 +185,7 @@ constexpr auto kRules = std::to_array<RuleEntry>({
     {log_sigmoid, "log_sigmoid_forward"},
     {glu, "glu"},
     {adaptive_pool, "_adaptive_avg_pool2d _adaptive_avg_pool3d"},
-    {max_pool<3, true>, "max_pool3d_with_indices"},
+    {max_pool3d, "max_pool3d_with_indices"},
     {pad, "constant_pad_nd reflection_pad2d"},
     {attention, "_scaled_dot_product_flash_attention_for_cpu"},
     {embedding, "embedding"},

@@ -35,7 +35,8 @@ struct View {
     if (!elements.is_symbolic()) offset += elements;
   }
 
-  Results done() const { return {fake_view(base, sizes, strides, offset)}; }
+  at::Tensor tensor() const { return fake_view(base, sizes, strides, offset); }
+  Results done() const { return {tensor()}; }
 
   at::Tensor base;
   Sizes sizes;
@@ -180,6 +181,38 @@ Results slice(const Call& call) {
   return view.done();
 }
 
+Results unbind(const Call& call) {
+  View view(call.self());
+  TORCH_CHECK_INDEX(view.base.dim() > 0, "unbind() cannot be applied to a 0-dim tensor.");
+  const int64_t d = call.dim("dim");
+  const int64_t count = view.sizes[d].guard_int(__FILE__, __LINE__);
+  view.drop(d);
+  c10::List<at::Tensor> slices;
+  for (int64_t i = 0; i < count; ++i) {
+    slices.push_back(view.tensor());
+    view.skip(view.base.sym_stride(d));
+  }
+  return {slices};
+}
+
+Results split(const Call& call) {
+  View view(call.self());
+  TORCH_CHECK(view.base.dim() > 0, "split expects at least a 1-dimensional tensor");
+  const int64_t d = call.dim("dim");
+  c10::SymInt total = 0;
+  c10::List<at::Tensor> parts;
+  for (const c10::SymInt& size : call.sizes("split_sizes")) {
+    TORCH_CHECK(expect(size.sym_ge(0)), "split expects sizes that are not negative, but got ", size);
+    view.sizes[d] = size;
+    parts.push_back(view.tensor());
+    view.skip(size * view.strides[d]);
+    total += size;
+  }
+  TORCH_CHECK(expect(total.sym_eq(view.base.sym_size(d))), "split expects sizes that sum exactly to ",
+              view.base.sym_size(d), ", but they sum to ", total);
+  return {parts};
+}
+
 Results unfold(const Call& call) {
   View view(call.self());
   const int64_t d = call.dim("dimension");
@@ -209,7 +242,9 @@ constexpr auto kRules = std::to_array<RuleEntry>({
     {unsqueeze, "unsqueeze"},
     {select, "select.int"},
     {slice, "slice.Tensor"},
-    {unfold, "unfold"},
+    {unbind, "unbind.int"},
+ {split, "split_with_sizes"},
+ {unfold, "unfold"},
 });
 
 }  // namespace

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "fxx/record/recorder.h"
+
+namespace fxx {
+
+/// Undoes the disguises in which Python's bindings pass symbolic numbers to operators.
+class PythonHost : public Host {
+ public:
+  std::optional<c10::Scalar> symbolic_number(const at::Tensor& wrapped) final;
+  c10::IValue unwrap_number(const c10::IValue& number) final;
+};
+
+}  // namespace fxx
