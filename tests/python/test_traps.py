@@ -38,15 +38,15 @@ class TestNoOps:
         with pytest.raises(InputError, match="strides"):
             module(torch.randn(3, 2).t())
 
-    def test_branch_on_layout_fixes_the_strides(self):
+    def test_layout_that_the_model_looked_at_is_checked(self):
         module = check(lambda x: x * (2 if x.is_contiguous() else 3), torch.randn(2, 3)).module()
         assert_same(module(torch.ones(4, 3)[2:]), torch.full((2, 3), 2.0))
-        with pytest.raises(InputError, match="strides"):
+        with pytest.raises(RuntimeError, match=r"(?s)strides.*x\.is_contiguous\(\)"):
             module(torch.randn(3, 2).t())
 
-    def test_reading_the_storage_offset_fixes_it(self):
+    def test_storage_offset_that_the_model_looked_at_is_checked(self):
         module = check(lambda x: x + x.storage_offset(), X).module()
-        with pytest.raises(InputError, match="storage offset"):
+        with pytest.raises(RuntimeError, match="storage offset"):
             module(torch.ones(4)[1:])
 
     def test_slice_that_covers_the_example_is_guarded_by_size(self):
@@ -189,10 +189,18 @@ class TestBypasses:
         for _ in range(2):
             assert_same(module(X), X + torch.randn(3, generator=twin))
 
-    def test_other_changes_of_random_state_are_refused(self):
+    def test_fresh_generator_without_a_seed_is_refused(self):
         refusal(lambda x: x + torch.rand(3, generator=torch.Generator()), X, match="made anew")
-        state = torch.get_rng_state()
-        refusal(lambda x: (torch.set_rng_state(state), x)[1], X, match="random number generator")
+
+    def test_forked_random_state(self):
+        def fn(x):
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(1)
+                return x + torch.rand(3)
+
+        module, state = check(fn, X).module(), torch.get_rng_state()
+        module(X)
+        assert_same(torch.get_rng_state(), state)
 
     def test_randomness_stays_in_the_graph(self):
         model = nn.Dropout(0.5)
@@ -346,7 +354,7 @@ class TestAutogradFunction:
             lambda self, x: checkpoint(lambda y: (y * self.w).sin(), x, use_reentrant=reentrant)
         )
         program = export(model, X.clone().requires_grad_())
-        assert operators(program) == ["mul.Tensor", "sin"]
+        assert operators(program)[-2:] == ["mul.Tensor", "sin"]
         assert_same(input_grad(program.module(), X), (X * model.w).cos().detach() * model.w)
 
     def test_tensor_hook(self):

@@ -64,7 +64,7 @@ std::optional<std::string> tensor_mismatch(const Program& program, py::handle va
                                            const Node& placeholder) {
   if (!is_tensor(value))
     return "is " + describe(value) + ", but the program was exported with a tensor";
-  return find_mismatch(as_tensor(value), *placeholder.value.tensor(), program.sensitivity);
+  return find_mismatch(as_tensor(value), *placeholder.value.tensor(), program.sensitivity.strides);
 }
 
 /// A subclass may change what operators do, and the graph holds what the example's class did.

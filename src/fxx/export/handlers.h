@@ -25,8 +25,7 @@ Handler subscript;
 Handler tensor_from_data;
 Handler on_real_prototype;
 Handler check_legacy_type;
-Handler reads_strides;
-Handler reads_storage_offset;
+Handler reads_layout;
 Handler reads_dtype;
 Handler show;
 
@@ -35,11 +34,13 @@ Handler enter_grad_mode;
 Handler enter_autocast;
 Handler exit_mode;
 Handler seed;
-Handler changes_generator;
+Handler get_rng_state;
+Handler set_rng_state;
 Handler apply_autograd_function;
 Handler call_script;
 Handler check_condition;
 Handler assert_condition;
+Handler float_power;
 Handler disabled;
 Handler unsupported;
 

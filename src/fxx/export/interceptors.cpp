@@ -47,6 +47,8 @@ constexpr auto kEntries = std::to_array<Entry>({
     {"torch.nn:Parameter", "[] []=", with<subscript>},
     {"torch:", "tensor as_tensor asarray", with<tensor_from_data>},
     {"torch:Generator", "manual_seed", with<seed>},
+{"torch:Generator", "get_state", with<get_rng_state>},
+{"torch:Generator", "set_state", with<set_rng_state>},
     {"torch._C:_FunctionBase", "apply", with<apply_autograd_function>},
     {"torch:", "_check_with", with<check_condition>},
     {"torch:", "_assert", with<assert_condition>},
@@ -62,14 +64,14 @@ constexpr auto kEntries = std::to_array<Entry>({
     {"torch:autocast", "__exit__", with<exit_mode>},
 
     // These work, and what they reveal must then be the same on every call.
-    {kTensor, "stride is_contiguous", with<reads_strides>},
-    {kTensor, "storage_offset", with<reads_storage_offset>},
+    {kTensor, "stride is_contiguous storage_offset", with<reads_layout>},
     {kTensor, "dtype", with<reads_dtype>},
     {"torch:", "is_autocast_enabled", with<reads_dtype>},
 
     // These need help to work on fake tensors.
     {kTensor, "new new_tensor", with<on_real_prototype>},
     {"torch:FloatTensor.__class__", "__instancecheck__", with<check_legacy_type>},
+    {"torch:SymFloat", "__pow__", with<float_power>},
     {"torch._tensor_str:", "_str", with<show>},
     {"torch._C:ScriptFunction", "__call__", with<call_script>},
     {"torch._C:ScriptMethod", "__call__", with<call_script>},
@@ -80,7 +82,7 @@ constexpr auto kEntries = std::to_array<Entry>({
     {kTensor, "numpy", with<numpy>},
     {kTensor, "data_ptr const_data_ptr untyped_storage apply_ map_ map2_", with<needs_data>},
     {"torch._C:", "_to_dlpack _to_dlpack_versioned", with<needs_data>},
-    {"torch:Generator", "seed set_state", with<changes_generator>},
+    {"torch:Generator", "seed", with<unsupported>},
     {kTensor, "_post_accumulate_grad_hooks=", with<unsupported>},
     {"torch.autograd:", "backward", with<unsupported>},
     {"torch:", "cond while_loop", with<unsupported>},

@@ -1,6 +1,5 @@
 // Handlers for modes, generators, checks, and functions that PyTorch runs in a way of its own.
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/jit/python/update_graph_executor_opt.h>
 
 #include "fxx/export/handlers.h"
 #include "fxx/export/python_function.h"
@@ -8,7 +7,6 @@
 #include "fxx/export/python_values.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/shape/fake_tensor.h"
-#include "fxx/shape/symbolic.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx::handlers {
@@ -88,8 +86,15 @@ py::object seed(Recorder& /*recorder*/, const Intercepted& call) {
   return borrow(call.self);
 }
 
-py::object changes_generator(Recorder& /*recorder*/, const Intercepted& /*call*/) {
-  refuse(Reason::GlobalState, "the state of a random number generator");
+py::object get_rng_state(Recorder& /*recorder*/, const Intercepted& call) {
+  return dispatch("fxx::get_rng_state", {to_ivalue(call.self)});
+}
+
+py::object set_rng_state(Recorder& /*recorder*/, const Intercepted& call) {
+  const py::handle state = call.argument(0, "");
+  if (!is_tensor(state)) return call.proceed();
+  dispatch("fxx::set_rng_state", {to_ivalue(call.self), as_tensor(state)});
+  return borrow(call.self);
 }
 
 py::object apply_autograd_function(Recorder& recorder, const Intercepted& call) {
@@ -123,10 +128,11 @@ py::object apply_autograd_function(Recorder& recorder, const Intercepted& call) 
 py::object call_script(Recorder& recorder, const Intercepted& call) {
   const py::tuple prepared = support("script_graph")(call.args, call.kwargs ? call.kwargs : py::none());
   const auto uses = [&](const char* kind) { return !prepared[0].attr("findNode")(kind).is_none(); };
-  if (uses("prim::SetAttr")) refuse(Reason::UnsupportedCall, "TorchScript that sets attributes");
-  if (uses("aten::manual_seed")) changes_generator(recorder, call);
+  for (const char* kind : {"prim::SetAttr", "aten::manual_seed", "aten::storage_offset"}) {
+    if (uses(kind)) refuse(Reason::UnsupportedCall, c10::str("TorchScript that uses ", kind));
+  }
   recorder.sensitivity().include({.strides = uses("aten::stride") || uses("aten::is_contiguous"),
-                                  .storage_offsets = uses("aten::storage_offset"),
+                                  
                                   .autocast = uses("prim::dtype")});
   return py::module_::import("torch._C").attr("_jit_interpret_graph")(*prepared);
 }

@@ -188,16 +188,17 @@ py::object check_legacy_type(Recorder& recorder, const Intercepted& call) {
   return call.proceed(call.self, py::make_tuple(real_prototype(call.argument(0, ""))));
 }
 
-py::object reads_strides(Recorder& recorder, const Intercepted& call) {
-  recorder.sensitivity().strides = true;
-  return call.proceed();
-}
-
-py::object reads_storage_offset(Recorder& recorder, const Intercepted& call) {
+py::object reads_layout(Recorder& recorder, const Intercepted& call) {
+  const at::Tensor& self = as_tensor(call.self);
+  const bool offset = call.patch.name() == "storage_offset";
   // Views leave symbolic amounts out of their offset.
-  if (recorder.has_symbols()) refuse(Reason::SizeFromData, "storage_offset()");
-  recorder.sensitivity().storage_offsets = true;
-  return reads_strides(recorder, call);
+  if (offset && recorder.has_symbols()) refuse(Reason::SizeFromData, "storage_offset()");
+  if (is_transformed(call)) {
+    recorder.sensitivity().strides = true;
+  } else {
+    dispatch("fxx::check_layout", {self, self.sym_strides(), offset ? c10::IValue(self.sym_storage_offset()) : c10::IValue()});
+  }
+  return call.proceed();
 }
 
 py::object reads_dtype(Recorder& recorder, const Intercepted& call) {

@@ -12,6 +12,7 @@
 #include "fxx/record/call_arguments.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/infer.h"
+#include "fxx/shape/symbolic.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx {
@@ -37,6 +38,7 @@ Special classify(const Operator& op) {
         {"fxx::enter_autocast", ModeChange},
         {"fxx::exit_autocast", ModeChange},
         {"fxx::manual_seed", Seed},
+{"fxx::set_rng_state", Seed},
     });
     ska::flat_hash_map<const Operator*, Special> table;
     for (const auto& [name, special] : kNames) table.emplace(&Operator::named(name), special);
@@ -250,6 +252,13 @@ void Recorder::record_call(Target target, const Stack& arguments, const c10::IVa
     literals_.forget(tensor);
     sensitivity_.strides |= uncopied_.contains(tensor.storage().unsafeGetStorageImpl());
   });
+}
+
+bool Recorder::assume(const c10::SymBool& condition) {
+  catch_up();
+  const bool possible = expect(condition);
+  numbers_.check_assumptions();
+  return possible;
 }
 
 void Recorder::touch(const Stack& values) {

@@ -65,6 +65,8 @@ class Recorder {
 
   /// Records a call that does not go through the dispatcher, and gives it `result`.
   void record_call(Target target, const Stack& arguments, const c10::IValue& result);
+  /// Whether a condition can hold. If that is undecided, the graph checks it at this point.
+  bool assume(const c10::SymBool& condition);
   /// Lifts the constants among `values` now, as using them would.
   void touch(const Stack& values);
   /// Ends the graph, which will return `results`.

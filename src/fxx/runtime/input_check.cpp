@@ -3,6 +3,7 @@
 #include <ATen/core/TensorBase.h>
 
 #include "fxx/ir/print.h"
+#include "fxx/shape/strides.h"
 
 namespace fxx {
 namespace {
@@ -16,7 +17,7 @@ std::string differs(const char* what, const T& given, const T& recorded) {
 }  // namespace
 
 std::optional<std::string> find_mismatch(const at::TensorBase& tensor, const TensorSpec& recorded,
-                                         const Sensitivity& sensitivity) {
+                                         bool strides_matter) {
   using Shape = c10::SymIntArrayRef;
   if (tensor.layout() != c10::kStrided || tensor.is_nested()) return "is not a strided tensor";
   if (!tensor.sym_sizes().equals(recorded.sizes)) {
@@ -27,15 +28,9 @@ std::optional<std::string> find_mismatch(const at::TensorBase& tensor, const Ten
   }
   if (tensor.device() != recorded.device)
     return differs("device", tensor.device(), recorded.device);
-  if (sensitivity.storage_offsets && tensor.sym_storage_offset() != recorded.storage_offset) {
-    return differs("storage offset", tensor.sym_storage_offset(), recorded.storage_offset);
-  }
-  if (!sensitivity.strides) return std::nullopt;
-  for (size_t d = 0; d < recorded.sizes.size(); ++d) {
-    if (recorded.sizes[d] > 1 && tensor.sym_strides()[d] != recorded.strides[d]) {
-      return differs<Shape>("strides", tensor.sym_strides(), recorded.strides) +
-             ", and the model depends on the layout of its tensors";
-    }
+  if (strides_matter && !strides_agree(recorded.sizes, tensor.sym_strides(), recorded.strides)) {
+    return differs<Shape>("strides", tensor.sym_strides(), recorded.strides) +
+           ", and the model depends on the layout of its tensors";
   }
   return std::nullopt;
 }

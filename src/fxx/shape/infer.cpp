@@ -5,9 +5,7 @@
 #include <torch/library.h>
 
 #include <algorithm>
-#include <map>
 #include <mutex>
-#include <ranges>
 
 #include "fxx/ir/refusal.h"
 #include "fxx/shape/meta_kernel.h"
@@ -76,14 +74,11 @@ void without_rule(const c10::OperatorHandle& op, Stack* stack) {
   replace_arguments(*stack, op, run_meta_kernel(op, call.arguments()));
 }
 
-/// Meta kernels run below autograd, so their results are joined to it here.
-Stack run_meta_kernel_with_autograd(const c10::OperatorHandle& op,
-                                    c10::ArrayRef<c10::IValue> arguments) {
-  Stack results = run_meta_kernel(op, arguments);
-  const at::Tensor* source = nullptr;
-  for_each_tensor(arguments,
-                  [&](const at::Tensor& t) { source = t.requires_grad() ? &t : source; });
-  if (source != nullptr && c10::GradMode::is_enabled()) {
+/// For results that were made without passing through autograd.
+Stack joined_to_autograd(Stack results, c10::ArrayRef<c10::IValue> arguments) {
+  bool differentiable = false;
+  for_each_tensor(arguments, [&](const at::Tensor& tensor) { differentiable |= tensor.requires_grad(); });
+  if (differentiable && c10::GradMode::is_enabled()) {
     for_each_tensor(results, [](const at::Tensor& result) {
       if (!result.requires_grad()) make_differentiable(result);
     });
@@ -106,17 +101,9 @@ Rule rule_for_family(const c10::OperatorHandle& op) {
   return pointwise ? pointwise_rule : nullptr;
 }
 
-std::map<std::string, Rule> rules_by_name() {
-  std::map<std::string, Rule> rules;
-  for (const Rules family : {factory_rules(), indexing_rules(), layer_rules(), pointwise_rules(),
-                             product_rules(), reduction_rules(), view_rules()}) {
-    for (const auto& [rule, operators] : family) {
-      for (const auto& name : std::views::split(operators, ' ')) {
-        rules.emplace("aten::" + std::string(name.begin(), name.end()), rule);
-      }
-    }
-  }
-  return rules;
+Rule named_rule(const c10::OperatorName& name) {
+  const auto found = rules_by_name().find(c10::toString(name));
+  return found != rules_by_name().end() ? found->second : nullptr;
 }
 
 void register_once() {
@@ -128,19 +115,16 @@ void register_once() {
   static torch::Library* aten = library("aten");
   fallback->fallback(torch::CppFunction::makeFromBoxedFunction<&without_rule>());
 
-  const std::map<std::string, Rule> named = rules_by_name();
-  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
     if (!op || !is_aten(*op) ||
         op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
       continue;
     }
-    const std::string text =
-        name.name + (name.overload_name.empty() ? "" : ".") + name.overload_name;
-    const auto found = named.find(text);
-    if (const Rule rule = found != named.end() ? found->second : rule_for_family(*op)) {
-      aten->impl(text.c_str(),
+    const Rule named = named_rule(name);
+    if (const Rule rule = named != nullptr ? named : rule_for_family(*op)) {
+      aten->impl(c10::toString(name).c_str(),
                  torch::CppFunction::makeFromBoxedFunctor(std::make_unique<RuleKernel>(rule)));
     }
   }
@@ -153,7 +137,7 @@ void infer_nested(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack
   // The composite kernel of a custom operator is its real body, which needs real data.
   if (!is_aten(op) && op.hasKernelForDispatchKey(c10::DispatchKey::Meta)) {
     if (op.schema().returns().empty()) return replace_arguments(stack, op, Results());
-    return replace_arguments(stack, op, run_meta_kernel_with_autograd(op, arguments));
+    return replace_arguments(stack, op, joined_to_autograd(run_meta_kernel(op, arguments), arguments));
   }
   const c10::DispatchKeySet below =
       keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRecordKey);
@@ -190,8 +174,12 @@ Stack infer(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     }
     if (!touched_fake_memory(error)) throw;
   }
-  // The kernel wanted data, often only to validate it. On the meta device it knows not to.
-  return run_meta_kernel_with_autograd(op, arguments);
+  // A composite kernel wanted data, often only to validate it. On the meta device it knows not to.
+  if (const Rule rule = named_rule(op.operator_name())) {
+    const Results results = rule(Call(op.schema(), arguments));
+    return joined_to_autograd({results.begin(), results.end()}, arguments);
+  }
+  return joined_to_autograd(run_meta_kernel(op, arguments), arguments);
 }
 
 void make_differentiable(const at::Tensor& result) {

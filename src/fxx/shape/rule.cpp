@@ -2,7 +2,25 @@
 
 #include <c10/core/WrapDimMinimal.h>
 
+#include <ranges>
+
 namespace fxx {
+
+const std::map<std::string, Rule>& rules_by_name() {
+  static const auto kRules = [] {
+    std::map<std::string, Rule> rules;
+    for (const Rules family : {factory_rules(), indexing_rules(), layer_rules(), pointwise_rules(),
+                               product_rules(), reduction_rules(), view_rules()}) {
+      for (const auto& [rule, operators] : family) {
+        for (const auto& name : std::views::split(operators, ' ')) {
+          rules.emplace("aten::" + std::string(name.begin(), name.end()), rule);
+        }
+      }
+    }
+    return rules;
+  }();
+  return kRules;
+}
 
 const c10::IValue& Call::operator[](std::string_view name) const {
   static const c10::IValue none;

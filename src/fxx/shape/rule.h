@@ -2,11 +2,12 @@
 // dtypes and aliasing. It reads arguments by name, so that one rule serves a whole family.
 //
 // Composite operators need no rule: their kernels run on fake tensors and end in operators that
-// have one. A rule need not reject every bad call, since the real operator checks again.
+// have one. A rule for a composite is used only when its kernel reaches for data. A rule need not reject every bad call, since the real operator checks again.
 #pragma once
 
 #include <ATen/core/function_schema.h>
 
+#include <map>
 #include <span>
 #include <string_view>
 
@@ -62,6 +63,9 @@ Rules pointwise_rules();
 Rules product_rules();
 Rules reduction_rules();
 Rules view_rules();
+
+/// The rules of all those families, by names such as `aten::select.int`.
+const std::map<std::string, Rule>& rules_by_name();
 
 /// These two also serve every operator whose tags or schema put it in their family.
 Results pointwise_rule(const Call& call);

@@ -17,6 +17,9 @@ Sizes copy_strides(const at::Tensor& tensor, c10::MemoryFormat format);
 /// The strides of an elementwise result, which follow those of the operands, the first foremost.
 Sizes elementwise_strides(c10::SymIntArrayRef sizes, c10::ArrayRef<at::Tensor> operands);
 
+/// Whether two layouts place the elements alike. A dimension of one element has no say.
+bool strides_agree(c10::SymIntArrayRef sizes, c10::SymIntArrayRef a, c10::SymIntArrayRef b);
+
 /// The sizes that `a` and `b` broadcast to.
 Sizes broadcast(c10::SymIntArrayRef a, c10::SymIntArrayRef b);
 

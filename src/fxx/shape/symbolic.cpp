@@ -46,6 +46,11 @@ Symbolic::Node Symbolic::apply(Builtin op, const Node& other) const {
   return with(pool_->apply(op, expr_, expr_in(pool_, downcast(other.get()))));
 }
 
+Symbolic::Node Symbolic::sym_ite(const Node& then, const Node& otherwise) {
+  if (expr_->decide() || !then->is_int()) return bool_() ? then : otherwise;
+  return otherwise->add(then->sub(otherwise)->mul(clone()));
+}
+
 int64_t Symbolic::int_() {
   if (expr_->constant) return expr_->constant->toLong();
   if (expr_->range.low != expr_->range.high) undecided(Reason::NumberFromData);

@@ -49,6 +49,7 @@ class Symbolic final : public c10::SymNodeImpl {
   Node ge(const Node& other) override { return other->le(clone()); }
   Node sym_and(const Node& other) override { return apply(Builtin::And, other); }
   Node sym_or(const Node& other) override { return apply(Builtin::Or, other); }
+  Node sym_ite(const Node& then, const Node& otherwise) override;
   Node sym_not() override { return apply(Builtin::Not); }
   Node neg() override { return apply(Builtin::Neg); }
   Node ceil() override { return apply(Builtin::Ceil); }

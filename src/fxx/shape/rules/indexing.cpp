@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "fxx/ir/refusal.h"
 #include "fxx/shape/rule.h"
 
 namespace fxx {
@@ -118,10 +119,16 @@ Results search(const Call& call) {
   return {fresh(values, values.sym_sizes(), call.flag("out_int32") ? c10::kInt : c10::kLong)};
 }
 
+Results one_hot(const Call& call) {
+  Sizes sizes(call.self().sym_sizes());
+  const c10::SymInt classes = call["num_classes"].toSymInt();
+  sizes.push_back(known(classes.sym_eq(-1)) ? unknown_size() : classes);
+  return {fresh(call.self(), sizes)};
+}
+
 Results item(const Call& call) {
   const c10::ScalarType dtype = call.self().scalar_type();
-  TORCH_CHECK_NOT_IMPLEMENTED(!c10::isComplexType(dtype),
-                              "fxx cannot export item() of a complex tensor");
+  if (c10::isComplexType(dtype)) refuse(Reason::UnsupportedCall, "item() of a complex tensor");
   NumberKind kind = c10::isFloatingType(dtype) ? NumberKind::Float : NumberKind::Int;
   if (dtype == c10::kBool) kind = NumberKind::Bool;
   return {Inference::current()->unknown_number(kind)};
@@ -156,7 +163,8 @@ constexpr auto kRules = std::to_array<RuleEntry>({
      "tril triu scatter.src scatter.value scatter_add scatter_reduce.two index_add index_copy"},
     {roll, "roll"},
     {search, "searchsorted.Tensor bucketize.Tensor"},
-    {item, "_local_scalar_dense"},
+    {one_hot, "one_hot"},
+{item, "_local_scalar_dense"},
     {nonzero, "nonzero"},
     {selection, "masked_select repeat_interleave.Tensor"},
     {unique, "_unique2"},

@@ -3,7 +3,6 @@
 
 #include <array>
 
-#include "fxx/ir/refusal.h"
 #include "fxx/shape/rule.h"
 
 namespace fxx {
@@ -68,6 +67,27 @@ Results log_sigmoid(const Call& call) {
           fresh(self, self.is_cpu() ? Sizes(self.sym_sizes()) : Sizes{0})};
 }
 
+Results shuffle(const Call& call) {
+return {same_shape(call.self())};}
+
+/// Trades channels for pixels, or the reverse.
+Results pixel_shuffle(const Call& call) {
+  const at::Tensor& self = call.self();
+  const int64_t up = call.get<int64_t>("upscale_factor").value_or(1);
+  const int64_t down = call.get<int64_t>("downscale_factor").value_or(1);
+  TORCH_CHECK(self.dim() >= 3 && up > 0 && down > 0, call.schema().name(),
+              " needs three dimensions or more and a positive factor");
+  const auto scale = [&](c10::SymInt& size, int64_t times, int64_t by) {
+    TORCH_CHECK(expect((size % by).sym_eq(0)), call.schema().name(), ": ", size, " is not divisible by ", by);
+    size = size * times / by;
+  };
+  Sizes sizes(self.sym_sizes());
+  scale(sizes.end()[-3], down * down, up * up);
+  scale(sizes.end()[-2], up, down);
+  scale(sizes.end()[-1], up, down);
+  return {fresh(self, sizes, std::nullopt, suggested_format(self))};
+}
+
 Results glu(const Call& call) {
   Sizes sizes(call.self().sym_sizes());
   TORCH_CHECK(!sizes.empty(), "glu does not support 0-dimensional tensors");
@@ -90,9 +110,9 @@ Results adaptive_pool(const Call& call) {
                 planar ? suggested_format(self) : c10::MemoryFormat::Contiguous)};
 }
 
-/// The other pooling operators are structured, and have shape functions in C++.
-Results max_pool3d(const Call& call) {
-  constexpr size_t kSpatial = 3;
+/// Pooling in two dimensions is structured, and has its shape function in C++.
+template <size_t kSpatial>
+Results max_pool(const Call& call) {
   const at::Tensor& self = call.self();
   TORCH_CHECK(self.dim() > static_cast<int64_t>(kSpatial), "max_pool: too few dimensions");
   const auto at = [&](std::string_view name, size_t d) {
@@ -113,7 +133,9 @@ Results max_pool3d(const Call& call) {
     size = (padded / stride + 1).min((size + padding - 1) / stride + 1);
   }
   const auto format = self.dim() == 5 ? suggested_format(self) : c10::MemoryFormat::Contiguous;
-  return {fresh(self, sizes, std::nullopt, format), fresh(self, sizes, c10::kLong, format)};
+  Results results = {fresh(self, sizes, std::nullopt, format)};
+  if (call.schema().returns().size() == 2) results.emplace_back(fresh(self, sizes, c10::kLong, format));
+  return results;
 }
 
 Results pad(const Call& call) {
@@ -130,6 +152,8 @@ Results pad(const Call& call) {
   for (const c10::SymInt& size : sizes) {
     TORCH_CHECK(expect(size.sym_ge(0)), "the padding leaves a negative size, ", size);
   }
+  const bool unbatched = call["pad"].isNone() && sizes.size() < (amounts.size() / 2) + 2;
+  if (unbatched) return {fresh(self, sizes)};
   if (grows) return {fresh(self, sizes, std::nullopt, suggested_format(self))};
   const at::Tensor cropped = fake_view(self, sizes, self.sym_strides(), 0);
   return {fresh_strided(self, sizes, copy_strides(cropped, c10::MemoryFormat::Preserve))};
@@ -184,9 +208,12 @@ constexpr auto kRules = std::to_array<RuleEntry>({
     {weight_norm, "_weight_norm_interface"},
     {log_sigmoid, "log_sigmoid_forward"},
     {glu, "glu"},
+{pixel_shuffle, "pixel_shuffle pixel_unshuffle"},
+{shuffle, "channel_shuffle"},
     {adaptive_pool, "_adaptive_avg_pool2d _adaptive_avg_pool3d"},
-    {max_pool3d, "max_pool3d_with_indices"},
-    {pad, "constant_pad_nd reflection_pad2d"},
+    {max_pool<1>, "max_pool1d"},
+{max_pool<3>, "max_pool3d_with_indices"},
+    {pad, "constant_pad_nd reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d"},
     {attention, "_scaled_dot_product_flash_attention_for_cpu"},
     {embedding, "embedding"},
     {embedding_bag, "_embedding_bag _embedding_bag_forward_only"},

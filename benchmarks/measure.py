@@ -1,0 +1,71 @@
+"""The measures that the benchmarks and the demo share. See docs/benchmarks.md for the method."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+Export = Callable[..., Any]
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def cpu_seconds(work: Callable[[], object]) -> float:
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+@torch.no_grad()
+def check_against_eager(module: nn.Module, model: nn.Module, inputs: Inputs) -> None:
+    args, kwargs = inputs
+    actual, expected = tree_leaves(module(*args, **kwargs)), tree_leaves(model(*args, **kwargs))
+    assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def time_to_capture(export: Export, model: nn.Module, inputs: Inputs) -> float:
+    """The capture and the first three calls of its result, less three steady calls."""
+    args, kwargs = inputs
+    fresh = copy.deepcopy(model)
+    gc.collect()
+    start = time.process_time()
+    module = export(fresh, args, kwargs).module()
+    capture = time.process_time() - start
+    with torch.no_grad():
+        calls = [cpu_seconds(lambda: module(*args, **kwargs)) for _ in range(6)]
+    check_against_eager(module, model, inputs)
+    return capture + sum(calls[:3]) - sum(calls[3:])
+
+
+def interleaved(measures: Sequence[Callable[[], float]], rounds: int) -> list[float]:
+    """The median of each measure. They take turns, after one round to warm up."""
+    table = [[measure() for measure in measures] for _ in range(rounds + 1)]
+    return [statistics.median(column) for column in zip(*table[1:], strict=True)]
+
+
+@torch.no_grad()
+def call_times(modules: Sequence[nn.Module], inputs: Inputs, rounds: int) -> list[float]:
+    args, kwargs = inputs
+    return interleaved([lambda m=m: cpu_seconds(lambda: m(*args, **kwargs)) for m in modules], rounds)
+
+
+@torch.no_grad()
+def peak_bytes(module: nn.Module, inputs: Inputs) -> int:
+    """The most tensor memory that one call holds at a time."""
+    args, kwargs = inputs
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profiler:
+        module(*args, **kwargs)
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda e: e.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
