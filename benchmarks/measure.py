@@ -54,7 +54,9 @@ def interleaved(measures: Sequence[Callable[[], float]], rounds: int) -> list[fl
 @torch.no_grad()
 def call_times(modules: Sequence[nn.Module], inputs: Inputs, rounds: int) -> list[float]:
     args, kwargs = inputs
-    return interleaved([lambda m=m: cpu_seconds(lambda: m(*args, **kwargs)) for m in modules], rounds)
+    return interleaved(
+        [lambda m=m: cpu_seconds(lambda: m(*args, **kwargs)) for m in modules], rounds
+    )
 
 
 @torch.no_grad()

@@ -19,7 +19,19 @@ from measure import call_times, check_against_eager, interleaved, peak_bytes, ti
 
 # Neither fxx nor torch.export can export its check of the mask's values.
 MODELS = {name: build for name, build in zoo.MODELS.items() if name != "nn_transformer"}
-TRANSFORMERS = "swin_t vit bert distilbert gpt2 llama qwen3 t5 whisper clip mixtral".split()
+TRANSFORMERS = [
+    "swin_t",
+    "vit",
+    "bert",
+    "distilbert",
+    "gpt2",
+    "llama",
+    "qwen3",
+    "t5",
+    "whisper",
+    "clip",
+    "mixtral",
+]
 
 
 def verdict(what: str, value: float, target: float, *, at_most: bool = False) -> None:
@@ -54,7 +66,9 @@ def run() -> None:
         "ResNet-50, 224 pixels": zoo.seeded(partial(zoo.torchvision_case, "resnet50", 224)),
         "BERT-base, 128 tokens": zoo.seeded(full_bert),
     }
-    print(f"{'one call':22}{'fxx ms':>8}{'eager ms':>10}{'ratio':>7}{'fxx KiB':>10}{'eager KiB':>11}")
+    print(
+        f"{'one call':22}{'fxx ms':>8}{'eager ms':>10}{'ratio':>7}{'fxx KiB':>10}{'eager KiB':>11}"
+    )
     speed, memory = {}, {}
     for name, build in (MODELS | full_size).items():
         case = build()
@@ -90,12 +104,19 @@ def scaling() -> None:
         totals = f"{count:10}{seconds * 1e3:12.0f}{size / 2**20:8.1f}"
         print(f"{totals}{seconds / count * 1e6:9.1f}{size / count:12.0f}", flush=True)
     for i, what in enumerate(("time", "memory")):
-        verdict(f"{what} per operator, 100,000 over 10,000", each[-1][i] / each[0][i], 1.25, at_most=True)
+        verdict(
+            f"{what} per operator, 100,000 over 10,000",
+            each[-1][i] / each[0][i],
+            1.25,
+            at_most=True,
+        )
 
 
 def startup() -> None:
     torch_seconds, fxx_seconds, heavy_imports = in_new_process("first_export.py")
-    print(f"import torch: {torch_seconds * 1e3:.0f} ms; import fxx and export: {fxx_seconds * 1e3:.0f} ms")
+    print(
+        f"import torch: {torch_seconds * 1e3:.0f} ms; import fxx and export: {fxx_seconds * 1e3:.0f} ms"
+    )
     verdict("ratio", fxx_seconds / torch_seconds, 0.1, at_most=True)
     verdict("imports of sympy and torch._dynamo", heavy_imports, 0, at_most=True)
 

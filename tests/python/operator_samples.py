@@ -9,12 +9,12 @@ import sys
 import warnings
 
 import torch
-from helpers import Call
 from torch.testing import assert_close
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fxx
+from helpers import Call
 
 # Their results are uninitialized memory.
 UNDEFINED_VALUES = ("empty", "new_empty", "resize")
@@ -40,7 +40,9 @@ def compare(op, arguments):
 
     def fn(*inputs):
         remaining = iter(inputs)
-        args, kwargs = tree_map_only(torch.Tensor, lambda _: next(remaining), spec.unflatten(leaves))
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda _: next(remaining), spec.unflatten(leaves)
+        )
         return op.op(*args, **kwargs)
 
     def run(callable):

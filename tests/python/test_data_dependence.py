@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Stateful, assert_same, check, export, operators, refusal
 from torch import nn
+
+from helpers import Stateful, assert_same, check, export, operators, refusal
 
 X = torch.tensor([1.0, -2.0, 3.0])
 
@@ -103,9 +104,35 @@ def test_item_as_an_argument(fn):
 
 @pytest.mark.parametrize(
     "formula",
-    "a+b a-b a*b a/b a//b a%b -a abs(a) a**2 7-a 7//b 7%b a*b*2//2 (a*4)%2 a<b a>=b a==b a!=a "
-    "(a<b)&(b>0) (a<0)|(b<0) torch.sym_max(a,b) torch.sym_min(a,3) math.floor(a/b) "
-    "math.ceil(a/b) round(a/b) math.trunc(a/b) a*0.5".split(),
+    [
+        "a+b",
+        "a-b",
+        "a*b",
+        "a/b",
+        "a//b",
+        "a%b",
+        "-a",
+        "abs(a)",
+        "a**2",
+        "7-a",
+        "7//b",
+        "7%b",
+        "a*b*2//2",
+        "(a*4)%2",
+        "a<b",
+        "a>=b",
+        "a==b",
+        "a!=a",
+        "(a<b)&(b>0)",
+        "(a<0)|(b<0)",
+        "torch.sym_max(a,b)",
+        "torch.sym_min(a,3)",
+        "math.floor(a/b)",
+        "math.ceil(a/b)",
+        "round(a/b)",
+        "math.trunc(a/b)",
+        "a*0.5",
+    ],
 )
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float64])
 def test_arithmetic_follows_python(formula, dtype):

@@ -7,10 +7,10 @@ import types
 
 import pytest
 import torch
-from helpers import Stateful, assert_same, check, export, operators, refusal
 from torch import nn
 
 from fxx.export import DroppedEffectWarning, ExportError
+from helpers import Stateful, assert_same, check, export, operators, refusal
 
 X = torch.tensor([1.0, -2.0, 3.0])
 
@@ -55,7 +55,9 @@ def interrupt(x):
 )
 def test_model_and_torch_are_left_as_they_were(ending, outcome):
     def fingerprint():
-        modules = [(name, list(vars(m)), dict(m._forward_hooks)) for name, m in model.named_modules()]
+        modules = [
+            (name, list(vars(m)), dict(m._forward_hooks)) for name, m in model.named_modules()
+        ]
         held = model.history, model.seen, model.recent, model.helper, model.norm.training
         ids = [id(t) for t in model.state_dict(keep_vars=True).values()]
         patched = torch.no_grad.__enter__, torch._check_with, hash(torch.tensor)

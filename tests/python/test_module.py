@@ -11,11 +11,11 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Call, Stateful, assert_same, check, export, input_grad, operators
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fxx.export import ExportError, InputError
+from helpers import Call, Stateful, assert_same, check, export, input_grad, operators
 
 X = torch.tensor([1.0, -2.0, 3.0])
 Pair = collections.namedtuple("Pair", "first second")

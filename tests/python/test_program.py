@@ -6,11 +6,11 @@ import weakref
 
 import pytest
 import torch
-from helpers import Call, assert_same, export, operators, run_python
 from torch import nn
 
 import fxx
 from fxx.export.graph_signature import ConstantArgument, InputKind
+from helpers import Call, assert_same, export, operators, run_python
 
 
 class Block(nn.Module):
@@ -58,10 +58,18 @@ def test_signature_is_torch_exports(both):
     ours, theirs = (program.graph_signature for program in both)
     assert list(map(str, ours.input_specs)) == list(map(str, theirs.input_specs))
     assert list(map(str, ours.output_specs)) == list(map(str, theirs.output_specs))
-    for name in (
-        "parameters buffers non_persistent_buffers lifted_tensor_constants user_inputs user_outputs "
-        "inputs_to_parameters inputs_to_buffers inputs_to_lifted_tensor_constants buffers_to_mutate"
-    ).split():
+    for name in [
+        "parameters",
+        "buffers",
+        "non_persistent_buffers",
+        "lifted_tensor_constants",
+        "user_inputs",
+        "user_outputs",
+        "inputs_to_parameters",
+        "inputs_to_buffers",
+        "inputs_to_lifted_tensor_constants",
+        "buffers_to_mutate",
+    ]:
         assert getattr(ours, name) == getattr(theirs, name)
     assert ours.input_specs[-1].kind is InputKind.USER_INPUT
     assert ours.input_specs[-1].arg == ConstantArgument("dim", 1)
@@ -79,7 +87,12 @@ def test_meta_is_torch_exports(both):
     for mine, other in zip(*(program.graph.nodes for program in both), strict=True):
         if isinstance(other.meta.get("val"), torch.Tensor):
             a, b = mine.meta["val"], other.meta["val"]
-            assert (a.shape, a.stride(), a.dtype, a.device) == (b.shape, b.stride(), b.dtype, b.device)
+            assert (a.shape, a.stride(), a.dtype, a.device) == (
+                b.shape,
+                b.stride(),
+                b.dtype,
+                b.device,
+            )
         if mine.op == "call_function":
             assert mine.meta["nn_module_stack"] == other.meta["nn_module_stack"]
             assert mine.meta["stack_trace"] == other.meta["stack_trace"]
@@ -89,7 +102,10 @@ def test_printed_program(both):
     text = str(both[0])
     assert text.startswith("ExportedProgram:\n    class GraphModule(torch.nn.Module):\n")
     assert 'p_blocks_0_proj_weight: "f32[4, 3]"' in text
-    assert 'mul: "f32[2, 4]" = torch.ops.aten.mul.Tensor(linear, b_blocks_0_scale);  linear = None' in text
+    assert (
+        'mul: "f32[2, 4]" = torch.ops.aten.mul.Tensor(linear, b_blocks_0_scale);  linear = None'
+        in text
+    )
     assert "in forward, code: values, _ = y.max(dim)" in text
     assert "b_blocks_0_shift: BUFFER target='blocks.0.shift' persistent=False" in text
     assert repr(both[0].graph.nodes[0].meta["val"]) == "FakeTensor(..., size=(4, 3))"
@@ -116,7 +132,7 @@ def test_code_is_python_that_computes_the_same():
 
 
 def test_odd_names_and_strings_stay_text():
-    model = Call(lambda x: torch._assert(x.any(), "it's\n\\ \"odd\"") or x * model._buffers["a-b é"])
+    model = Call(lambda x: torch._assert(x.any(), 'it\'s\n\\ "odd"') or x * model._buffers["a-b é"])
     model.register_buffer("a-b é", torch.ones(1))
     model.register_buffer("A_b___", torch.ones(1))
     program = export(model, torch.ones(1))
@@ -165,7 +181,10 @@ def test_model_on_the_meta_device():
 
 
 def test_export_does_no_arithmetic():
-    program = export(lambda x: (x @ x.t()).softmax(0) + torch.ones(10**7, 10**7), torch.ones(1, 1).expand(10**7, 10**7))
+    program = export(
+        lambda x: (x @ x.t()).softmax(0) + torch.ones(10**7, 10**7),
+        torch.ones(1, 1).expand(10**7, 10**7),
+    )
     assert program.graph.output_node().args[0][0].meta["val"].shape == (10**7, 10**7)
 
 

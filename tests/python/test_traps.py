@@ -7,12 +7,12 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import Call, Stateful, assert_same, check, export, input_grad, operators, refusal
 from torch import nn
 from torch.jit._script import script  # Newer versions of torch have it only here.
 from torch.utils.checkpoint import checkpoint
 
 from fxx.export import InputError
+from helpers import Call, Stateful, assert_same, check, export, input_grad, operators, refusal
 
 X = torch.tensor([1.0, -2.0, 3.0])
 
@@ -419,7 +419,12 @@ class TestModes:
 
         with torch.set_grad_enabled(exported_with_grad):
             program = export(fn, X)
-        assert operators(program)[:4] == ["fxx.enter_grad_mode", "abs", "amax", "fxx.exit_grad_mode"]
+        assert operators(program)[:4] == [
+            "fxx.enter_grad_mode",
+            "abs",
+            "amax",
+            "fxx.exit_grad_mode",
+        ]
         assert_same(input_grad(program.module(), X), input_grad(fn, X))
         with torch.no_grad():
             assert not program.module()(X.clone().requires_grad_()).requires_grad

@@ -35,7 +35,9 @@ def export(
         ExportError: if the model does something that a graph cannot repeat.
     """
     if not isinstance(mod, nn.Module):
-        raise TypeError(f"export needs an nn.Module, but got a {type(mod).__name__}; wrap it in one")
+        raise TypeError(
+            f"export needs an nn.Module, but got a {type(mod).__name__}; wrap it in one"
+        )
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple such as (x,), but is a {type(args).__name__}")
     kwargs = {} if kwargs is None else kwargs

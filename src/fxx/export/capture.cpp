@@ -52,7 +52,7 @@ class Session final : public PythonHost {
     whereabouts_.at({});  // Lets go of the model's frames, and so of its local variables.
 
     check_generators();
-    
+
     Stack results = collect_outputs(result);
     recorder_.touch(results);
     const Stack new_state = collect_rebound_state();
@@ -164,7 +164,8 @@ class Session final : public PythonHost {
     const StateChanges changes(snapshot_);
     capture_.dropped_effects = changes.dropped;
     // An attribute that the graph has not read yet may be the new value of one that it has.
-    for (const auto& assignment : changes.assignments) recorder_.touch({as_tensor(assignment.after)});
+    for (const auto& assignment : changes.assignments)
+      recorder_.touch({as_tensor(assignment.after)});
     Stack values;
     for (const auto& [path, before, after, everywhere] : changes.assignments) {
       for (const size_t state : state_of_[before.ptr()]) {
@@ -193,7 +194,8 @@ class Session final : public PythonHost {
       // Where C++ keeps the Python object alive, that is one reference.
       constexpr bool kKeptAlive = c10::detail::TargetTraits<c10::GeneratorImpl>::can_have_pyobject;
       const py::handle object = generator.pyobj();
-      if (!object || (kKeptAlive && object.ref_count() == 1)) throw Refusal(Reason::FreshGenerator, {}, node->origin);
+      if (!object || (kKeptAlive && object.ref_count() == 1))
+        throw Refusal(Reason::FreshGenerator, {}, node->origin);
     }
   }
 

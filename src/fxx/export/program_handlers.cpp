@@ -126,13 +126,14 @@ py::object apply_autograd_function(Recorder& recorder, const Intercepted& call) 
 /// Once warm, TorchScript runs fused kernels and wires up autograd by itself, all out of sight. Its
 /// bare interpreter makes plain dispatcher calls.
 py::object call_script(Recorder& recorder, const Intercepted& call) {
-  const py::tuple prepared = support("script_graph")(call.args, call.kwargs ? call.kwargs : py::none());
+  const py::tuple prepared =
+      support("script_graph")(call.args, call.kwargs ? call.kwargs : py::none());
   const auto uses = [&](const char* kind) { return !prepared[0].attr("findNode")(kind).is_none(); };
   for (const char* kind : {"prim::SetAttr", "aten::manual_seed", "aten::storage_offset"}) {
     if (uses(kind)) refuse(Reason::UnsupportedCall, c10::str("TorchScript that uses ", kind));
   }
   recorder.sensitivity().include({.strides = uses("aten::stride") || uses("aten::is_contiguous"),
-                                  
+
                                   .autocast = uses("prim::dtype")});
   return py::module_::import("torch._C").attr("_jit_interpret_graph")(*prepared);
 }

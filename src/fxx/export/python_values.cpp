@@ -95,8 +95,10 @@ py::object to_python(const c10::IValue& value) {
   if (value.isTensor()) return to_python(value.toTensor());
   if (value.isNone()) return py::none();
   if (value.isBool()) return py::bool_(value.toBool());
-  if (value.isSymFloat()) return symbolic_to_python(torch::get_symfloat_class(), value.toSymFloat().toSymNodeImpl());
-  if (value.isSymBool()) return symbolic_to_python(torch::get_symbool_class(), value.toSymBool().toSymNodeImpl());
+  if (value.isSymFloat())
+    return symbolic_to_python(torch::get_symfloat_class(), value.toSymFloat().toSymNodeImpl());
+  if (value.isSymBool())
+    return symbolic_to_python(torch::get_symbool_class(), value.toSymBool().toSymNodeImpl());
   if (value.isScalar()) return py::cast(value.toScalar());
   if (value.isString()) return py::str(value.toStringRef());
   if (value.isDevice()) return py::cast(value.toDevice());

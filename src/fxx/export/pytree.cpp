@@ -49,8 +49,7 @@ TreeSpec TreeSpec::flatten(py::handle tree, std::string path, Leaves& leaves, in
     if (const py::object with_keys = spec.definition_.attr("flatten_with_keys_fn");
         !with_keys.is_none()) {
       const py::object entries = py::tuple(with_keys(tree))[0];
-for (const py::handle entry : entries)
-        labels.emplace_back(py::str(entry[py::int_(0)]));
+      for (const py::handle entry : entries) labels.emplace_back(py::str(entry[py::int_(0)]));
     }
   } else if (PyTuple_Check(tree.ptr()) && py::hasattr(tree, "_fields")) {
     spec.kind_ = Kind::NamedTuple;

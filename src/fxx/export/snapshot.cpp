@@ -89,7 +89,8 @@ std::span<const Snapshot::Item> Snapshot::items_of(const Container& container) c
 void Snapshot::discover(py::handle value, std::optional<Place> place, int distance) {
   static const py::handle module_type = import_forever("torch.nn", "Module");
   if (is_container(value)) {
-    if (index_.emplace(value.ptr(), containers_.size()).second) containers_.push_back({borrow(value), place, distance});
+    if (index_.emplace(value.ptr(), containers_.size()).second)
+      containers_.push_back({borrow(value), place, distance});
   } else if (is_tensor(value)) {
     tensors_[value.ptr()].places.push_back(place.value());
   } else if (is_instance(value, module_type)) {
@@ -154,8 +155,9 @@ py::object Snapshot::contents_of(py::handle value) {
 }
 
 /// Reports the step, the old value and the new one for each item that differs.
-void Snapshot::compare(std::span<const Item> then, py::handle container,
-                       c10::function_ref<void(const std::string&, py::handle, py::handle)> report) const {
+void Snapshot::compare(
+    std::span<const Item> then, py::handle container,
+    c10::function_ref<void(const std::string&, py::handle, py::handle)> report) const {
   std::vector<Item> now;
   read_items(container, now);
   const auto visit = [&](const Item& item, size_t index, py::handle before, py::handle after) {
@@ -184,9 +186,11 @@ void Snapshot::compare(std::span<const Item> then, py::handle container,
 std::vector<Snapshot::Change> Snapshot::changes() {
   std::vector<Change> changes;
   for (const Container& container : containers_) {
-    compare(items_of(container), container.object, [&](auto& name, py::handle before, py::handle after) {
-      changes.push_back({join(path_at(container.place), name), borrow(before), borrow(after)});
-    });
+    compare(
+        items_of(container), container.object,
+        [&](auto& name, py::handle before, py::handle after) {
+          changes.push_back({join(path_at(container.place), name), borrow(before), borrow(after)});
+        });
   }
   // The vector grows as it is walked.
   ska::flat_hash_set<const PyObject*> opened;
@@ -195,7 +199,9 @@ std::vector<Snapshot::Change> Snapshot::changes() {
     const py::object contents = contents_of(change.after);
     const auto old = index_.find(contents_of(change.before).ptr());
     const bool replaces = old != index_.end();
-    if (!contents || (!replaces && !is_container(change.after)) || !opened.insert(contents.ptr()).second) continue;
+    if (!contents || (!replaces && !is_container(change.after)) ||
+        !opened.insert(contents.ptr()).second)
+      continue;
     compare(replaces ? items_of(containers_[old->second]) : std::span<const Item>(), contents,
             [&](auto& name, py::handle before, py::handle after) {
               changes.push_back({join(change.path, name), borrow(before), borrow(after)});

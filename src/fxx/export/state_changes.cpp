@@ -26,7 +26,8 @@ StateChanges::StateChanges(Snapshot& snapshot) {
       auto& [index, agreeing] = entry->second;
       agreeing += assignments[index].after.is(after) ? 1 : 0;
       assignments[index].everywhere = agreeing == snapshot.holders(before);
-    } else if (was_tensor || is_tensor_now || (is_number(before) && is_number(after) && !before.equal(after))) {
+    } else if (was_tensor || is_tensor_now ||
+               (is_number(before) && is_number(after) && !before.equal(after))) {
       dropped.push_back(path);
     }
   }

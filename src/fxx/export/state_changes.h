@@ -17,7 +17,7 @@ struct StateChanges {
   explicit StateChanges(Snapshot& snapshot);
 
   std::vector<Assignment> assignments;  ///< One for each replaced tensor.
-  std::vector<std::string> dropped;     ///< The paths of counters, and of tensors that came or went.
+  std::vector<std::string> dropped;  ///< The paths of counters, and of tensors that came or went.
 };
 
 }  // namespace fxx

@@ -196,7 +196,9 @@ py::object reads_layout(Recorder& recorder, const Intercepted& call) {
   if (is_transformed(call)) {
     recorder.sensitivity().strides = true;
   } else {
-    dispatch("fxx::check_layout", {self, self.sym_strides(), offset ? c10::IValue(self.sym_storage_offset()) : c10::IValue()});
+    dispatch("fxx::check_layout",
+             {self, self.sym_strides(),
+              offset ? c10::IValue(self.sym_storage_offset()) : c10::IValue()});
   }
   return call.proceed();
 }

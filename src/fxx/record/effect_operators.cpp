@@ -16,7 +16,8 @@ auto with_lock(std::optional<at::Generator> generator, const F& f) {
 }
 
 void manual_seed(std::optional<at::Generator> generator, int64_t seed) {
-  with_lock(std::move(generator), [&](at::Generator& g) { g.set_current_seed(static_cast<uint64_t>(seed)); });
+  with_lock(std::move(generator),
+            [&](at::Generator& g) { g.set_current_seed(static_cast<uint64_t>(seed)); });
 }
 
 at::Tensor get_rng_state(std::optional<at::Generator> generator) {
@@ -28,10 +29,13 @@ void set_rng_state(std::optional<at::Generator> generator, const at::Tensor& sta
 }
 
 /// The program looked at this tensor's layout, and the graph holds what it made of it.
-void check_layout(const at::Tensor& self, c10::SymIntArrayRef strides, const std::optional<c10::SymInt>& offset) {
-  TORCH_CHECK(strides_agree(self.sym_sizes(), self.sym_strides(), strides), "the model looked at the layout of this tensor, which had the strides ",
-              strides, " when it was exported and now has ", self.sym_strides());
-  TORCH_CHECK(!offset || *offset == self.sym_storage_offset(), "the model looked at the storage offset of this tensor, which was ",
+void check_layout(const at::Tensor& self, c10::SymIntArrayRef strides,
+                  const std::optional<c10::SymInt>& offset) {
+  TORCH_CHECK(strides_agree(self.sym_sizes(), self.sym_strides(), strides),
+              "the model looked at the layout of this tensor, which had the strides ", strides,
+              " when it was exported and now has ", self.sym_strides());
+  TORCH_CHECK(!offset || *offset == self.sym_storage_offset(),
+              "the model looked at the storage offset of this tensor, which was ",
               offset.value_or(0), " when it was exported and is now ", self.sym_storage_offset());
 }
 
@@ -53,7 +57,8 @@ TORCH_LIBRARY_FRAGMENT(fxx, library) {
   library.def("manual_seed(Generator? generator, int seed) -> ()", manual_seed);
   library.def("get_rng_state(Generator? generator) -> Tensor", get_rng_state);
   library.def("set_rng_state(Generator? generator, Tensor state) -> ()", set_rng_state);
-  library.def("check_layout(Tensor self, SymInt[] strides, SymInt? storage_offset=None) -> ()", check_layout);
+  library.def("check_layout(Tensor self, SymInt[] strides, SymInt? storage_offset=None) -> ()",
+              check_layout);
   library.def("grad(Tensor(a) self, bool present) -> Tensor?", grad);
   library.def("set_grad(Tensor(a!) self, Tensor? grad) -> ()", set_grad);
 }

@@ -38,7 +38,7 @@ Special classify(const Operator& op) {
         {"fxx::enter_autocast", ModeChange},
         {"fxx::exit_autocast", ModeChange},
         {"fxx::manual_seed", Seed},
-{"fxx::set_rng_state", Seed},
+        {"fxx::set_rng_state", Seed},
     });
     ska::flat_hash_map<const Operator*, Special> table;
     for (const auto& [name, special] : kNames) table.emplace(&Operator::named(name), special);

@@ -77,7 +77,8 @@ void without_rule(const c10::OperatorHandle& op, Stack* stack) {
 /// For results that were made without passing through autograd.
 Stack joined_to_autograd(Stack results, c10::ArrayRef<c10::IValue> arguments) {
   bool differentiable = false;
-  for_each_tensor(arguments, [&](const at::Tensor& tensor) { differentiable |= tensor.requires_grad(); });
+  for_each_tensor(arguments,
+                  [&](const at::Tensor& tensor) { differentiable |= tensor.requires_grad(); });
   if (differentiable && c10::GradMode::is_enabled()) {
     for_each_tensor(results, [](const at::Tensor& result) {
       if (!result.requires_grad()) make_differentiable(result);
@@ -115,7 +116,7 @@ void register_once() {
   static torch::Library* aten = library("aten");
   fallback->fallback(torch::CppFunction::makeFromBoxedFunction<&without_rule>());
 
-    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
     if (!op || !is_aten(*op) ||
@@ -137,7 +138,8 @@ void infer_nested(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack
   // The composite kernel of a custom operator is its real body, which needs real data.
   if (!is_aten(op) && op.hasKernelForDispatchKey(c10::DispatchKey::Meta)) {
     if (op.schema().returns().empty()) return replace_arguments(stack, op, Results());
-    return replace_arguments(stack, op, joined_to_autograd(run_meta_kernel(op, arguments), arguments));
+    return replace_arguments(stack, op,
+                             joined_to_autograd(run_meta_kernel(op, arguments), arguments));
   }
   const c10::DispatchKeySet below =
       keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRecordKey);

@@ -2,7 +2,8 @@
 // dtypes and aliasing. It reads arguments by name, so that one rule serves a whole family.
 //
 // Composite operators need no rule: their kernels run on fake tensors and end in operators that
-// have one. A rule for a composite is used only when its kernel reaches for data. A rule need not reject every bad call, since the real operator checks again.
+// have one. A rule for a composite is used only when its kernel reaches for data. A rule need not
+// reject every bad call, since the real operator checks again.
 #pragma once
 
 #include <ATen/core/function_schema.h>

@@ -103,7 +103,8 @@ Sizes elementwise_strides(c10::SymIntArrayRef sizes, c10::ArrayRef<at::Tensor> o
 }
 
 bool strides_agree(c10::SymIntArrayRef sizes, c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
-  if (std::ranges::any_of(sizes, [](const c10::SymInt& size) { return known(size.sym_eq(0)); })) return true;
+  if (std::ranges::any_of(sizes, [](const c10::SymInt& size) { return known(size.sym_eq(0)); }))
+    return true;
   for (size_t d = 0; d < sizes.size(); ++d) {
     if (known(sizes[d].sym_gt(1)) && known(a.at(d).sym_ne(b.at(d)))) return false;
   }

@@ -116,7 +116,9 @@ constexpr auto kRules = std::to_array<RuleEntry>({
     {sized, "empty.memory_format empty_strided zeros ones rand randn scalar_tensor"},
     {sized_like_self, "new_empty new_empty_strided new_zeros new_ones new_full"},
     {full, "full"},
-    {like, "empty_like zeros_like ones_like full_like rand_like randn_like clone _to_copy flip rrelu_with_noise"},
+    {like,
+     "empty_like zeros_like ones_like full_like rand_like randn_like clone _to_copy flip "
+     "rrelu_with_noise"},
     {arange, "arange arange.start arange.start_step"},
     {linspace, "linspace logspace"},
     {eye, "eye eye.m"},

@@ -164,7 +164,7 @@ constexpr auto kRules = std::to_array<RuleEntry>({
     {roll, "roll"},
     {search, "searchsorted.Tensor bucketize.Tensor"},
     {one_hot, "one_hot"},
-{item, "_local_scalar_dense"},
+    {item, "_local_scalar_dense"},
     {nonzero, "nonzero"},
     {selection, "masked_select repeat_interleave.Tensor"},
     {unique, "_unique2"},

@@ -67,8 +67,7 @@ Results log_sigmoid(const Call& call) {
           fresh(self, self.is_cpu() ? Sizes(self.sym_sizes()) : Sizes{0})};
 }
 
-Results shuffle(const Call& call) {
-return {same_shape(call.self())};}
+Results shuffle(const Call& call) { return {same_shape(call.self())}; }
 
 /// Trades channels for pixels, or the reverse.
 Results pixel_shuffle(const Call& call) {
@@ -78,7 +77,8 @@ Results pixel_shuffle(const Call& call) {
   TORCH_CHECK(self.dim() >= 3 && up > 0 && down > 0, call.schema().name(),
               " needs three dimensions or more and a positive factor");
   const auto scale = [&](c10::SymInt& size, int64_t times, int64_t by) {
-    TORCH_CHECK(expect((size % by).sym_eq(0)), call.schema().name(), ": ", size, " is not divisible by ", by);
+    TORCH_CHECK(expect((size % by).sym_eq(0)), call.schema().name(), ": ", size,
+                " is not divisible by ", by);
     size = size * times / by;
   };
   Sizes sizes(self.sym_sizes());
@@ -134,7 +134,8 @@ Results max_pool(const Call& call) {
   }
   const auto format = self.dim() == 5 ? suggested_format(self) : c10::MemoryFormat::Contiguous;
   Results results = {fresh(self, sizes, std::nullopt, format)};
-  if (call.schema().returns().size() == 2) results.emplace_back(fresh(self, sizes, c10::kLong, format));
+  if (call.schema().returns().size() == 2)
+    results.emplace_back(fresh(self, sizes, c10::kLong, format));
   return results;
 }
 
@@ -208,11 +209,11 @@ constexpr auto kRules = std::to_array<RuleEntry>({
     {weight_norm, "_weight_norm_interface"},
     {log_sigmoid, "log_sigmoid_forward"},
     {glu, "glu"},
-{pixel_shuffle, "pixel_shuffle pixel_unshuffle"},
-{shuffle, "channel_shuffle"},
+    {pixel_shuffle, "pixel_shuffle pixel_unshuffle"},
+    {shuffle, "channel_shuffle"},
     {adaptive_pool, "_adaptive_avg_pool2d _adaptive_avg_pool3d"},
     {max_pool<1>, "max_pool1d"},
-{max_pool<3>, "max_pool3d_with_indices"},
+    {max_pool<3>, "max_pool3d_with_indices"},
     {pad, "constant_pad_nd reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d"},
     {attention, "_scaled_dot_product_flash_attention_for_cpu"},
     {embedding, "embedding"},

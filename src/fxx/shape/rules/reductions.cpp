@@ -106,7 +106,7 @@ constexpr auto kRules = std::to_array<RuleEntry>({
     {reduce<Real, Same>, "var_mean.correction std_mean.correction"},
     {scan<Widened>, "cumsum cumprod"},
     {scan<Floating>, "_logcumsumexp"},
-{scan<Same, Index>, "cummax cummin"},
+    {scan<Same, Index>, "cummax cummin"},
     {softmax, "_softmax _log_softmax"},
     {sort, "sort sort.stable"},
     {topk, "topk"},

@@ -202,14 +202,16 @@ Results split(const Call& call) {
   c10::SymInt total = 0;
   c10::List<at::Tensor> parts;
   for (const c10::SymInt& size : call.sizes("split_sizes")) {
-    TORCH_CHECK(expect(size.sym_ge(0)), "split expects sizes that are not negative, but got ", size);
+    TORCH_CHECK(expect(size.sym_ge(0)), "split expects sizes that are not negative, but got ",
+                size);
     view.sizes[d] = size;
     parts.push_back(view.tensor());
     view.skip(size * view.strides[d]);
     total += size;
   }
-  TORCH_CHECK(expect(total.sym_eq(view.base.sym_size(d))), "split expects sizes that sum exactly to ",
-              view.base.sym_size(d), ", but they sum to ", total);
+  TORCH_CHECK(expect(total.sym_eq(view.base.sym_size(d))),
+              "split expects sizes that sum exactly to ", view.base.sym_size(d),
+              ", but they sum to ", total);
   return {parts};
 }
 
@@ -243,8 +245,8 @@ constexpr auto kRules = std::to_array<RuleEntry>({
     {select, "select.int"},
     {slice, "slice.Tensor"},
     {unbind, "unbind.int"},
- {split, "split_with_sizes"},
- {unfold, "unfold"},
+    {split, "split_with_sizes"},
+    {unfold, "unfold"},
 });
 
 }  // namespace

@@ -1,0 +1,67 @@
+"""Runs clang-tidy on a build's sources, except those that already passed as they are now."""
+
+import argparse
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+# Outside the checkout, so that a fresh clone finds it.
+PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "fxx" / "tidy"
+
+
+def with_own_headers(source: Path) -> list[Path]:
+    files = [source]
+    for file in files:
+        for name in re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE):
+            header = next(p for p in (file.parent / name, ROOT / "src" / name) if p.exists())
+            if header not in files:
+                files.append(header)
+    return files
+
+
+def fingerprint(source: Path, command: str) -> str:
+    parts = [version("clang-tidy"), version("torch"), command.replace(str(ROOT), "")]
+    parts += [file.read_text() for file in (ROOT / ".clang-tidy", *with_own_headers(source))]
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+def check(build: Path, source: Path, command: str) -> bool:
+    mark = PASSED / fingerprint(source, command)
+    if not mark.exists():
+        # The build's flags may name warnings that only GCC has.
+        options = ["--quiet", "--extra-arg=-Wno-unknown-warning-option"]
+        tidy = ["clang-tidy", *options, "-p", str(build), str(source)]
+        done = subprocess.run(tidy, capture_output=True, text=True)
+        if done.returncode != 0:
+            print(done.stdout or done.stderr, flush=True)
+            return False
+        mark.touch()
+    return True
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    options = parser.parse_args()
+    PASSED.mkdir(parents=True, exist_ok=True)
+    entries = json.loads((options.build / "compile_commands.json").read_text())
+    commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
+    sources = [
+        s for s in commands if s.is_relative_to(ROOT / "src") or s.is_relative_to(ROOT / "tests")
+    ]
+    with ThreadPoolExecutor(options.jobs) as pool:
+        passed = list(pool.map(lambda s: check(options.build, s, commands[s]), sources))
+    print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")
+    return 0 if passed and all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
