@@ -248,6 +248,10 @@ class TestBypasses:
     def test_backward_in_forward_is_refused(self):
         refusal(Stateful(lambda self, x: (self.w * x).sum().backward()), X, match="'backward'")
 
+    def test_autograd_grad_in_forward_is_refused(self):
+        model = Stateful(lambda self, x: torch.autograd.grad((self.w * x).sum(), self.w))
+        refusal(model, X, match="torch.autograd.grad")
+
 
 class TestLiterals:
     @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import enum
 import functools
 import os
@@ -30,6 +31,8 @@ CONSTANT_TYPES = (
 )
 
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
+MODULE_WRAPPER_CODE = nn.Module._wrapped_call_impl.__code__
+MODULE_GETATTR = nn.Module.__getattr__
 
 # Frames in these files are not the user's.
 LIBRARY_PATHS = (
@@ -37,6 +40,25 @@ LIBRARY_PATHS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     contextlib.__file__,
 )
+
+
+class Holder(nn.Module):
+    """A submodule that only holds state. C++ makes these by the hundred, without `__init__`."""
+
+    def _get_name(self) -> str:
+        return "Module"
+
+
+def _make_on_first_use(name: str, blank: Any) -> None:
+    lazy = functools.cached_property(lambda _: copy.copy(blank))
+    lazy.__set_name__(Holder, name)
+    setattr(Holder, name, lazy)
+
+
+# A dozen empty tables of hooks for each holder would cost a sixth of an export.
+for _name, _blank in vars(nn.Module()).items():
+    if _name not in ("training", "_parameters", "_buffers", "_modules"):
+        _make_on_first_use(_name, _blank)
 
 
 def holds_model_state(cls: type) -> bool:

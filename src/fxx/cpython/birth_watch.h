@@ -1,6 +1,6 @@
 #pragma once
 
-#include <unordered_set>
+#include <c10/util/flat_hash_map.h>
 
 #include "fxx/cpython/python.h"
 
@@ -16,13 +16,13 @@ class BirthWatch {
   ~BirthWatch();
 
   /// Deaths need no watching: an older object that is still alive never gave its address away.
-  bool is_new(py::handle object) const { return born_.contains(object.ptr()); }
+  bool is_new(py::handle object) const { return born_.count(object.ptr()) > 0; }
 
  private:
   static PyObject* allocate(PyTypeObject* type, Py_ssize_t items);
 
   PyTypeObject* type_;
-  std::unordered_set<const PyObject*> born_;
+  ska::flat_hash_set<const PyObject*> born_;
 };
 
 }  // namespace fxx

@@ -2,10 +2,17 @@
 
 #include <algorithm>
 
+#include "fxx/cpython/internals.h"
+
 namespace fxx {
 namespace {
 
-PyFrameObject* as_frame(py::handle frame) { return reinterpret_cast<PyFrameObject*>(frame.ptr()); }
+/// Skips the frames that CPython makes for itself or has not finished setting up.
+Frame first_complete(_PyInterpreterFrame* raw) {
+  while (raw != nullptr && _PyFrame_IsIncomplete(raw)) raw = raw->previous;
+  if (raw == nullptr) return {};
+  return {raw, internals::code_of(raw), _PyInterpreterFrame_LASTI(raw) * 2};
+}
 
 /// File names may hold bytes that are not UTF-8.
 std::string printable(py::handle text) {
@@ -55,37 +62,31 @@ class PythonCode final : public Code {
 
 }  // namespace
 
-py::object Frame::code() const {
-  return own(reinterpret_cast<PyObject*>(PyFrame_GetCode(as_frame(frame))));
+Frame Frame::current() { return first_complete(internals::innermost_frame()); }
+
+Frame Frame::caller() const { return first_complete(raw->previous); }
+
+py::handle Frame::slot(int index) const { return internals::slots_of(raw)[index]; }
+
+py::handle Frame::local(int index) const {
+  const py::handle held = slot(index);
+  return held && PyCell_Check(held.ptr()) ? PyCell_GET(held.ptr()) : held;
 }
 
-py::object Frame::local(py::handle name) const {
-#if PY_VERSION_HEX >= 0x030C0000
-  return own(PyFrame_GetVar(as_frame(frame), name.ptr()));
-#else
-  return own(PyFrame_GetLocals(as_frame(frame)))[name];
-#endif
-}
-
-py::handle current_frame() { return reinterpret_cast<PyObject*>(PyEval_GetFrame()); }
-
-std::vector<Frame> frames_below(py::handle base) {
-  std::vector<Frame> frames;
-  frames.reserve(32);
-  for (py::object frame = borrow(current_frame()); frame && !frame.is(base);) {
-    PyFrameObject* caller = PyFrame_GetBack(as_frame(frame));
-    const int offset = PyFrame_GetLasti(as_frame(frame));
-    frames.push_back({std::move(frame), offset});
-    frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(caller));
+void frames_below(const Frame& base, std::vector<Frame>& frames) {
+  frames.clear();
+  for (Frame f = Frame::current(); f.raw != nullptr && f.raw != base.raw; f = f.caller()) {
+    frames.push_back(f);
   }
   std::ranges::reverse(frames);
-  return frames;
 }
 
 std::vector<Frame> frames_of(const py::error_already_set& error) {
   std::vector<Frame> frames;
   for (py::object entry = error.trace(); entry && !entry.is_none(); entry = entry.attr("tb_next")) {
-    frames.push_back({entry.attr("tb_frame"), entry.attr("tb_lasti").cast<int>()});
+    const auto* trace = reinterpret_cast<PyTracebackObject*>(entry.ptr());
+    _PyInterpreterFrame* raw = trace->tb_frame->f_frame;
+    frames.push_back({raw, internals::code_of(raw), trace->tb_lasti});
   }
   return frames;
 }

@@ -1,4 +1,5 @@
-// Python's call stack.
+// Python's call stack, read from the interpreter's own frames. Frame objects would cost more than
+// the operators being recorded.
 #pragma once
 
 #include <memory>
@@ -7,20 +8,27 @@
 #include "fxx/cpython/python.h"
 #include "fxx/ir/origin.h"
 
+struct _PyInterpreterFrame;  // NOLINT(bugprone-reserved-identifier)
+
 namespace fxx {
 
+/// Valid until its function returns, or as long as a traceback holds it.
 struct Frame {
-  py::object frame;
-  int offset;  ///< Of the instruction that it is running, in bytes.
+  _PyInterpreterFrame* raw = nullptr;
+  py::handle code;
+  int offset = 0;  ///< Of the instruction that it is running, in bytes.
 
-  py::object code() const;
-  py::object local(py::handle name) const;
+  /// The innermost frame of this thread. `raw` is null if there is none.
+  static Frame current();
+  Frame caller() const;
+
+  /// What the frame stores for a variable, which is a cell if a closure shares it.
+  py::handle slot(int index) const;
+  py::handle local(int index) const;
 };
 
-/// The innermost frame of this thread, or null.
-py::handle current_frame();
-/// The frames of this thread that `base` called, outermost first.
-std::vector<Frame> frames_below(py::handle base);
+/// Replaces `frames` by those of this thread that `base` called, outermost first.
+void frames_below(const Frame& base, std::vector<Frame>& frames);
 /// The frames that an exception passed through, outermost first.
 std::vector<Frame> frames_of(const py::error_already_set& error);
 

@@ -33,9 +33,32 @@ inline py::handle interned(const char* text) {
   return own(PyUnicode_InternFromString(text)).release();
 }
 
+inline PyTypeObject* as_type(py::handle type) { return reinterpret_cast<PyTypeObject*>(type.ptr()); }
+
 inline bool is_instance(py::handle object, py::handle type) {
-  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
+  return PyObject_TypeCheck(object.ptr(), as_type(type)) != 0;
 }
+
+/// An entry of an object's `__dict__`, or null.
+inline py::handle own_attribute(py::handle object, py::handle name) {
+  PyObject* const* attributes = _PyObject_GetDictPtr(object.ptr());
+  return attributes != nullptr && *attributes != nullptr ? PyDict_GetItem(*attributes, name.ptr())
+                                                         : nullptr;
+}
+
+/// Holds off the cycle collector during work that allocates much and leaves little garbage.
+class CollectorPause {
+ public:
+  CollectorPause() : was_on_(PyGC_Disable() != 0) {}
+  CollectorPause(const CollectorPause&) = delete;
+  CollectorPause& operator=(const CollectorPause&) = delete;
+  ~CollectorPause() {
+    if (was_on_) PyGC_Enable();
+  }
+
+ private:
+  bool was_on_;
+};
 
 /// As in `torch.nn.modules.linear.Linear`.
 inline std::string qualified_type_name(py::handle type) {

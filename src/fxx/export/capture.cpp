@@ -7,6 +7,7 @@
 
 #include "fxx/cpython/birth_watch.h"
 #include "fxx/export/interceptors.h"
+#include "fxx/export/module_slots.h"
 #include "fxx/export/python_host.h"
 #include "fxx/export/python_values.h"
 #include "fxx/export/snapshot.h"
@@ -46,8 +47,9 @@ class Session final : public PythonHost {
         recorder_(*graph_, *this) {}
 
   void run(const py::tuple& args, const py::dict& kwargs) {
-    lift_state();
-    const auto [fake_args, fake_kwargs] = lift_arguments(args, kwargs);
+    for (const ModuleTree::Module& module : tree_.modules) slots_.speed_up(module.object);
+lift_state();
+ const auto [fake_args, fake_kwargs] = lift_arguments(args, kwargs);
     const py::object result = own(PyObject_Call(model_.ptr(), fake_args.ptr(), fake_kwargs.ptr()));
     whereabouts_.at({});  // Lets go of the model's frames, and so of its local variables.
 
@@ -210,13 +212,14 @@ class Session final : public PythonHost {
   Capture& capture_;
   Program& program_;
   StateTable table_;
-  std::unordered_map<const PyObject*, std::vector<size_t>> state_of_;
+  ska::flat_hash_map<const PyObject*, c10::SmallVector<size_t, 1>> state_of_;
   size_t lifted_tensors_ = 0;
   std::vector<FakeArgument> fake_arguments_;
   std::shared_ptr<Graph> graph_;
 
   Snapshot snapshot_;
-  BirthWatch births_;
+  ModuleSlots slots_;
+BirthWatch births_;
   Interceptors interceptors_;
   Recorder recorder_;
 };
@@ -238,7 +241,9 @@ class Session final : public PythonHost {
 
 Capture capture(py::handle model, const py::tuple& args, const py::dict& kwargs,
                 PositionalNames positional) {
-  std::optional<Whereabouts> whereabouts;
+  const CollectorPause pause;
+std::optional<ModuleTree> tree;
+std::optional<Whereabouts> whereabouts;
   const RefusalLog log([&] {
     const py::gil_scoped_acquire gil;
     return whereabouts ? whereabouts->now() : Origin();
@@ -247,8 +252,8 @@ Capture capture(py::handle model, const py::tuple& args, const py::dict& kwargs,
   capture.program.positional = std::move(positional);
   const auto restore_modes = c10::make_scope_exit([modes = ModeStates()] { modes.restore(); });
   try {
-    const ModuleTree tree(model);
-    Session(model, tree, whereabouts.emplace(tree), capture).run(args, kwargs);
+    tree.emplace(model);
+    Session(model, *tree, whereabouts.emplace(*tree), capture).run(args, kwargs);
   } catch (const Refusal& refusal) {
     raise_refusal(log.first().value_or(refusal), nullptr);
   } catch (...) {

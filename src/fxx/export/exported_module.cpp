@@ -26,18 +26,15 @@ py::dict shelf(py::handle module, StateKind kind) {
   return attributes(module)[keys.at(static_cast<size_t>(kind))];
 }
 
-/// As `nn.Module()`, whose constructor would take longer than the rest of an export.
-py::object blank_module(py::handle type, const py::dict& blank_attributes) {
-  py::object module = own(PyBaseObject_Type.tp_new(reinterpret_cast<PyTypeObject*>(type.ptr()),
-                                                   py::tuple().ptr(), nullptr));
-  const auto own_attributes = own<py::dict>(PyDict_Copy(blank_attributes.ptr()));
-  for (const auto [name, value] : blank_attributes) {
-    if (PyDict_Check(value.ptr()) || PySet_Check(value.ptr())) {
-      own_attributes[name] = own(PyObject_CallNoArgs(py::type::handle_of(value).ptr()));
-    }
-  }
-  check(PyObject_GenericSetDict(module.ptr(), own_attributes.ptr(), nullptr));
-  return module;
+py::object blank_holder(py::handle training) {
+  static const py::handle type = import_forever("fxx.export._support", "Holder");
+  static const py::handle mode = interned("training");
+  static const std::array shelves = {interned("_parameters"), interned("_buffers"), children_key()};
+  py::object holder = own(PyBaseObject_Type.tp_new(as_type(type), py::tuple().ptr(), nullptr));
+  const py::dict held = attributes(holder);
+  held[mode] = training;
+  for (const py::handle key : shelves) held[key] = py::dict();
+  return holder;
 }
 
 /// The usual place is tried first. Tools such as pruning move things, and `getattr` finds them.
@@ -150,12 +147,11 @@ Stack execute(const Program& program, const Stack& inputs) {
 
 void populate(const Program& program, py::handle root, const py::dict& state_dict,
               const py::dict& constants) {
-  static const py::handle module_type = import_forever("torch.nn", "Module");
-  const py::dict blank = attributes(module_type());
-  blank["training"] = root.attr("training");
-  std::vector<py::object> owners = {borrow(root)};
+  const CollectorPause pause;
+const py::object training = root.attr("training");
+std::vector<py::object> owners = {borrow(root)};
   for (const auto& [parent, name] : std::span(program.owners).subspan(1)) {
-    owners.push_back(blank_module(module_type, blank));
+    owners.push_back(blank_holder(training));
     attributes(owners[parent])[children_key()][name] = owners.back();
   }
   for (const Program::State& state : program.state) {

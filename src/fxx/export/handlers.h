@@ -37,6 +37,7 @@ Handler seed;
 Handler get_rng_state;
 Handler set_rng_state;
 Handler apply_autograd_function;
+Handler run_backward;
 Handler call_script;
 Handler check_condition;
 Handler assert_condition;

@@ -85,6 +85,7 @@ constexpr auto kEntries = std::to_array<Entry>({
     {"torch:Generator", "seed", with<unsupported>},
     {kTensor, "_post_accumulate_grad_hooks=", with<unsupported>},
     {"torch.autograd:", "backward", with<unsupported>},
+{"torch.autograd:", "_engine_run_backward", with<run_backward>},
     {"torch:", "cond while_loop", with<unsupported>},
 });
 

@@ -8,20 +8,28 @@
 namespace fxx {
 namespace {
 
+py::object attribute(py::handle module, py::handle name) {
+  const py::handle usual = own_attribute(module, name);
+  return usual ? borrow(usual) : module.attr(name);
+}
+
 /// A TorchScript module has objects that only resemble dicts.
 py::dict members(py::handle module, py::handle kind) {
-  const py::object found = module.attr(kind);
+  const py::object found = attribute(module, kind);
   return PyDict_Check(found.ptr()) ? borrow<py::dict>(found) : py::dict(found.attr("items")());
 }
 
 std::string join(const std::string& path, py::handle name) {
-  return (path.empty() ? path : path + '.') + std::string(py::str(name));
+  const auto text = name.cast<std::string_view>();
+  std::string joined;
+  joined.reserve(path.size() + text.size() + 1);
+  return joined.append(path).append(path.empty() ? "" : ".").append(text);
 }
 
 void check_hooks(const ModuleTree::Module& module) {
   static const py::handle hooks = interned("_backward_hooks");
   static const py::handle pre_hooks = interned("_backward_pre_hooks");
-  if (py::len(module.object.attr(hooks)) + py::len(module.object.attr(pre_hooks)) > 0) {
+  if (py::len(attribute(module.object, hooks)) + py::len(attribute(module.object, pre_hooks)) > 0) {
     refuse(Reason::BackwardHook, module.path.empty() ? "the model" : "'" + module.path + "'");
   }
 }
@@ -56,7 +64,7 @@ ModuleTree::ModuleTree(py::handle root) {
       const bool is_buffer = kind == StateKind::Buffer;
       for (const auto [name, value] : members(module.object, is_buffer ? buffers : parameters)) {
         if (!is_tensor(value)) continue;
-        const bool persistent = !is_buffer || !module.object.attr(transient).contains(name);
+        const bool persistent = !is_buffer || PySequence_Contains(attribute(module.object, transient).ptr(), name.ptr()) != 1;
         check_tensor(
             tensors.emplace_back(Tensor{kind, persistent, join(module.path, name), borrow(value)}));
       }

@@ -54,6 +54,10 @@ py::object run_unseen(Recorder& recorder, const Intercepted& call, const Stack& 
   return result;
 }
 
+bool is_in_transform() {
+  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+}
+
 bool assume(Recorder& recorder, py::handle condition) {
   const c10::IValue value = to_ivalue(condition);
   return (value.isBool() || value.isSymBool()) && recorder.assume(value.toSymBool());
@@ -99,9 +103,7 @@ py::object set_rng_state(Recorder& /*recorder*/, const Intercepted& call) {
 
 py::object apply_autograd_function(Recorder& recorder, const Intercepted& call) {
   // A `torch.func` transform calls `apply` again once it has unwrapped the arguments.
-  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) {
-    return call.proceed();
-  }
+  if (is_in_transform()) return call.proceed();
   const std::string name = qualified_type_name(call.self) + ".apply";
   if (name == "torch.utils.checkpoint.CheckpointFunction.apply") {
     // It calls back into the model, and differs from a plain call only in its use of memory.
@@ -123,6 +125,12 @@ py::object apply_autograd_function(Recorder& recorder, const Intercepted& call) 
   return result;
 }
 
+/// A `torch.func` transform differentiates above the recorder. Plain autograd works below it.
+py::object run_backward(Recorder& /*recorder*/, const Intercepted& call) {
+  if (!is_in_transform()) refuse(Reason::UnsupportedCall, "a call of 'torch.autograd.grad'");
+  return call.proceed();
+}
+
 /// Once warm, TorchScript runs fused kernels and wires up autograd by itself, all out of sight. Its
 /// bare interpreter makes plain dispatcher calls.
 py::object call_script(Recorder& recorder, const Intercepted& call) {
@@ -133,7 +141,6 @@ py::object call_script(Recorder& recorder, const Intercepted& call) {
     if (uses(kind)) refuse(Reason::UnsupportedCall, c10::str("TorchScript that uses ", kind));
   }
   recorder.sensitivity().include({.strides = uses("aten::stride") || uses("aten::is_contiguous"),
-
                                   .autocast = uses("prim::dtype")});
   return py::module_::import("torch._C").attr("_jit_interpret_graph")(*prepared);
 }

@@ -21,6 +21,19 @@ bool is_container(py::handle object) {
          Py_IS_TYPE(raw, &PySet_Type) || is_deque(object);
 }
 
+bool is_atom(py::handle object) {
+  PyObject* raw = object.ptr();
+  return raw == Py_None || PyLong_CheckExact(raw) || PyBool_Check(raw) || PyFloat_CheckExact(raw) ||
+         PyUnicode_CheckExact(raw);
+}
+
+/// Most of a module's containers are tables of hooks that stay empty.
+bool is_empty(py::handle container) {
+  PyObject* raw = container.ptr();
+  if (PyDict_Check(raw)) return PyDict_GET_SIZE(raw) == 0;
+  return PySet_CheckExact(raw) && PySet_GET_SIZE(raw) == 0;
+}
+
 /// A step of a dotted path. The dicts in which a module sorts its attributes add none.
 std::string step(py::handle key, size_t index) {
   if (!key || !(PyUnicode_Check(key.ptr()) || PyLong_Check(key.ptr())))
@@ -52,6 +65,7 @@ Snapshot::Snapshot(py::handle model) {
 }
 
 Snapshot::~Snapshot() {
+  note_filled();
   std::vector<Item> now;
   for (const Container& container : containers_) {
     try {
@@ -82,13 +96,36 @@ void Snapshot::read_items(py::handle container, std::vector<Item>& items) {
   }
 }
 
+void Snapshot::note_filled() {
+  for (auto& [object, place] : empty_) {
+    if (object && !is_empty(object)) containers_.push_back({std::move(object), place, 0});
+  }
+}
+
+/// A quick test. It may also be false for a container that is as it was.
+bool Snapshot::is_intact(const Container& container) const {
+  PyObject* raw = container.object.ptr();
+  if (PyTuple_Check(raw)) return true;
+  if (!PyDict_CheckExact(raw) || std::cmp_not_equal(PyDict_GET_SIZE(raw), container.item_count)) return false;
+  Py_ssize_t position = 0;
+  return std::ranges::all_of(items_of(container), [&](const Item& item) {
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    PyDict_Next(raw, &position, &key, &value);
+    return key == item.key.ptr() && value == item.value.ptr();
+  });
+}
+
 std::span<const Snapshot::Item> Snapshot::items_of(const Container& container) const {
   return std::span(items_).subspan(container.first_item, container.item_count);
 }
 
 void Snapshot::discover(py::handle value, std::optional<Place> place, int distance) {
   static const py::handle module_type = import_forever("torch.nn", "Module");
-  if (is_container(value)) {
+  if (is_atom(value)) return;
+  if (is_empty(value)) {
+    empty_.emplace_back(borrow(value), place);
+  } else if (is_container(value)) {
     if (index_.emplace(value.ptr(), containers_.size()).second)
       containers_.push_back({borrow(value), place, distance});
   } else if (is_tensor(value)) {
@@ -184,8 +221,10 @@ void Snapshot::compare(
 }
 
 std::vector<Snapshot::Change> Snapshot::changes() {
+  note_filled();
   std::vector<Change> changes;
   for (const Container& container : containers_) {
+    if (is_intact(container)) continue;
     compare(
         items_of(container), container.object,
         [&](auto& name, py::handle before, py::handle after) {
@@ -211,6 +250,7 @@ std::vector<Snapshot::Change> Snapshot::changes() {
 }
 
 void Snapshot::restore(const Container& container, std::vector<Item>& now) const {
+  if (is_intact(container)) return;
   const std::span<const Item> then = items_of(container);
   now.clear();
   read_items(container.object, now);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <c10/util/FunctionRef.h>
+#include <c10/util/SmallVector.h>
 #include <c10/util/flat_hash_map.h>
 
 #include <optional>
@@ -59,14 +60,16 @@ class Snapshot {
     size_t item_count = 0;
   };
   struct Held {
-    std::vector<Place> places;
+    c10::SmallVector<Place, 1> places;
     py::object twin;
   };
 
   static void read_items(py::handle container, std::vector<Item>& items);
   std::span<const Item> items_of(const Container& container) const;
   void discover(py::handle value, std::optional<Place> place, int distance);
-  bool is_helper(py::handle object);
+  void note_filled();
+bool is_intact(const Container& container) const;
+bool is_helper(py::handle object);
   py::object contents_of(py::handle value);
   void compare(std::span<const Item> then, py::handle container,
                c10::function_ref<void(const std::string&, py::handle, py::handle)> report) const;
@@ -75,7 +78,9 @@ class Snapshot {
   void restore(const Container& container, std::vector<Item>& now) const;
 
   std::vector<Container> containers_;
-  std::vector<Item> items_;
+  /// These join `containers_` once they hold something.
+std::vector<std::pair<py::object, std::optional<Place>>> empty_;
+std::vector<Item> items_;
   ska::flat_hash_map<const PyObject*, size_t> index_;  ///< Into `containers_`.
   ska::flat_hash_map<const PyTypeObject*, bool> helper_types_;
   ska::flat_hash_map<PyObject*, Held> tensors_;

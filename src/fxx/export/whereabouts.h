@@ -4,6 +4,8 @@
 
 #include <c10/util/flat_hash_map.h>
 
+#include <span>
+
 #include "fxx/cpython/frames.h"
 #include "fxx/export/module_tree.h"
 
@@ -14,26 +16,28 @@ class Whereabouts {
   /// The frames that exist now belong to the caller of `export`, and are left out.
   explicit Whereabouts(const ModuleTree& tree);
 
-  Origin now() { return at(frames_below(base_)); }
-  Origin at(std::vector<Frame> frames);
+  Origin now();
+  Origin at(std::span<const Frame> frames);
 
  private:
   struct Level {
-    Frame frame;
+    py::handle code;
+    int offset = 0;
+    py::object call;  ///< For a module's call, something that no other call has.
     Origin origin;
   };
   struct Module {
-    std::string path;
+    const std::string* path;
     int calls = 0;
   };
 
-  std::shared_ptr<const Code> code_of(py::object code);
-  std::shared_ptr<const ModuleCall> enter_module(const Frame& frame,
+  std::shared_ptr<const Code> code_of(py::handle code);
+  std::shared_ptr<const ModuleCall> enter_module(py::handle object,
                                                  std::shared_ptr<const ModuleCall> caller);
 
-  py::handle base_;
-  /// The stack as it was last time. Holding its frames is what makes their addresses comparable.
-  std::vector<Level> levels_;
+  Frame base_;
+  std::vector<Frame> frames_;
+  std::vector<Level> levels_;  ///< The stack as it was last time.
   ska::flat_hash_map<const PyObject*, Module> modules_;
   ska::flat_hash_map<const PyObject*, std::shared_ptr<const Code>> codes_;
   ska::flat_hash_map<const PyObject*, std::string> type_names_;

@@ -185,7 +185,7 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
   // Unknown tensors are refused before any kernel sees them.
   CallArguments call =
       spell_call(op.schema(), arguments, [this](const c10::IValue& v) { return argument(v); });
-  Stack results = infer(op.handle(), keys, arguments, pool_);
+  Stack results = memo_.results(op, keys, arguments, [&] { return infer(op.handle(), keys, arguments, pool_); });
   if (is_query(op, results)) {
     sensitivity_.autocast = true;
     return results;
@@ -313,7 +313,7 @@ void Recorder::note_sensitivity(const Operator& op, const Stack& arguments, cons
 }
 
 Node* Recorder::add_state(std::string_view name, const at::Tensor& real) {
-  const at::Tensor& fake = stand_in(real);
+  const at::Tensor fake = stand_in(real);
   last_lifted_ = graph_.placeholder(name, last_lifted_);
   last_lifted_->value.held = TensorSpec::of(fake);
   if (node_of(fake) == nullptr) bind_tensor(fake, last_lifted_);  // Tied weights use the first.
@@ -328,7 +328,7 @@ at::Tensor Recorder::add_input(std::string_view name, const at::Tensor& example)
 
 void Recorder::pass_in(const at::Tensor& fake) { bind(graph_.placeholder("argument"), fake); }
 
-const at::Tensor& Recorder::stand_in(const at::Tensor& real) {
+at::Tensor Recorder::stand_in(const at::Tensor& real) {
   if (is_fake(real)) return real;
   auto found = twins_.find(real.unsafeGetTensorImpl());
   if (found == twins_.end()) {
@@ -379,11 +379,11 @@ Argument Recorder::tensor_argument(const at::Tensor& tensor) {
     const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
     return c10::IValue(tensor.item());
   }
-  const at::Tensor& fake = stand_in(tensor);
+  const at::Tensor fake = stand_in(tensor);
   if (Node* node = node_of(fake)) return node;
   const auto twin = twins_.find(fake.unsafeGetTensorImpl());
   if (twin == twins_.end()) host_.refuse_foreign_tensor();
-  Node* placeholder = lift(twin->second.real, /*literal=*/false);
+  Node* placeholder = lift(at::Tensor(twin->second.real), /*literal=*/false);
   bind_tensor(fake, placeholder);
   return placeholder;
 }

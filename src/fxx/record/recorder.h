@@ -14,6 +14,7 @@
 #include "fxx/record/modes.h"
 #include "fxx/record/number_nodes.h"
 #include "fxx/record/sensitivity.h"
+#include "fxx/shape/memo.h"
 
 namespace fxx {
 
@@ -61,7 +62,7 @@ class Recorder {
   /// Makes a fake tensor of an enclosing recording an input of this one.
   void pass_in(const at::Tensor& fake);
   /// The fake twin of a real tensor. One that is not state becomes a constant if it is ever used.
-  const at::Tensor& stand_in(const at::Tensor& real);
+  at::Tensor stand_in(const at::Tensor& real);
 
   /// Records a call that does not go through the dispatcher, and gives it `result`.
   void record_call(Target target, const Stack& arguments, const c10::IValue& result);
@@ -124,10 +125,11 @@ class Recorder {
   NumberNodes numbers_;
   ModeTracker modes_;
   Literals literals_;
+  ShapeMemo memo_;
 
   ska::flat_hash_map<const c10::TensorImpl*, Binding> bindings_;
   /// Each pair is here twice: under the real tensor and under the fake.
-  std::unordered_map<const c10::TensorImpl*, Twin> twins_;
+  ska::flat_hash_map<const c10::TensorImpl*, Twin> twins_;
   Node* last_lifted_ = nullptr;
 
   Sensitivity sensitivity_;

@@ -90,8 +90,13 @@ Results index(const Call& call) {
     if (!one.defined()) continue;
     Sizes own_sizes(one.sym_sizes());
     Sizes own_strides(one.sym_strides());
+    // The kernel pads each index with dimensions of size 1, whose strides take part in the order.
+    if (one.dim() == std::ssize(picked) && one.dim() > 0) {
+      own_strides.insert(own_strides.begin(), place, own_strides.front() * own_sizes.front());
+      own_sizes.insert(own_sizes.begin(), place, 1);
+    }
+    own_strides.append(trailing, one.dim() > 0 ? one.sym_strides().back() : 1);
     own_sizes.append(trailing, 1);
-    own_strides.append(trailing, 0);
     operands.push_back(fake_view(one, own_sizes, own_strides, 0));
   }
   return {fresh_strided(self, sizes, elementwise_strides(sizes, operands))};

@@ -1,0 +1,48 @@
+#include "fxx/export/module_slots.h"
+
+#include <array>
+
+namespace fxx {
+namespace {
+
+py::handle python_getattr() {
+  static const py::handle function = import_forever("fxx.export._support", "MODULE_GETATTR");
+  return function;
+}
+
+PyObject* get_attribute(PyObject* module, PyObject* name) {
+  static const std::array shelves = {interned("_parameters"), interned("_buffers"),
+                                     interned("_modules")};
+  PyObject* found = _PyObject_GenericGetAttrWithDict(module, name, nullptr, /*suppress=*/1);
+  if (found != nullptr || PyErr_Occurred() != nullptr) return found;
+  for (const py::handle key : shelves) {
+    const py::handle shelf = own_attribute(module, key);
+    if (!shelf || !PyDict_CheckExact(shelf.ptr())) break;
+    if (PyObject* member = PyDict_GetItem(shelf.ptr(), name)) return Py_NewRef(member);
+  }
+  return PyObject_CallFunctionObjArgs(python_getattr().ptr(), module, name, nullptr);
+}
+
+}  // namespace
+
+void ModuleSlots::speed_up(py::handle module) {
+  static const py::handle fallback = interned("__getattr__");
+  static const py::handle lookup = interned("__getattribute__");
+  PyTypeObject* type = Py_TYPE(module.ptr());
+  if (type->tp_getattro == get_attribute ||
+      _PyType_Lookup(type, fallback.ptr()) != python_getattr().ptr() ||
+      _PyType_Lookup(type, lookup.ptr()) != _PyType_Lookup(&PyBaseObject_Type, lookup.ptr())) {
+    return;
+  }
+  replaced_.emplace_back(borrow(py::type::handle_of(module)),
+                         std::exchange(type->tp_getattro, get_attribute));
+}
+
+ModuleSlots::~ModuleSlots() {
+  for (const auto& [type, original] : replaced_) {
+    getattrofunc& slot = as_type(type)->tp_getattro;
+    if (slot == get_attribute) slot = original;  // Otherwise the class has been edited since.
+  }
+}
+
+}  // namespace fxx

@@ -1,0 +1,27 @@
+// A short cut for `module.weight`. Python finds it by raising an AttributeError, catching it and
+// calling `nn.Module.__getattr__`, which takes a tenth of a capture.
+#pragma once
+
+#include <vector>
+
+#include "fxx/cpython/python.h"
+
+namespace fxx {
+
+/// While it lives, the classes that it was shown look up their attributes in C++. The results are
+/// the same, so other threads need not know.
+class ModuleSlots {
+ public:
+  ModuleSlots() = default;
+  ModuleSlots(const ModuleSlots&) = delete;
+  ModuleSlots& operator=(const ModuleSlots&) = delete;
+  ~ModuleSlots();
+
+  /// Does nothing if the module's class looks up attributes in a way of its own.
+  void speed_up(py::handle module);
+
+ private:
+  std::vector<std::pair<py::object, getattrofunc>> replaced_;
+};
+
+}  // namespace fxx
