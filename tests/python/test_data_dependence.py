@@ -159,6 +159,8 @@ def test_arithmetic_never_overflows_or_divides_by_zero_silently():
     [
         lambda x: x[x.sum(1).argmax()] * 2,
         lambda x: x[:, x[0].argmin()].exp(),
+        lambda x: x[None, ..., x[0].argmin().item()],
+        lambda x: x[[0, 2], x[0].argmin()],
         lambda x: x[: x[0].argmax()].sum(),
         lambda x: x[x[0].argmax() - 2 :].sum(0),
         lambda x: x[x > 0],

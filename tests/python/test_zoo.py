@@ -17,7 +17,7 @@ def other_inputs(case):
 
     def vary(tensor):
         if tensor.is_floating_point():
-            return torch.randn_like(tensor)
+            return torch.randn_like(tensor) + 0.1
         return tensor.flip(0) if tensor.dim() > 1 else tensor
 
     return tree_map_only(torch.Tensor, vary, case.inputs(2, 16))

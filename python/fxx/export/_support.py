@@ -30,6 +30,8 @@ CONSTANT_TYPES = (
     torch.memory_format,
 )
 
+_INDEX_DTYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
+
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
 MODULE_WRAPPER_CODE = nn.Module._wrapped_call_impl.__code__
 MODULE_GETATTR = nn.Module.__getattr__
@@ -93,6 +95,34 @@ class FakeTensor(Tensor):
 
 def tolist(tensor: Tensor) -> Any:
     return [tolist(row) for row in tensor.unbind()] if tensor.dim() else tensor.item()
+
+
+def select_numbers(tensor: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...]]:
+    """Split `tensor[index]` into a view that applies the integers, and the rest of the index."""
+
+    def number(part: Any) -> Any:
+        is_scalar = isinstance(part, Tensor) and part.dim() == 0
+        return part.item() if is_scalar and part.dtype in _INDEX_DTYPES else part
+
+    def width(part: Any) -> int:
+        if isinstance(part, list):
+            part = torch.as_tensor(part)
+        if isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8):
+            return part.dim()
+        return 0 if part is None or part is ... or isinstance(part, bool) else 1
+
+    parts = [number(part) for part in (index if isinstance(index, tuple) else (index,))]
+    skipped = tensor.dim() - sum(map(width, parts))
+    rest: list[Any] = []
+    dim = 0
+    for part in parts:
+        if isinstance(part, torch.SymInt):
+            tensor = tensor.select(dim, part)
+        else:
+            bounds = (part.start, part.stop, part.step) if isinstance(part, slice) else None
+            rest.append(slice(*map(number, bounds)) if bounds else part)
+            dim += skipped if part is ... else width(part)
+    return tensor, tuple(rest) or (...,)
 
 
 def tensor_from_parts(

@@ -173,6 +173,13 @@ Patch* patch_subscript(PyMappingMethods* slots, bool assignment, const EntryPoin
                           });
 }
 
+Patch* patch_constructor(PyTypeObject* type, const EntryPoints& entries) {
+  return new PointerPatch(&type->tp_new, function_cast<newfunc>(entries.any_arguments),
+                          [](newfunc f, PyObject* self, const py::tuple& args, PyObject* kwargs) {
+                            return own(f(as_type(self), args.ptr(), kwargs));
+                          });
+}
+
 /// A builtin function is hashed by its C pointer, so it is its `vectorcall` field that changes.
 Patch* patch_function(py::handle function, const EntryPoints& entries) {
   return new PointerPatch(
@@ -185,10 +192,8 @@ Patch* patch_function(py::handle function, const EntryPoints& entries) {
 Patch* choose_patch(py::handle owner, std::string name, const EntryPoints& entries) {
   const bool assignment = name.ends_with('=');
   if (assignment) name.pop_back();
-  if (name == "[]") {
-    return patch_subscript(reinterpret_cast<PyTypeObject*>(owner.ptr())->tp_as_mapping, assignment,
-                           entries);
-  }
+  if (name == "()") return patch_constructor(as_type(owner), entries);
+  if (name == "[]") return patch_subscript(as_type(owner)->tp_as_mapping, assignment, entries);
   const py::object found = owner.attr("__dict__").attr("get")(name);
   if (found.is_none()) return nullptr;
   const PyTypeObject* type = Py_TYPE(found.ptr());

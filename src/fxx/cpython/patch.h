@@ -34,9 +34,9 @@ class Patch {
   /// May throw only `py::error_already_set`.
   using Handler = py::object (*)(const Intercepted&);
 
-  /// A patch for `owner.name`, where `[]` names subscripts and a final `=` assignments. Null if
-  /// there is no such attribute. It is not installed yet, and it is never freed: copies of its
-  /// entry point may be called at any later time.
+  /// A patch for `owner.name`, where `()` names the constructor, `[]` subscripts and a final `=`
+  /// assignments. Null if there is no such attribute. It is not installed yet, and it is never
+  /// freed: copies of its entry point may be called at any later time.
   static Patch* create(py::handle owner, std::string_view name, Handler handler);
 
   virtual ~Patch() = default;

@@ -33,7 +33,9 @@ inline py::handle interned(const char* text) {
   return own(PyUnicode_InternFromString(text)).release();
 }
 
-inline PyTypeObject* as_type(py::handle type) { return reinterpret_cast<PyTypeObject*>(type.ptr()); }
+inline PyTypeObject* as_type(py::handle type) {
+  return reinterpret_cast<PyTypeObject*>(type.ptr());
+}
 
 inline bool is_instance(py::handle object, py::handle type) {
   return PyObject_TypeCheck(object.ptr(), as_type(type)) != 0;

@@ -1,6 +1,5 @@
 #include "fxx/export/capture.h"
 
-#include <ATen/core/Generator.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
@@ -48,12 +47,10 @@ class Session final : public PythonHost {
 
   void run(const py::tuple& args, const py::dict& kwargs) {
     for (const ModuleTree::Module& module : tree_.modules) slots_.speed_up(module.object);
-lift_state();
- const auto [fake_args, fake_kwargs] = lift_arguments(args, kwargs);
+    lift_state();
+    const auto [fake_args, fake_kwargs] = lift_arguments(args, kwargs);
     const py::object result = own(PyObject_Call(model_.ptr(), fake_args.ptr(), fake_kwargs.ptr()));
     whereabouts_.at({});  // Lets go of the model's frames, and so of its local variables.
-
-    check_generators();
 
     Stack results = collect_outputs(result);
     recorder_.touch(results);
@@ -190,17 +187,6 @@ lift_state();
     }
   }
 
-  /// A generator that died with the call would start afresh on the next one. The graph's would not.
-  void check_generators() const {
-    for (const auto& [generator, node] : recorder_.unseeded_draws()) {
-      // Where C++ keeps the Python object alive, that is one reference.
-      constexpr bool kKeptAlive = c10::detail::TargetTraits<c10::GeneratorImpl>::can_have_pyobject;
-      const py::handle object = generator.pyobj();
-      if (!object || (kKeptAlive && object.ref_count() == 1))
-        throw Refusal(Reason::FreshGenerator, {}, node->origin);
-    }
-  }
-
   struct FakeArgument {
     py::object tree;
     Leaves leaves;
@@ -219,7 +205,7 @@ lift_state();
 
   Snapshot snapshot_;
   ModuleSlots slots_;
-BirthWatch births_;
+  BirthWatch births_;
   Interceptors interceptors_;
   Recorder recorder_;
 };
@@ -242,8 +228,8 @@ BirthWatch births_;
 Capture capture(py::handle model, const py::tuple& args, const py::dict& kwargs,
                 PositionalNames positional) {
   const CollectorPause pause;
-std::optional<ModuleTree> tree;
-std::optional<Whereabouts> whereabouts;
+  std::optional<ModuleTree> tree;
+  std::optional<Whereabouts> whereabouts;
   const RefusalLog log([&] {
     const py::gil_scoped_acquire gil;
     return whereabouts ? whereabouts->now() : Origin();

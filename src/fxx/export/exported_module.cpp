@@ -148,8 +148,8 @@ Stack execute(const Program& program, const Stack& inputs) {
 void populate(const Program& program, py::handle root, const py::dict& state_dict,
               const py::dict& constants) {
   const CollectorPause pause;
-const py::object training = root.attr("training");
-std::vector<py::object> owners = {borrow(root)};
+  const py::object training = root.attr("training");
+  std::vector<py::object> owners = {borrow(root)};
   for (const auto& [parent, name] : std::span(program.owners).subspan(1)) {
     owners.push_back(blank_holder(training));
     attributes(owners[parent])[children_key()][name] = owners.back();

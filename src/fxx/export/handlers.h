@@ -33,6 +33,7 @@ Handler show;
 Handler enter_grad_mode;
 Handler enter_autocast;
 Handler exit_mode;
+Handler new_generator;
 Handler seed;
 Handler get_rng_state;
 Handler set_rng_state;

@@ -46,6 +46,7 @@ constexpr auto kEntries = std::to_array<Entry>({
     {"torch:Tensor", "[] []=", with<subscript>},
     {"torch.nn:Parameter", "[] []=", with<subscript>},
     {"torch:", "tensor as_tensor asarray", with<tensor_from_data>},
+    {"torch:Generator", "() clone_state", with<new_generator>},
     {"torch:Generator", "manual_seed", with<seed>},
     {"torch:Generator", "get_state", with<get_rng_state>},
     {"torch:Generator", "set_state", with<set_rng_state>},
@@ -85,7 +86,7 @@ constexpr auto kEntries = std::to_array<Entry>({
     {"torch:Generator", "seed", with<unsupported>},
     {kTensor, "_post_accumulate_grad_hooks=", with<unsupported>},
     {"torch.autograd:", "backward", with<unsupported>},
-{"torch.autograd:", "_engine_run_backward", with<run_backward>},
+    {"torch.autograd:", "_engine_run_backward", with<run_backward>},
     {"torch:", "cond while_loop", with<unsupported>},
 });
 

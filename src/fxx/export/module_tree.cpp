@@ -64,7 +64,9 @@ ModuleTree::ModuleTree(py::handle root) {
       const bool is_buffer = kind == StateKind::Buffer;
       for (const auto [name, value] : members(module.object, is_buffer ? buffers : parameters)) {
         if (!is_tensor(value)) continue;
-        const bool persistent = !is_buffer || PySequence_Contains(attribute(module.object, transient).ptr(), name.ptr()) != 1;
+        const bool persistent =
+            !is_buffer ||
+            PySequence_Contains(attribute(module.object, transient).ptr(), name.ptr()) != 1;
         check_tensor(
             tensors.emplace_back(Tensor{kind, persistent, join(module.path, name), borrow(value)}));
       }

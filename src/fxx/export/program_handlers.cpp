@@ -82,6 +82,12 @@ py::object exit_mode(Recorder& recorder, const Intercepted& call) {
                      [&](py::handle block) { recorder.modes().exited(block.ptr()); });
 }
 
+py::object new_generator(Recorder& recorder, const Intercepted& call) {
+  py::object generator = call.proceed();
+  recorder.note_new_generator(to_ivalue(generator).toGenerator());
+  return generator;
+}
+
 py::object seed(Recorder& /*recorder*/, const Intercepted& call) {
   const py::handle value = call.argument(0, "");
   if (!PyLong_Check(value.ptr())) return call.proceed();

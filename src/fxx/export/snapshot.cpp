@@ -106,7 +106,8 @@ void Snapshot::note_filled() {
 bool Snapshot::is_intact(const Container& container) const {
   PyObject* raw = container.object.ptr();
   if (PyTuple_Check(raw)) return true;
-  if (!PyDict_CheckExact(raw) || std::cmp_not_equal(PyDict_GET_SIZE(raw), container.item_count)) return false;
+  if (!PyDict_CheckExact(raw) || std::cmp_not_equal(PyDict_GET_SIZE(raw), container.item_count))
+    return false;
   Py_ssize_t position = 0;
   return std::ranges::all_of(items_of(container), [&](const Item& item) {
     PyObject* key = nullptr;

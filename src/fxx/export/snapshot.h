@@ -68,8 +68,8 @@ class Snapshot {
   std::span<const Item> items_of(const Container& container) const;
   void discover(py::handle value, std::optional<Place> place, int distance);
   void note_filled();
-bool is_intact(const Container& container) const;
-bool is_helper(py::handle object);
+  bool is_intact(const Container& container) const;
+  bool is_helper(py::handle object);
   py::object contents_of(py::handle value);
   void compare(std::span<const Item> then, py::handle container,
                c10::function_ref<void(const std::string&, py::handle, py::handle)> report) const;
@@ -79,8 +79,8 @@ bool is_helper(py::handle object);
 
   std::vector<Container> containers_;
   /// These join `containers_` once they hold something.
-std::vector<std::pair<py::object, std::optional<Place>>> empty_;
-std::vector<Item> items_;
+  std::vector<std::pair<py::object, std::optional<Place>>> empty_;
+  std::vector<Item> items_;
   ska::flat_hash_map<const PyObject*, size_t> index_;  ///< Into `containers_`.
   ska::flat_hash_map<const PyTypeObject*, bool> helper_types_;
   ska::flat_hash_map<PyObject*, Held> tensors_;

@@ -43,7 +43,7 @@ std::string placeholder_name(StateKind kind, std::string_view path) {
 
 std::string placeholder_name(std::string_view path) {
   std::string name;
-name.reserve(path.size() + 2);
+  name.reserve(path.size() + 2);
   for (const char c : path) {
     if (c != ']' && c != '\'')
       name += static_cast<char>(std::tolower(static_cast<unsigned char>(c)));

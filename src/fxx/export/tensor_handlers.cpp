@@ -25,21 +25,16 @@ bool holds_traced_values(py::handle data, int depth = 0) {
              [&](py::handle item) { return holds_traced_values(item, depth + 1); });
 }
 
-/// PyTorch reads such an index as a Python integer.
-bool is_number_index(py::handle index) {
-  if (!is_tensor(index)) return false;
-  const at::Tensor& tensor = as_tensor(index);
-  return tensor.dim() == 0 && is_plain(tensor) && tensor.scalar_type() != c10::kByte &&
-         c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false);
-}
-
-py::object with_symbolic_numbers(py::handle index) {
-  if (is_number_index(index)) return index.attr("item")();
-  if (!PySlice_Check(index.ptr())) return borrow(index);
-  const auto* slice = reinterpret_cast<PySliceObject*>(index.ptr());
-  const auto bound = [](py::handle b) { return is_number_index(b) ? b.attr("item")() : borrow(b); };
-  return own(
-      PySlice_New(bound(slice->start).ptr(), bound(slice->stop).ptr(), bound(slice->step).ptr()));
+/// Whether an index holds a tensor or a symbolic number that PyTorch would read as an integer.
+bool has_traced_number(py::handle index) {
+  if (PyTuple_CheckExact(index.ptr()))
+    return std::any_of(index.begin(), index.end(), has_traced_number);
+  if (PySlice_Check(index.ptr())) {
+    const auto* slice = reinterpret_cast<PySliceObject*>(index.ptr());
+    return is_tensor(slice->start) || is_tensor(slice->stop) || is_tensor(slice->step);
+  }
+  if (!is_tensor(index)) return is_symbolic_number(index);
+  return as_tensor(index).dim() == 0 && is_plain(as_tensor(index));
 }
 
 /// The legacy constructors tell a tensor's type by its dispatch keys, and a fake has one too many.
@@ -155,17 +150,11 @@ py::object needs_data(Recorder& /*recorder*/, const Intercepted& call) {
 
 py::object subscript(Recorder& /*recorder*/, const Intercepted& call) {
   const py::handle index = call.argument(0, "");
-  py::object rewritten;
-  if (PyTuple_CheckExact(index.ptr())) {
-    py::list items;
-    for (const py::handle item : index) items.append(with_symbolic_numbers(item));
-    rewritten = py::tuple(items);
-  } else {
-    rewritten = with_symbolic_numbers(index);
-  }
+  if (!has_traced_number(index)) return call.proceed();
+  const py::tuple simpler = support("select_numbers")(call.self, index);
   const py::handle value = call.argument(1, "");
-  return call.proceed(call.self, value ? py::tuple(py::make_tuple(rewritten, value))
-                                       : py::tuple(py::make_tuple(rewritten)));
+  return call.proceed(simpler[0], value ? py::tuple(py::make_tuple(simpler[1], value))
+                                        : py::tuple(py::make_tuple(simpler[1])));
 }
 
 py::object tensor_from_data(Recorder& /*recorder*/, const Intercepted& call) {

@@ -32,7 +32,7 @@ bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
 std::string identifier(std::string_view text) {
   std::string result(text.empty() || is_digit(text.front()) ? "_" : "");
-result.reserve(text.size() + 1);
+  result.reserve(text.size() + 1);
   for (const char c : text) {
     const bool letter = (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');
     result += letter || is_digit(c) ? c : '_';

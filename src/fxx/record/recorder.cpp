@@ -150,7 +150,7 @@ Stack Recorder::record(const Operator& op, c10::DispatchKeySet keys, Stack argum
   }
   if (special == Special::Seed) {
     // Seeding is left to the graph: a recording must not disturb the generator.
-    generators_.push_back(arguments[0].toGenerator());
+    std::erase(unseeded_, arguments[0].toGenerator());
     append_operator(op, arguments);
     return {};
   }
@@ -160,6 +160,8 @@ Stack Recorder::record(const Operator& op, c10::DispatchKeySet keys, Stack argum
 Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, Stack arguments) {
   for (c10::IValue& value : arguments) {
     if (is_symbolic(value)) value = host_.unwrap_number(value);
+    if (value.isGenerator() && std::ranges::count(unseeded_, value.toGenerator()) > 0)
+      refuse(Reason::FreshGenerator);
   }
   bool has_real = false;
   bool has_symbolic = false;
@@ -185,7 +187,8 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
   // Unknown tensors are refused before any kernel sees them.
   CallArguments call =
       spell_call(op.schema(), arguments, [this](const c10::IValue& v) { return argument(v); });
-  Stack results = memo_.results(op, keys, arguments, [&] { return infer(op.handle(), keys, arguments, pool_); });
+  Stack results = memo_.results(op, keys, arguments,
+                                [&] { return infer(op.handle(), keys, arguments, pool_); });
   if (is_query(op, results)) {
     sensitivity_.autocast = true;
     return results;
@@ -207,12 +210,6 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
     literals_.observe(op, arguments, results);
   }
   note_sensitivity(op, arguments, results);
-  for (const c10::IValue& value : arguments) {
-    if (value.isGenerator() && std::ranges::count(generators_, value.toGenerator()) == 0) {
-      generators_.push_back(value.toGenerator());
-      unseeded_.push_back({value.toGenerator(), node});
-    }
-  }
   return results;
 }
 

@@ -40,12 +40,6 @@ class Host {
 
 class Recorder {
  public:
-  /// The first random operator that drew from a generator which the program had not seeded.
-  struct Draw {
-    at::Generator generator;
-    Node* node;
-  };
-
   /// Records on this thread until it is destroyed.
   Recorder(Graph& graph, Host& host);
   Recorder(const Recorder&) = delete;
@@ -81,7 +75,9 @@ class Recorder {
 
   ModeTracker& modes() { return modes_; }
   Sensitivity& sensitivity() { return sensitivity_; }
-  const std::vector<Draw>& unseeded_draws() const { return unseeded_; }
+  /// The program made this generator, so it starts afresh on each call. The graph's would not, and
+  /// drawing from it is refused until it is seeded.
+  void note_new_generator(at::Generator generator) { unseeded_.push_back(std::move(generator)); }
 
  private:
   /// A weak reference keeps the address from being reused without keeping the tensor alive.
@@ -135,8 +131,7 @@ class Recorder {
   Sensitivity sensitivity_;
   /// Storages for which a change of layout happened to make no copy.
   std::unordered_map<const c10::StorageImpl*, Pin<c10::StorageImpl>> uncopied_;
-  std::vector<at::Generator> generators_;
-  std::vector<Draw> unseeded_;
+  std::vector<at::Generator> unseeded_;
 };
 
 }  // namespace fxx

@@ -179,7 +179,7 @@ Stack infer(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   // A composite kernel wanted data, often only to validate it. On the meta device it knows not to.
   if (const Rule rule = named_rule(op.operator_name())) {
     const Results results = rule(Call(op.schema(), arguments));
-    return joined_to_autograd({results.begin(), results.end()}, arguments);
+    return joined_to_autograd(Stack(results.begin(), results.end()), arguments);
   }
   return joined_to_autograd(run_meta_kernel(op, arguments), arguments);
 }

@@ -3,7 +3,6 @@
 #include <ATen/core/function_schema.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
-
 #include <torch/csrc/autograd/edge.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -22,7 +21,10 @@ bool is_new_tensor(const Stack& results, c10::ArrayRef<c10::IValue> arguments) {
   const at::Tensor& result = results[0].toTensor();
   bool is_new = is_fake(result) && !has_symbolic_shape(result) && !result.is_conj() &&
                 !result.is_neg() && !(result.requires_grad() && result.is_leaf());
-  for_each_tensor(arguments, [&](const at::Tensor& t) { is_new = is_new && !result.is_alias_of(t); });
+  for_each_tensor(arguments, [&](const at::Tensor& t) {
+    is_new =
+        is_new && result.storage().unsafeGetStorageImpl() != t.storage().unsafeGetStorageImpl();
+  });
   return is_new;
 }
 
@@ -94,7 +96,8 @@ bool ShapeMemo::describe(const at::Tensor& tensor) {
   if (!tensor.defined()) return true;
   if (has_symbolic_shape(tensor) || tensor._fw_grad(/*level=*/0).defined()) return false;
   key_ += {static_cast<char>(tensor.scalar_type()), static_cast<char>(tensor.get_device()),
-           static_cast<char>(tensor.requires_grad()), static_cast<char>(tensor.dim())};
+           static_cast<char>(tensor.requires_grad()), static_cast<char>(tensor.dim()),
+           static_cast<char>(tensor.unsafeGetTensorImpl()->is_wrapped_number())};
   append(std::bit_cast<int64_t>(tensor.key_set().raw_repr()));
   for (const c10::IntArrayRef numbers : {tensor.sizes(), tensor.strides()}) {
     key_.append(reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t));

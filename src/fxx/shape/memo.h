@@ -23,13 +23,13 @@ class ShapeMemo {
 
  private:
   at::Tensor make_result(const TensorSpec& spec);
-bool describe(const c10::IValue& value);
+  bool describe(const c10::IValue& value);
   bool describe(const at::Tensor& tensor);
   void append(int64_t word);
 
   std::string key_;
   /// Lends its `grad_fn` to results. Nothing runs backward through a recording.
-at::Tensor history_;
+  at::Tensor history_;
   ska::flat_hash_map<std::string, std::unique_ptr<const TensorSpec>> known_;
 };
 

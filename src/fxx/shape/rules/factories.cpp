@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "fxx/ir/refusal.h"
+#include "fxx/shape/meta_kernel.h"
 #include "fxx/shape/rule.h"
 
 namespace fxx {
@@ -79,7 +80,11 @@ Results arange(const Call& call) {
       length = (span + (step.toLong() * sign - 1)) / (step.toLong() * sign);
     } else if (call.get<c10::ScalarType>("dtype") == c10::kLong) {
       // How fractional bounds are rounded for an integer result differs between torch versions.
-      throw Refusal(Reason::NumberFromData);
+      const Stack bounds = {start, end, step, c10::kLong, {}, {}, {}};
+      length = run_meta_kernel(Operator::named("aten::arange.start_step").handle(), bounds)
+                   .front()
+                   .toTensor()
+                   .size(0);
     } else {
       const double steps = std::ceil((end.toDouble() - start.toDouble()) / step.toDouble());
       TORCH_CHECK(steps >= 0 && steps < 0x1p63, "arange: the bounds do not fit the step");
