@@ -33,12 +33,12 @@ function(fxx_sources result)
 endfunction()
 
 # An object library, because an archive would drop the objects that only register operators.
-fxx_sources(core_sources ir shape record runtime)
+fxx_sources(core_sources ir shape record passes runtime)
 add_library(fxx_core OBJECT ${core_sources})
 target_include_directories(fxx_core PUBLIC src)
 target_link_libraries(fxx_core PUBLIC torch::cpu)
 
-fxx_sources(python_sources cpython export bindings)
+fxx_sources(python_sources cpython export objects codegen trace bindings)
 Python_add_library(_C MODULE WITH_SOABI ${python_sources})
 target_link_libraries(_C PRIVATE fxx_core torch::python)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import fxx
+from measure import peak_resident_bytes
 
 
 class Chain(nn.Module):
@@ -19,12 +20,6 @@ class Chain(nn.Module):
         for _ in range(self.operators // 4):
             x = (x * self.gain + 1).tanh().view(-1)
         return x
-
-
-def peak_resident_bytes() -> int:
-    """Unlike `getrusage`, this does not start at the peak of the parent process."""
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
 
 
 if __name__ == "__main__":

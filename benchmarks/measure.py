@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-Export = Callable[..., Any]
+Capture = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], nn.Module]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -31,18 +31,18 @@ def check_against_eager(module: nn.Module, model: nn.Module, inputs: Inputs) -> 
     assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
-def time_to_capture(export: Export, model: nn.Module, inputs: Inputs) -> float:
+def time_to_capture(capture: Capture, model: nn.Module, inputs: Inputs) -> float:
     """The capture and the first three calls of its result, less three steady calls."""
     args, kwargs = inputs
     fresh = copy.deepcopy(model)
     gc.collect()
     start = time.process_time()
-    module = export(fresh, args, kwargs).module()
-    capture = time.process_time() - start
+    module = capture(fresh, args, kwargs)
+    seconds = time.process_time() - start
     with torch.no_grad():
         calls = [cpu_seconds(lambda: module(*args, **kwargs)) for _ in range(6)]
     check_against_eager(module, model, inputs)
-    return capture + sum(calls[:3]) - sum(calls[3:])
+    return seconds + sum(calls[:3]) - sum(calls[3:])
 
 
 def interleaved(measures: Sequence[Callable[[], float]], rounds: int) -> list[float]:
@@ -71,3 +71,9 @@ def peak_bytes(module: nn.Module, inputs: Inputs) -> int:
         held += event.nbytes()
         peak = max(peak, held)
     return peak
+
+
+def peak_resident_bytes() -> int:
+    """Unlike `getrusage`, this does not start at the peak of the parent process."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))

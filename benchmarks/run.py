@@ -1,4 +1,4 @@
-"""Measures fxx beside PyTorch. Name sections to run only those: capture, run, scaling, startup."""
+"""Measures fxx beside PyTorch. Name some of the SECTIONS to run only those."""
 
 from __future__ import annotations
 
@@ -6,16 +6,25 @@ import os
 import subprocess
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
 import torch
+import torch.fx
 
 import fxx
+import large_graph
 import zoo
-from measure import call_times, check_against_eager, interleaved, peak_bytes, time_to_capture
+from measure import (
+    Capture,
+    call_times,
+    check_against_eager,
+    interleaved,
+    peak_bytes,
+    time_to_capture,
+)
 
 # Neither fxx nor torch.export can export its check of the mask's values.
 MODELS = {name: build for name, build in zoo.MODELS.items() if name != "nn_transformer"}
@@ -34,27 +43,61 @@ TRANSFORMERS = [
 ]
 
 
+# Those that torch.fx can trace.
+TRACEABLE = [*list(zoo.MODELS)[:8], "lstm_tagger", "dlrm"]
+
+
 def verdict(what: str, value: float, target: float, *, at_most: bool = False) -> None:
     met = value <= target if at_most else value >= target
     bound = "at most" if at_most else "at least"
     print(f"  {what}: {value:.2f} (target: {bound} {target}) {'met' if met else 'MISSED'}")
 
 
-def capture() -> None:
-    print(f"{'time to capture, ms':22}{'fxx':>8}{'torch.export':>14}{'ratio':>8}")
+def compare_captures(
+    peer: str, ours: Capture, theirs: Capture, names: Iterable[str]
+) -> dict[str, float]:
+    print(f"{'time to capture, ms':22}{'fxx':>8}{peer:>14}{'ratio':>8}")
     ratios = {}
-    for name, build in MODELS.items():
-        case = build()
+    for name in names:
+        case = zoo.MODELS[name]()
         measures = [
-            partial(time_to_capture, export, case.module, case.inputs(2, 16))
-            for export in (fxx.export.export, torch.export.export)
+            partial(time_to_capture, c, case.module, case.inputs(2, 16)) for c in (ours, theirs)
         ]
-        ours, theirs = interleaved(measures, rounds=5)
-        ratios[name] = theirs / ours
-        print(f"{name:22}{ours * 1e3:8.1f}{theirs * 1e3:14.0f}{ratios[name]:8.0f}", flush=True)
+        mine, other = interleaved(measures, rounds=5 if peer != "torch.fx" else 15)
+        ratios[name] = other / mine
+        print(f"{name:22}{mine * 1e3:8.1f}{other * 1e3:14.0f}{ratios[name]:8.1f}", flush=True)
+    return ratios
+
+
+def export() -> None:
+    ours, theirs = (
+        lambda *call, tool=tool: tool.export(*call).module() for tool in (fxx.export, torch.export)
+    )
+    ratios = compare_captures("torch.export", ours, theirs, MODELS)
     worst = min(ratios, key=ratios.__getitem__)
     verdict("geometric mean", geometric_mean(ratios.values()), 100)
     verdict(f"worst model, {worst}", ratios[worst], 30)
+
+
+def trace() -> None:
+    ours, theirs = (lambda model, *_, fx=fx: fx.symbolic_trace(model) for fx in (fxx, torch.fx))
+    ratios = compare_captures("torch.fx", ours, theirs, TRACEABLE)
+    worst = min(ratios, key=ratios.__getitem__)
+    verdict(
+        f"geometric mean (worst: {worst}, {ratios[worst]:.1f})", geometric_mean(ratios.values()), 5
+    )
+
+
+def edit() -> None:
+    ours, theirs = (in_new_process("large_graph.py", fx, runs=3) for fx in ("fxx", "torch.fx"))
+    *steps, kept, peak = zip(large_graph.MEASURES, ours, theirs, strict=True)
+    print(f"{'100,000 nodes':22}{'fxx':>8}{'torch.fx':>14}")
+    for name, mine, other in (*steps, kept, peak):
+        print(f"{name:22}{mine:8.1f}{other:14.1f}")
+    for name, mine, other in steps:
+        verdict(name.removesuffix(", ms"), other / mine, 20)
+    for name, mine, other in (kept, peak):
+        verdict(f"{name.removesuffix(', MiB')} over torch.fx's", mine / other, 0.33, at_most=True)
 
 
 def run() -> None:
@@ -88,11 +131,11 @@ def run() -> None:
     verdict("peak memory over eager's, worst model", max(memory.values()), 1, at_most=True)
 
 
-def in_new_process(script: str, *arguments: object) -> list[float]:
+def in_new_process(script: str, *arguments: object, runs: int = 5) -> list[float]:
     """The median of each number that a script prints."""
     command = [sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
-    runs = [subprocess.check_output(command, text=True).split() for _ in range(5)]
-    return [median(map(float, column)) for column in zip(*runs, strict=True)]
+    rows = [subprocess.check_output(command, text=True).split() for _ in range(runs)]
+    return [median(map(float, column)) for column in zip(*rows, strict=True)]
 
 
 def scaling() -> None:
@@ -114,14 +157,15 @@ def scaling() -> None:
 
 def startup() -> None:
     torch_seconds, fxx_seconds, heavy_imports = in_new_process("first_export.py")
-    print(
-        f"import torch: {torch_seconds * 1e3:.0f} ms; import fxx and export: {fxx_seconds * 1e3:.0f} ms"
-    )
+    print(f"import torch: {torch_seconds * 1e3:.0f} ms")
+    print(f"import fxx and export: {fxx_seconds * 1e3:.0f} ms")
     verdict("ratio", fxx_seconds / torch_seconds, 0.1, at_most=True)
     verdict("imports of sympy and torch._dynamo", heavy_imports, 0, at_most=True)
 
 
-SECTIONS: dict[str, Callable[[], None]] = {f.__name__: f for f in (capture, run, scaling, startup)}
+SECTIONS: dict[str, Callable[[], None]] = {
+    f.__name__: f for f in (export, run, scaling, startup, trace, edit)
+}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(SECTIONS):

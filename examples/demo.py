@@ -44,9 +44,8 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_num_threads(1)
     print(f"{'':11}{'capture, ms':^29}  |{'one call, ms':^29}")
-    print(
-        f"{'':11}{'fxx':>7}{'torch.export':>14}{'ratio':>8}  |{'fxx':>7}{'torch.export':>14}{'eager':>8}"
-    )
+    tools = f"{'fxx':>7}{'torch.export':>14}"
+    print(f"{'':11}{tools}{'ratio':>8}  |{tools}{'eager':>8}")
     show("ResNet-50", resnet50().eval(), lambda: torch.randn(1, 3, 224, 224))
     show("Llama", llama().eval(), lambda: torch.randint(1024, (1, 16)))
     print("On new inputs, the outputs of both exported models equal eager's.")

@@ -1,11 +1,36 @@
-"""PyTorch's program capture, rebuilt in C++."""
+"""PyTorch's program capture, rebuilt in C++. `import fxx as fx` stands in for `torch.fx`."""
 
 # This comes first: it loads libtorch, and checks that the extension can be linked to it.
 import fxx._torch_check  # noqa: F401
 
 # isort: split
-from fxx import export
-from fxx._C import Graph, Node
+from fxx import export, passes
+from fxx._conversion import from_torch, to_torch
+from fxx._symbolic_trace import PH, Tracer, symbolic_trace, wrap
+from fxx.graph import CodeGen, Graph
 from fxx.graph_module import GraphModule
+from fxx.interpreter import Interpreter, Transformer
+from fxx.node import Node, has_side_effect, map_arg
+from fxx.proxy import Proxy
+from fxx.subgraph_rewriter import replace_pattern
 
-__all__ = ["Graph", "GraphModule", "Node", "export"]
+__all__ = [
+    "PH",
+    "CodeGen",
+    "Graph",
+    "GraphModule",
+    "Interpreter",
+    "Node",
+    "Proxy",
+    "Tracer",
+    "Transformer",
+    "export",
+    "from_torch",
+    "has_side_effect",
+    "map_arg",
+    "passes",
+    "replace_pattern",
+    "symbolic_trace",
+    "to_torch",
+    "wrap",
+]

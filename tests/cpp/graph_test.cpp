@@ -14,7 +14,6 @@ TEST(Names, AreUniqueIdentifiersThatShadowNothing) {
   const auto claim = [&](const char* text) { return names.claim(Name::parse(text)).str(); };
   EXPECT_EQ(claim("add"), "add");
   EXPECT_EQ(claim("add_2"), "add_2");
-  EXPECT_EQ(claim("add"), "add_1");
   EXPECT_EQ(claim("add"), "add_3");
   EXPECT_EQ(claim("add_0"), "add_0");
   EXPECT_EQ(claim("relu_"), "relu_");
@@ -50,34 +49,48 @@ TEST(Graph, PrintsAsTorchFxDoes) {
             "    %add : [num_users=1] = call_function[target=torch.ops.aten.add.Tensor]"
             "(args = (%x, %w), kwargs = {alpha: 2.0})\n"
             "    return (add,)");
-  EXPECT_EQ(python_code(graph, Detail::CodeOnly),
-            "def forward(self, w, x):\n"
-            "    add = torch.ops.aten.add.Tensor(x, w, alpha = 2.0);  x = w = None\n"
-            "    return (add,)\n");
 }
 
-TEST(Graph, VerifyFindsFaults) {
-  const auto fault_of = [](const auto& build) -> std::string {
-    Graph graph;
-    build(graph, graph.placeholder("x"));
-    graph.output({});
-    try {
-      graph.verify();
-    } catch (const c10::Error& error) {
-      return error.msg();
-    }
-    return {};
-  };
-  const auto expect_fault = [&](const char* text, const auto& build) {
-    EXPECT_NE(fault_of(build).find(text), std::string::npos) << text;
-  };
+std::string names_of(const Graph& graph) {
+  std::string names;
+  for (const Node& node : graph.nodes()) names += node.name().str() + ' ';
+  return names;
+}
+
+TEST(Graph, EditsKeepUsesAndOrder) {
+  Graph graph;
+  Node* x = graph.placeholder("x");
+  Node* y = graph.placeholder("y");
+  Node* first = graph.call(add(), {x, y});
+  Node* second = graph.call(add(), {first, Sequence{Sequence::Kind::List, {x}}});
+  graph.replace_uses(*x, y);
+  EXPECT_TRUE(x->uses().empty());
+  EXPECT_EQ(y->user_count(), 2);
+  graph.move_before(*second, *first);
+  EXPECT_LT(graph.position(*second), graph.position(*first));
+  EXPECT_THROW(graph.verify(), c10::Error);
+  graph.erase(*second);
+  EXPECT_EQ(second->next(), first);
+  EXPECT_EQ(names_of(graph), "x y add ");
+  graph.verify();
+}
+
+TEST(Graph, RefusedEditsChangeNothing) {
+  Graph graph;
   Graph other;
   Node* foreign = other.placeholder("y");
-  expect_fault("lacks the argument 'other'", [](Graph& g, Node* x) { g.call(add(), {x}); });
-  expect_fault("too many", [](Graph& g, Node* x) { g.call(add(), {x, x, x, x}); });
-  expect_fault("keyword", [](Graph& g, Node* x) { g.call(add(), {x, x}, {{"beta", x}}); });
-  expect_fault("does not define", [&](Graph& g, Node* x) { g.call(add(), {x, foreign}); });
-  expect_fault("not last", [](Graph& g, Node* x) { g.output({x}); });
+  Node* x = graph.placeholder("x");
+  Node* sum = graph.call(add(), {x, x});
+  Node* gone = graph.call(add(), {x, x});
+  graph.erase(*gone);
+  const uint64_t version = graph.version();
+  EXPECT_THROW(graph.call(add(), {x, foreign}), c10::Error);
+  EXPECT_THROW(graph.set_arguments(*sum, {gone}, {}), c10::Error);
+  EXPECT_THROW(graph.move_before(*sum, *foreign), c10::Error);
+  EXPECT_THROW(graph.erase(*x), c10::Error);
+  EXPECT_THROW(graph.erase(*graph.root()), c10::Error);
+  EXPECT_EQ(graph.version(), version);
+  EXPECT_EQ(names_of(graph), "x add ");
 }
 
 }  // namespace

@@ -24,13 +24,11 @@ TEST(Recorder, LeavesOutDefaultsAndUnpacksResults) {
   const auto graph =
       record([](const Tensors& t) { return std::get<1>(t[0].sum(0, false, at::kDouble).max(0)); },
              {at::rand({2, 3})});
-  EXPECT_EQ(python_code(*graph, Detail::CodeOnly),
-            "def forward(self, x):\n"
-            "    sum_1 = torch.ops.aten.sum.dim_IntList(x, [0], dtype = torch.float64);  x = None\n"
-            "    max_1 = torch.ops.aten.max.dim(sum_1, 0);  sum_1 = None\n"
-            "    getitem = max_1[0];  getitem = None\n"
-            "    getitem_1 = max_1[1];  max_1 = None\n"
-            "    return (getitem_1,)\n");
+  EXPECT_EQ(calls(*graph), "sum_1 max_1 getitem getitem_1");
+  EXPECT_EQ(format_node(*graph->root()->next()->next()),
+            "%sum_1 : [num_users=1] = call_function[target=torch.ops.aten.sum.dim_IntList](args = "
+            "(%x, [0]), kwargs = {dtype: torch.float64})");
+  EXPECT_EQ(result_of(*graph).name().str(), "getitem_1");
 }
 
 TEST(Recorder, LiftsAnOuterTensorAndNeverWritesToIt) {

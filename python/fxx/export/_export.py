@@ -52,7 +52,7 @@ def export(
         if value:
             raise ExportError(f"fxx does not support the option {name}; export without it")
 
-    with _exclusive(), _compiler_flags():
+    with exclusive(), compiler_flags():
         program, state_dict, constants, dropped = _C.capture(
             mod, args, dict(kwargs), *_positional_names(mod)
         )
@@ -83,7 +83,7 @@ _running = False
 
 
 @contextlib.contextmanager
-def _exclusive() -> Iterator[None]:
+def exclusive() -> Iterator[None]:
     """Exports take turns, since each patches torch and puts fake tensors into its model."""
     global _running
     with _lock:
@@ -97,7 +97,7 @@ def _exclusive() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _compiler_flags() -> Iterator[None]:
+def compiler_flags() -> Iterator[None]:
     """Make `is_compiling()` and `is_exporting()` true, so that libraries avoid reading data."""
     compiler: Any = torch.compiler
     if hasattr(compiler, "_session_flags"):

@@ -1,17 +1,21 @@
-"""The result of an export, and the module that runs it."""
+"""The result of an export."""
 
 from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from fxx._C import Graph, Program
+from fxx._C import Program
+from fxx.export._modules import ExportedModule, LiftedModule
 from fxx.export.graph_signature import ExportGraphSignature, signature_of
+from fxx.graph import Graph
 from fxx.graph_module import GraphModule
+
+__all__ = ["ExportedModule", "ExportedProgram"]
 
 
 class ExportedProgram:
@@ -39,7 +43,8 @@ class ExportedProgram:
 
     @cached_property
     def graph_module(self) -> GraphModule:
-        return GraphModule(self._program)
+        """It takes the state as inputs. `module()` follows what has been done to its graph."""
+        return LiftedModule(self._program)
 
     @property
     def graph(self) -> Graph:
@@ -47,7 +52,7 @@ class ExportedProgram:
 
     @cached_property
     def graph_signature(self) -> ExportGraphSignature:
-        return signature_of(self._program, self.graph)
+        return signature_of(self._program, self._program.graph())
 
     def module(self) -> ExportedModule:
         """A module that is called like the model, and runs the graph on the C++ executor."""
@@ -75,25 +80,3 @@ class ExportedProgram:
             f"ExportedProgram:\n{code}\nGraph signature: {self.graph_signature}\n"
             f"Range constraints: {self.range_constraints}\n"
         )
-
-
-class ExportedModule(nn.Module):
-    """Has the model's `state_dict` keys and takes its arguments. Threads may share one."""
-
-    def __init__(self, exported: ExportedProgram) -> None:
-        super().__init__()
-        self.training = exported._training
-        self._fxx_program = exported._program
-        self._fxx_program.populate(self, exported.state_dict, exported.constants)
-
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._fxx_program.call_module(self, args, kwargs)
-
-    def train(self, mode: bool = True) -> Self:
-        if mode != self.training:
-            exported, wanted = ("training", "eval") if self.training else ("eval", "train")
-            raise RuntimeError(
-                f"this module was exported in {exported} mode, which is fixed in its graph. "
-                f"Call {wanted}() on the model and export it again."
-            )
-        return self

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from fxx._C import Graph, Node, Program
+from fxx._C import Node, Program
+from fxx.graph import Graph
 
 
 @dataclass
@@ -169,7 +170,7 @@ _SYMBOLIC: dict[type, type[SymIntArgument | SymFloatArgument | SymBoolArgument]]
 def _result_spec(result: Any) -> ArgumentSpec:
     if not isinstance(result, Node):
         return ConstantArgument("", result)
-    return _SYMBOLIC.get(type(result.meta["val"]), TensorArgument)(result.name)
+    return _SYMBOLIC.get(type(result.meta.get("val")), TensorArgument)(result.name)
 
 
 def _name_or_value(arg: ArgumentSpec) -> Any:

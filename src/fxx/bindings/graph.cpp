@@ -1,208 +1,174 @@
-// `fxx.Graph` and `fxx.Node`. A node's Python object is made when someone first asks for it, and
-// then lives as long as its graph, so that identity and `meta` persist.
-#include <c10/util/overloaded.h>
-
+// The base class of `fxx.Graph`, with the methods that work on nodes.
 #include "fxx/bindings/bindings.h"
-#include "fxx/export/python_function.h"
-#include "fxx/export/python_values.h"
-#include "fxx/ir/print.h"
-#include "fxx/shape/fake_tensor.h"
+#include "fxx/objects/arguments.h"
+#include "fxx/objects/attributes.h"
 
 namespace fxx {
 namespace {
 
-struct GraphObject {
-  std::shared_ptr<const Graph> graph;
-  py::list nodes;  ///< By id. None until made.
+/// It goes on rightly if nodes are added or erased on the way.
+struct Walk {
+  py::object position;
+  bool backwards = false;
+
+  template <class F>
+  void references(const F& f) const {
+    f(position);
+  }
+  void clear() { position = {}; }
 };
 
-struct NodeObject {
-  std::shared_ptr<const Node> node;  ///< Keeps the graph's memory alive by itself.
-  py::object graph;
-  py::dict meta;
-  bool meta_filled = false;
-
-  py::object sibling(const Node* other) const;
-  py::object convert(const Argument& argument) const;
-};
-
-py::object wrap_node(const py::object& graph, const Node* node) {
-  if (node == nullptr) return py::none();
-  const auto& owner = graph.cast<const GraphObject&>();
-  if (owner.nodes[node->id()].is_none()) {
-    owner.nodes[node->id()] = py::cast(NodeObject{{owner.graph, node}, graph});
-  }
-  return owner.nodes[node->id()];
-}
-
-py::object NodeObject::sibling(const Node* other) const { return wrap_node(graph, other); }
-
-py::object NodeObject::convert(const Argument& argument) const {
-  return argument.visit(c10::overloaded([&](Node* input) { return sibling(input); },
-                                        [&](const Sequence& sequence) -> py::object {
-                                          py::list items;
-                                          for (const Argument& item : sequence.items)
-                                            items.append(convert(item));
-                                          if (sequence.kind == Sequence::Kind::List) return items;
-                                          return py::tuple(items);
-                                        },
-                                        [](const auto& constant) { return to_python(constant); }));
-}
-
-py::object target_of(const Node& node) {
-  if (node.opcode() != Opcode::CallFunction) {
-    return py::str(node.opcode() == Opcode::Output ? "output" : node.name().str());
-  }
-  if (const auto* host = std::get_if<std::shared_ptr<const HostFunction>>(&node.target())) {
-    return dynamic_cast<const PythonFunction&>(**host).callable();
-  }
-  static const py::handle resolve = import_forever("pkgutil", "resolve_name");
-  std::string name = qualified_name(node.target());
-  name[name.find('.')] = ':';
-  return resolve(name);
-}
-
-py::object example_of(const Value& value) {
-  static const py::handle fake_tensor = import_forever("fxx.export._support", "FakeTensor");
-  return std::visit(
-      c10::overloaded(
-          [](std::monostate) -> py::object { return py::none(); },
-          [](const TensorSpec& spec) { return to_python(make_fake(spec), fake_tensor); },
-          [](const c10::Scalar& number) { return to_python(c10::IValue(number)); },
-          [](const std::vector<Value>& values) -> py::object {
-            py::list items;
-            for (const Value& item : values) items.append(example_of(item));
-            return py::tuple(items);
-          }),
-      value.held);
-}
-
-py::dict module_stack(const ModuleCall* innermost) {
-  std::vector<const ModuleCall*> calls;
-  for (const ModuleCall* call = innermost; call != nullptr; call = call->caller.get())
-    calls.insert(calls.begin(), call);
-  py::dict stack;
-  for (const ModuleCall* call : calls) {
-    const std::string repeat =
-        call->earlier_calls > 0 ? '@' + std::to_string(call->earlier_calls) : "";
-    stack[py::str("L__self__" + call->path + repeat)] = py::make_tuple(call->path, call->type);
-  }
-  return stack;
-}
-
-py::dict meta_of(NodeObject& self) {
-  const Node& node = *self.node;
-  if (std::exchange(self.meta_filled, true) || node.opcode() == Opcode::Output) return self.meta;
-  self.meta["val"] = example_of(node.value);
-  if (node.opcode() == Opcode::CallFunction) {
-    self.meta["nn_module_stack"] = module_stack(node.origin.module.get());
-    self.meta["stack_trace"] = node.origin.stack_trace();
-  }
-  return self.meta;
-}
-
-/// Every cycle runs through a list or a dict, which the collector can clear. So it only needs to
-/// see our references, and no handle is ever left half cleared.
-template <class Object, auto... kMembers>
-py::custom_type_setup collectable() {
-  return py::custom_type_setup([](PyHeapTypeObject* heap_type) {
-    heap_type->ht_type.tp_flags |= Py_TPFLAGS_HAVE_GC;
-    heap_type->ht_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
-      Py_VISIT(Py_TYPE(self));
-      if (!py::detail::is_holder_constructed(self)) return 0;
-      const auto& object = py::handle(self).cast<const Object&>();
-      for (PyObject* member : {(object.*kMembers).ptr()...}) Py_VISIT(member);
-      return 0;
-    };
+PyObject* advance(PyObject* self) {
+  return guarded([&]() -> py::object {
+    Walk& walk = NativeType<Walk>::of(self);
+    if (!walk.position) return {};
+    const NodeObject& at = NodeObject::of(walk.position);
+    const Node* next = walk.backwards ? at.node->previous() : at.node->next();
+    return walk.position = next->opcode() == Opcode::Root ? py::object() : at.owner().wrap(*next);
   });
 }
 
-void bind_node(py::module_& module) {
-  using Self = const NodeObject&;
-  py::class_<NodeObject>(module, "Node",
-                         collectable<NodeObject, &NodeObject::graph, &NodeObject::meta>(),
-                         "One step of a graph, with the attributes of torch.fx.Node.")
-      .def_readonly("graph", &NodeObject::graph)
-      .def_property_readonly("name", [](Self self) { return self.node->name().str(); })
-      .def_property_readonly("op", [](Self self) { return to_string(self.node->opcode()); })
-      .def_property_readonly("target", [](Self self) { return target_of(*self.node); })
-      .def_property_readonly(
-          "args",
-          [](Self self) {
-            return self.convert(Sequence{Sequence::Kind::Tuple, self.node->args()});
-          })
-      .def_property_readonly("kwargs",
-                             [](Self self) {
-                               py::dict kwargs;
-                               for (const auto& [name, value] : self.node->kwargs())
-                                 kwargs[py::str(name)] = self.convert(value);
-                               return kwargs;
-                             })
-      .def_property_readonly("users",
-                             [](Self self) {
-                               py::dict users;
-                               for (const Use& use : self.node->uses())
-                                 users[self.sibling(use.user)] = py::none();
-                               return users;
-                             })
-      .def_property_readonly("all_input_nodes",
-                             [](Self self) {
-                               py::list inputs;
-                               for (const Use& use : self.node->inputs())
-                                 inputs.append(self.sibling(use.value));
-                               return inputs;
-                             })
-      .def_property_readonly("next", [](Self self) { return self.sibling(self.node->next()); })
-      .def_property_readonly("prev", [](Self self) { return self.sibling(self.node->previous()); })
-      .def_property_readonly("meta", meta_of)
-      .def_property_readonly(
-          "stack_trace", [](NodeObject& self) { return meta_of(self).attr("get")("stack_trace"); })
-      .def("format_node", [](Self self) { return format_node(*self.node); })
-      .def("__repr__", [](Self self) { return self.node->name().str(); });
+py::object get_root(py::handle self) {
+  return GraphObject::of(self).wrap(*GraphObject::of(self).graph.root());
+}
+py::object get_length(py::handle self) {
+  return py::int_(GraphObject::of(self).graph.node_count());
+}
+py::object get_version(py::handle self) { return py::int_(GraphObject::of(self).graph.version()); }
+
+py::object walk(py::handle self, bool backwards) {
+  py::object iterator = NativeType<Walk>::make();
+  NativeType<Walk>::of(iterator) = {get_root(self), backwards};
+  return iterator;
 }
 
-py::list nodes_of(const py::object& graph) {
-  py::list nodes;
-  for (const Node& node : graph.cast<const GraphObject&>().graph->nodes())
-    nodes.append(wrap_node(graph, &node));
-  return nodes;
+py::object create_node(py::handle self, py::handle op, py::handle target, py::handle args,
+                       py::handle kwargs, py::handle name, py::handle type) {
+  GraphObject& graph = GraphObject::of(self);
+  return graph.wrap(*graph.create(parse_opcode(op), target, args, kwargs, name, type));
 }
 
-py::list find_nodes(const py::object& graph, std::string_view op, const py::object& target) {
-  py::list found;
-  for (const Node& node : graph.cast<const GraphObject&>().graph->nodes()) {
-    if (to_string(node.opcode()) == op && (target.is_none() || target_of(node).equal(target))) {
-      found.append(wrap_node(graph, &node));
+void erase_node(py::handle self, py::handle erased) {
+  Node& node = *NodeObject::of(erased).node;
+  if (!node.erased()) return GraphObject::of(self).graph.erase(node);
+  check(PyErr_WarnFormat(PyExc_UserWarning, 1, "erase_node(%R) on an already erased node",
+                         erased.ptr()));
+}
+
+py::object node_copy(py::handle self, py::handle original, const py::object& transform) {
+  GraphObject& graph = GraphObject::of(self);
+  const NodeObject& source = NodeObject::of(original);
+  const auto map = [&](Node* input) {
+    return transform.is_none() ? Argument(input)
+                               : to_argument(transform(source.owner().wrap(*input)));
+  };
+  return graph.wrap(*graph.copy(source.owner(), *source.node, map));
+}
+
+py::object graph_copy(py::handle self, py::handle other, const py::object& values,
+                      bool return_output_node) {
+  GraphObject& graph = GraphObject::of(self);
+  GraphObject& source = GraphObject::of(other);
+  const auto value_of = [&](const Node* node) { return py::object(values[source.wrap(*node)]); };
+  std::vector<const Node*> originals;  // A graph may be copied into itself.
+  for (const Node& node : source.graph.nodes()) originals.push_back(&node);
+  for (const Node* node : originals) {
+    const py::object key = source.wrap(*node);
+    if (values.contains(key)) continue;
+    if (node->opcode() == Opcode::Output) {
+      const py::object result =
+          map_leaves(to_python(node->args().at(0), source), [&](py::handle leaf) {
+            return NodeObject::holds(leaf) ? value_of(NodeObject::of(leaf).node) : borrow(leaf);
+          });
+      return return_output_node ? py::object(py::make_tuple(result, key)) : result;
     }
+    values[key] = graph.wrap(
+        *graph.copy(source, *node, [&](Node* input) { return to_argument(value_of(input)); }));
+  }
+  return py::none();
+}
+
+py::tuple insert_at(py::handle self, py::handle anchor, bool after) {
+  GraphObject& graph = GraphObject::of(self);
+  const NodeObject& place = NodeObject::of(anchor);
+  if (&place.owner() != &graph) graph.graph.require_member(*place.node);
+  const Graph::InsertionPoint old = graph.graph.insert_at({place.node, after});
+  return py::make_tuple(graph.wrap(*old.anchor), old.after);
+}
+
+template <class Test>
+py::list select(py::handle self, const Test& test) {
+  GraphObject& graph = GraphObject::of(self);
+  py::list found;
+  for (const Node& node : graph.graph.nodes()) {
+    if (test(node)) found.append(graph.wrap(node));
   }
   return found;
 }
 
-}  // namespace
-
-py::object wrap_graph(std::shared_ptr<const Graph> graph) {
-  py::list nodes(graph->size());
-  for (size_t id = 0; id < graph->size(); ++id) nodes[id] = py::none();
-  return py::cast(GraphObject{std::move(graph), std::move(nodes)});
+py::list find_nodes(py::handle self, py::handle op, py::handle target, bool /*sort*/) {
+  const Opcode opcode = parse_opcode(op);
+  const Target wanted = target.is_none() ? Target() : GraphObject::of(self).target_for(target);
+  return select(self, [&](const Node& node) {
+    return node.opcode() == opcode && (target.is_none() || same_target(node.target(), wanted));
+  });
 }
 
+void lint(py::handle self) {
+  const Graph& graph = GraphObject::of(self).graph;
+  graph.verify();
+  if (const py::object owner = self.attr("owning_module"); !owner.is_none())
+    verify_attributes(graph, owner);
+}
+
+}  // namespace
+
 void bind_graph(py::module_& module) {
-  bind_node(module);
-  using Self = const GraphObject&;
-  py::class_<GraphObject>(module, "Graph", collectable<GraphObject, &GraphObject::nodes>(),
-                          "A list of nodes in the order they run. It cannot be edited.")
-      .def_property_readonly("nodes",
-                             [](const py::object& self) { return py::tuple(nodes_of(self)); })
-      .def("find_nodes", find_nodes, py::kw_only(), py::arg("op"), py::arg("target") = py::none())
-      .def("output_node",
-           [](const py::object& self) { return wrap_node(self, self.cast<Self>().graph->last()); })
-      .def("lint", [](Self self) { self.graph->verify(); })
-      .def("_python_code",
-           [](Self self, bool detailed) {
-             return python_code(*self.graph,
-                                detailed ? Detail::ShapesAndSources : Detail::CodeOnly);
-           })
-      .def("__str__", [](Self self) { return format_graph(*self.graph); });
+  PyTypeObject* walk_type =
+      as_type(NativeType<Walk>::define("fxx._C.NodeIterator", "Walks the nodes of a Graph."));
+  walk_type->tp_iter = PyObject_SelfIter;
+  walk_type->tp_iternext = advance;
+
+  const py::handle type =
+      NativeType<GraphObject>::define("fxx._C.GraphBase", "The nodes of a Graph.");
+  module.attr("GraphBase") = type;
+  const auto none = py::none();
+  Members(type)
+      .property<get_root>("_root")
+      .property<get_length>("_len")
+      .property<get_version>("_version")
+      .method("_walk", walk)
+      .method("_insert_at", insert_at)
+      .method("_copy_all",
+              [](py::handle self, py::handle other) {
+                GraphObject::of(self).copy_all(GraphObject::of(other).graph,
+                                               &GraphObject::of(other));
+              })
+      .method("_nodes_with",
+              [](py::handle self, py::handle key) {
+                return select(self, [&](const Node& node) {
+                  return static_cast<bool>(GraphObject::of(self).meta_entry(node, key));
+                });
+              })
+      .method("create_node", create_node, py::arg("op"), py::arg("target"), py::arg("args") = none,
+              py::arg("kwargs") = none, py::arg("name") = none, py::arg("type_expr") = none,
+              "Add a node at the insertion point.")
+      .method("erase_node", erase_node, py::arg("to_erase"), "Remove a node that has no users.")
+      .method("node_copy", node_copy, py::arg("node"), py::arg("arg_transform") = none,
+              "Add a copy of a node, with `arg_transform` of each of its inputs.")
+      .method("graph_copy", graph_copy, py::arg("g"), py::arg("val_map"),
+              py::arg("return_output_node") = false,
+              "Copy the nodes of `g` that `val_map` lacks, add them to it, and return the copy of "
+              "the result.")
+      .method("find_nodes", find_nodes, py::kw_only(), py::arg("op"), py::arg("target") = none,
+              py::arg("sort") = true)
+      .method("lint", lint,
+              "Raise unless nodes come after their inputs, have unique names, and name attributes "
+              "that exist.");
+
+  module.def("copy_attributes", [](py::handle graph, py::handle source, py::handle target) {
+    copy_attributes(GraphObject::of(graph).graph, source, target);
+  });
 }
 
 }  // namespace fxx

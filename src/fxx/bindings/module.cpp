@@ -18,7 +18,11 @@ void translate(std::exception_ptr error) {  // NOLINT(performance-unnecessary-va
 
 PYBIND11_MODULE(_C, module) {
   pybind11::register_local_exception_translator(translate);
+  fxx::bind_node(module);
   fxx::bind_graph(module);
+  fxx::bind_passes(module);
+  fxx::bind_codegen(module);
+  fxx::bind_tracing(module);
   fxx::bind_program(module);
   fxx::bind_symbolic(module);
 }

@@ -5,6 +5,7 @@
 #include "fxx/bindings/bindings.h"
 #include "fxx/export/capture.h"
 #include "fxx/export/exported_module.h"
+#include "fxx/objects/graph_object.h"
 
 namespace fxx {
 namespace {
@@ -40,13 +41,20 @@ py::dict constant_inputs(const Program& program) {
 
 void bind_program(py::module_& module) {
   py::class_<Program>(module, "Program")
-      .def("graph", [](const Program& self) { return wrap_graph(self.graph); })
+      .def("graph",
+           [](const Program& self) {
+             py::object graph = new_graph();
+             GraphObject::of(graph).copy_all(*self.graph, nullptr);
+             return graph;
+           })
       .def("state", describe_state)
       .def("constant_inputs", constant_inputs)
       .def_readonly("rebound", &Program::rebound)
       .def("populate", populate)
       .def("call_module", call_module)
       .def("call_graph", call_graph)
+      .def("flatten_arguments", flatten_arguments)
+      .def("finish_call", finish_call)
       .def("__deepcopy__", [](const py::object& self, const py::object&) { return self; })
       .def("__reduce__", [](const Program&) {
         throw py::type_error(

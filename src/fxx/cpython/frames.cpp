@@ -73,6 +73,8 @@ py::handle Frame::local(int index) const {
   return held && PyCell_Check(held.ptr()) ? PyCell_GET(held.ptr()) : held;
 }
 
+py::handle Frame::globals() const { return raw->f_globals; }
+
 void frames_below(const Frame& base, std::vector<Frame>& frames) {
   frames.clear();
   for (Frame f = Frame::current(); f.raw != nullptr && f.raw != base.raw; f = f.caller()) {

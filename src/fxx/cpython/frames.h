@@ -25,6 +25,7 @@ struct Frame {
   /// What the frame stores for a variable, which is a cell if a closure shares it.
   py::handle slot(int index) const;
   py::handle local(int index) const;
+  py::handle globals() const;
 };
 
 /// Replaces `frames` by those of this thread that `base` called, outermost first.

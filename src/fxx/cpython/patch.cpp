@@ -32,7 +32,8 @@ int status_of(PyObject* result) {
 PyObject* divert_vector(const Patch& patch, PyObject* const* values, size_t flags,
                         PyObject* names) {
   py::tuple args(PyVectorcall_NARGS(flags));
-  for (size_t i = 0; i < args.size(); ++i) args[i] = py::handle(*values++);
+  for (size_t i = 0; i < args.size(); ++i) args[i] = py::handle(values[i]);
+  values += args.size();
   if (names == nullptr) return patch.divert({}, std::move(args), {});
   const py::dict kwargs;
   for (const py::handle name : py::handle(names)) kwargs[name] = py::handle(*values++);
@@ -116,7 +117,7 @@ class AttributePatch final : public Patch {
   void remove() override { py::setattr(owner_, name_, stored_); }
   py::object call_original(py::handle /*self*/, const py::tuple& args,
                            py::handle kwargs) const override {
-    return own(PyObject_Call(original_.ptr(), args.ptr(), kwargs.ptr()));
+    return call_python(original_, args, kwargs);
   }
 
  private:
@@ -231,12 +232,7 @@ Patch* Patch::create(py::handle owner, std::string_view name, Handler handler) {
 }
 
 PyObject* Patch::divert(py::handle self, py::tuple args, py::handle kwargs) const noexcept {
-  try {
-    return handler_({*this, self, std::move(args), kwargs}).release().ptr();
-  } catch (py::error_already_set& error) {
-    error.restore();
-    return nullptr;
-  }
+  return guarded([&] { return handler_({*this, self, std::move(args), kwargs}); });
 }
 
 }  // namespace fxx

@@ -31,7 +31,6 @@ struct Intercepted {
 
 class Patch {
  public:
-  /// May throw only `py::error_already_set`.
   using Handler = py::object (*)(const Intercepted&);
 
   /// A patch for `owner.name`, where `()` names the constructor, `[]` subscripts and a final `=`

@@ -3,6 +3,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <span>
+
 namespace fxx {
 
 namespace py = pybind11;
@@ -41,12 +43,47 @@ inline bool is_instance(py::handle object, py::handle type) {
   return PyObject_TypeCheck(object.ptr(), as_type(type)) != 0;
 }
 
+/// Of a tuple or a list.
+inline std::span<PyObject* const> items_of(py::handle sequence) {
+  return {PySequence_Fast_ITEMS(sequence.ptr()),
+          static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence.ptr()))};
+}
+
 /// An entry of an object's `__dict__`, or null.
 inline py::handle own_attribute(py::handle object, py::handle name) {
   PyObject* const* attributes = _PyObject_GetDictPtr(object.ptr());
   return attributes != nullptr && *attributes != nullptr ? PyDict_GetItem(*attributes, name.ptr())
                                                          : nullptr;
 }
+
+/// The exception being handled, as the Python exception that torch would make of it.
+py::error_already_set as_python_error(const std::exception_ptr& error);
+
+/// Runs `f`, which gives an object, and returns as a C function of Python's does.
+template <class F>
+PyObject* guarded(const F& f) noexcept {
+  try {
+    return py::object(f()).release().ptr();
+  } catch (...) {
+    as_python_error(std::current_exception()).restore();
+    return nullptr;
+  }
+}
+
+inline py::object call_python(py::handle callable, py::handle args, py::handle kwargs = {}) {
+  return own(PyObject_Call(callable.ptr(), args.ptr(), kwargs.ptr()));
+}
+
+/// Fails with a RecursionError where a container holds itself, before the C stack runs out.
+class Nesting {
+ public:
+  Nesting() {
+    if (Py_EnterRecursiveCall(" in the arguments of a node") != 0) throw py::error_already_set();
+  }
+  Nesting(const Nesting&) = delete;
+  Nesting& operator=(const Nesting&) = delete;
+  ~Nesting() { Py_LeaveRecursiveCall(); }
+};
 
 /// Holds off the cycle collector during work that allocates much and leaves little garbage.
 class CollectorPause {

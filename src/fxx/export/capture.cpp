@@ -21,6 +21,9 @@ namespace fxx {
 namespace {
 
 void require_plain(py::handle tensor, const std::string& path) {
+  static const py::handle lazy = import_forever("torch.nn.parameter", "UninitializedTensorMixin");
+  if (is_instance(tensor, lazy))
+    refuse(Reason::UnsupportedTensor, "the uninitialized tensor '" + path + "'");
   if (is_fake(as_tensor(tensor))) refuse(Reason::StrayTensor);
   if (!is_plain(as_tensor(tensor))) refuse(Reason::UnsupportedTensor, "the tensor '" + path + "'");
 }
@@ -46,10 +49,14 @@ class Session final : public PythonHost {
         recorder_(*graph_, *this) {}
 
   void run(const py::tuple& args, const py::dict& kwargs) {
-    for (const ModuleTree::Module& module : tree_.modules) slots_.speed_up(module.object);
+    for (const auto& [path, module] : tree_.modules) {
+      if (has_hooks(module, HookKind::Backward))
+        refuse(Reason::BackwardHook, path.empty() ? "the model" : "'" + path + "'");
+      slots_.speed_up(module);
+    }
     lift_state();
     const auto [fake_args, fake_kwargs] = lift_arguments(args, kwargs);
-    const py::object result = own(PyObject_Call(model_.ptr(), fake_args.ptr(), fake_kwargs.ptr()));
+    const py::object result = call_python(model_, fake_args, fake_kwargs);
     whereabouts_.at({});  // Lets go of the model's frames, and so of its local variables.
 
     Stack results = collect_outputs(result);
@@ -138,7 +145,7 @@ class Session final : public PythonHost {
     if (!is_constant(leaf)) refuse_leaf(leaf, path);
     Node* placeholder = graph_->placeholder(placeholder_name(path));
     if (const c10::IValue value = to_ivalue(leaf); value.isScalar())
-      placeholder->value.held = value.toScalar();
+      placeholder->value = Value(value.toScalar());
     program_.inputs.push_back({path, placeholder, type, leaf});
     return leaf;
   }

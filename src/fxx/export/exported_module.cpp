@@ -89,7 +89,7 @@ std::optional<std::string> input_mismatch(const Program& program, py::handle val
   return tensor_mismatch(program, value, *input.placeholder);
 }
 
-/// The leaves of a call's arguments. Any argument may come by position or by name.
+/// The checked leaves of a call's arguments. Any argument may come by position or by name.
 Leaves bind_arguments(const Program& program, const py::tuple& args, const py::dict& kwargs) {
   std::vector<py::handle> values(program.arguments.size());
   const auto give = [&](const std::string& name, py::handle value) {
@@ -109,6 +109,10 @@ Leaves bind_arguments(const Program& program, const py::tuple& args, const py::d
     if (!values[i])
       throw InputError("the argument '" + program.arguments[i].path() + "' is missing");
     program.arguments[i].match(values[i], leaves);
+  }
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    if (const auto mismatch = input_mismatch(program, leaves[i], program.inputs[i]))
+      throw InputError("the argument '" + program.inputs[i].path + "' " + *mismatch);
   }
   return leaves;
 }
@@ -141,6 +145,17 @@ Stack execute(const Program& program, const Stack& inputs) {
     raise_in_context(error);
   }
   return results;
+}
+
+/// Stores the new state, and rebuilds the model's result from the rest.
+py::object deliver(const Program& program, const std::vector<py::object>& owners,
+                   const Leaves& results) {
+  for (size_t i = 0; i < program.rebound.size(); ++i) {
+    const Program::State& state = program.state[program.rebound[i]];
+    shelf(owners[state.owner], state.kind)[state.name] = results[i];
+  }
+  auto outputs = std::span<const py::object>(results).subspan(program.rebound.size());
+  return program.output.unflatten(outputs);
 }
 
 }  // namespace
@@ -181,21 +196,30 @@ py::object call_module(const Program& program, py::handle root, const py::tuple&
     inputs.emplace_back(as_tensor(value));
   }
   for (size_t i = 0; i < leaves.size(); ++i) {
-    const Program::Input& input = program.inputs[i];
-    if (const auto mismatch = input_mismatch(program, leaves[i], input)) {
-      throw InputError("the argument '" + input.path + "' " + *mismatch);
-    }
-    inputs.push_back(input.constant ? c10::IValue() : c10::IValue(as_tensor(leaves[i])));
+    inputs.push_back(program.inputs[i].constant ? c10::IValue()
+                                                : c10::IValue(as_tensor(leaves[i])));
   }
 
   Leaves results;
   for (const c10::IValue& result : execute(program, inputs)) results.push_back(to_python(result));
-  for (size_t i = 0; i < program.rebound.size(); ++i) {
-    const Program::State& state = program.state[program.rebound[i]];
-    shelf(owners[state.owner], state.kind)[state.name] = results[i];
-  }
-  auto outputs = std::span<const py::object>(results).subspan(program.rebound.size());
-  return program.output.unflatten(outputs);
+  return deliver(program, owners, results);
+}
+
+py::list flatten_arguments(const Program& program, const py::tuple& args, const py::dict& kwargs) {
+  check_modes(program);
+  py::list leaves;
+  for (const py::object& leaf : bind_arguments(program, args, kwargs)) leaves.append(leaf);
+  return leaves;
+}
+
+py::object finish_call(const Program& program, py::handle root, const py::tuple& results) {
+  const size_t count = program.graph->last()->args().front().sequence()->items.size();
+  if (results.size() != count)
+    throw py::value_error(c10::str("the model has ", count,
+                                   " results, but the edited graph returns ", results.size()));
+  Leaves leaves;
+  for (const py::handle result : results) leaves.push_back(borrow(result));
+  return deliver(program, program.rebound.empty() ? Leaves() : find_owners(program, root), leaves);
 }
 
 py::tuple call_graph(const Program& program, const py::tuple& inputs) {

@@ -14,6 +14,11 @@ void populate(const Program& program, py::handle root, const py::dict& state_dic
 py::object call_module(const Program& program, py::handle root, const py::tuple& args,
                        const py::dict& kwargs);
 
+/// For a graph that Python runs, the two ends of a call: the checked leaves of the arguments, and
+/// the model's result for the graph's results.
+py::list flatten_arguments(const Program& program, const py::tuple& args, const py::dict& kwargs);
+py::object finish_call(const Program& program, py::handle root, const py::tuple& results);
+
 /// Runs the graph on one value for each of its inputs.
 py::tuple call_graph(const Program& program, const py::tuple& inputs);
 

@@ -13,12 +13,8 @@ namespace {
 
 template <handlers::Handler kHandler>
 py::object with(const Intercepted& call) {
-  try {
-    Recorder* recorder = Recorder::listening();
-    return recorder != nullptr ? kHandler(*recorder, call) : call.proceed();
-  } catch (...) {
-    throw as_python_error(std::current_exception());
-  }
+  Recorder* recorder = Recorder::listening();
+  return recorder != nullptr ? kHandler(*recorder, call) : call.proceed();
 }
 
 struct Entry {
@@ -113,6 +109,7 @@ Interceptors::Interceptors() {
   for (Patch* patch : patches()) patch->install();
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): with a patch left in place, torch cannot go on.
 Interceptors::~Interceptors() {
   for (Patch* patch : patches()) patch->remove();
 }

@@ -11,19 +11,24 @@ py::handle python_getattr() {
 }
 
 PyObject* get_attribute(PyObject* module, PyObject* name) {
-  static const std::array shelves = {interned("_parameters"), interned("_buffers"),
-                                     interned("_modules")};
   PyObject* found = _PyObject_GenericGetAttrWithDict(module, name, nullptr, /*suppress=*/1);
   if (found != nullptr || PyErr_Occurred() != nullptr) return found;
-  for (const py::handle key : shelves) {
-    const py::handle shelf = own_attribute(module, key);
-    if (!shelf || !PyDict_CheckExact(shelf.ptr())) break;
-    if (PyObject* member = PyDict_GetItem(shelf.ptr(), name)) return Py_NewRef(member);
-  }
+  if (const py::handle member = registered_member(module, name)) return member.inc_ref().ptr();
   return PyObject_CallFunctionObjArgs(python_getattr().ptr(), module, name, nullptr);
 }
 
 }  // namespace
+
+py::handle registered_member(py::handle module, py::handle name) {
+  static const std::array shelves = {interned("_parameters"), interned("_buffers"),
+                                     interned("_modules")};
+  for (const py::handle key : shelves) {
+    const py::handle shelf = own_attribute(module, key);
+    if (!shelf || !PyDict_CheckExact(shelf.ptr())) break;
+    if (PyObject* member = PyDict_GetItem(shelf.ptr(), name.ptr())) return member;
+  }
+  return {};
+}
 
 void ModuleSlots::speed_up(py::handle module) {
   static const py::handle fallback = interned("__getattr__");

@@ -8,6 +8,9 @@
 
 namespace fxx {
 
+/// A parameter, buffer or child of a module, or null.
+py::handle registered_member(py::handle module, py::handle name);
+
 /// While it lives, the classes that it was shown look up their attributes in C++. The results are
 /// the same, so other threads need not know.
 class ModuleSlots {

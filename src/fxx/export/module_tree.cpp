@@ -1,9 +1,10 @@
 #include "fxx/export/module_tree.h"
 
 #include <algorithm>
+#include <array>
+#include <span>
 
 #include "fxx/export/python_values.h"
-#include "fxx/ir/refusal.h"
 
 namespace fxx {
 namespace {
@@ -26,22 +27,15 @@ std::string join(const std::string& path, py::handle name) {
   return joined.append(path).append(path.empty() ? "" : ".").append(text);
 }
 
-void check_hooks(const ModuleTree::Module& module) {
-  static const py::handle hooks = interned("_backward_hooks");
-  static const py::handle pre_hooks = interned("_backward_pre_hooks");
-  if (py::len(attribute(module.object, hooks)) + py::len(attribute(module.object, pre_hooks)) > 0) {
-    refuse(Reason::BackwardHook, module.path.empty() ? "the model" : "'" + module.path + "'");
-  }
-}
-
-void check_tensor(const ModuleTree::Tensor& tensor) {
-  static const py::handle lazy = import_forever("torch.nn.parameter", "UninitializedTensorMixin");
-  if (is_instance(tensor.object, lazy)) {
-    refuse(Reason::UnsupportedTensor, "the uninitialized tensor '" + tensor.path + "'");
-  }
-}
-
 }  // namespace
+
+bool has_hooks(py::handle module, HookKind kind) {
+  static const std::array tables = {interned("_forward_hooks"), interned("_forward_pre_hooks"),
+                                    interned("_backward_hooks"), interned("_backward_pre_hooks")};
+  return std::ranges::any_of(
+      std::span(tables).last(kind == HookKind::Any ? 4 : 2),
+      [&](py::handle table) { return py::len(attribute(module, table)) > 0; });
+}
 
 ModuleTree::ModuleTree(py::handle root) {
   static const py::handle children = interned("_modules");
@@ -58,7 +52,6 @@ ModuleTree::ModuleTree(py::handle root) {
     if (std::ranges::count(ancestors, next.object.ptr()) > 0) continue;  // A link to a parent.
     ancestors.push_back(next.object.ptr());
     const Module& module = modules.emplace_back(std::move(next));
-    check_hooks(module);
 
     for (const StateKind kind : {StateKind::Parameter, StateKind::Buffer}) {
       const bool is_buffer = kind == StateKind::Buffer;
@@ -67,8 +60,7 @@ ModuleTree::ModuleTree(py::handle root) {
         const bool persistent =
             !is_buffer ||
             PySequence_Contains(attribute(module.object, transient).ptr(), name.ptr()) != 1;
-        check_tensor(
-            tensors.emplace_back(Tensor{kind, persistent, join(module.path, name), borrow(value)}));
+        tensors.push_back({kind, persistent, join(module.path, name), borrow(value)});
       }
     }
     const auto siblings = std::ssize(todo);

@@ -10,6 +10,9 @@ namespace fxx {
 
 enum class StateKind : uint8_t { Parameter, Buffer, Constant };
 
+enum class HookKind : uint8_t { Backward, Any };
+bool has_hooks(py::handle module, HookKind kind);
+
 struct ModuleTree {
   struct Module {
     std::string path;

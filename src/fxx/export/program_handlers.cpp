@@ -126,8 +126,8 @@ py::object apply_autograd_function(Recorder& recorder, const Intercepted& call) 
   // Not `cls.apply`: a subclass's own `apply` has already run, up to this very call.
   const py::object base = py::module_::import("torch.autograd").attr("Function");
   py::object apply = base.attr("__dict__")["apply"].attr("__get__")(py::none(), call.self);
-  recorder.record_call(std::make_shared<PythonFunction>(std::move(apply), name, keywords),
-                       arguments, to_ivalue(result));
+  recorder.record_call(std::make_shared<PythonFunction>(std::move(apply), keywords), arguments,
+                       to_ivalue(result));
   return result;
 }
 

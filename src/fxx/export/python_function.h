@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "fxx/cpython/python.h"
 #include "fxx/ir/target.h"
 
@@ -8,20 +10,26 @@ namespace fxx {
 /// A Python callable as the target of a node. It takes the GIL for each call.
 class PythonFunction final : public HostFunction {
  public:
-  /// The last arguments of a call are passed under the names in `keywords`.
-  PythonFunction(py::object callable, std::string qualified_name, py::tuple keywords = py::tuple())
-      : callable_(std::move(callable)),
-        name_(std::move(qualified_name)),
-        keywords_(std::move(keywords)) {}
+  /// The last arguments of `call` are passed under the names in `keywords`.
+  explicit PythonFunction(py::object callable, py::tuple keywords = py::tuple())
+      : callable_(std::move(callable)), keywords_(std::move(keywords)) {}
 
   const py::object& callable() const { return callable_; }
-  const std::string& qualified_name() const override { return name_; }
+  const std::string& qualified_name() const override { return names().qualified; }
+  std::string_view operation() const override { return names().operation; }
+  bool equals(const HostFunction& other) const override;
   c10::IValue call(Stack arguments) const override;
 
  private:
+  struct Names {
+    std::string qualified;
+    std::string operation;
+  };
+  const Names& names() const;
+
   py::object callable_;
-  std::string name_;
   py::tuple keywords_;
+  mutable std::optional<Names> names_;
 };
 
 }  // namespace fxx

@@ -1,8 +1,12 @@
 #include "fxx/export/python_values.h"
 
+#include <torch/csrc/Device.h>
+#include <torch/csrc/Dtype.h>
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
+#include <torch/csrc/Layout.h>
+#include <torch/csrc/MemoryFormat.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/python_symnode.h>
 
@@ -12,7 +16,7 @@ namespace fxx {
 namespace {
 
 /// A Python object inside an IValue, which may be dropped without the GIL.
-class HeldObject final : public c10::ivalue::PyObjectHolder {
+class HeldObject final : public HostObject {
  public:
   explicit HeldObject(py::handle object) : object_(object.inc_ref()) {}
   HeldObject(const HeldObject&) = delete;
@@ -33,6 +37,19 @@ class HeldObject final : public c10::ivalue::PyObjectHolder {
     return py::repr(object_);
   }
   std::vector<at::Tensor> extractTensors() override { return {}; }
+  std::string display() const override {
+    const py::gil_scoped_acquire gil;
+    return py::str(object_);
+  }
+  bool equals(const HostObject& other) const override {
+    const py::handle theirs = static_cast<const HeldObject&>(other).object_;
+    if (object_.is(theirs)) return true;
+    const py::gil_scoped_acquire gil;
+    // Only an immutable value has an equality that can be trusted to be quick and to last.
+    return Py_TYPE(object_.ptr()) == Py_TYPE(theirs.ptr()) &&
+           (is_constant(object_) || PyTuple_Check(object_.ptr()) || PyRange_Check(object_.ptr())) &&
+           object_.equal(theirs);
+  }
 
  private:
   py::handle object_;
@@ -130,6 +147,15 @@ c10::IValue to_ivalue(py::handle object) {
   return c10::intrusive_ptr<c10::ivalue::PyObjectHolder>(c10::make_intrusive<HeldObject>(object));
 }
 
+Argument to_constant(py::handle object) {
+  PyObject* raw = object.ptr();
+  if (THPDtype_Check(raw)) return reinterpret_cast<THPDtype*>(raw)->scalar_type;
+  if (THPLayout_Check(raw)) return reinterpret_cast<THPLayout*>(raw)->layout;
+  if (THPMemoryFormat_Check(raw)) return reinterpret_cast<THPMemoryFormat*>(raw)->memory_format;
+  if (THPDevice_Check(raw)) return c10::IValue(reinterpret_cast<THPDevice*>(raw)->device);
+  return to_ivalue(object);
+}
+
 py::object python_twin(const at::Tensor& fake, py::handle real) {
   py::object twin = to_python(fake, py::type::handle_of(real));
   PyObject* const* attributes = _PyObject_GetDictPtr(real.ptr());
@@ -148,19 +174,6 @@ bool is_symbolic_number(py::handle object) {
 bool is_constant(py::handle object) {
   static const py::handle types = import_forever("fxx.export._support", "CONSTANT_TYPES");
   return py::isinstance(object, types);
-}
-
-py::error_already_set as_python_error(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const py::error_already_set& python) {
-    return python;
-  } catch (const py::builtin_exception& builtin) {
-    builtin.set_error();
-  } catch (...) {
-    torch::translate_exception_to_python(error);
-  }
-  return {};
 }
 
 void run_without_gil(c10::function_ref<void()> work) {

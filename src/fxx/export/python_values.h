@@ -1,5 +1,5 @@
-// Values and errors between libtorch and Python. Only this file's source includes torch's Python
-// headers, which are slow to compile.
+// Values between libtorch and Python. This keeps torch's headers for them, which are slow to
+// compile, out of other files.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -29,15 +29,15 @@ py::object to_python(c10::MemoryFormat format);
 /// C++. Anything else is kept as a Python object. `to_python` undoes it exactly.
 c10::IValue to_ivalue(py::handle object);
 
+/// The same for an argument of a node that is no container.
+Argument to_constant(py::handle object);
+
 /// The Python object for a fake tensor, with the class and the attributes of `real`.
 py::object python_twin(const at::Tensor& fake, py::handle real);
 
 bool is_symbolic_number(py::handle object);
 /// Whether a value is immutable and no tensor, so that a graph may hold on to it.
 bool is_constant(py::handle object);
-
-/// The exception being handled, as the Python exception that torch would make of it.
-py::error_already_set as_python_error(const std::exception_ptr& error);
 
 /// Runs `work` without the GIL, and turns libtorch's warnings into Python's.
 void run_without_gil(c10::function_ref<void()> work);

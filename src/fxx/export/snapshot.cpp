@@ -64,6 +64,7 @@ Snapshot::Snapshot(py::handle model) {
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only running out of memory escapes.
 Snapshot::~Snapshot() {
   note_filled();
   std::vector<Item> now;
@@ -88,7 +89,7 @@ void Snapshot::read_items(py::handle container, std::vector<Item>& items) {
     for (const auto [key, value] : borrow<py::dict>(container))
       items.push_back({borrow(key), borrow(value)});
   } else if (PyList_Check(raw) || PyTuple_Check(raw)) {
-    for (PyObject* value : std::span(PySequence_Fast_ITEMS(raw), PySequence_Fast_GET_SIZE(raw))) {
+    for (PyObject* value : fxx::items_of(container)) {
       items.push_back({{}, borrow(value)});
     }
   } else if (PyObject_Size(raw) > 0) {
@@ -129,8 +130,8 @@ void Snapshot::discover(py::handle value, std::optional<Place> place, int distan
   } else if (is_container(value)) {
     if (index_.emplace(value.ptr(), containers_.size()).second)
       containers_.push_back({borrow(value), place, distance});
-  } else if (is_tensor(value)) {
-    tensors_[value.ptr()].places.push_back(place.value());
+  } else if (place && is_tensor(value)) {
+    tensors_[value.ptr()].places.push_back(*place);
   } else if (is_instance(value, module_type)) {
     discover(own(PyObject_GenericGetDict(value.ptr(), nullptr)), place, 0);
   } else if (distance < kMaxDistance && is_helper(value)) {

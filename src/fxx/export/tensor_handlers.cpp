@@ -20,15 +20,14 @@ bool holds_traced_values(py::handle data, int depth = 0) {
     return is_symbolic_number(data) || (depth > 0 && is_tensor(data));
   }
   return depth < kMaxDepth &&
-         std::any_of(
-             data.begin(), data.end(),
-             [&](py::handle item) { return holds_traced_values(item, depth + 1); });
+         std::ranges::any_of(
+             items_of(data), [&](py::handle item) { return holds_traced_values(item, depth + 1); });
 }
 
 /// Whether an index holds a tensor or a symbolic number that PyTorch would read as an integer.
 bool has_traced_number(py::handle index) {
   if (PyTuple_CheckExact(index.ptr()))
-    return std::any_of(index.begin(), index.end(), has_traced_number);
+    return std::ranges::any_of(items_of(index), has_traced_number);
   if (PySlice_Check(index.ptr())) {
     const auto* slice = reinterpret_cast<PySliceObject*>(index.ptr());
     return is_tensor(slice->start) || is_tensor(slice->stop) || is_tensor(slice->step);
@@ -45,7 +44,7 @@ py::object real_prototype(py::handle tensor) {
 }
 
 py::object call_with_arguments(const py::object& function, const Intercepted& call) {
-  return own(PyObject_Call(function.ptr(), call.args.ptr(), call.kwargs.ptr()));
+  return call_python(function, call.args, call.kwargs);
 }
 
 /// Under a `torch.func` transform, a tensor is a wrapper whose autograd state is not the graph's.
@@ -104,8 +103,7 @@ py::object set_requires_grad(Recorder& /*recorder*/, const Intercepted& call) {
 
 py::object retain_grad(Recorder& recorder, const Intercepted& call) {
   if (is_transformed(call)) return call.proceed();
-  const auto function =
-      std::make_shared<PythonFunction>(support("retain_grad"), "fxx.export._support.retain_grad");
+  const auto function = std::make_shared<PythonFunction>(support("retain_grad"));
   recorder.record_call(function, {as_tensor(call.self)}, {});
   return py::none();
 }
@@ -117,8 +115,7 @@ py::object set_hooks(Recorder& recorder, const Intercepted& call) {
   if (!is_fake(as_tensor(call.self))) {
     refuse(Reason::UnsupportedCall, "register_hook on a tensor from outside the module");
   }
-  const auto function = std::make_shared<PythonFunction>(support("register_hooks"),
-                                                         "fxx.export._support.register_hooks");
+  const auto function = std::make_shared<PythonFunction>(support("register_hooks"));
   recorder.record_call(function, {as_tensor(call.self), to_ivalue(hooks)}, {});
   return call.proceed();
 }

@@ -43,6 +43,10 @@ enum class Builtin : uint8_t {
 #undef FXX_ENUMERATOR
 };
 
+#define FXX_ONE(...) +1  // NOLINT(bugprone-macro-parentheses)
+constexpr size_t kBuiltinCount = FXX_BUILTINS(FXX_ONE);
+#undef FXX_ONE
+
 struct BuiltinInfo {
   std::string_view module;
   std::string_view function;

@@ -1,15 +1,22 @@
 // The intermediate representation. A graph is a list of nodes in the order they run:
 //
-//   placeholder    an input of the graph
+//   placeholder    an input named `target`, with the default `args[0]` if there is one
+//   get_attr       the attribute of the owning module at the dotted path `target`
 //   call_function  `target(*args, **kwargs)`
+//   call_method    `args[0].target(*args[1:], **kwargs)`
+//   call_module    calls the submodule at the dotted path `target`
 //   output         returns `args[0]`, and is the last node
 //
-// A call of a dispatcher operator spells its arguments as Python would: by position up to the last
-// one that differs from its default, and keyword-only ones by name. Operators may mutate their
+// The recorder spells a call of a dispatcher operator as Python would: by position up to the last
+// argument that differs from its default, and keyword-only ones by name. Calls may mutate their
 // arguments, so the order of nodes matters beyond the flow of values.
+//
+// A node's memory lasts as long as its graph, even once it is erased, and its arguments name only
+// nodes of that graph. So no sequence of edits leaves a dangling pointer.
 #pragma once
 
-#include <deque>
+#include <c10/util/FunctionRef.h>
+
 #include <memory>
 #include <span>
 
@@ -21,18 +28,32 @@
 
 namespace fxx {
 
-enum class Opcode : uint8_t { Placeholder, CallFunction, Output };
+/// `Root` is the node before the first and after the last, which closes the list into a ring.
+enum class Opcode : uint8_t {
+  Placeholder,
+  GetAttr,
+  CallFunction,
+  CallMethod,
+  CallModule,
+  Output,
+  Root
+};
 
-std::string_view to_string(Opcode opcode);
+constexpr std::array<std::string_view, 7> kOpcodeNames = {
+    "placeholder", "get_attr", "call_function", "call_method", "call_module", "output", "root"};
+inline std::string_view to_string(Opcode opcode) {
+  return kOpcodeNames.at(static_cast<size_t>(opcode));
+}
 
 /// One node's reading of another, however many of its arguments name it.
 struct Use {
   Node* value;
   Node* user;
-  Use* next = nullptr;  ///< The next use of `value`.
+  Use* previous = nullptr;  ///< Among the uses of `value`.
+  Use* next = nullptr;
 };
 
-/// Walks a list that is linked through `Item::next`.
+/// Walks a linked list from `first` up to `last`.
 template <class Item, auto kNext>
 class Chain {
  public:
@@ -46,46 +67,64 @@ class Chain {
     bool operator==(const Iterator&) const = default;
   };
 
-  explicit Chain(Item* first) : first_(first) {}
+  Chain(Item* first, Item* last) : first_(first), last_(last) {}
   Iterator begin() const { return {first_}; }
-  Iterator end() const { return {nullptr}; }
-  bool empty() const { return first_ == nullptr; }
+  Iterator end() const { return {last_}; }
+  bool empty() const { return first_ == last_; }
 
  private:
   Item* first_;
+  Item* last_;
 };
 
 class Node {
  public:
-  Node(uint32_t id, Opcode opcode, Name name, Target target, Arguments args, Keywords kwargs);
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;
+  ~Node() = default;
 
   /// Dense and unique in the graph, for tables that hold something about each node.
   uint32_t id() const { return id_; }
   Opcode opcode() const { return opcode_; }
+  bool erased() const { return erased_; }
   Name name() const { return name_; }
   const Target& target() const { return target_; }
+  /// The target of any node but a `call_function`.
+  const std::string& path() const;
   const Arguments& args() const { return args_; }
   const Keywords& kwargs() const { return kwargs_; }
 
+  bool is_call() const { return opcode_ >= Opcode::CallFunction && opcode_ <= Opcode::CallModule; }
+
   /// The distinct nodes among the arguments, in order of appearance.
   std::span<const Use> inputs() const { return inputs_; }
-  /// In order of creation.
-  Chain<const Use, &Use::next> uses() const { return Chain<const Use, &Use::next>(first_use_); }
+  /// In the order in which the users last had their arguments set.
+  Chain<const Use, &Use::next> uses() const { return {first_use_, nullptr}; }
   size_t user_count() const;
 
-  Node* next() const { return next_; }
-  Node* previous() const { return previous_; }
+  /// These work on an erased node too, so a walk may erase as it goes.
+  Node* next() const { return live<&Node::next_>(); }
+  Node* previous() const { return live<&Node::previous_>(); }
 
   Value value;
   Origin origin;
 
  private:
   friend class Graph;
+  Node(uint32_t id, Opcode opcode, Name name, Target target);
+
+  template <auto kLink>
+  Node* live() const {
+    Node* node = this->*kLink;
+    while (node->erased_) node = node->*kLink;
+    return node;
+  }
+  void link_inputs();
+  void unlink_inputs();
 
   uint32_t id_;
   Opcode opcode_;
+  bool erased_ = false;
   Name name_;
   Target target_;
   Arguments args_;
@@ -93,39 +132,96 @@ class Node {
   std::vector<Use> inputs_;
   Use* first_use_ = nullptr;
   Use* last_use_ = nullptr;
-  Node* previous_ = nullptr;
-  Node* next_ = nullptr;
+  Node* previous_ = this;
+  Node* next_ = this;
 };
 
+/// Every edit checks its request first, and throws `c10::Error` with the graph unchanged.
 class Graph {
  public:
-  Graph() = default;
+  /// New nodes go directly before or directly after `anchor`.
+  struct InsertionPoint {
+    Node* anchor;
+    bool after = false;
+  };
+  using NodeMap = c10::function_ref<Argument(Node*)>;
+
+  Graph();
   Graph(const Graph&) = delete;
   Graph& operator=(const Graph&) = delete;
+  ~Graph() = default;
 
+  Chain<Node, &Node::next> nodes() const { return {root()->next(), root()}; }
+  Chain<Node, &Node::previous> nodes_backwards() const { return {root()->previous(), root()}; }
+  Node* root() const { return arena_.front().get(); }
+  Node* last() const { return root()->previous(); }
+  size_t node_count() const { return node_count_; }
+  /// One more than the highest id.
+  size_t id_limit() const { return arena_.size(); }
+  /// Grows with each edit.
+  uint64_t version() const { return version_; }
+  /// Throws unless `node` is in this graph and not erased.
+  void require_member(const Node& node) const;
+  /// Grows along the list. The first call after a change of order numbers all the nodes.
+  uint32_t position(const Node& node) const;
+
+  /// Adds a node at the insertion point, with the first free name from `name` on.
+  Node* create(Opcode opcode, Name name, Target target, Arguments args = {}, Keywords kwargs = {});
+  Node* call(Target target, Arguments args, Keywords kwargs = {});
+  Node* output(Arguments results);
   /// Adds an input right after the node `after`, or at the very front if that is null.
   Node* placeholder(std::string_view name, Node* after);
   /// Adds an input at the end.
-  Node* placeholder(std::string_view name) { return placeholder(name, last_); }
-  Node* call(Target target, Arguments args, Keywords kwargs = {});
-  Node* output(Arguments results);
+  Node* placeholder(std::string_view name) { return placeholder(name, last()); }
+  /// Adds a node like `original`, which may be another graph's, with `map` of each of its inputs.
+  Node* copy(const Node& original, NodeMap map);
+  /// Sets the insertion point, which is first the end of the graph, and returns the old one.
+  InsertionPoint insert_at(InsertionPoint point) { return std::exchange(insertion_, point); }
 
-  Chain<Node, &Node::next> nodes() const { return Chain<Node, &Node::next>(first_); }
-  Node* last() const { return last_; }
-  size_t size() const { return arena_.size(); }
+  void set_arguments(Node& node, Arguments args, Keywords kwargs);
+  void replace_input(Node& user, const Node& old, const Argument& replacement);
+  void replace_uses(const Node& old, const Argument& replacement);
+  /// Opcode and target need not fit each other until `verify`, so either may change first.
+  void retarget(Node& node, Opcode opcode, Target target);
+  void rename(Node& node, Name name);
+  void move_before(Node& node, Node& anchor);
+  /// The node must have no users. Its own inputs become None.
+  void erase(Node& node);
 
-  /// Throws unless inputs come first, every node is defined in this graph before it is used,
-  /// calls of operators fit their schemas, and the one output comes last.
+  /// Throws unless names are unique, targets fit opcodes, and nodes are defined before their use.
   void verify() const;
 
  private:
-  Node* insert(Node* after, Opcode opcode, Name name, Target target = {}, Arguments args = {},
-               Keywords kwargs = {});
+  Node* insert(InsertionPoint point, Opcode opcode, Name name, Target target);
+  void require_members(const Argument& argument) const;
+  void require_members(const Arguments& args, const Keywords& kwargs) const;
+  void link(Node& node, Node& before);
+  static void unlink(Node& node);
 
-  std::deque<Node> arena_;
+  std::vector<std::unique_ptr<Node>> arena_;
   Namespace names_;
-  Node* first_ = nullptr;
-  Node* last_ = nullptr;
+  InsertionPoint insertion_{};
+  size_t node_count_ = 0;
+  uint64_t version_ = 0;
+  bool renamed_ = false;  ///< Until then, names are unique by construction.
+  mutable std::vector<uint32_t> positions_;
 };
+
+/// Moves the insertion point for as long as it lives.
+class Inserting {
+ public:
+  Inserting(Graph& graph, Graph::InsertionPoint point)
+      : graph_(graph), saved_(graph.insert_at(point)) {}
+  Inserting(const Inserting&) = delete;
+  Inserting& operator=(const Inserting&) = delete;
+  ~Inserting() { graph_.insert_at(saved_); }
+
+ private:
+  Graph& graph_;
+  Graph::InsertionPoint saved_;
+};
+
+/// For each node, by id, the node that reads it last. Null if nothing reads it.
+std::vector<const Node*> last_readers(const Graph& graph);
 
 }  // namespace fxx

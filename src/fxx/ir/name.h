@@ -7,37 +7,45 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace fxx {
 
 /// An interned identifier without a numeric suffix: the `add` of `add_3`.
 class Stem {
  public:
-  /// Characters that an identifier cannot hold become underscores.
-  explicit Stem(std::string_view text);
+  explicit Stem(std::string_view identifier);
 
   const std::string& text() const { return entry_->text; }
   /// Whether generated code needs the bare word for itself, as it does `and` or `sum`.
   bool reserved() const { return entry_->reserved; }
-  const void* id() const { return entry_; }
+  uint32_t id() const { return entry_->id; }
+  bool operator==(const Stem&) const = default;
 
  private:
   struct Entry {
     std::string text;
+    uint32_t id;
     bool reserved;
   };
   const Entry* entry_;
 };
 
 struct Name {
-  Stem stem;
-  uint32_t suffix = 0;  ///< Zero stands for none.
+  static constexpr int32_t kBare = -1;
 
-  /// Splits `add_3` into its stem and suffix.
+  Stem stem;
+  int32_t suffix = kBare;
+
+  /// Splits `add_3` into stem and suffix. What an identifier cannot hold becomes an underscore.
   static Name parse(std::string_view text);
+  /// The name for a node that calls or reads `word`: `MaxPool` gives `max_pool`.
+  static Name after(std::string_view word);
   std::string str() const;
+  bool operator==(const Name&) const = default;
 };
+
+/// Whether source code can hold `text` as it is, as a variable, a keyword or an attribute.
+bool is_plain_identifier(std::string_view text);
 
 /// The names in use in one graph.
 class Namespace {
@@ -46,15 +54,14 @@ class Namespace {
   Name claim(Name wanted);
   /// As `claim`, but may shadow a builtin, as a function's parameter named `input` does.
   Name claim_parameter(Name wanted);
+  /// Takes exactly this name, and says whether it was free.
+  bool take(Name name);
+  bool has(Name name) const;
 
  private:
-  struct Suffixes {
-    std::vector<bool> taken;
-    uint32_t last = 0;
-  };
-  Name take(Name wanted);
-
-  ska::flat_hash_map<const void*, Suffixes> stems_;
+  ska::flat_hash_map<uint32_t, int32_t> last_suffix_;
+  /// One bit for each name, by stem and run of 64 suffixes.
+  ska::flat_hash_map<uint64_t, uint64_t> taken_;
 };
 
 }  // namespace fxx

@@ -34,6 +34,8 @@ struct ModuleCall {
   std::string path;  ///< From the root module, which has the empty path.
   std::string type;
   int earlier_calls;
+  /// The class itself, if the host keeps it.
+  std::shared_ptr<const void> host_type;
 };
 
 struct Origin {

@@ -10,14 +10,16 @@ namespace fxx {
 /// As Python prints it, such as `torch.float32`.
 std::string dtype_name(c10::ScalarType dtype);
 
+/// A Python string literal.
+std::string quote(std::string_view text);
+/// Items that are already text, in the brackets of a container.
+std::string enclose(Sequence::Kind kind, std::span<const std::string> items);
+/// As Python's `repr`.
+std::string format_argument(const Argument& argument);
+
 /// One line, such as `%relu : [num_users=1] = call_function[target=...](args = (%x,), ...)`.
-std::string format_node(const Node& node);
+std::string format_node(const Node& node, const std::string& type = {});
 /// Every node's line, under the heading `graph():`.
 std::string format_graph(const Graph& graph);
-
-enum class Detail : uint8_t { CodeOnly, ShapesAndSources };
-
-/// The graph as the definition of a Python `forward`. It is for reading: nothing runs it.
-std::string python_code(const Graph& graph, Detail detail);
 
 }  // namespace fxx

@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/overloaded.h>
 
+#include <algorithm>
 #include <mutex>
 #include <unordered_map>
 
@@ -16,11 +17,7 @@ std::string path_of(const c10::OperatorName& name) {
 }
 
 Name name_of(std::string_view function) {
-  function.remove_prefix(function.find_last_of(".:") + 1);
-  if (function.size() > 4 && function.starts_with("__") && function.ends_with("__")) {
-    function = function.substr(2, function.size() - 4);
-  }
-  return Name::parse(function);
+  return Name::after(function.substr(function.find_last_of(".:") + 1));
 }
 
 }  // namespace
@@ -50,15 +47,39 @@ const Operator& Operator::named(std::string_view name) {
   return of(c10::Dispatcher::singleton().findSchemaOrThrow(base.c_str(), overload.c_str()));
 }
 
+std::vector<const Operator*> Operator::overloads(std::string_view aten_name) {
+  static const auto& index = *[] {
+    auto* by_name = new std::unordered_map<std::string, std::vector<c10::OperatorName>>;
+    for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames())
+      (*by_name)[name.name].push_back(name);
+    return by_name;
+  }();
+  std::vector<const Operator*> found;
+  if (const auto entry = index.find(c10::str("aten::", aten_name)); entry != index.end()) {
+    for (const c10::OperatorName& name : entry->second) {
+      if (const auto handle = c10::Dispatcher::singleton().findSchema(name))
+        found.push_back(&of(*handle));
+    }
+  }
+  std::ranges::sort(found, {}, &Operator::path);
+  return found;
+}
+
 const c10::FunctionSchema& Operator::schema() const {
   TORCH_CHECK(handle_->hasSchema(), "the operator ", path_, " is no longer defined");
   return handle_->schema();
 }
 
+bool same_target(const Target& a, const Target& b) {
+  const auto* f = std::get_if<std::shared_ptr<const HostFunction>>(&a);
+  const auto* g = std::get_if<std::shared_ptr<const HostFunction>>(&b);
+  return a == b || (f != nullptr && g != nullptr && (*f)->equals(**g));
+}
+
 std::string qualified_name(const Target& target) {
   return std::visit(
       c10::overloaded(
-          [](std::monostate) { return std::string(); },
+          [](const std::string& text) { return text; },
           [](const Operator* op) { return "torch.ops." + op->path(); },
           [](Builtin f) { return c10::str(info(f).module, '.', info(f).function); },
           [](const std::shared_ptr<const HostFunction>& f) { return f->qualified_name(); }),

@@ -28,6 +28,9 @@ class Operator {
   /// Finds an operator by its dispatcher name, such as `aten::add.Tensor`.
   static const Operator& named(std::string_view name);
 
+  /// The overloads of an ATen operator such as `add`. None if there is no such operator.
+  static std::vector<const Operator*> overloads(std::string_view aten_name);
+
   const c10::OperatorHandle& handle() const { return *handle_; }
   const c10::FunctionSchema& schema() const;
   /// The part after `torch.ops.`, such as `aten.add.Tensor` or `aten.relu.default`.
@@ -48,13 +51,17 @@ class HostFunction {
   virtual ~HostFunction() = default;
   /// The dotted name by which code would call it.
   virtual const std::string& qualified_name() const = 0;
+  /// Its bare name if it belongs to PyTorch or to the language, so that passes know what it does.
+  virtual std::string_view operation() const = 0;
+  virtual bool equals(const HostFunction& other) const = 0;
   virtual c10::IValue call(Stack arguments) const = 0;
 };
 
-/// Placeholders and outputs have no target.
+/// A `call_function` has a function, and any other node a string.
 using Target =
-    std::variant<std::monostate, const Operator*, Builtin, std::shared_ptr<const HostFunction>>;
+    std::variant<std::string, const Operator*, Builtin, std::shared_ptr<const HostFunction>>;
 
+bool same_target(const Target& a, const Target& b);
 /// The dotted name by which Python code calls `target`.
 std::string qualified_name(const Target& target);
 /// The name that a node calling `target` asks for.

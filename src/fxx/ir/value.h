@@ -6,6 +6,7 @@
 #include <c10/core/ScalarType.h>
 #include <c10/core/SymIntArrayRef.h>
 
+#include <memory>
 #include <variant>
 #include <vector>
 
@@ -29,12 +30,21 @@ struct TensorSpec {
   static TensorSpec of(const at::TensorBase& tensor);
 };
 
-/// Nothing, a tensor, a number that may be symbolic, or several of these.
-struct Value {
-  std::variant<std::monostate, TensorSpec, c10::Scalar, std::vector<Value>> held;
+/// Nothing, a tensor, a number that may be symbolic, or several of these. Copies are cheap.
+class Value {
+ public:
+  using Held = std::variant<TensorSpec, c10::Scalar, std::vector<Value>>;
 
-  const TensorSpec* tensor() const { return std::get_if<TensorSpec>(&held); }
-  const c10::Scalar* number() const { return std::get_if<c10::Scalar>(&held); }
+  Value() = default;
+  explicit Value(Held held) : held_(std::make_shared<const Held>(std::move(held))) {}
+
+  /// Each of these is null if the value is anything else.
+  const TensorSpec* tensor() const { return std::get_if<TensorSpec>(held_.get()); }
+  const c10::Scalar* number() const { return std::get_if<c10::Scalar>(held_.get()); }
+  const std::vector<Value>* items() const { return std::get_if<std::vector<Value>>(held_.get()); }
+
+ private:
+  std::shared_ptr<const Held> held_;
 };
 
 }  // namespace fxx

@@ -9,20 +9,6 @@
 namespace fxx {
 namespace {
 
-/// Stricter than `==`: 1 is not 1.0, and tensors and symbolic numbers equal nothing.
-bool same_constant(const c10::IValue& a, const c10::IValue& b) {
-  if (a.isList() && b.isList()) {
-    return std::ranges::equal(a.toListRef(), b.toListRef(), same_constant);
-  }
-  if (a.isDouble() && b.isDouble()) {
-    return std::bit_cast<int64_t>(a.toDouble()) == std::bit_cast<int64_t>(b.toDouble());
-  }
-  if (a.isString() && b.isString()) return a.toStringView() == b.toStringView();
-  if (a.isInt() && b.isInt()) return a.toInt() == b.toInt();
-  if (a.isBool() && b.isBool()) return a.toBool() == b.toBool();
-  return b.isNone() && (a.isNone() || (a.isTensor() && !a.toTensor().defined()));
-}
-
 bool is_default(const c10::Argument& formal, const c10::IValue& value) {
   const std::optional<c10::IValue>& fallback = formal.default_value();
   return fallback && same_constant(value, *fallback);

@@ -34,11 +34,17 @@ Arguments device_argument(Mode mode) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fxx, library) {
-  library.def("enter_grad_mode(bool enabled) -> int",
+  // TorchScript would otherwise take them for dead code.
+  const auto with_effects = [](const char* schema) {
+    return torch::schema(schema, c10::AliasAnalysisKind::CONSERVATIVE);
+  };
+  library.def(with_effects("enter_grad_mode(bool enabled) -> int"),
               [](bool enabled) { return exchange(Mode::grad(), enabled ? 1 : 0); });
-  library.def("exit_grad_mode(int saved) -> ()", [](int64_t saved) { Mode::grad().write(saved); });
-  library.def("enter_autocast(str device_type, ScalarType? dtype) -> int", enter_autocast);
-  library.def("exit_autocast(str device_type, int saved) -> ()",
+  library.def(with_effects("exit_grad_mode(int saved) -> ()"),
+              [](int64_t saved) { Mode::grad().write(saved); });
+  library.def(with_effects("enter_autocast(str device_type, ScalarType? dtype) -> int"),
+              enter_autocast);
+  library.def(with_effects("exit_autocast(str device_type, int saved) -> ()"),
               [](const std::string& type, int64_t saved) { Mode::autocast(type).write(saved); });
 }
 
@@ -101,8 +107,7 @@ void ModeTracker::entered(const void* block, Mode mode) {
 }
 
 void ModeTracker::exited(const void* block) {
-  const auto scope = std::find_if(scopes_.rbegin(), scopes_.rend(),
-                                  [&](const Scope& open) { return open.block == block; });
+  const auto scope = std::ranges::find(scopes_.rbegin(), scopes_.rend(), block, &Scope::block);
   if (scope != scopes_.rend()) leave(std::prev(scope.base()));
 }
 

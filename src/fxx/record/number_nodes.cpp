@@ -16,7 +16,7 @@ void NumberNodes::bind_sizes(c10::SymIntArrayRef sizes, Node* node) {
   for (size_t d = 0; d < sizes.size(); ++d) {
     if (!sizes[d].is_symbolic() || missing_parts(Symbolic::of(sizes[d]).expr())) continue;
     Node* size = append_(&sym_size, {node, c10::IValue(static_cast<int64_t>(d))});
-    size->value.held = c10::Scalar(sizes[d]);
+    size->value = Value(c10::Scalar(sizes[d]));
     bind(sizes[d], size);
   }
 }
@@ -60,8 +60,9 @@ std::optional<Argument> NumberNodes::compute(const Expr* expr) {
   for (const Expr* part : *parts) {
     Arguments operands = {existing(part->a)};
     if (part->b != nullptr) operands.push_back(existing(part->b));
-    Node* node = append_(part->op.value(), std::move(operands));
-    node->value.held = Symbolic::scalar(pool_, part);
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): a missing part is never a symbol.
+    Node* node = append_(*part->op, std::move(operands));
+    node->value = Value(Symbolic::scalar(pool_, part));
     nodes_.emplace(part, node);
   }
   return existing(expr);

@@ -93,7 +93,7 @@ void Host::refuse_foreign_tensor() { refuse(Reason::UnknownOrigin); }
 Recorder::Recorder(Graph& graph, Host& host)
     : graph_(graph),
       host_(host),
-      outer_(active),
+
       default_dtype_(c10::get_default_dtype_as_scalartype()),
       pool_(std::make_shared<ExprPool>()),
       numbers_(pool_,
@@ -104,13 +104,22 @@ Recorder::Recorder(Graph& graph, Host& host)
       }) {
   static std::once_flag once;
   std::call_once(once, claim_dispatch_key);
-  key_.emplace(kRecordKey);
-  active = this;
+  resume();
 }
 
 Recorder::~Recorder() {
+  if (key_) suspend();
+}
+
+void Recorder::suspend() {
+  key_.reset();
   active = outer_;
   clear_autocast_cache();
+}
+
+void Recorder::resume() {
+  key_.emplace(kRecordKey);
+  outer_ = std::exchange(active, this);
 }
 
 Recorder* Recorder::listening() { return Inference::current() == nullptr ? active : nullptr; }
@@ -157,7 +166,8 @@ Stack Recorder::record(const Operator& op, c10::DispatchKeySet keys, Stack argum
   return record_operator(op, keys, std::move(arguments));
 }
 
-Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, Stack arguments) {
+/// Swaps real tensors for fakes, and says whether a wrapped number is symbolic.
+bool Recorder::prepare_arguments(const Operator& op, Stack& arguments) {
   for (c10::IValue& value : arguments) {
     if (is_symbolic(value)) value = host_.unwrap_number(value);
     if (value.isGenerator() && std::ranges::count(unseeded_, value.toGenerator()) > 0)
@@ -178,6 +188,11 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
     for (c10::IValue& value : arguments) value = map_tensors(value, faked);
   }
 
+  return has_symbolic;
+}
+
+Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, Stack arguments) {
+  const bool has_symbolic = prepare_arguments(op, arguments);
   if (const Special special = classify(op);
       special == Special::Number || special == Special::Truth) {
     if (literals_.all_known(arguments)) return literals_.evaluate(op, arguments);
@@ -312,7 +327,7 @@ void Recorder::note_sensitivity(const Operator& op, const Stack& arguments, cons
 Node* Recorder::add_state(std::string_view name, const at::Tensor& real) {
   const at::Tensor fake = stand_in(real);
   last_lifted_ = graph_.placeholder(name, last_lifted_);
-  last_lifted_->value.held = TensorSpec::of(fake);
+  last_lifted_->value = Value(TensorSpec::of(fake));
   if (node_of(fake) == nullptr) bind_tensor(fake, last_lifted_);  // Tied weights use the first.
   return last_lifted_;
 }
@@ -340,7 +355,7 @@ Node* Recorder::lift(const at::Tensor& real, bool literal) {
   last_lifted_ = host_.lift_constant(real, literal, [this](std::string_view name) {
     return graph_.placeholder(name, last_lifted_);
   });
-  last_lifted_->value.held = TensorSpec::of(real);
+  last_lifted_->value = Value(TensorSpec::of(real));
   return last_lifted_;
 }
 
@@ -389,11 +404,11 @@ void Recorder::bind(Node* node, const c10::IValue& result) {
   if (result.isTensor()) {
     const at::Tensor& fake = result.toTensor();
     if (!fake.defined()) return;
-    node->value.held = TensorSpec::of(fake);
+    node->value = Value(TensorSpec::of(fake));
     bind_tensor(fake, node);
     if (has_symbolic_shape(fake)) numbers_.bind_sizes(fake.sym_sizes(), node);
   } else if (result.isScalar()) {
-    node->value.held = result.toScalar();
+    node->value = Value(result.toScalar());
     if (is_symbolic(result)) numbers_.bind(result.toScalar(), node);
   } else if (result.isList() || result.isTuple()) {
     std::vector<Value> values;
@@ -403,7 +418,7 @@ void Recorder::bind(Node* node, const c10::IValue& result) {
       bind(element, item);
       values.push_back(element->value);
     }
-    node->value.held = std::move(values);
+    node->value = Value(std::move(values));
   }
 }
 

@@ -49,6 +49,10 @@ class Recorder {
   /// The recorder of this thread, unless there is none or it is itself running an operator.
   static Recorder* listening();
 
+  /// Lets this thread compute for real until `resume`.
+  void suspend();
+  void resume();
+
   /// Makes `real` an input, ahead of the constants. Add all state before any user's input.
   Node* add_state(std::string_view name, const at::Tensor& real);
   /// Adds an input like `example`, and returns a fake for it that is no other input's.
@@ -96,6 +100,7 @@ class Recorder {
   static void on_call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack);
 
   Stack record(const Operator& op, c10::DispatchKeySet keys, Stack arguments);
+  bool prepare_arguments(const Operator& op, Stack& arguments);
   Stack record_operator(const Operator& op, c10::DispatchKeySet keys, Stack arguments);
   Stack record_literal(const at::Tensor& real);
   Stack record_mode_change(const Operator& op, Stack arguments);
@@ -112,7 +117,7 @@ class Recorder {
 
   Graph& graph_;
   Host& host_;
-  Recorder* outer_;
+  Recorder* outer_ = nullptr;
   std::optional<c10::impl::IncludeDispatchKeyGuard> key_;
   c10::ScalarType default_dtype_;
   Origin origin_;  ///< Of the call being recorded.

@@ -113,26 +113,32 @@ std::vector<Operand> plan_operands(const Node& node) {
   }
   const std::vector<c10::Argument>& formals = (*op)->schema().arguments();
   operands.reserve(formals.size());
+  size_t keywords = 0;
   for (const c10::Argument& formal : formals) {
-    const auto keyword = std::ranges::find(node.kwargs(), formal.name(), &Keyword::name);
+    const Argument* keyword = find_keyword(node.kwargs(), formal.name());
     if (operands.size() < node.args().size()) {
       operands.push_back(plan_operand(node.args()[operands.size()], formal.type()));
-    } else if (keyword != node.kwargs().end()) {
-      operands.push_back(plan_operand(keyword->value, formal.type()));
+    } else if (keyword != nullptr) {
+      operands.push_back(plan_operand(*keyword, formal.type()));
+      ++keywords;
     } else {
+      TORCH_CHECK(formal.default_value(), "node '", node.name().str(), "' lacks the argument '",
+                  formal.name(), "' of ", (*op)->schema());
       operands.push_back({.constant = formal.default_value().value_or(c10::IValue())});
     }
   }
+  TORCH_CHECK(node.args().size() <= formals.size() && keywords == node.kwargs().size(), "node '",
+              node.name().str(), "' has too many arguments for ", (*op)->schema());
   return operands;
 }
 
 /// Going backwards through a graph, the first read of a slot is its last use, and may empty it.
 void move_last_uses(std::vector<Operand>& operands, std::vector<bool>& read_later) {
-  for (auto operand = operands.rbegin(); operand != operands.rend(); ++operand) {
-    move_last_uses(operand->items, read_later);
-    if (operand->kind == Operand::Kind::Copy && !read_later[operand->slot]) {
-      operand->kind = Operand::Kind::Move;
-      read_later[operand->slot] = true;
+  for (Operand& operand : std::views::reverse(operands)) {
+    move_last_uses(operand.items, read_later);
+    if (operand.kind == Operand::Kind::Copy && !read_later[operand.slot]) {
+      operand.kind = Operand::Kind::Move;
+      read_later[operand.slot] = true;
     }
   }
 }
@@ -189,9 +195,10 @@ struct Executor::Step {
 
 Executor::Executor(std::shared_ptr<const Graph> graph) : graph_(std::move(graph)) {
   graph_->verify();
+  TORCH_CHECK(graph_->last()->opcode() == Opcode::Output, "the graph has no output at its end");
   // Autograd may save the numbers wrapped here, and it refuses those made in inference mode.
   const c10::InferenceMode normal_tensors(false);
-  steps_.reserve(graph_->size());
+  steps_.reserve(graph_->id_limit());
   for (const Node& node : graph_->nodes()) {
     const bool has_readers = !node.uses().empty();
     if (node.opcode() == Opcode::Placeholder) {
@@ -199,14 +206,15 @@ Executor::Executor(std::shared_ptr<const Graph> graph) : graph_(std::move(graph)
       ++input_count_;
       continue;
     }
+    TORCH_CHECK(node.opcode() == Opcode::CallFunction || &node == graph_->last(),
+                "the executor cannot run the ", to_string(node.opcode()), " node '",
+                node.name().str(), "'");
     const auto* op = std::get_if<const Operator*>(&node.target());
     steps_.push_back({&node, op != nullptr ? std::optional((*op)->handle()) : std::nullopt,
                       plan_operands(node), node.id(), has_readers});
   }
-  std::vector<bool> read_later(graph_->size());
-  for (auto step = steps_.rbegin(); step != steps_.rend(); ++step) {
-    move_last_uses(step->operands, read_later);
-  }
+  std::vector<bool> read_later(graph_->id_limit());
+  for (Step& step : std::views::reverse(steps_)) move_last_uses(step.operands, read_later);
 }
 
 Executor::~Executor() = default;
@@ -215,7 +223,7 @@ Stack Executor::run(const Stack& inputs) const {
   TORCH_CHECK_TYPE(inputs.size() == input_count_, "the graph takes ", input_count_,
                    " inputs, but got ", inputs.size());
   const ModeGuard modes;
-  Stack slots(graph_->size());
+  Stack slots(graph_->id_limit());
   for (const auto& [input, slot] : input_slots_) slots[slot] = inputs[input];
 
   Stack stack;

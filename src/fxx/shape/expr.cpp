@@ -99,6 +99,13 @@ std::string format(const Expr& expr, int depth) {
                   expr.b != nullptr ? ", " + format(*expr.b, depth - 1) : "", ')');
 }
 
+/// The minimum or maximum, if the ranges tell which it is.
+const Expr* known_extreme(Builtin op, const Expr* a, const Expr* b) {
+  if (a == b || a->range.high <= b->range.low) return op == Builtin::Min ? a : b;
+  if (b->range.high <= a->range.low) return op == Builtin::Min ? b : a;
+  return nullptr;
+}
+
 }  // namespace
 
 std::optional<bool> Expr::decide() const {
@@ -156,10 +163,7 @@ const Expr* ExprPool::simplify_integers(Builtin op, const Expr* a, const Expr* b
     case Builtin::Add: return is(a, 0) ? b : (is(b, 0) ? a : nullptr);
     case Builtin::Sub: return a == b ? constant(0) : (is(b, 0) ? a : nullptr);
     case Builtin::Min:
-    case Builtin::Max:
-      if (a == b || a->range.high <= b->range.low) return op == Builtin::Min ? a : b;
-      if (b->range.high <= a->range.low) return op == Builtin::Min ? b : a;
-      return nullptr;
+    case Builtin::Max: return known_extreme(op, a, b);
     case Builtin::Eq:
     case Builtin::Le: return a == b ? constant(true) : nullptr;
     case Builtin::Ne:

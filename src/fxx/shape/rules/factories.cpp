@@ -77,7 +77,7 @@ Results arange(const Call& call) {
       const c10::SymInt span = (end.toSymInt() - start.toSymInt()) * sign;
       TORCH_CHECK(expect(span.sym_ge(0)),
                   "upper bound and lower bound inconsistent with step sign");
-      length = (span + (step.toLong() * sign - 1)) / (step.toLong() * sign);
+      length = (span + ((step.toLong() * sign) - 1)) / (step.toLong() * sign);
     } else if (call.get<c10::ScalarType>("dtype") == c10::kLong) {
       // How fractional bounds are rounded for an integer result differs between torch versions.
       const Stack bounds = {start, end, step, c10::kLong, {}, {}, {}};

@@ -127,7 +127,7 @@ Results max_pool(const Call& call) {
     const c10::SymInt stride = at("stride", d);
     const c10::SymInt padding = at("padding", d);
     const c10::SymInt slack =
-        size + padding * 2 - at("dilation", d) * (at("kernel_size", d) - 1) - 1;
+        size + (padding * 2) - (at("dilation", d) * (at("kernel_size", d) - 1)) - 1;
     const c10::SymInt padded = call.flag("ceil_mode") ? slack + stride - 1 : slack;
     TORCH_CHECK(stride > 0 && expect(padded.sym_ge(0)), "max_pool: the output would be empty");
     // No window may start beyond the input.

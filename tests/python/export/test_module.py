@@ -226,7 +226,7 @@ class TestCustomOperators:
         op.register_autograd(lambda ctx, grad: grad * 5)
         program = check(lambda x: op(x) + 1, X.clone().requires_grad_())
         assert len(operators(program)) == 2
-        assert program.graph.nodes[1].meta["val"].requires_grad
+        assert list(program.graph.nodes)[1].meta["val"].requires_grad
         assert_same(input_grad(program.module(), X), torch.full((3,), 5.0))
 
     def test_without_a_fake_kernel(self, define):

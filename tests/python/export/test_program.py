@@ -108,7 +108,7 @@ def test_printed_program(both):
     )
     assert "in forward, code: values, _ = y.max(dim)" in text
     assert "b_blocks_0_shift: BUFFER target='blocks.0.shift' persistent=False" in text
-    assert repr(both[0].graph.nodes[0].meta["val"]) == "FakeTensor(..., size=(4, 3))"
+    assert repr(next(iter(both[0].graph.nodes)).meta["val"]) == "FakeTensor(..., size=(4, 3))"
 
 
 def test_graph_module_takes_the_lifted_inputs(both):
@@ -159,7 +159,7 @@ def test_node_outlives_its_program_and_graphs_are_collected():
 
     model = nn.Linear(2, 2)
     weight = weakref.ref(model.weight)
-    node = export(model, torch.ones(2)).graph.nodes[3]
+    node = list(export(model, torch.ones(2)).graph.nodes)[3]
     del model
     gc.collect()
     assert weight() is None

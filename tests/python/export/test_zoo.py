@@ -13,7 +13,7 @@ EXPORTABLE = [name for name in zoo.MODELS if name != "nn_transformer"]
 
 
 def other_inputs(case):
-    """Other values of the same shapes. Masks move their padding; sorted offsets stay as they are."""
+    """Other values of the same shapes. Masks move their padding; sorted offsets stay."""
 
     def vary(tensor):
         if tensor.is_floating_point():

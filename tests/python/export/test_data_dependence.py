@@ -80,7 +80,7 @@ def test_refusal_stands_when_the_model_catches_it():
 def test_item_is_a_node():
     program = check(lambda x: x * (x.max().item() + 1), X)
     assert operators(program) == ["max", "item", "add", "mul.Tensor"]
-    assert isinstance(program.graph.nodes[2].meta["val"], torch.SymFloat)
+    assert isinstance(list(program.graph.nodes)[2].meta["val"], torch.SymFloat)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,105 @@
+"""What a trace took for granted. It stands in `node.meta`, so the nodes stay those of torch.fx, and
+becomes nodes only in the copy of the graph that a module runs."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fxx._attributes import has_attribute
+from fxx.node import Node
+
+if TYPE_CHECKING:
+    from fxx.graph import Graph
+
+Step = tuple[Any, ...]
+"""A function, and its arguments after the first."""
+
+
+class Assumption(NamedTuple):
+    """Applying `steps` in turn to the node's value gives something true."""
+
+    steps: tuple[Step, ...]
+    message: str
+    reads_node: bool = True
+    """If not, the first step is a whole call."""
+
+
+class ModeAssumption(NamedTuple):
+    """A module is in the mode in which it was traced."""
+
+    modes: tuple[tuple[str, bool], ...]
+    """The path and `training` of the module, and of each ancestor up to the root."""
+    message: str
+
+
+def assume(node: Node, assumption: Assumption | ModeAssumption) -> None:
+    node.meta["assumptions"] = (*node.meta.get("assumptions", ()), assumption)
+
+
+def traced_mode(graph: Graph) -> bool | None:
+    """The `training` that the graph needs its module to have, if it matters."""
+    for node in graph._nodes_with("assumptions"):
+        for assumption in node.meta["assumptions"]:
+            if isinstance(assumption, ModeAssumption):
+                return assumption.modes[-1][1]
+    return None
+
+
+def as_assigned(result: Any, target: Any) -> Any:
+    """What `target += ...` gives, from what `target + ...` gave: it keeps the dtype."""
+    if isinstance(target, Tensor) and result.dtype is not target.dtype:
+        return result.to(target.dtype)
+    return result
+
+
+def with_checks(graph: Graph, root: nn.Module | None, *, casts: bool = True) -> Graph:
+    """`graph`, or a copy of it with nodes that enforce its assumptions. Those are marked `check`."""
+    if not (graph._nodes_with("assumptions") or (casts and graph._nodes_with("augmented"))):
+        return graph
+    checked = copy.copy(graph)
+    checked_modes: set[tuple[str, bool]] = set()
+    for node in checked._nodes_with("assumptions"):
+        after = node
+        while after.next.op == "placeholder":
+            after = after.next
+        with checked.inserting_before(node if node.op == "output" else after.next):
+            for assumption in node.meta["assumptions"]:
+                if isinstance(assumption, Assumption):
+                    subject = (node,) if assumption.reads_node else ()
+                    _add_check(checked, subject, assumption.steps, assumption.message)
+                else:
+                    _add_mode_check(checked, root, assumption, checked_modes)
+    for node in checked._nodes_with("augmented") if casts else ():
+        if node.target is node.meta["augmented"]:
+            with checked.inserting_after(node):
+                cast = checked.call_function(as_assigned)
+            node.replace_all_uses_with(cast)
+            cast.args = (node, node.args[0])
+    return checked
+
+
+def _add_mode_check(
+    graph: Graph, root: nn.Module | None, assumption: ModeAssumption, done: set[tuple[str, bool]]
+) -> None:
+    # A traced module has only the submodules that lead to something it uses.
+    path, training = mode = next(m for m in assumption.modes if has_attribute(root, m[0]))
+    if mode not in done:
+        done.add(mode)
+        flag = graph.create_node("get_attr", f"{path}.training".lstrip("."), name="training")
+        flag.meta["check"] = True
+        _add_check(graph, (flag,), () if training else ((operator.not_,),), assumption.message)
+
+
+def _add_check(
+    graph: Graph, value: tuple[Node, ...], steps: tuple[Step, ...], message: str
+) -> None:
+    function: Callable[..., Any]
+    for function, *rest in (*steps, (torch._assert, message)):
+        value = (graph.create_node("call_function", function, (*value, *rest), name="check"),)
+        value[0].meta["check"] = True

@@ -1,0 +1,295 @@
+"""What src/fxx/trace/session.h asks for when the program does something unusual."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import random
+import sys
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.utils.checkpoint
+
+from fxx import _C
+from fxx._assumptions import as_assigned
+from fxx._C import Attribute, Proxy, session
+from fxx._tracing import starred
+from fxx._tracing.decisions import Decisions, takes_general_path
+from fxx._tracing.errors import is_users_file, refusal
+from fxx._tracing.state import ModelState
+from fxx._tracing.tensors import RealTensors
+from fxx.export._support import CONSTANT_TYPES
+
+if TYPE_CHECKING:
+    from fxx._symbolic_trace import Tracer
+
+Function = Callable[..., Any]
+Handler = Callable[..., Any]
+"""Takes the policy, the function that was called, and its arguments."""
+
+
+class Policy:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        self.decisions = decisions = Decisions(tracer)
+        self.tensors = RealTensors(tracer)
+        self.state = ModelState(tracer)
+
+        # The tables are by id, since a callee need not be hashable.
+        self.always = _always()
+        self.with_proxies = _WITH_PROXIES | dict.fromkeys(
+            tracer._autowrap_function_ids, Policy.record_wrapped
+        )
+        self.on_return = _ON_RETURN
+
+        self.note_mode, self.before_store = self.state.note_mode, self.state.before_store
+        self.is_same, self.fail_unless_excused = decisions.is_same, decisions.fail_unless_excused
+        self.extend = functools.partial(starred.extend, decisions)
+        self.spread = functools.partial(starred.spread, decisions)
+        self.unpack_star = functools.partial(starred.unpack_star, decisions)
+        self.to_tuple = functools.partial(decisions.record, tuple)
+
+    def wrapped_in(self, scope: dict[str, Any]) -> set[int]:
+        """The functions that `fxx.wrap` or `torch.fx.wrap` has marked among a module's globals."""
+        names = [*scope.get("__fxx_wrapped__", ()), *self._wrapped_by_torch.get(id(scope), ())]
+        builtins = vars(sys.modules["builtins"])
+        return {id(scope.get(name, builtins.get(name))) for name in names}
+
+    @functools.cached_property
+    def _wrapped_by_torch(self) -> dict[int, list[str]]:
+        names: dict[int, list[str]] = {}
+        torch_fx = sys.modules.get("torch.fx._symbolic_trace")
+        for scope, name in list(torch_fx._wrapped_fns_to_patch) if torch_fx else ():
+            names.setdefault(scope, []).append(name)
+        return names
+
+    def as_whole(self, container: Any, is_searched: bool) -> Any:
+        if not is_searched:
+            return _Whole(self.decisions, container)
+        is_collection = type(container) in (tuple, list, set, frozenset, dict)
+        if is_collection and all(isinstance(item, (*CONSTANT_TYPES, tuple)) for item in container):
+            return _Whole(self.decisions, list(container))
+        return container
+
+    def refuse_raise(self) -> None:
+        raise refusal("check")
+
+    def record_call(self, function: Function, /, *args: Any, **kwargs: Any) -> Proxy:
+        return self.tracer.create_proxy("call_function", function, args, kwargs)
+
+    def record_wrapped(self, function: Function, /, *args: Any, **kwargs: Any) -> Proxy:
+        proxy = self.record_call(function, *args, **kwargs)
+        if not isinstance(function, type):
+            proxy.node.meta["is_wrapped"] = True
+        return proxy
+
+    def call_tensor_method(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        function = getattr(torch.Tensor, method.__name__)
+        return self.tensors.call(function, (method.__self__, *args), kwargs)
+
+
+class _Whole:
+    """Stands for a container in a comparison, which so becomes one node."""
+
+    def __init__(self, decisions: Decisions, container: Any) -> None:
+        self._record, self._container = decisions.record, container
+
+    def __contains__(self, item: Any) -> bool:
+        return bool(_C.unwatched(self._record, operator.contains, self._container, item))
+
+    def _compare(self, function: Function, other: Any) -> Proxy:
+        result: Proxy = _C.unwatched(self._record, function, self._container, other)
+        return result
+
+
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+for _function in _COMPARISONS:
+    setattr(
+        _Whole, f"__{_function.__name__}__", functools.partialmethod(_Whole._compare, _function)
+    )
+
+
+def _on_proxy(handler: Handler) -> Handler:
+    """For a function that means nothing special unless its first argument is itself a proxy."""
+
+    def handle(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Proxy):
+            return handler(policy, function, *args, **kwargs)
+        return _C.watched(function, *args, **kwargs)
+
+    return handle
+
+
+def _is_called_by_user() -> bool:
+    """For a handler. torch's own code must go on seeing that a proxy is no tensor."""
+    return is_users_file(sys._getframe(3).f_code.co_filename)
+
+
+def _type(policy: Policy, function: Function, proxy: Proxy) -> type:
+    return policy.decisions.type_of(proxy) if _is_called_by_user() else type(proxy)
+
+
+def _hasattr(policy: Policy, function: Function, proxy: Proxy, name: str) -> bool:
+    is_annotation = name in vars(proxy) or name in ("node", "tracer")
+    if is_annotation or not _is_called_by_user():
+        return hasattr(proxy, name)
+    return policy.decisions.has_attribute(proxy, name)
+
+
+def _getattr(policy: Policy, function: Function, proxy: Proxy, name: str, *default: Any) -> Any:
+    if default and _is_called_by_user() and not policy.decisions.has_attribute(proxy, name):
+        return default[0]
+    return getattr(proxy, name, *default)
+
+
+def _collect(policy: Policy, function: Function, proxy: Proxy, *rest: Any) -> Any:
+    if policy.decisions.knows_length(proxy):
+        return _C.watched(function, iter(proxy), *rest)
+    return policy.record_call(function, proxy, *rest)
+
+
+def _extreme(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return _C.watched(function, *args, **kwargs) if kwargs else policy.record_call(function, *args)
+
+
+def _compare(policy: Policy, function: Function, a: Any, b: Any) -> Any:
+    is_whole = isinstance(a, (tuple, list)) and isinstance(b, (tuple, list))
+    return policy.record_call(function, a, b) if is_whole else _C.watched(function, a, b)
+
+
+def _as_assigned(policy: Policy, function: Function, result: Any, target: Any) -> Any:
+    if isinstance(result, Proxy):
+        result.node.meta["augmented"] = result.node.target
+    return result
+
+
+def _settled(policy: Policy, value: Any) -> Any:
+    """For the arguments of calls that set or read a mode. They name a device or a dtype."""
+    if not isinstance(value, Proxy):
+        return value
+    if isinstance(value, Attribute) and value.attr == "type":
+        devices = (tensor.device.type for tensor in policy.tracer.root.parameters())
+        return policy.decisions.settle(value, str, guess=next(devices, "cpu"))
+    return policy.decisions.settle_constant(value)
+
+
+def _with_settled(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    settle = functools.partial(_settled, policy)
+    return _C.watched(function, *map(settle, args), **{k: settle(v) for k, v in kwargs.items()})
+
+
+def _read_mode(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    args = tuple(_settled(policy, arg) for arg in (*args, *kwargs.values()))
+    result = function(*args)
+    is_direct = is_users_file(sys._getframe(1).f_code.co_filename)
+    if is_direct and not (function is torch.is_grad_enabled and takes_general_path(result)):
+        policy.decisions.assume_result((function, *args), result)
+    return result
+
+
+def _change_mode(policy: Policy, function: Function, /, *args: Any) -> Any:
+    """For the nodes of a graph that is being traced again."""
+    saved = function(*args)
+    if saved is None:
+        session.exit_mode(policy.tracer, policy)
+    else:
+        session.enter_mode(policy.tracer, policy, args[0] if isinstance(args[0], str) else None)
+    return saved
+
+
+def _make_tensor(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if _C.find_proxy((args, kwargs)) is not None:
+        return policy.record_call(function, *args, **kwargs)
+    result = function(*args, **kwargs)
+    if not any(isinstance(arg, torch.Tensor) for arg in args):
+        policy.tensors.note_made(result)
+    return result
+
+
+def _checkpoint(policy: Policy, _: Function, function: Function, *args: Any, **kwargs: Any) -> Any:
+    """It differs from a plain call only in its use of memory."""
+    options = {
+        "preserve_rng_state",
+        *(torch.utils.checkpoint.checkpoint.__wrapped__.__kwdefaults__),
+    }  # type: ignore[attr-defined]
+    return _C.watched(function, *args, **{k: v for k, v in kwargs.items() if k not in options})
+
+
+def _draw(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if function.__name__ in ("getstate", "get_state"):
+        return function(*args, **kwargs)
+    raise refusal("random")
+
+
+def _table(*rows: tuple[Iterable[Any], Handler]) -> dict[int, Handler]:
+    return {id(key): handler for keys, handler in rows for key in keys}
+
+
+_WITH_PROXIES = _table(
+    ((len, int, float, bool, operator.not_), _on_proxy(Policy.record_call)),
+    ((torch.Size, torch.finfo, torch.iinfo, operator.contains), Policy.record_call),
+    ((list, tuple, sum, any, all), _on_proxy(_collect)),
+    ((min, max), _extreme),
+    (_COMPARISONS, _compare),
+    ((isinstance,), _on_proxy(lambda policy, _, *args: policy.decisions.is_instance(*args))),
+    ((type,), _on_proxy(_type)),
+    ((hasattr,), _on_proxy(_hasattr)),
+    ((getattr,), _on_proxy(_getattr)),
+    ((operator.is_,), lambda policy, _, a, b: policy.is_same(a, b)),
+    ((operator.is_not,), lambda policy, _, a, b: not policy.is_same(a, b)),
+    ((torch.autocast, torch.set_grad_enabled), _with_settled),
+    ((as_assigned,), _as_assigned),
+)
+
+_GRAD_BLOCKS: tuple[Any, ...] = (torch.no_grad, torch.enable_grad, torch.inference_mode)
+_ON_RETURN = _table(
+    (
+        [
+            f.__code__
+            for f in (*(cls.__enter__ for cls in _GRAD_BLOCKS), torch.set_grad_enabled.__init__)
+        ],
+        lambda policy, block: session.enter_mode(policy.tracer, block, None),
+    ),
+    (
+        [torch.autocast.__enter__.__code__],
+        lambda policy, block: session.enter_mode(policy.tracer, block, block.device),
+    ),
+    (
+        [cls.__exit__.__code__ for cls in (*_GRAD_BLOCKS, torch.set_grad_enabled, torch.autocast)],
+        lambda policy, block: session.exit_mode(policy.tracer, block),
+    ),
+)
+
+
+def _always() -> dict[int, Handler]:
+    """A key may also be an object, for all of its methods."""
+    numpy, torch_fx = (
+        sys.modules.get(name) for name in ("numpy.random", "torch.fx._symbolic_trace")
+    )
+    flags = [getattr(torch_fx, name, None) for name in ("is_fx_tracing", "is_fx_symbolic_tracing")]
+    generators = [random.random.__self__, *([numpy.mtrand._rand] if numpy else [])]  # type: ignore[attr-defined]
+    return _constant_always() | _table((generators, _draw), (filter(None, flags), lambda *_: True))
+
+
+@functools.cache
+def _constant_always() -> dict[int, Handler]:
+    names = ("enter_grad_mode", "exit_grad_mode", "enter_autocast", "exit_autocast")
+    changes = [getattr(torch.ops.fxx, name) for name in names]
+    return _table(
+        (
+            (torch.is_grad_enabled, torch.is_autocast_enabled, torch.is_inference_mode_enabled),
+            _read_mode,
+        ),
+        ((torch.get_autocast_dtype,), _read_mode),
+        ((*changes, *(change.default for change in changes)), _change_mode),
+        ((torch.from_numpy, torch.Tensor, *torch._tensor_classes), _make_tensor),
+        ((torch.manual_seed,), Policy.record_call),
+        ((torch.utils.checkpoint.checkpoint,), _checkpoint),
+        # Libraries then avoid reading data, which examples do not have.
+        (
+            (torch.compiler.is_compiling, torch.compiler.is_exporting),
+            lambda policy, function: bool(policy.decisions.values.examples) or function(),
+        ),
+    )

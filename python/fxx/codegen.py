@@ -1,0 +1,141 @@
+"""Python code for a graph. C++ writes the statements; a `CodeGen` frames them."""
+
+from __future__ import annotations
+
+import builtins
+import inspect
+import itertools
+import linecache
+import types
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from fxx import _C
+from fxx._names import Globals
+
+if TYPE_CHECKING:
+    from fxx._readable import Describer
+    from fxx.graph import Graph
+
+TransformCodeFunc = Callable[[list[str]], list[str]]
+
+
+@dataclass
+class PythonCode:
+    src: str
+    globals: dict[str, Any]
+    imports: list[str] = field(default_factory=list)
+    """The statements at the top of `src`."""
+    unnamed: list[Any] = field(default_factory=list)
+    """The values in `globals` that no import can give."""
+
+    @property
+    def definition(self) -> str:
+        """`src` without its imports."""
+        return self.src.partition("\n\n\n")[2]
+
+
+class CodeGen:
+    """Decides how a graph's function takes its inputs and returns its result."""
+
+    def __init__(self) -> None:
+        self._body_transformer: TransformCodeFunc | None = None
+        self._func_name = "forward"
+
+    def gen_fn_def(self, free_vars: list[str], maybe_return_annotation: str) -> str:
+        """The `def` line, and any statements that give the placeholders their values."""
+        parameters = ", ".join(["self", *free_vars])
+        return f"def {self._func_name}({parameters}){maybe_return_annotation}:"
+
+    def generate_output(self, output_args: Any, *, repr_fn: Callable[[Any], str] = repr) -> str:
+        return f"return {repr_fn(output_args)}"
+
+    def process_inputs(self, *args: Any) -> Any:
+        """The values of the placeholders, for the arguments of a call."""
+        return args
+
+    def process_outputs(self, outputs: Any) -> Any:
+        """The result of a call, for the value of the output node."""
+        return outputs
+
+    def additional_globals(self) -> list[tuple[str, Any]]:
+        return []
+
+
+class FlatInputs(CodeGen):
+    """For a function whose arguments are containers, with one placeholder for each leaf."""
+
+    def __init__(self, parameters: list[str], spec: Any) -> None:
+        super().__init__()
+        self.parameters, self.spec = parameters, spec
+
+    def gen_fn_def(self, free_vars: list[str], maybe_return_annotation: str) -> str:
+        head = super().gen_fn_def(self.parameters, maybe_return_annotation)
+        return f"{head}\n    {unpacking(free_vars)} = flatten_inputs({', '.join(self.parameters)})"
+
+    def process_inputs(self, *args: Any) -> Any:
+        return self.spec.flatten_up_to(args)
+
+    def additional_globals(self) -> list[tuple[str, Any]]:
+        return [("flatten_inputs", self.process_inputs)]
+
+
+def unpacking(parameters: list[str]) -> str:
+    """The left side of an assignment to each of the parameters."""
+    names = (text.partition("=")[0].partition(":")[0].strip() for text in parameters)
+    return f"[{', '.join(name for name in names if name != '*')}]"
+
+
+def is_standard(codegen: CodeGen) -> bool:
+    return type(codegen) is CodeGen and codegen._body_transformer is None
+
+
+def write(graph: Graph, root: str = "self", describe: Describer | None = None) -> PythonCode:
+    return _write(graph, _C.Variables(graph), root, describe)
+
+
+def _write(
+    graph: Graph, variables: _C.Variables, root: str, describe: Describer | None
+) -> PythonCode:
+    codegen, scope = graph._codegen, Globals(variables.is_local)
+    parameters, body, result, annotation = variables.write(root, scope, describe)
+    if type(codegen) is CodeGen:
+        body.append(f"return {result}\n")
+    else:
+        body.append(_custom_output(graph, result) + "\n")
+        scope.values.update(codegen.additional_globals())
+        scope.unnamed += [value for _, value in codegen.additional_globals()]
+    if codegen._body_transformer:
+        body = codegen._body_transformer(body)
+    head = codegen.gen_fn_def(parameters, annotation)
+    statements = "".join(body).replace("\n", "\n    ")
+    source = "\n".join(scope.imports) + f"\n\n\n{head}\n    {statements}"
+    return PythonCode(source, scope.values | graph._extra_globals, [*scope.imports], scope.unnamed)
+
+
+def _custom_output(graph: Graph, text: str) -> str:
+    result, generate = graph.output_node().args[0], graph._codegen.generate_output
+    if "repr_fn" not in inspect.signature(generate).parameters:
+        return generate(result)
+    return generate(result, repr_fn=lambda value: text if value is result else repr(value))
+
+
+_file_numbers = itertools.count()
+
+
+def build_forward(graph: Graph) -> tuple[types.FunctionType, PythonCode]:
+    """The graph as a method. Tracebacks, debuggers and TorchScript find its source."""
+    variables = _C.Variables(graph)
+    code = _write(graph, variables, "self", None)
+    file = f"<fxx graph>.{next(_file_numbers)}"
+    scope = code.globals | {"__name__": "fxx.generated", "__builtins__": builtins}
+    if is_standard(graph._codegen):
+        forward = variables.assemble(scope, file, max(len(code.imports), 1) + 3)
+    else:
+        exec(compile(code.src, file, "exec", dont_inherit=True), scope)
+        forward = scope.pop(graph._codegen._func_name)
+    linecache.cache[file] = (lambda: code.src,)
+    weakref.finalize(forward, linecache.cache.pop, file, None).atexit = False
+    return forward, code

@@ -1,0 +1,118 @@
+"""The two modules of an exported program. Each runs on the C++ executor and makes its graph only
+when asked for it. Once recompiled, it is an ordinary graph module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+from torch import nn
+
+from fxx import _C, codegen
+from fxx._C import Program
+from fxx.graph import Graph
+from fxx.graph_module import GraphModule
+
+if TYPE_CHECKING:
+    from fxx.export.exported_program import ExportedProgram
+
+
+class _NativeModule(GraphModule):
+    def __init__(self, program: Program) -> None:
+        nn.Module.__init__(self)
+        self._fxx_program = program
+
+    @cached_property
+    def _code(self) -> str:  # type: ignore[override]
+        return codegen.write(self._graph).src
+
+
+class LiftedModule(_NativeModule):
+    """Takes one value for each placeholder of its graph, and returns a tuple of the results."""
+
+    @cached_property
+    def _graph(self) -> Graph:  # type: ignore[override]
+        graph = self._fxx_program.graph()
+        graph.owning_module = self
+        self._fxx_original = graph, graph._version
+        return graph
+
+    def _is_edited(self) -> bool:
+        graph = vars(self).get("_graph")
+        return graph is not None and (graph, graph._version) != vars(self).get("_fxx_original")
+
+    def forward(self, *inputs: Any) -> Any:
+        return self._fxx_program.call_graph(inputs)
+
+    def _get_name(self) -> str:
+        return "GraphModule"
+
+
+class ExportedModule(_NativeModule):
+    """Has the model's `state_dict` keys and takes its arguments. Threads may share one."""
+
+    def __init__(self, exported: ExportedProgram) -> None:
+        super().__init__(exported._program)
+        self.training = exported._training
+        self._fxx_program.populate(self, exported.state_dict, exported.constants)
+        lifted = vars(exported).get("graph_module")
+        if lifted is not None and lifted._is_edited():
+            _C.copy_attributes(lifted.graph, lifted, self)
+            self.graph = self._unlift(lifted.graph.__copy__())
+
+    @cached_property
+    def _graph(self) -> Graph:  # type: ignore[override]
+        return self._unlift(self._fxx_program.graph())
+
+    def _unlift(self, graph: Graph) -> Graph:
+        """Make the graph read the state from this module."""
+        state, placeholders = self._fxx_program.state(), graph.find_nodes(op="placeholder")
+        for (_, path, _), node in zip(state, placeholders, strict=False):
+            node.op, node.target = "get_attr", path
+        for node in reversed(placeholders[len(state) :]):
+            graph._root.append(node)
+        graph.set_codegen(_ModelCall(self._fxx_program))
+        graph.owning_module = self
+        return graph
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._fxx_program.call_module(self, args, kwargs)
+
+    def train(self, mode: bool = True) -> Self:
+        if mode != self.training:
+            exported, wanted = ("training", "eval") if self.training else ("eval", "train")
+            raise RuntimeError(
+                f"this module was exported in {exported} mode, which is fixed in its graph. "
+                f"Call {wanted}() on the model and export it again."
+            )
+        return self
+
+    __str__ = nn.Module.__repr__
+
+
+class _ModelCall(codegen.CodeGen):
+    """For a graph that takes and gives leaves, in a module that is called like the model."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self._program = program
+
+    def gen_fn_def(self, free_vars: list[str], maybe_return_annotation: str) -> str:
+        head = super().gen_fn_def(["/", "*args", "**kwargs"], "")
+        return f"{head}\n    {codegen.unpacking(free_vars)} = _flatten_arguments(args, kwargs)"
+
+    def generate_output(self, output_args: Any, *, repr_fn: Callable[[Any], str] = repr) -> str:
+        return f"return _finish_call(self, {repr_fn(output_args)})"
+
+    def process_inputs(self, *args: Any) -> Any:
+        return self._program.flatten_arguments(args, {})
+
+    def finish_call(self, module: nn.Module, results: Any) -> Any:
+        return self._program.finish_call(module, tuple(results))
+
+    def additional_globals(self) -> list[tuple[str, Any]]:
+        def flatten_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+            return self._program.flatten_arguments(args, kwargs)
+
+        return [("_flatten_arguments", flatten_arguments), ("_finish_call", self.finish_call)]

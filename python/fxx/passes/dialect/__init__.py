@@ -1,0 +1,1 @@
+"""Passes under the module paths that torch.fx has for them."""

@@ -1,0 +1,1 @@
+"""Parts for writing passes."""

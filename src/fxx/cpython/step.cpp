@@ -1,0 +1,58 @@
+#include "fxx/cpython/step.h"
+
+#include "fxx/cpython/internals.h"
+
+namespace fxx {
+namespace {
+
+/// Before 3.13, the empty slot of a call without `self` lies under the function.
+constexpr bool kNullComesFirst = PY_VERSION_HEX < 0x030D0000;
+
+}  // namespace
+
+Step::Step(const Frame& frame, const Bytecode& code, const Instruction& instruction)
+    : frame_(frame), code_(code), instruction_(instruction) {
+  // Since 3.12 the interpreter keeps the stack pointer to itself while it reports an instruction.
+  const int variables = reinterpret_cast<PyCodeObject*>(frame.code.ptr())->co_nlocalsplus;
+  const int used =
+      PY_VERSION_HEX < 0x030C0000 ? frame.raw->stacktop : variables + instruction.depth;
+  top_ = internals::slots_of(frame.raw) + used - 1;
+}
+
+void Step::put(int depth, py::object value) {
+  Py_XDECREF(std::exchange(*(top_ - depth), value.release().ptr()));
+}
+
+/// How many slots lie above the function and `self`.
+int Step::values_depth() const {
+  return (instruction_.op == Op::Call ? instruction_.arg : 1) + (instruction_.flag ? 1 : 0);
+}
+
+std::pair<int, int> Step::call_depths() const {
+  const int upper = values_depth();
+  return peek(upper + 1) ? std::pair(upper + 1, upper) : std::pair(upper, upper + 1);
+}
+
+Step::Call Step::call() const {
+  const auto [function, self] = call_depths();
+  const int count = instruction_.op == Op::Call ? instruction_.arg : values_depth();
+  Call call{peek(function), peek(self), {top_ - values_depth() + 1, static_cast<size_t>(count)}};
+  if (!call.self && PyMethod_Check(call.function.ptr())) {
+    call.self = PyMethod_GET_SELF(call.function.ptr());
+    call.function = PyMethod_GET_FUNCTION(call.function.ptr());
+  }
+  return call;
+}
+
+py::object Step::callee() const {
+  const auto [function, self] = call_depths();
+  return peek(self) ? own(PyMethod_New(peek(function).ptr(), peek(self).ptr()))
+                    : borrow(peek(function));
+}
+
+void Step::set_callee(py::object callee) {
+  put(values_depth() + (kNullComesFirst ? 1 : 0), {});
+  put(values_depth() + (kNullComesFirst ? 0 : 1), std::move(callee));
+}
+
+}  // namespace fxx

@@ -1,0 +1,190 @@
+#include "fxx/cpython/stepper.h"
+
+#include <algorithm>
+
+#include "fxx/cpython/internals.h"
+
+namespace fxx {
+namespace {
+
+thread_local Stepper* current = nullptr;
+thread_local bool switched_on = false;
+
+}  // namespace
+
+#if PY_VERSION_HEX < 0x030C0000
+
+/// A thread has one trace function, so ours stands in front of a debugger's and passes events on.
+class Connection {
+ public:
+  Connection()
+      : nested_(thread()->c_tracefunc == on_event), depth_(std::exchange(thread()->tracing, 0)) {
+    adopt();
+  }
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  ~Connection() {
+    thread()->tracing = depth_;
+    if (thread()->c_tracefunc == on_event)
+      install(nested_ ? on_event : std::exchange(debugger, nullptr));
+  }
+
+ private:
+  static PyThreadState* thread() { return PyThreadState_Get(); }
+  static void install(Py_tracefunc function) {
+    const py::object argument = borrow(thread()->c_traceobj);
+    PyEval_SetTrace(function, argument.ptr());
+  }
+
+  /// Takes the place of whatever trace function has been set.
+  static void adopt() {
+    if (thread()->c_tracefunc != on_event) debugger = thread()->c_tracefunc;
+    install(on_event);
+  }
+
+  /// `breakpoint()` calls `sys.settrace`, which would unseat us.
+  static void keep_seat(Step& step) {
+    static const py::handle settrace = import_forever("sys", "settrace");
+    if (step.instruction().op != Op::Call || !step.call().function.is(settrace)) return;
+    step.set_callee(py::cpp_function([](py::handle function) {
+      settrace(function);
+      adopt();
+    }));
+  }
+
+  static int on_event(PyObject* argument, PyFrameObject* frame, int event, PyObject* detail) {
+    if (event != PyTrace_OPCODE && debugger != nullptr) {
+      const int status = debugger(argument, frame, event, detail);
+      if (thread()->c_tracefunc != on_event) adopt();
+      if (status != 0) return status;
+    }
+    if ((event != PyTrace_OPCODE && event != PyTrace_CALL) || !Stepper::is_on()) return 0;
+    try {
+      const Frame running = Frame::current();
+      const Bytecode* code = current->decoded(running.code);
+      if (event == PyTrace_CALL) {
+        frame->f_trace_opcodes = code != nullptr ? 1 : 0;
+      } else if (code != nullptr) {
+        Step step(running, *code, code->at(running.offset));
+        keep_seat(step);
+        current->show(running);
+      }
+      return 0;
+    } catch (...) {
+      as_python_error(std::current_exception()).restore();
+      return -1;
+    }
+  }
+
+  static inline thread_local Py_tracefunc debugger = nullptr;
+  bool nested_;
+  int depth_;  ///< At a debugger's prompt, events are held back.
+};
+
+#else
+
+/// Events are the whole interpreter's, so threads share one tool of `sys.monitoring`.
+class Connection {
+ public:
+  Connection() {
+    if (users == 0) connect();
+    ++users;
+    depth_ = std::exchange(PyThreadState_Get()->tracing, 0);
+  }
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  ~Connection() {
+    PyThreadState_Get()->tracing = depth_;
+    if (--users > 0) return;
+    try {
+      monitoring().attr("set_events")(tool, 0);
+      monitoring().attr("free_tool_id")(tool);
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable("ending fxx's use of sys.monitoring");
+    }
+  }
+
+ private:
+  static py::handle monitoring() {
+    static const py::handle module = import_forever("sys", "monitoring");
+    return module;
+  }
+
+  static void connect() {
+    static PyMethodDef definition = {
+        "fxx_step", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(on_event)),
+        METH_FASTCALL, nullptr};
+    // The lowest ids are set aside for debuggers, coverage and profilers.
+    for (tool = 4; !monitoring().attr("get_tool")(tool).is_none(); --tool) {
+      if (tool == 0)
+        throw std::runtime_error("fxx needs a tool id of sys.monitoring, and all are in use");
+    }
+    const py::object event = monitoring().attr("events").attr("INSTRUCTION");
+    monitoring().attr("use_tool_id")(tool, "fxx");
+    monitoring().attr("register_callback")(tool, event, own(PyCFunction_New(&definition, nullptr)));
+    monitoring().attr("set_events")(tool, event);
+  }
+
+  static PyObject* on_event(PyObject* /*self*/, PyObject* const* args, Py_ssize_t /*count*/) {
+    return guarded([&] {
+      if (Stepper::is_on())
+        current->show(
+            {internals::innermost_frame(), args[0], static_cast<int>(PyLong_AsLong(args[1]))});
+      return py::none();
+    });
+  }
+
+  static inline int users = 0;
+  static inline int tool = 0;
+  int depth_;  ///< At a debugger's prompt, events are held back.
+};
+
+#endif
+
+Stepper::Stepper(Observer& observer) : observer_(observer), outer_(current) {
+  connection_ = std::make_unique<Connection>();
+  current = this;
+}
+
+Stepper::~Stepper() { current = outer_; }
+
+Stepper::Switch::Switch(bool on) : was_on_(std::exchange(switched_on, on)) {}
+
+Stepper::Switch::~Switch() { switched_on = was_on_; }
+
+bool Stepper::is_on() { return switched_on && current != nullptr; }
+
+const Bytecode* Stepper::decoded(py::handle code) {
+  if (position_.code != nullptr && position_.code->code().is(code)) return position_.code;
+  auto known = codes_.find(code.ptr());
+  if (known == codes_.end()) {
+    auto bytecode = observer_.watches(code) ? std::make_unique<const Bytecode>(code) : nullptr;
+    known = codes_.emplace(code.ptr(), std::pair(borrow(code), std::move(bytecode))).first;
+  }
+  return known->second.second.get();
+}
+
+void Stepper::after(const Step& step, std::function<void(Step&)> then) {
+  pending_.push_back({step.frame().raw, step.code().after(step.instruction()), std::move(then)});
+}
+
+void Stepper::show(const Frame& frame) {
+  const Bytecode* code = decoded(frame.code);
+  if (code == nullptr) return;
+  const Instruction& instruction = code->at(frame.offset);
+  if (instruction.offset != frame.offset) return;  // It was shown at its prefix.
+  const Switch off(false);
+  Step step(frame, *code, instruction);
+
+  // Those after this frame's belong to callees that raised.
+  const auto waiting = std::ranges::find(pending_, frame.raw, &Pending::frame);
+  if (waiting != pending_.end()) {
+    const Pending pending = std::move(*waiting);
+    pending_.erase(waiting, pending_.end());
+    if (pending.expected == &instruction) pending.then(step);
+  }
+  position_ = {frame.raw, code, &instruction};
+  observer_.before(step);
+}
+
+}  // namespace fxx

@@ -1,0 +1,222 @@
+#include "fxx/passes/effects.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+
+#include "fxx/ir/words.h"
+
+namespace fxx {
+namespace {
+
+using Result = Effects::Result;
+
+constexpr Words kWrite(
+    "iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift iconcat "
+    "setitem delitem setattr append extend insert pop remove clear update setdefault");
+/// Their underscore only avoids a keyword.
+constexpr Words kNotInPlace("and_ or_ not_ is_");
+constexpr Words kOrdered(
+    "_assert _assert_async _assert_scalar _check _check_is_size assert_is_none backward "
+    "register_hook retain_grad manual_seed print");
+/// Random functions that have no operator of their name.
+constexpr Words kRandom(
+    "dropout1d dropout2d dropout3d gumbel_softmax multi_head_attention_forward");
+/// In training, these update statistics that their schemas call inputs.
+constexpr Words kNormalize("batch_norm instance_norm native_batch_norm cudnn_batch_norm");
+constexpr Words kImmutable(
+    "size dim ndimension numel nelement stride item len int float bool isinstance hasattr callable "
+    "is_ is_not not_ contains is_floating_point shape ndim dtype device layout sym_size");
+/// Python's operators, where ATen has another name.
+constexpr Words kArithmetic("truediv floordiv mod and_ or_ xor invert lshift rshift");
+/// Pure functions without an operator of their name, which may return an input or a part of one.
+constexpr Words kViews(
+    "getitem getattr tuple list pos float double half bfloat16 long int bool cpu cuda type "
+    "interpolate normalize");
+/// Operators that may return an input or a view of one, although their schemas do not say so.
+constexpr Words kHiddenViews(
+    "dropout feature_dropout alpha_dropout feature_alpha_dropout type_as einsum meshgrid data "
+    "broadcast_tensors atleast_1d atleast_2d atleast_3d sum_to_size cartesian_prod to_dense "
+    "dequantize unsafe_chunk unsafe_split unsafe_split_with_sizes _unsafe_view conj_physical");
+
+bool returns_alias(const Operator* op) {
+  return !op->schema().is_mutable() && std::ranges::any_of(op->schema().returns(), [](auto& r) {
+    return r.alias_info() != nullptr;
+  });
+}
+
+bool is_random(const Operator* op) { return op->handle().hasTag(at::Tag::nondeterministic_seeded); }
+
+std::string_view bare_name(const Operator& op) {
+  const std::string_view name = op.schema().name();
+  return name.starts_with("aten::") ? name.substr(name.rfind(':') + 1) : std::string_view();
+}
+
+Effects effects_of_operator(const Operator& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  if (bare_name(op).starts_with("_assert")) return effects_of_operation("_assert");
+  const bool writes = schema.is_mutable();
+  const bool fresh = !writes && !returns_alias(&op) && !kHiddenViews.contains(bare_name(op));
+  return {.result = fresh ? Result::Fresh : Result::Alias,
+          .known = true,
+          .writes = writes,
+          .random = is_random(&op),
+          .ordered = schema.returns().empty() || op.path().starts_with("fxx.") ||
+                     op.path().starts_with("profiler.")};
+}
+
+bool is_set(const Argument* flag) {
+  const c10::IValue* value = flag != nullptr ? flag->constant() : nullptr;
+  return flag != nullptr &&
+         (value == nullptr || !(value->isNone() || value->isSameIdentity(false)));
+}
+
+const Argument* positional(const Node& node, size_t index) {
+  return index < node.args().size() ? &node.args()[index] : nullptr;
+}
+
+bool updates_statistics(const Node& node) {
+  // Their signatures agree on where this flag stands.
+  constexpr size_t kFlag = 5;
+  return kNormalize.contains(operation_of(node)) &&
+         (is_set(positional(node, kFlag)) || is_set(find_keyword(node.kwargs(), "training")) ||
+          is_set(find_keyword(node.kwargs(), "use_input_stats")));
+}
+
+bool reads_immutable_attribute(const Node& node) {
+  const c10::IValue* name = node.args().size() == 2 ? node.args()[1].constant() : nullptr;
+  return name != nullptr && name->isString() && operation_of(node) == "getattr" &&
+         kImmutable.contains(name->toStringView());
+}
+
+}  // namespace
+
+std::string_view operation_of(const Node& node) {
+  const Target& target = node.target();
+  if (node.opcode() == Opcode::CallMethod) return node.path();
+  if (const auto* op = std::get_if<const Operator*>(&target)) return bare_name(**op);
+  if (const auto* builtin = std::get_if<Builtin>(&target)) return info(*builtin).function;
+  const auto* host = std::get_if<std::shared_ptr<const HostFunction>>(&target);
+  return host != nullptr ? (*host)->operation() : std::string_view();
+}
+
+Effects effects_of_operation(std::string_view name) {
+  if (name.size() > 4 && name.starts_with("__") && name.ends_with("__"))
+    name = name.substr(2, name.size() - 4);
+  const std::vector<const Operator*> overloads = Operator::overloads(name);
+  const bool random = kRandom.contains(name) || std::ranges::any_of(overloads, is_random);
+  if (kWrite.contains(name) || (name.ends_with('_') && !kNotInPlace.contains(name)))
+    return {.known = true, .writes = true, .random = random};
+  if (kOrdered.contains(name)) return {.result = Result::Immutable, .known = true, .ordered = true};
+  if (kViews.contains(name)) return {.known = true};
+  if (kImmutable.contains(name)) return {.result = Result::Immutable, .known = true};
+  if (kArithmetic.contains(name)) return {.result = Result::Fresh, .known = true};
+  if (overloads.empty()) return {.known = random, .random = random};
+  const bool aliases = kHiddenViews.contains(name) || std::ranges::any_of(overloads, returns_alias);
+  return {.result = aliases ? Result::Alias : Result::Fresh, .known = true, .random = random};
+}
+
+bool changes_mode(const Node& node) {
+  const auto* op = std::get_if<const Operator*>(&node.target());
+  return op != nullptr &&
+         ((*op)->path().starts_with("fxx.enter_") || (*op)->path().starts_with("fxx.exit_"));
+}
+
+Effects EffectAnalysis::of_target(const Node& node) {
+  if (const auto known = by_target_.find(node.target()); known != by_target_.end())
+    return known->second;
+  const auto* op = std::get_if<const Operator*>(&node.target());
+  return by_target_[node.target()] =
+             op != nullptr ? effects_of_operator(**op) : effects_of_operation(operation_of(node));
+}
+
+Effects EffectAnalysis::of(const Node& node) {
+  if (!node.is_call()) return {.known = true};
+  if (node.opcode() == Opcode::CallModule) return of_module_(node);
+  Effects effects = of_target(node);
+  if (is_set(find_keyword(node.kwargs(), "out")) ||
+      is_set(find_keyword(node.kwargs(), "inplace"))) {
+    effects.writes = true;
+    effects.result = Result::Alias;
+  }
+  if (node.args().size() + node.kwargs().size() > 3 && updates_statistics(node))
+    effects.ordered = true;
+  if (effects.result == Result::Alias && reads_immutable_attribute(node))
+    effects.result = Result::Immutable;
+  // Adding or repeating a list keeps its items.
+  if (effects.result == Result::Fresh && std::holds_alternative<Builtin>(node.target()) &&
+      std::ranges::any_of(node.args(), &Argument::sequence)) {
+    effects.result = Result::Alias;
+  }
+  return effects;
+}
+
+std::vector<const Node*> EffectAnalysis::written_by(const Node& node) const {
+  std::vector<const Node*> written;
+  const auto add = [&](const Argument* argument) {
+    if (argument != nullptr)
+      argument->for_each_node([&](const Node* input) { written.push_back(input); });
+  };
+  if (const auto* op = std::get_if<const Operator*>(&node.target())) {
+    const std::vector<c10::Argument>& formals = (*op)->schema().arguments();
+    for (size_t i = 0; i < formals.size(); ++i) {
+      if (formals[i].alias_info() == nullptr || !formals[i].alias_info()->isWrite()) continue;
+      add(i < node.args().size() ? &node.args()[i]
+                                 : find_keyword(node.kwargs(), formals[i].name()));
+    }
+  } else if (const Argument* out = find_keyword(node.kwargs(), "out"); is_set(out)) {
+    add(out);
+  } else if (!node.args().empty()) {
+    add(&node.args().front());
+  } else if (!node.kwargs().empty()) {
+    add(&node.kwargs().front().value);
+  }
+  return written;
+}
+
+bool EffectAnalysis::any_alias(std::vector<const Node*> seeds, Visit visit, const Node* barrier) {
+  ska::flat_hash_set<const Node*> seen = {barrier};
+  // Whether the result of `user` may share memory with `input`.
+  const auto passes_on = [this](const Node& user, const Node* input) {
+    const Effects effects = of(user);
+    if (!user.is_call() || effects.result != Result::Alias) return false;
+    if (effects.writes) return std::ranges::count(written_by(user), input) > 0;
+    // A view is of its first input. The others are sizes and indices.
+    const bool is_view =
+        effects.known && !user.args().empty() && user.args()[0].node() != nullptr &&
+        !kHiddenViews.contains(operation_of(user)) && user.target() != Target(Builtin::Add);
+    return !is_view || user.args()[0].node() == input;
+  };
+  while (!seeds.empty()) {
+    const Node* node = seeds.back();
+    seeds.pop_back();
+    if (!seen.insert(node).second || of(*node).result == Result::Immutable) continue;
+    if (visit(*node)) return true;
+    for (const Use& use : node->inputs()) {
+      if (passes_on(*node, use.value)) seeds.push_back(use.value);
+    }
+    for (const Use& use : node->uses()) {
+      if (passes_on(*use.user, node)) seeds.push_back(use.user);
+    }
+  }
+  return false;
+}
+
+std::vector<bool> EffectAnalysis::written_nodes(const Graph& graph, bool unknown_calls_write) {
+  std::vector<const Node*> seeds;
+  for (const Node& node : graph.nodes()) {
+    const Effects effects = of(node);
+    if (effects.writes) std::ranges::copy(written_by(node), std::back_inserter(seeds));
+    if ((unknown_calls_write && !effects.known) || (effects.ordered && updates_statistics(node))) {
+      for (const Use& use : node.inputs()) seeds.push_back(use.value);
+    }
+  }
+  std::vector<bool> written(graph.id_limit());
+  any_alias(std::move(seeds), [&](const Node& node) {
+    written[node.id()] = true;
+    return false;
+  });
+  return written;
+}
+
+}  // namespace fxx

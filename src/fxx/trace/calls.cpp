@@ -1,0 +1,151 @@
+// What a session does before each call: it lets it run, or swaps the callee for a handler.
+#include <algorithm>
+
+#include "fxx/export/python_values.h"
+#include "fxx/ir/words.h"
+#include "fxx/objects/attributes.h"
+#include "fxx/trace/builder.h"
+#include "fxx/trace/proxy.h"
+#include "fxx/trace/session.h"
+
+namespace fxx {
+namespace {
+
+using Handler = py::object(const py::tuple& context, const py::tuple& args, const py::dict& kwargs);
+
+/// A Python callable that passes `context` to `kHandler` along with its arguments.
+template <Handler kHandler, class... Context>
+py::object callable(const Context&... context) {
+  static constexpr PyCFunctionWithKeywords kEntry = [](PyObject* self, PyObject* args,
+                                                       PyObject* kwargs) {
+    return guarded([&] {
+      return kHandler(borrow<py::tuple>(self), borrow<py::tuple>(args),
+                      kwargs != nullptr ? borrow<py::dict>(kwargs) : py::dict());
+    });
+  };
+  static PyMethodDef definition = {
+      "traced", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(kEntry)),
+      METH_VARARGS | METH_KEYWORDS, nullptr};
+  return own(PyCFunction_New(&definition, py::make_tuple(context...).ptr()));
+}
+
+py::handle first_proxy(const py::tuple& args, const py::dict& kwargs) {
+  const py::handle proxy = find_proxy(args);
+  return proxy ? proxy : find_proxy(kwargs);
+}
+
+/// The context is a function.
+py::object run_watched(const py::tuple& context, const py::tuple& args, const py::dict& kwargs) {
+  const Stepper::Switch on(true);
+  return call_python(context[0], args, kwargs);
+}
+
+/// The context is the tracer, and the bound `_call_impl` of a module.
+py::object handle_module(const py::tuple& context, const py::tuple& args, const py::dict& kwargs) {
+  return call_module(context[0], PyMethod_GET_SELF(context[1].ptr()),
+                     callable<run_watched>(context[1]), args, kwargs);
+}
+
+/// The context is a function of torch.
+py::object handle_torch(const py::tuple& context, const py::tuple& args, const py::dict& kwargs) {
+  return record_torch_call(first_proxy(args, kwargs), context[0], args, kwargs);
+}
+
+/// The context is a Python handler and its first arguments.
+py::object handle_in_python(const py::tuple& context, const py::tuple& args,
+                            const py::dict& kwargs) {
+  const Stepper::Switch off(false);
+  return call_python(context[0],
+                     py::object(context[py::slice(1, std::nullopt, std::nullopt)]) + args, kwargs);
+}
+
+/// These accept only some proxies, in some places, before they look for `__torch_function__`.
+bool is_torch_builtin(py::handle function) {
+  constexpr Words kModules("torch torch._C._nn torch._C._fft torch._C._linalg torch._C._special");
+  if (!PyCFunction_Check(function.ptr())) return false;
+  const py::handle module = reinterpret_cast<PyCFunctionObject*>(function.ptr())->m_module;
+  return module && PyUnicode_Check(module.ptr()) &&
+         kModules.contains(module.cast<std::string_view>());
+}
+
+/// The object that a method is called on, whether it is written in Python or in C.
+py::handle receiver_of(const Step::Call& call) {
+  return call.self || !PyCFunction_Check(call.function.ptr())
+             ? call.self
+             : PyCFunction_GET_SELF(call.function.ptr());
+}
+
+bool is_autograd_function(py::handle receiver) {
+  static const py::handle base = import_forever("torch.autograd", "Function");
+  return PyType_Check(receiver.ptr()) && PyType_IsSubtype(as_type(receiver), as_type(base)) != 0;
+}
+
+py::int_ id_of(py::handle object) { return {reinterpret_cast<intptr_t>(object.ptr())}; }
+
+}  // namespace
+
+bool Session::is_wrapped(py::handle function, py::handle globals) {
+  auto entry = wrapped_.find(globals.ptr());
+  if (entry == wrapped_.end()) {
+    py::set functions = policy_.attr("wrapped_in")(globals);
+    entry = wrapped_.emplace(globals.ptr(), std::pair(borrow(globals), std::move(functions))).first;
+  }
+  return !entry->second.second.empty() && entry->second.second.contains(id_of(function));
+}
+
+void Session::before_spread(Step& step) {
+  const int depth = step.instruction().flag ? 1 : 0;
+  if (!is_proxy(step.peek(depth))) return;
+  const py::tuple call = policy_.attr("spread")(step.callee(), step.peek(depth));
+  step.set_callee(call[0]);
+  step.put(depth, call[1]);
+}
+
+void Session::before_call(Step& step) {
+  static const py::handle module_call =
+      py::object(import_forever("torch.nn", "Module").attr("_call_impl")).release();
+  static const py::handle getattr = import_forever("builtins", "getattr");
+  static const py::handle intern = import_forever("sys", "intern");
+  const Step::Call call = step.call();
+  const py::handle function = call.function;
+  if (is_proxy(function) || is_module(function)) return;
+  if (function.is(module_call) && call.self)
+    return step.set_callee(callable<handle_module>(tracer_, step.callee()));
+  if (function.is(getattr) && step.instruction().op == Op::Call && call.values.size() >= 2 &&
+      PyUnicode_CheckExact(call.values[1])) {
+    before_load(step, call.values[0], intern(py::handle(call.values[1])));
+  }
+  const auto divert = [&](py::handle handler) {
+    step.set_callee(callable<handle_in_python>(handler, policy_, step.callee()));
+  };
+  const auto listed = [](const py::dict& table, py::handle key) {
+    return py::handle(PyDict_GetItem(table.ptr(), id_of(key).ptr()));
+  };
+  const auto policy_method = [this](const char* name) {
+    return py::type::handle_of(policy_).attr(name);
+  };
+
+  const py::handle receiver = receiver_of(call);
+  for (const py::handle key : {function, receiver}) {
+    if (const py::handle handler = key ? listed(always_, key) : nullptr) return divert(handler);
+  }
+  if (std::ranges::none_of(call.values,
+                           [](py::handle value) { return static_cast<bool>(find_proxy(value)); }))
+    return;
+
+  if (is_wrapped(function, step.frame().globals()) ||
+      (PyFunction_Check(function.ptr()) &&
+       is_wrapped(function, PyFunction_GET_GLOBALS(function.ptr())))) {
+    return divert(policy_method("record_wrapped"));
+  }
+  if (const py::handle handler = listed(with_proxies_, function)) return divert(handler);
+  if (is_torch_builtin(function)) return step.set_callee(callable<handle_torch>(function));
+  if (!receiver) return;
+  if (is_tensor(receiver) && !PyFunction_Check(function.ptr()))
+    return divert(policy_method("call_tensor_method"));
+  if (is_autograd_function(receiver) &&
+      py::str("apply").equal(py::getattr(function, "__name__", py::none())))
+    divert(policy_method("record_call"));
+}
+
+}  // namespace fxx

@@ -1,0 +1,132 @@
+#include "fxx/trace/session.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "fxx/objects/arguments.h"
+#include "fxx/objects/attributes.h"
+#include "fxx/passes/augmented.h"
+#include "fxx/trace/builder.h"
+#include "fxx/trace/proxy.h"
+
+namespace fxx {
+namespace {
+
+thread_local Session* current = nullptr;
+
+}  // namespace
+
+Session::Session(py::handle tracer, py::handle root, py::handle policy)
+    : tracer_(tracer),
+      root_(borrow(root)),
+      policy_(borrow(policy)),
+      always_(policy.attr("always")),
+      with_proxies_(policy.attr("with_proxies")),
+      on_return_(policy.attr("on_return")),
+      outer_(current),
+      tree_(root),
+      snapshot_(root),
+      modes_([this](const Operator& op, const Arguments& args) {
+        return append_mode_change(op, args);
+      }) {
+  for (const auto& [path, module] : tree_.modules) {
+    paths_.emplace(module.ptr(), &path);
+    slots_.speed_up(module);
+  }
+  for (const ModuleTree::Tensor& tensor : tree_.tensors)
+    paths_.emplace(tensor.object.ptr(), &tensor.path);
+  current = this;
+}
+
+Session::~Session() {
+  current = outer_;
+  initial_modes_.restore();
+}
+
+Session* Session::of(py::handle tracer) {
+  return current != nullptr && current->tracer_.is(tracer) ? current : nullptr;
+}
+
+py::object Session::run(py::handle function, const py::tuple& args) {
+  Stepper stepper(*this);
+  stepper_ = &stepper;
+  const auto done = c10::make_scope_exit([this] { stepper_ = nullptr; });
+  return call_python(function, args);
+}
+
+py::object Session::path_of(py::handle member) const {
+  const auto found = paths_.find(member.ptr());
+  return found != paths_.end() ? py::str(*found->second) : py::object();
+}
+
+int Session::reads(py::handle module, py::handle name) const {
+  const auto found = reads_.find({module.ptr(), name.ptr()});
+  return found != reads_.end() ? found->second : 0;
+}
+
+Session::InModule::InModule(Session& session, py::handle module, std::string path)
+    : session_(session) {
+  const int earlier_calls = session.call_counts_[path]++;
+  session.module_call_ = std::make_shared<ModuleCall>(
+      ModuleCall{session.module_call_,
+                 std::move(path),
+                 {},
+                 earlier_calls,
+                 std::make_shared<py::object>(borrow(py::type::handle_of(module)))});
+}
+
+void Session::note_augmented(py::handle result, py::handle function, py::handle in_place) {
+  if (is_proxy(result)) augmented_.push_back({node_of(result), function, in_place});
+}
+
+/// `a += b` is recorded as `a + b`, as torch.fx records it, unless the difference could show.
+void Session::settle_augmented() {
+  GraphObject& graph = GraphObject::of(tracer_.attr("graph"));
+  std::erase_if(augmented_, [&](const Augmented& entry) {
+    const NodeObject& held = NodeObject::of(entry.node);
+    return &held.owner() != &graph || held.node->erased() ||
+           !to_python(held.node->target()).is(entry.function);
+  });
+  const auto retarget = [&](const Augmented& entry, py::handle function) {
+    graph.graph.retarget(*NodeObject::of(entry.node).node, Opcode::CallFunction,
+                         graph.target_for(function));
+  };
+  for (const Augmented& entry : augmented_) retarget(entry, entry.in_place);
+  EffectAnalysis effects = effects_in(root_);
+  for (const Augmented& entry : augmented_) {
+    const Node& node = *NodeObject::of(entry.node).node;
+    if (is_write_observable(graph.graph, node, effects)) continue;
+    retarget(entry, entry.function);
+    graph.meta(node)["augmented"] = entry.function;
+  }
+}
+
+void Session::sync_modes() {
+  if (!changing_mode_) modes_.sync();
+}
+
+Node* Session::append_mode_change(const Operator& op, const Arguments& args) {
+  changing_mode_ = true;
+  const auto done = c10::make_scope_exit([this] { changing_mode_ = false; });
+  const py::object target = to_python(Target(&op));
+  const py::str name(op.node_name().str());
+  const py::tuple values = to_python(args, GraphObject::of(tracer_.attr("graph")));
+  return NodeObject::of(create_node(tracer_, {Opcode::CallFunction, target, values, {}, name}))
+      .node;
+}
+
+std::optional<Check> Session::check_ahead() const {
+  if (stepper_ == nullptr || stepper_->position().code == nullptr) return std::nullopt;
+  return find_check(*stepper_->position().code, *stepper_->position().instruction);
+}
+
+void Session::excuse_until(int join, py::object excuse) {
+  excuses_.push_back({stepper_->position().frame, join, std::move(excuse)});
+}
+
+py::list Session::excuses() const {
+  py::list conditions;
+  for (const Excuse& excuse : excuses_) conditions.append(excuse.condition);
+  return conditions;
+}
+
+}  // namespace fxx
