@@ -23,13 +23,15 @@ MEASURES = [
 
 
 def build(fx: ModuleType, blocks: int) -> Any:
-    """Of the five nodes of a block, two match the pattern and one is dead."""
+    """A block has five nodes, of which one is dead. One block in 200 matches the pattern: the time
+    that torch.fx takes grows with the matches times the nodes."""
     graph = fx.Graph()
     x = graph.placeholder("x")
-    for _ in range(blocks):
-        y = graph.call_function(torch.relu, (graph.call_function(operator.add, (x, 1)),))
+    for block in range(blocks):
+        y = graph.call_function(operator.add, (x, 1 + block % 200))
+        y = graph.call_method("tanh", (graph.call_function(torch.relu, (y,)),))
         graph.call_method("neg", (y,))
-        x = graph.call_function(operator.mul, (graph.call_method("tanh", (y,)), x))
+        x = graph.call_function(operator.mul, (y, x))
     graph.output(x)
     return graph
 
@@ -55,16 +57,13 @@ def measure(fx: ModuleType, blocks: int) -> list[float]:
         gc.collect()
         times.append(cpu_seconds(step) * 1e3)
     peak = peak_resident_bytes() - before
-    assert (len(copies[0].nodes), len(graph.nodes), len(matches)) == (
-        blocks * 5 + 2,
-        blocks * 4 + 2,
-        blocks,
-    )
+    assert (len(copies[0].nodes), len(graph.nodes)) == (blocks * 5 + 2, blocks * 4 + 2)
+    assert len(matches) == blocks // 200
     assert gm(torch.zeros(1)) == 0
     return [*times, kept / 2**20, peak / 2**20]
 
 
 if __name__ == "__main__":
     library = importlib.import_module(sys.argv[1])
-    measure(library, 10)
+    measure(library, 200)
     print(*measure(library, 20_000))

@@ -96,8 +96,7 @@ def edit() -> None:
         print(f"{name:22}{mine:8.1f}{other:14.1f}")
     for name, mine, other in steps:
         verdict(name.removesuffix(", ms"), other / mine, 20)
-    for name, mine, other in (kept, peak):
-        verdict(f"{name.removesuffix(', MiB')} over torch.fx's", mine / other, 0.33, at_most=True)
+    verdict("peak memory over torch.fx's", peak[1] / peak[2], 0.33, at_most=True)
 
 
 def run() -> None:

@@ -4,6 +4,7 @@ becomes nodes only in the copy of the graph that a module runs."""
 from __future__ import annotations
 
 import copy
+import functools
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -28,6 +29,8 @@ class Assumption(NamedTuple):
     message: str
     reads_node: bool = True
     """If not, the first step is a whole call."""
+    unless: tuple[tuple[str, Any], ...] = ()
+    """It need not hold if each of these inputs has its value."""
 
 
 class ModeAssumption(NamedTuple):
@@ -59,9 +62,7 @@ def as_assigned(result: Any, target: Any) -> Any:
 
 
 def with_checks(graph: Graph, root: nn.Module | None, *, casts: bool = True) -> Graph:
-    """`graph`, or a copy of it with nodes that enforce its assumptions. Those are marked `check`."""
-    if not (graph._nodes_with("assumptions") or (casts and graph._nodes_with("augmented"))):
-        return graph
+    """A copy of `graph` with nodes that enforce its assumptions. Those are marked `check`."""
     checked = copy.copy(graph)
     checked_modes: set[tuple[str, bool]] = set()
     for node in checked._nodes_with("assumptions"):
@@ -72,16 +73,27 @@ def with_checks(graph: Graph, root: nn.Module | None, *, casts: bool = True) -> 
             for assumption in node.meta["assumptions"]:
                 if isinstance(assumption, Assumption):
                     subject = (node,) if assumption.reads_node else ()
-                    _add_check(checked, subject, assumption.steps, assumption.message)
+                    steps = (*assumption.steps, *_excuse(checked, assumption.unless))
+                    _add_check(checked, subject, steps, assumption.message)
                 else:
                     _add_mode_check(checked, root, assumption, checked_modes)
     for node in checked._nodes_with("augmented") if casts else ():
         if node.target is node.meta["augmented"]:
-            with checked.inserting_after(node):
-                cast = checked.call_function(as_assigned)
+            cast = checked.create_node("call_function", as_assigned)
+            cast.meta["check"] = True
+            node.append(cast)
             node.replace_all_uses_with(cast)
             cast.args = (node, node.args[0])
     return checked
+
+
+def without_checks(checked: Graph) -> Graph:
+    graph = copy.copy(checked)
+    for node in reversed(graph._nodes_with("check")):
+        if node.target is as_assigned:
+            node.replace_all_uses_with(node.args[0])
+        graph.erase_node(node)
+    return graph
 
 
 def _add_mode_check(
@@ -96,10 +108,33 @@ def _add_mode_check(
         _add_check(graph, (flag,), () if training else ((operator.not_,),), assumption.message)
 
 
+def _excuse(graph: Graph, values: tuple[tuple[str, Any], ...]) -> tuple[Step, ...]:
+    """The step that lets a check pass if the inputs have these values."""
+    inputs = {node.target: node for node in graph.find_nodes(op="placeholder")} if values else {}
+    if not values or not all(name in inputs for name, _ in values):
+        return ()
+    tests = (
+        _call(
+            graph,
+            operator.is_ if isinstance(value, bool | None) else operator.eq,
+            inputs[name],
+            value,
+        )
+        for name, value in values
+    )
+    return (
+        (operator.or_, functools.reduce(functools.partial(_call, graph, operator.and_), tests)),
+    )
+
+
 def _add_check(
     graph: Graph, value: tuple[Node, ...], steps: tuple[Step, ...], message: str
 ) -> None:
-    function: Callable[..., Any]
     for function, *rest in (*steps, (torch._assert, message)):
-        value = (graph.create_node("call_function", function, (*value, *rest), name="check"),)
-        value[0].meta["check"] = True
+        value = (_call(graph, function, *value, *rest),)
+
+
+def _call(graph: Graph, function: Callable[..., Any], *args: Any) -> Node:
+    node = graph.create_node("call_function", function, args, name="check")
+    node.meta["check"] = True
+    return node

@@ -69,6 +69,11 @@ def free_name(root: nn.Module, prefix: str, promised: Collection[str] = ()) -> s
     return next(name for name in names if not hasattr(root, name) and name not in promised)
 
 
+def is_constant_path(path: str) -> bool:
+    """Whether the tracer made up this name for a tensor."""
+    return path.startswith("_tensor_constant")
+
+
 def hooks_of(module: nn.Module) -> Hooks:
     tables = {name: table.copy() for name in _HOOK_TABLES if (table := getattr(module, name))}
     return tables and tables | {"_is_full_backward_hook": module._is_full_backward_hook}

@@ -91,7 +91,7 @@ def from_torch(gm: torch.fx.GraphModule) -> GraphModule:
             copies[node] = graph.create_node(node.op, target, args, kwargs, node.name, node.type)
             copies[node].name, copies[node].meta = node.name, node.meta.copy()
     theirs: Any = gm.graph._codegen
-    if type(theirs) is not torch.fx.CodeGen or theirs._body_transformer is not None:
+    if type(theirs) is not torch.fx.graph.CodeGen or theirs._body_transformer is not None:
         graph.set_codegen(getattr(theirs, "ours", None) or copy.copy(theirs))
         modules = {"pytree": "torch.utils._pytree", "fx_pytree": "torch.fx._pytree"}
         graph._extra_globals = {
@@ -103,7 +103,7 @@ def from_torch(gm: torch.fx.GraphModule) -> GraphModule:
 def _copy_state(
     source: nn.Module, target: _Module, convert: Callable[[Any], nn.Module] | None, kind: Any
 ) -> _Module:
-    """Attributes, hooks and children, also those that no node uses. Children of `kind` are converted."""
+    """Also what no node uses. Children of `kind` are converted."""
     for name, value in vars(source).items():
         if not name.startswith(_PRIVATE) and name not in (*_EDIT_HOOKS, "_compiled_call_impl"):
             vars(target)[name] = value.copy() if isinstance(value, (dict, set)) else value
@@ -117,17 +117,17 @@ def _copy_state(
 def _torch_codegen(ours: CodeGen) -> Any:
     import torch.fx
 
-    if isinstance(ours, torch.fx.CodeGen):
+    if isinstance(ours, torch.fx.graph.CodeGen):
         return copy.copy(ours)
 
-    class Adapter(torch.fx.CodeGen):
+    class Adapter(torch.fx.graph.CodeGen):
         def gen_fn_def(self, free_vars: list[str], annotation: str, **_: Any) -> str:  # type: ignore[override]
             return ours.gen_fn_def(free_vars, annotation)
 
         def generate_output(self, output_args: Any, **_: Any) -> str:
             return ours.generate_output(output_args)
 
-    adapter = Adapter()
+    adapter: Any = Adapter()
     shared = ("process_inputs", "process_outputs", "additional_globals", "_body_transformer")
     vars(adapter).update({name: attribute_at(ours, name) for name in shared}, ours=ours)
     return adapter

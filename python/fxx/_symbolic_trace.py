@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from fxx import _C
 from fxx._attributes import attribute_at, free_name, has_attribute, hooks_of
 from fxx._C import session
+from fxx._tracing.defaults import allow_defaults, defaults_in_doubt
 from fxx._tracing.errors import refusal
 from fxx._tracing.inputs import Examples, Inputs, PHBase, annotations_of
 from fxx._tracing.policy import Policy
@@ -52,6 +54,7 @@ class Tracer(TracerBase):
     root: nn.Module
     _policy: Policy | None = None
     _examples: Examples | None = None
+    _left_out: Collection[str] = ()
 
     def __init__(
         self,
@@ -83,7 +86,7 @@ class Tracer(TracerBase):
         """
         if not isinstance(example_inputs, (tuple, types.NoneType)):
             raise TypeError(
-                f"example_inputs must be a tuple such as (x,), but is a {type(example_inputs).__name__}"
+                f"example_inputs must be a tuple such as (x,), not {type(example_inputs).__name__}"
             )
         has_examples = example_inputs is not None or example_kwargs is not None
         self._examples = (example_inputs or (), example_kwargs or {}) if has_examples else None
@@ -92,7 +95,7 @@ class Tracer(TracerBase):
         if root is self.root and self.traced_func_name == "forward":
             self.graph._root_hooks = hooks_of(self.root)
         self.tensor_attrs = {}
-        self._policy = policy = Policy(self)
+        self._policy = policy = Policy(self, runs_leaves=has_examples or type(self) is not Tracer)
         self._decisions = policy.decisions
         try:
             added = session.open(
@@ -275,17 +278,22 @@ def symbolic_trace(
     Raises:
         TraceError: if the program does something that a graph cannot repeat.
     """
-    tracer = Tracer()
-    attributes = (
-        set(vars(root))
-        if isinstance(root, nn.Module)
-        else set(vars(getattr(root, "__self__", tracer)))
-    )
-    graph = tracer.trace(
-        root, concrete_args, example_inputs=example_inputs, example_kwargs=example_kwargs
-    )
+    tracers = [Tracer()]
+    holder = root if isinstance(root, nn.Module) else getattr(root, "__self__", None)
+    attributes = set(getattr(holder, "__dict__", ()))
     try:
-        return GraphModule(tracer.root, graph, getattr(root, "__name__", type(root).__name__))
+        graph = tracers[0].trace(
+            root, concrete_args, example_inputs=example_inputs, example_kwargs=example_kwargs
+        )
+        has_examples = example_inputs is not None or example_kwargs is not None
+        if not has_examples and (defaults := defaults_in_doubt(graph)):
+            tracers.append(second := Tracer())
+            second._left_out = {node.target for node in defaults}
+            with contextlib.suppress(Exception):  # The call with the defaults then stays refused.
+                other = second.trace(root, concrete_args)
+                allow_defaults(graph, defaults, other, [tracer.root for tracer in tracers])
+        return GraphModule(tracers[0].root, graph, getattr(root, "__name__", type(root).__name__))
     finally:
-        for path in set(tracer.tensor_attrs.values()) - attributes:
-            vars(tracer.root).pop(path, None)
+        for tracer in tracers:
+            for path in set(tracer.tensor_attrs.values()) - attributes:
+                vars(tracer.root).pop(path, None)

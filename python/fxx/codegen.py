@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import inspect
 import itertools
 import linecache
-import types
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -93,12 +93,7 @@ def is_standard(codegen: CodeGen) -> bool:
 
 
 def write(graph: Graph, root: str = "self", describe: Describer | None = None) -> PythonCode:
-    return _write(graph, _C.Variables(graph), root, describe)
-
-
-def _write(
-    graph: Graph, variables: _C.Variables, root: str, describe: Describer | None
-) -> PythonCode:
+    variables = _C.Variables(graph)
     codegen, scope = graph._codegen, Globals(variables.is_local)
     parameters, body, result, annotation = variables.write(root, scope, describe)
     if type(codegen) is CodeGen:
@@ -125,17 +120,25 @@ def _custom_output(graph: Graph, text: str) -> str:
 _file_numbers = itertools.count()
 
 
-def build_forward(graph: Graph) -> tuple[types.FunctionType, PythonCode]:
-    """The graph as a method. Tracebacks, debuggers and TorchScript find its source."""
-    variables = _C.Variables(graph)
-    code = _write(graph, variables, "self", None)
-    file = f"<fxx graph>.{next(_file_numbers)}"
-    scope = code.globals | {"__name__": "fxx.generated", "__builtins__": builtins}
-    if is_standard(graph._codegen):
-        forward = variables.assemble(scope, file, max(len(code.imports), 1) + 3)
-    else:
-        exec(compile(code.src, file, "exec", dont_inherit=True), scope)
-        forward = scope.pop(graph._codegen._func_name)
-    linecache.cache[file] = (lambda: code.src,)
-    weakref.finalize(forward, linecache.cache.pop, file, None).atexit = False
-    return forward, code
+class Forward:
+    """A graph as a method. Its source is written when a traceback or TorchScript asks for it."""
+
+    def __init__(self, graph: Graph) -> None:
+        """Nothing may edit `graph` afterwards."""
+        self.graph = graph
+        self._scope: dict[str, Any] = {"__name__": "fxx.generated", "__builtins__": builtins}
+        file = f"<fxx graph>.{next(_file_numbers)}"
+        if is_standard(graph._codegen):
+            self.function = _C.Variables(graph).assemble(self._scope, file, 1)
+        else:
+            exec(compile(self.src, file, "exec", dont_inherit=True), self._scope)
+            self.function = self._scope.pop(graph._codegen._func_name)
+        reference = weakref.ref(self)
+        linecache.cache[file] = (lambda: getattr(reference(), "src", None),)
+        weakref.finalize(self, linecache.cache.pop, file, None).atexit = False
+
+    @functools.cached_property
+    def src(self) -> str:
+        code = write(self.graph)
+        self._scope.update(code.globals)
+        return code.definition

@@ -135,7 +135,7 @@ class Graph(_C.GraphBase):
         return _Undo(lambda: self._insert_at(*old))
 
     def eliminate_dead_code(self, is_impure_node: Callable[[Node], bool] | None = None) -> bool:
-        """Erase unused nodes, unless they write, check or draw something. Says if there were any."""
+        """Erase unused nodes, unless they write, check or draw something. Says if it did."""
         self.lint()
         return _C.eliminate_dead_code(self, is_impure_node)
 

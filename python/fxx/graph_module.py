@@ -8,15 +8,14 @@ import textwrap
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
 
 from fxx import _C, codegen
-from fxx._assumptions import traced_mode, with_checks
+from fxx._assumptions import traced_mode, with_checks, without_checks
 from fxx._attributes import add_hooks, attribute_at, has_attribute, place_at
 from fxx._folder import write_folder
-from fxx.codegen import PythonCode
 from fxx.graph import Graph
 
 __all__ = ["GraphModule"]
@@ -31,7 +30,6 @@ class GraphModule(nn.Module):
     __jit_unused_properties__ = ("graph", "code")
     if TYPE_CHECKING:  # TorchScript would try to understand these.
         _graph: Graph
-        _code: str
 
     def __init__(
         self, root: nn.Module | Mapping[str, Any], graph: Graph, class_name: str = "GraphModule"
@@ -52,8 +50,8 @@ class GraphModule(nn.Module):
                     raise RuntimeError(f"the graph references target {path!r}, which root lacks")
                 place_at(self, path, root[path])
         add_hooks(self, graph._root_hooks)
-        self._take_own_class(class_name)
-        self.graph = graph
+        self._graph, graph.owning_module = graph, self
+        self._compile(class_name)
 
     @cached_property
     def meta(self) -> dict[str, Any]:
@@ -75,23 +73,28 @@ class GraphModule(nn.Module):
     @property
     def code(self) -> str:
         """The source of `forward`, without the checks of what the trace assumed."""
-        return self._code
+        compiled = getattr(type(self), "_fxx_forward", None)
+        return codegen.write(without_checks(compiled.graph) if compiled else self._graph).src
 
-    def recompile(self) -> PythonCode:
+    def recompile(self) -> codegen.Forward:
         """Make `forward` and `code` follow the graph again, after it was edited."""
-        checked = with_checks(self._graph, self)
-        forward, code = codegen.build_forward(checked)
-        if checked is not self._graph:
-            code = codegen.write(self._graph)
-        methods: dict[str, Any] = {"forward": forward}
-        if _C.changes_modes(checked):
-            methods["_call_impl"] = _call_restoring_modes
-        self._take_own_class(type(self).__name__, methods)
-        self._code = code.src
+        return self._compile(type(self).__name__)
+
+    def _compile(self, class_name: str) -> codegen.Forward:
+        forward = codegen.Forward(with_checks(self._graph, self))
+        members = {"forward": forward.function, "_fxx_forward": forward}
+        if _C.changes_modes(forward.graph):
+            members["_call_impl"] = _call_restoring_modes
+        self._take_own_class(class_name, members)
         for child in self._modules.values():
             if isinstance(child, GraphModule):
                 child.recompile()
-        return code
+        return forward
+
+    def __prepare_scriptable__(self) -> Self:
+        """TorchScript reads the globals that the source needs before it asks for the source."""
+        getattr(getattr(type(self), "_fxx_forward", None), "src", None)
+        return self
 
     def _take_own_class(self, name: str, methods: Mapping[str, Any] = {}) -> None:
         """Tools look for `forward` on the class, and TorchScript remembers what it found there."""
@@ -142,10 +145,13 @@ class GraphModule(nn.Module):
         colored: bool = False,
     ) -> str:
         """The code with the shapes and source lines that are known, and that of graph children."""
-        text = self._readable(self._get_name(), include_stride, include_device)
+        text = self._readable(self._class_name(), include_stride, include_device)
         if print_output:
             print(text)
         return text
+
+    def _class_name(self) -> str:
+        return type(self).__name__
 
     def _readable(self, name: str, stride: bool, device: bool) -> str:
         code = self.graph.python_code(
@@ -163,7 +169,7 @@ class GraphModule(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         cls = type(self)
-        state = {name: value for name, value in self.__getstate__().items() if name != "_code"}  # type: ignore[no-untyped-call]
+        state = self.__getstate__()  # type: ignore[no-untyped-call]
         if "_fxx_base" not in vars(cls):
             return restore_module, (cls, None), state
         return restore_module, (vars(cls)["_fxx_base"], cls.__name__), state
@@ -176,7 +182,7 @@ class GraphModule(nn.Module):
             self.recompile()
 
     def __copy__(self) -> GraphModule:
-        """It shares the graph, the submodules and the tensors, but not the tables that hold them."""
+        """It shares the graph, submodules and tensors, but not the tables that hold them."""
         restore, arguments, state = self.__reduce__()
         other: GraphModule = restore(*arguments)
         other.__setstate__(

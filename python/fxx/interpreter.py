@@ -59,10 +59,8 @@ class Interpreter:
             except Exception as error:
                 modes.restore()
                 if self.extra_traceback:
-                    add_context(
-                        error,
-                        f"\nWhile executing {node.format_node()}\n{node.stack_trace or ''}".rstrip(),
-                    )
+                    context = f"\nWhile executing {node.format_node()}\n{node.stack_trace or ''}"
+                    add_context(error, context.rstrip())
                 raise
             for value in (
                 self.user_to_last_uses.get(node, ()) if self.garbage_collect_values else ()
@@ -119,7 +117,7 @@ class Interpreter:
         def value_of(node: Node) -> Any:
             if node not in self.env:
                 raise RuntimeError(
-                    f"Node {n} referenced nonexistent value {node}! Run Graph.lint() to diagnose such issues"
+                    f"Node {n} referenced nonexistent value {node}! Graph.lint() finds such faults"
                 )
             return self.env[node]
 

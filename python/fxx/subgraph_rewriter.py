@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fxx import _C
-from fxx._attributes import attribute_at, free_name, has_attribute, place_at
+from fxx._attributes import attribute_at, free_name, has_attribute, is_constant_path, place_at
 from fxx._symbolic_trace import symbolic_trace
 from fxx.graph import Graph
 from fxx.graph_module import GraphModule
 from fxx.node import Node
-from fxx.passes.utils.matcher_utils import InternalMatch, SubgraphMatcher, is_constant_path
+from fxx.passes.utils.matcher_utils import InternalMatch, SubgraphMatcher
 
 __all__ = ["Match", "ReplacedPatterns", "replace_pattern", "replace_pattern_with_filters"]
 
@@ -44,7 +44,7 @@ def replace_pattern(
 
     Args:
         pattern, replacement: functions, modules or graphs with equal numbers of inputs and results.
-        any_spelling: let `a @ b`, `torch.matmul`, `a.matmul` and the ATen operator match each other.
+        any_spelling: let `a @ b`, `torch.matmul`, `a.matmul` and the ATen operator all match.
     """
     matcher = SubgraphMatcher(_graph_of(pattern), any_spelling=any_spelling)
     return _replace(gm, matcher, replacement, lambda anchor, found, _: Match(anchor, found))
@@ -74,11 +74,15 @@ def replace_pattern_with_filters(
         _graph_of(pattern), ignore_literals=ignore_literals, any_spelling=any_spelling
     )
     graphs = gm.graph, matcher.pattern
-    accept = match_filters and (lambda match: all(f(match, *graphs) for f in match_filters))
-    choose = replacement_callback and (lambda match: replacement_callback(match, *graphs))
-    return _replace(
-        gm, matcher, replacement, ReplacedPatterns, accept or None, choose, node_name_match
-    )
+
+    def accept(match: InternalMatch) -> bool:
+        return all(allows(match, *graphs) for allows in match_filters or ())
+
+    def choose(match: InternalMatch) -> Graph:
+        return replacement_callback(match, *graphs)  # type: ignore[misc]
+
+    callbacks = accept if match_filters else None, choose if replacement_callback else None
+    return _replace(gm, matcher, replacement, ReplacedPatterns, *callbacks, node_name_match)
 
 
 def _graph_of(program: Program) -> Graph:

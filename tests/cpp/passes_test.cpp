@@ -12,7 +12,7 @@ Node* aten(Graph& graph, const std::string& name, Arguments args) {
 }
 
 Node* method(Graph& graph, const char* name, Arguments args) {
-  return graph.create(Opcode::CallMethod, Name::after(name), name, std::move(args));
+  return graph.create(Opcode::CallMethod, Name::after(name), Text(name), std::move(args));
 }
 
 std::string calls_of(const Graph& graph) {

@@ -1,14 +1,34 @@
+import re
+from pathlib import Path
+
 import huggingface_hub
 import pytest
 
+import bert_features
 import sentiment
 
 
-def test_pretrained_classifier_agrees_with_eager():
+def require(model):
     try:
-        huggingface_hub.hf_hub_download(sentiment.MODEL, "config.json")
+        huggingface_hub.hf_hub_download(model, "config.json")
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
+
+
+def test_pretrained_classifier_agrees_with_eager():
+    require(sentiment.MODEL)
     sentences = ["What a lovely, warm film.", "Dull, and an hour too long.", "I would go again!"]
     labels = [label for label, _ in sentiment.classify(sentences)]
     assert labels == ["POSITIVE", "NEGATIVE", "POSITIVE"]
+
+
+def test_features_of_a_middle_layer_of_bert():
+    require(bert_features.MODEL)
+    assert bert_features.features("Five words make this sentence.").shape == (1, 8, 768)
+
+
+def test_code_in_the_guide_to_passes_runs():
+    guide = (Path(__file__).parents[2] / "docs" / "passes.md").read_text()
+    blocks = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
+    assert len(blocks) == 4
+    exec("\n".join(blocks), {})

@@ -78,7 +78,7 @@ class Decisions:
             raise self._refusal("iterate")
         kind = self.values.type_of(proxy.node)
         if issubclass(kind, (Mapping, KeysView)):
-            return iter(self.settle(proxy, list))
+            return iter(list(self.settle(proxy, list)))
         items = proxy if issubclass(kind, (Sequence, torch.Tensor)) else self.record(list, proxy)
         return iter([items[i] for i in range(self.settle(items, len))])
 
@@ -117,7 +117,7 @@ class Decisions:
         is_possible = self.values.type_of(proxy.node) is type(other)
         answer = is_possible and self.values.of(proxy.node, lambda value: value is other) is True
         step = (operator.is_ if answer else operator.is_not, other)
-        self._assume(proxy, (step,), f"was {'' if answer else 'not '}{other}")
+        self._assume(proxy, (step,), f"was {'' if answer else 'not '}{other!r}")
         return answer
 
     def is_instance(self, proxy: Proxy, classes: Any) -> bool:

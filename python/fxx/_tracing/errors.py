@@ -67,6 +67,10 @@ _REASONS: dict[str, tuple[str, str]] = {
         "the model assigns to {}, but that module runs only when the graph does",
         "Set it before tracing, or call the layer's function from torch.nn.functional.",
     ),
+    "hook": (
+        "the model adds a hook in forward, which a graph cannot repeat",
+        "Add it before tracing.",
+    ),
     "random": (
         "this draws a random number in Python, which the graph would repeat on every call",
         f"Draw it with torch.rand, or {_WRAP}",

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from fxx._symbolic_trace import Tracer
 
 Examples = tuple[tuple[Any, ...], Mapping[str, Any]]
-_STARS = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
+_STARS: dict[Any, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
 
 
 class PHBase:
@@ -74,10 +74,14 @@ class Inputs:
                 arguments[name] = self._specialize(parameter, concrete[name])
             elif given is not None and name in given:
                 arguments[name] = self._exemplify(parameter, given[name], has_gap, values)
-            elif given is None and (is_plain or parameter.kind not in _STARS):
+            elif (
+                given is None
+                and name not in self._tracer._left_out
+                and (is_plain or parameter.kind not in _STARS)
+            ):
                 arguments[name] = self._placeholder(
                     _STARS.get(parameter.kind, "") + name, parameter
-                )  # type: ignore[call-overload]
+                )
             else:
                 has_gap = True
         if any(not pytree.tree_is_leaf(value) for value in concrete.values()):
@@ -89,7 +93,7 @@ class Inputs:
         if isinstance(concrete, tuple):
             if len(concrete) != len(names):
                 raise RuntimeError(
-                    f"Tracing expected {len(names)} arguments but got {len(concrete)} concrete arguments"
+                    f"Tracing expected {len(names)} concrete arguments but got {len(concrete)}"
                 )
             return dict(zip(names, concrete, strict=True))
         by_name = {name.lstrip("*"): value for name, value in (concrete or {}).items()}
@@ -127,7 +131,7 @@ class Inputs:
                 self._tracer.create_proxy("call_function", assert_is_none, (proxy, message), {})
             elif isinstance(leaf, CONSTANT_TYPES):
                 self._tracer.create_proxy(
-                    "call_function", torch._assert, (proxy == leaf, message), {}
+                    "call_function", torch._assert, (operator.eq(proxy, leaf), message), {}
                 )
             elif isinstance(leaf, torch.Tensor):
                 assume(proxy.node, Assumption(((torch.equal, leaf.detach().clone()),), message))
@@ -183,7 +187,7 @@ class Inputs:
             named = dict(zip(arguments, values[skipped:], strict=True))
             if has_starred_proxy:
                 return _without_stars(function, values[:skipped], named)
-            bound = inspect.BoundArguments(signature, named)  # type: ignore[arg-type]
+            bound = inspect.BoundArguments(signature, named)
             return function(*values[:skipped], *bound.args, **bound.kwargs)
 
         return call

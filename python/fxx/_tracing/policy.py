@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import random
 import sys
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.utils.checkpoint
+from torch import nn
 
 from fxx import _C
 from fxx._assumptions import as_assigned
@@ -31,8 +33,10 @@ Handler = Callable[..., Any]
 
 
 class Policy:
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, runs_leaves: bool) -> None:
         self.tracer = tracer
+        self.runs_leaves = runs_leaves
+        """If not, torch's own layers need not be saved and restored."""
         self.decisions = decisions = Decisions(tracer)
         self.tensors = RealTensors(tracer)
         self.state = ModelState(tracer)
@@ -208,13 +212,16 @@ def _make_tensor(policy: Policy, function: Function, /, *args: Any, **kwargs: An
     return result
 
 
-def _checkpoint(policy: Policy, _: Function, function: Function, *args: Any, **kwargs: Any) -> Any:
+def _checkpoint(
+    policy: Policy, checkpoint: Function, function: Function, /, *args: Any, **kwargs: Any
+) -> Any:
     """It differs from a plain call only in its use of memory."""
-    options = {
-        "preserve_rng_state",
-        *(torch.utils.checkpoint.checkpoint.__wrapped__.__kwdefaults__),
-    }  # type: ignore[attr-defined]
+    options = {"preserve_rng_state", *inspect.signature(checkpoint).parameters}
     return _C.watched(function, *args, **{k: v for k, v in kwargs.items() if k not in options})
+
+
+def _add_hook(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    raise refusal("hook")
 
 
 def _draw(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -286,6 +293,7 @@ def _constant_always() -> dict[int, Handler]:
         ((*changes, *(change.default for change in changes)), _change_mode),
         ((torch.from_numpy, torch.Tensor, *torch._tensor_classes), _make_tensor),
         ((torch.manual_seed,), Policy.record_call),
+        ((nn.Module.register_forward_hook, nn.Module.register_forward_pre_hook), _add_hook),
         ((torch.utils.checkpoint.checkpoint,), _checkpoint),
         # Libraries then avoid reading data, which examples do not have.
         (

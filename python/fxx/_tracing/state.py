@@ -81,7 +81,8 @@ class ModelState:
             ):
                 dropped.append(repr(path))
         if dropped:
-            message = f"the model changed {', '.join(dropped[:5])} in forward, and the traced module will not"
+            shown = ", ".join(dropped[:5])
+            message = f"the model changed {shown} in forward, and the traced module will not"
             warnings.warn(message, DroppedEffectWarning, stacklevel=2)
         return added
 

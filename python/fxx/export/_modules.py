@@ -23,10 +23,6 @@ class _NativeModule(GraphModule):
         nn.Module.__init__(self)
         self._fxx_program = program
 
-    @cached_property
-    def _code(self) -> str:  # type: ignore[override]
-        return codegen.write(self._graph).src
-
 
 class LiftedModule(_NativeModule):
     """Takes one value for each placeholder of its graph, and returns a tuple of the results."""
@@ -45,7 +41,7 @@ class LiftedModule(_NativeModule):
     def forward(self, *inputs: Any) -> Any:
         return self._fxx_program.call_graph(inputs)
 
-    def _get_name(self) -> str:
+    def _class_name(self) -> str:
         return "GraphModule"
 
 

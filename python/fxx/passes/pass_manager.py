@@ -67,7 +67,8 @@ def check_order(passes: list[Pass], constraints: list[Constraint]) -> None:
     for first, second in itertools.combinations(passes, 2):
         if not all(allows(first, second) for allows in constraints):
             raise RuntimeError(
-                f"pass schedule constraint violated: {name_of(second)} must come before {name_of(first)}"
+                f"pass schedule constraint violated: {name_of(second)} "
+                f"must come before {name_of(first)}"
             )
 
 

@@ -135,7 +135,8 @@ def _in_order(waiting: list[_Part]) -> Iterator[_Part]:
         part = next((part for part in waiting if part.after <= done), None)
         if part is None:
             raise RuntimeError(
-                f"cycle exists between partitions! Each of {[p.name for p in waiting]} needs another to run first."
+                f"cycle exists between partitions! "
+                f"Each of {[p.name for p in waiting]} needs another to run first."
             )
         waiting.remove(part)
         done.add(part)

@@ -108,7 +108,8 @@ py::list select(py::handle self, const Test& test) {
 
 py::list find_nodes(py::handle self, py::handle op, py::handle target, bool /*sort*/) {
   const Opcode opcode = parse_opcode(op);
-  const Target wanted = target.is_none() ? Target() : GraphObject::of(self).target_for(target);
+  const Target wanted =
+      target.is_none() ? Target(Text("")) : GraphObject::of(self).target_for(target);
   return select(self, [&](const Node& node) {
     return node.opcode() == opcode && (target.is_none() || same_target(node.target(), wanted));
   });

@@ -1,6 +1,6 @@
 #include "fxx/bindings/bindings.h"
 #include "fxx/objects/arguments.h"
-#include "fxx/objects/attributes.h"
+#include "fxx/objects/module_effects.h"
 #include "fxx/passes/common_subexpressions.h"
 #include "fxx/passes/dead_code.h"
 #include "fxx/passes/rewrite.h"

@@ -58,6 +58,7 @@ void bind_session(py::module_ module) {
   module.def("open",
              [](Tracer tracer, py::handle root, py::handle policy, const py::function& work) {
                const Stepper::Switch off(false);  // This may be part of another trace.
+               const CollectorPause pause;
                const Session session(tracer, root, policy);
                return work();
              });

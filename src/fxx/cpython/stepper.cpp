@@ -29,6 +29,16 @@ class Connection {
       install(nested_ ? on_event : std::exchange(debugger, nullptr));
   }
 
+  /// `breakpoint()` calls `sys.settrace`, which would unseat us.
+  static void keep_seat(Step& step) {
+    static const py::handle settrace = import_forever("sys", "settrace");
+    if (step.instruction().op != Op::Call || !step.call().function.is(settrace)) return;
+    step.set_callee(py::cpp_function([](py::handle function) {
+      settrace(function);
+      adopt();
+    }));
+  }
+
  private:
   static PyThreadState* thread() { return PyThreadState_Get(); }
   static void install(Py_tracefunc function) {
@@ -42,16 +52,6 @@ class Connection {
     install(on_event);
   }
 
-  /// `breakpoint()` calls `sys.settrace`, which would unseat us.
-  static void keep_seat(Step& step) {
-    static const py::handle settrace = import_forever("sys", "settrace");
-    if (step.instruction().op != Op::Call || !step.call().function.is(settrace)) return;
-    step.set_callee(py::cpp_function([](py::handle function) {
-      settrace(function);
-      adopt();
-    }));
-  }
-
   static int on_event(PyObject* argument, PyFrameObject* frame, int event, PyObject* detail) {
     if (event != PyTrace_OPCODE && debugger != nullptr) {
       const int status = debugger(argument, frame, event, detail);
@@ -60,13 +60,11 @@ class Connection {
     }
     if ((event != PyTrace_OPCODE && event != PyTrace_CALL) || !Stepper::is_on()) return 0;
     try {
-      const Frame running = Frame::current();
-      const Bytecode* code = current->decoded(running.code);
+      _PyInterpreterFrame* raw = frame->f_frame;
+      const Frame running = {raw, internals::code_of(raw), _PyInterpreterFrame_LASTI(raw) * 2};
       if (event == PyTrace_CALL) {
-        frame->f_trace_opcodes = code != nullptr ? 1 : 0;
-      } else if (code != nullptr) {
-        Step step(running, *code, code->at(running.offset));
-        keep_seat(step);
+        frame->f_trace_opcodes = current->decoded(running.code) != nullptr ? 1 : 0;
+      } else {
         current->show(running);
       }
       return 0;
@@ -103,6 +101,8 @@ class Connection {
       error.discard_as_unraisable("ending fxx's use of sys.monitoring");
     }
   }
+
+  static void keep_seat(Step& /*step*/) {}
 
  private:
   static py::handle monitoring() {
@@ -184,6 +184,7 @@ void Stepper::show(const Frame& frame) {
     if (pending.expected == &instruction) pending.then(step);
   }
   position_ = {frame.raw, code, &instruction};
+  Connection::keep_seat(step);
   observer_.before(step);
 }
 

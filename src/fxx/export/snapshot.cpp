@@ -50,7 +50,7 @@ std::string join(const std::string& front, const std::string& back) {
 
 }  // namespace
 
-Snapshot::Snapshot(py::handle model) {
+Snapshot::Snapshot(py::handle model, bool (*is_idle)(py::handle)) : is_idle_(is_idle) {
   discover(model, std::nullopt, 0);
   // The vector grows as it is walked.
   for (size_t c = 0; c < containers_.size(); ++c) {
@@ -133,6 +133,7 @@ void Snapshot::discover(py::handle value, std::optional<Place> place, int distan
   } else if (place && is_tensor(value)) {
     tensors_[value.ptr()].places.push_back(*place);
   } else if (is_instance(value, module_type)) {
+    if (place && is_idle_ != nullptr && is_idle_(value)) return;
     discover(own(PyObject_GenericGetDict(value.ptr(), nullptr)), place, 0);
   } else if (distance < kMaxDistance && is_helper(value)) {
     discover(own(PyObject_GenericGetDict(value.ptr(), nullptr)), place, distance + 1);

@@ -25,7 +25,8 @@ class Snapshot {
   };
 
   /// Covers submodules, containers, and helper objects up to two steps from a module.
-  explicit Snapshot(py::handle model);
+  /// It leaves out the submodules for which `is_idle` holds.
+  explicit Snapshot(py::handle model, bool (*is_idle)(py::handle) = nullptr);
   Snapshot(const Snapshot&) = delete;
   Snapshot& operator=(const Snapshot&) = delete;
   /// Restores all of it.
@@ -77,6 +78,7 @@ class Snapshot {
   std::string path_at(std::optional<Place> place) const;
   void restore(const Container& container, std::vector<Item>& now) const;
 
+  bool (*is_idle_)(py::handle);
   std::vector<Container> containers_;
   /// These join `containers_` once they hold something.
   std::vector<std::pair<py::object, std::optional<Place>>> empty_;

@@ -3,10 +3,8 @@
 namespace fxx {
 namespace {
 
-template <class F>
-void substitute(Arguments& args, Keywords& kwargs, const F& f) {
-  for (Argument& arg : args) arg.substitute(f);
-  for (Keyword& keyword : kwargs) keyword.value.substitute(f);
+bool has_fitting_target(const Node& node) {
+  return std::holds_alternative<Text>(node.target()) != (node.opcode() == Opcode::CallFunction);
 }
 
 }  // namespace
@@ -15,10 +13,10 @@ Node::Node(uint32_t id, Opcode opcode, Name name, Target target)
     : id_(id), opcode_(opcode), name_(name), target_(std::move(target)) {}
 
 const std::string& Node::path() const {
-  const auto* text = std::get_if<std::string>(&target_);
+  const auto* text = std::get_if<Text>(&target_);
   TORCH_CHECK_VALUE(text != nullptr, "Node ", name_.str(), " is a ", to_string(opcode_),
                     ", so its target must be a str, but it is ", qualified_name(target_));
-  return *text;
+  return text->str();
 }
 
 size_t Node::user_count() const {
@@ -27,10 +25,28 @@ size_t Node::user_count() const {
   return count;
 }
 
+void Node::set_arguments(Arguments args, Keywords kwargs) {
+  unlink_inputs();
+  // The old values die last, as that may run a host's code.
+  std::swap(args_, args);
+  const auto old = std::exchange(
+      kwargs_, kwargs.empty() ? nullptr : std::make_unique<Keywords>(std::move(kwargs)));
+  link_inputs();
+}
+
+template <class F>
+void Node::substitute(const F& f) {
+  unlink_inputs();
+  for (Argument& arg : args_) arg.substitute(f);
+  for (Keyword& keyword : kwargs_ ? std::span(*kwargs_) : std::span<Keyword>())
+    keyword.value.substitute(f);
+  link_inputs();
+}
+
 void Node::link_inputs() {
   const auto for_each_input = [this](const auto& f) {
     for (const Argument& arg : args_) arg.for_each_node(f);
-    for (const Keyword& keyword : kwargs_) keyword.value.for_each_node(f);
+    for (const Keyword& keyword : kwargs()) keyword.value.for_each_node(f);
   };
   // Uses are linked by address, so the vector must not grow while it fills.
   size_t mentions = 0;
@@ -52,14 +68,21 @@ void Node::unlink_inputs() {
   inputs_.clear();
 }
 
-Graph::Graph() {
-  arena_.emplace_back(new Node(0, Opcode::Root, {Stem("")}, {}));
-  insertion_ = {root()};
+Graph::Graph() { insertion_ = {allocate(Opcode::Root, {Stem("")}, Text(""))}; }
+
+Node* Graph::allocate(Opcode opcode, Name name, Target target) {
+  const uint32_t id = id_limit_++;
+  if (id % kBlockSize == 0) arena_.emplace_back(new Block);
+  return &(*arena_.back())[id % kBlockSize].emplace(id, opcode, name, std::move(target));
+}
+
+void Graph::note_target(const Node& node) {
+  opcodes_.set(static_cast<size_t>(node.opcode()));
+  has_misfit_ = has_misfit_ || !has_fitting_target(node);
 }
 
 void Graph::require_member(const Node& node) const {
-  TORCH_CHECK(node.id() < id_limit() && arena_[node.id()].get() == &node, "Node '",
-              node.name().str(),
+  TORCH_CHECK(node.id() < id_limit() && &at(node.id()) == &node, "Node '", node.name().str(),
               "' does not belong to this Graph. To copy nodes from another graph, give node_copy "
               "an arg_transform that maps their arguments");
   TORCH_CHECK(!node.erased(), "Node '", node.name().str(), "' has been erased from its Graph");
@@ -101,8 +124,8 @@ void Graph::unlink(Node& node) {
 }
 
 Node* Graph::insert(InsertionPoint point, Opcode opcode, Name name, Target target) {
-  const auto id = static_cast<uint32_t>(id_limit());
-  Node* node = arena_.emplace_back(new Node(id, opcode, name, std::move(target))).get();
+  Node* node = allocate(opcode, name, std::move(target));
+  note_target(*node);
   link(*node, point.after ? *point.anchor->next_ : *point.anchor);
   ++node_count_;
   return node;
@@ -113,9 +136,7 @@ Node* Graph::create(Opcode opcode, Name name, Target target, Arguments args, Key
               insertion_.anchor->name().str(), "', which has been erased");
   require_members(args, kwargs);
   Node* node = insert(insertion_, opcode, names_.claim(name), std::move(target));
-  node->args_ = std::move(args);
-  node->kwargs_ = std::move(kwargs);
-  node->link_inputs();
+  node->set_arguments(std::move(args), std::move(kwargs));
   return node;
 }
 
@@ -127,20 +148,21 @@ Node* Graph::call(Target target, Arguments args, Keywords kwargs) {
 Node* Graph::output(Arguments results) {
   Arguments args;
   args.emplace_back(Sequence{Sequence::Kind::Tuple, std::move(results)});
-  return create(Opcode::Output, {Stem("output")}, "output", std::move(args));
+  return create(Opcode::Output, {Stem("output")}, Text("output"), std::move(args));
 }
 
 Node* Graph::placeholder(std::string_view name, Node* after) {
   const Name claimed = names_.claim_parameter(Name::parse(name));
   return insert({after != nullptr ? after : root(), true}, Opcode::Placeholder, claimed,
-                claimed.str());
+                Text(claimed.str()));
 }
 
 Node* Graph::copy(const Node& original, NodeMap map) {
   TORCH_CHECK(original.opcode() != Opcode::Root, "the root of a Graph cannot be copied");
   Arguments args = original.args();
   Keywords kwargs = original.kwargs();
-  substitute(args, kwargs, map);
+  for (Argument& arg : args) arg.substitute(map);
+  for (Keyword& keyword : kwargs) keyword.value.substitute(map);
   Node* node = create(original.opcode(), original.name(), original.target(), std::move(args),
                       std::move(kwargs));
   node->value = original.value;
@@ -151,20 +173,14 @@ Node* Graph::copy(const Node& original, NodeMap map) {
 void Graph::set_arguments(Node& node, Arguments args, Keywords kwargs) {
   require_members(&node);
   require_members(args, kwargs);
-  node.unlink_inputs();
-  std::swap(node.args_, args);
-  std::swap(node.kwargs_, kwargs);
-  node.link_inputs();
+  node.set_arguments(std::move(args), std::move(kwargs));
   ++version_;
 }
 
 void Graph::replace_input(Node& user, const Node& old, const Argument& replacement) {
   require_members(&user);
   require_members(replacement);
-  user.unlink_inputs();
-  substitute(user.args_, user.kwargs_,
-             [&](Node* input) { return input == &old ? replacement : input; });
-  user.link_inputs();
+  user.substitute([&](Node* input) { return input == &old ? replacement : input; });
   ++version_;
 }
 
@@ -178,6 +194,7 @@ void Graph::retarget(Node& node, Opcode opcode, Target target) {
   require_members(&node);
   node.opcode_ = opcode;
   std::swap(node.target_, target);
+  note_target(node);
   ++version_;
 }
 
@@ -203,15 +220,14 @@ void Graph::erase(Node& node) {
               node.user_count(), " users in the graph, such as ",
               node.first_use_->user->name().str());
   unlink(node);
-  node.unlink_inputs();
-  substitute(node.args_, node.kwargs_, [](Node*) { return Argument(); });
+  node.substitute([](Node*) { return Argument(); });
   node.erased_ = true;
   --node_count_;
   ++version_;
 }
 
 void Graph::verify() const {
-  std::vector<bool> defined(id_limit());
+  std::vector<char> defined(id_limit());
   Namespace names;
   for (const Node& node : nodes()) {
     for (const Use& use : node.inputs()) {
@@ -219,16 +235,12 @@ void Graph::verify() const {
                   node.name().str(), "' was used before it has been defined! Please check that ",
                   "Nodes in the graph are topologically ordered");
     }
-    defined[node.id()] = true;
+    defined[node.id()] = 1;
     TORCH_CHECK(!renamed_ || names.take(node.name()), "Node redefined name ", node.name().str(),
                 '!');
-    if (node.opcode() != Opcode::CallFunction) {
-      node.path();
-    } else {
-      TORCH_CHECK_VALUE(!std::holds_alternative<std::string>(node.target()), "Node ",
-                        node.name().str(),
-                        " is a call_function, so its target must be a Callable, but it is a str");
-    }
+    TORCH_CHECK_VALUE(!has_misfit_ || has_fitting_target(node), "Node ", node.name().str(),
+                      " is a ", to_string(node.opcode()), ", so its target must be a ",
+                      node.opcode() == Opcode::CallFunction ? "Callable" : "str");
   }
 }
 

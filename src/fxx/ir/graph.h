@@ -17,7 +17,9 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <bitset>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "fxx/ir/argument.h"
@@ -79,6 +81,7 @@ class Chain {
 
 class Node {
  public:
+  Node(uint32_t id, Opcode opcode, Name name, Target target);
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;
   ~Node() = default;
@@ -92,12 +95,12 @@ class Node {
   /// The target of any node but a `call_function`.
   const std::string& path() const;
   const Arguments& args() const { return args_; }
-  const Keywords& kwargs() const { return kwargs_; }
+  const Keywords& kwargs() const { return kwargs_ ? *kwargs_ : kNoKeywords; }
 
   bool is_call() const { return opcode_ >= Opcode::CallFunction && opcode_ <= Opcode::CallModule; }
 
   /// The distinct nodes among the arguments, in order of appearance.
-  std::span<const Use> inputs() const { return inputs_; }
+  std::span<const Use> inputs() const { return {inputs_.data(), inputs_.size()}; }
   /// In the order in which the users last had their arguments set.
   Chain<const Use, &Use::next> uses() const { return {first_use_, nullptr}; }
   size_t user_count() const;
@@ -106,12 +109,8 @@ class Node {
   Node* next() const { return live<&Node::next_>(); }
   Node* previous() const { return live<&Node::previous_>(); }
 
-  Value value;
-  Origin origin;
-
  private:
   friend class Graph;
-  Node(uint32_t id, Opcode opcode, Name name, Target target);
 
   template <auto kLink>
   Node* live() const {
@@ -119,21 +118,32 @@ class Node {
     while (node->erased_) node = node->*kLink;
     return node;
   }
+  static inline const Keywords kNoKeywords;
+
+  void set_arguments(Arguments args, Keywords kwargs);
+  template <class F>
+  void substitute(const F& f);
   void link_inputs();
   void unlink_inputs();
 
   uint32_t id_;
   Opcode opcode_;
   bool erased_ = false;
+  // A walk over the graph reads no further than this.
+  Node* previous_ = this;
+  Node* next_ = this;
+  Use* first_use_ = nullptr;
+  c10::SmallVector<Use, 2> inputs_;
+
+  Use* last_use_ = nullptr;
   Name name_;
   Target target_;
   Arguments args_;
-  Keywords kwargs_;
-  std::vector<Use> inputs_;
-  Use* first_use_ = nullptr;
-  Use* last_use_ = nullptr;
-  Node* previous_ = this;
-  Node* next_ = this;
+  std::unique_ptr<Keywords> kwargs_;  ///< Most nodes have none.
+
+ public:
+  Value value;
+  Origin origin;
 };
 
 /// Every edit checks its request first, and throws `c10::Error` with the graph unchanged.
@@ -153,11 +163,11 @@ class Graph {
 
   Chain<Node, &Node::next> nodes() const { return {root()->next(), root()}; }
   Chain<Node, &Node::previous> nodes_backwards() const { return {root()->previous(), root()}; }
-  Node* root() const { return arena_.front().get(); }
+  Node* root() const { return &at(0); }
   Node* last() const { return root()->previous(); }
   size_t node_count() const { return node_count_; }
   /// One more than the highest id.
-  size_t id_limit() const { return arena_.size(); }
+  size_t id_limit() const { return id_limit_; }
   /// Grows with each edit.
   uint64_t version() const { return version_; }
   /// Throws unless `node` is in this graph and not erased.
@@ -190,20 +200,33 @@ class Graph {
 
   /// Throws unless names are unique, targets fit opcodes, and nodes are defined before their use.
   void verify() const;
+  /// Whether the graph has, or once had, nodes of this kind.
+  bool has_had(Opcode opcode) const { return opcodes_.test(static_cast<size_t>(opcode)); }
 
  private:
+  /// Nodes lie side by side in blocks, which makes a walk quick, and never move.
+  static constexpr size_t kBlockSize = 64;
+  using Block = std::array<std::optional<Node>, kBlockSize>;
+
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every id below the limit has its node.
+  Node& at(size_t id) const { return *(*arena_[id / kBlockSize])[id % kBlockSize]; }
+  Node* allocate(Opcode opcode, Name name, Target target);
   Node* insert(InsertionPoint point, Opcode opcode, Name name, Target target);
   void require_members(const Argument& argument) const;
   void require_members(const Arguments& args, const Keywords& kwargs) const;
+  void note_target(const Node& node);
   void link(Node& node, Node& before);
   static void unlink(Node& node);
 
-  std::vector<std::unique_ptr<Node>> arena_;
+  std::vector<std::unique_ptr<Block>> arena_;
+  uint32_t id_limit_ = 0;
   Namespace names_;
   InsertionPoint insertion_{};
   size_t node_count_ = 0;
   uint64_t version_ = 0;
-  bool renamed_ = false;  ///< Until then, names are unique by construction.
+  std::bitset<kOpcodeNames.size()> opcodes_;
+  bool renamed_ = false;     ///< Until then, names are unique by construction.
+  bool has_misfit_ = false;  ///< Whether a target has ever been wrong for its opcode.
   mutable std::vector<uint32_t> positions_;
 };
 

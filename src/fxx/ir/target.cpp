@@ -79,7 +79,7 @@ bool same_target(const Target& a, const Target& b) {
 std::string qualified_name(const Target& target) {
   return std::visit(
       c10::overloaded(
-          [](const std::string& text) { return text; },
+          [](Text text) { return text.str(); },
           [](const Operator* op) { return "torch.ops." + op->path(); },
           [](Builtin f) { return c10::str(info(f).module, '.', info(f).function); },
           [](const std::shared_ptr<const HostFunction>& f) { return f->qualified_name(); }),

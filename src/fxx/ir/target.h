@@ -9,6 +9,7 @@
 
 #include "fxx/ir/builtin.h"
 #include "fxx/ir/name.h"
+#include "fxx/ir/text.h"
 
 namespace c10 {
 class OperatorHandle;
@@ -58,8 +59,7 @@ class HostFunction {
 };
 
 /// A `call_function` has a function, and any other node a string.
-using Target =
-    std::variant<std::string, const Operator*, Builtin, std::shared_ptr<const HostFunction>>;
+using Target = std::variant<Text, const Operator*, Builtin, std::shared_ptr<const HostFunction>>;
 
 bool same_target(const Target& a, const Target& b);
 /// The dotted name by which Python code calls `target`.

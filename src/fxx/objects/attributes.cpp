@@ -88,28 +88,13 @@ void copy_attributes(const Graph& graph, py::handle source, py::handle target) {
 }
 
 void verify_attributes(const Graph& graph, py::handle root) {
+  if (!graph.has_had(Opcode::GetAttr) && !graph.has_had(Opcode::CallModule)) return;
   for (const Node& node : graph.nodes()) {
     if (!names_attribute(node)) continue;
     const py::object found = require(find_attribute(root, node.path()), node);
     TORCH_CHECK(node.opcode() == Opcode::GetAttr || is_module(found), "Node ", node.name().str(),
                 " target ", node.path(), " does not reference an nn.Module");
   }
-}
-
-EffectAnalysis effects_in(py::object root) {
-  static const py::handle describe = import_forever("fxx._effects", "module_effects");
-  return EffectAnalysis([root = std::move(root),
-                         known =
-                             ska::flat_hash_map<std::string, Effects>()](const Node& node) mutable {
-    if (known.count(node.path()) == 0) {
-      const py::object module = root.is_none() ? py::object() : find_attribute(root, node.path());
-      const py::tuple facts = describe(module ? module : py::none());
-      const auto fact = [&](size_t i) { return facts[i].cast<bool>(); };
-      known[node.path()] = {fact(0) ? Effects::Result::Fresh : Effects::Result::Alias, fact(1),
-                            fact(2), fact(3), fact(4)};
-    }
-    return known[node.path()];
-  });
 }
 
 }  // namespace fxx

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "fxx/objects/graph_object.h"
-#include "fxx/passes/effects.h"
 
 namespace fxx {
 
@@ -17,8 +16,5 @@ void copy_attributes(const Graph& graph, py::handle source, py::handle target);
 
 /// Throws unless `root` has everything that the graph names.
 void verify_attributes(const Graph& graph, py::handle root);
-
-/// The effects of calls in a graph whose submodules are those of `root`, which may be None.
-EffectAnalysis effects_in(py::object root);
 
 }  // namespace fxx

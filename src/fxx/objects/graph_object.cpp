@@ -54,45 +54,33 @@ Name default_name(py::handle target) {
 
 }  // namespace
 
-GraphObject::Extra& GraphObject::extra(const Node& node) {
-  if (node.id() >= extras_.size()) extras_.resize(graph.id_limit());
-  return extras_.at(node.id());
-}
-
-const GraphObject::Extra& GraphObject::extra_if_any(const Node& node) const {
-  static const auto& none = *new Extra;
-  return node.id() < extras_.size() ? extras_[node.id()] : none;
-}
-
 py::object GraphObject::wrap(const Node& node) {
-  if (const py::object& known = extra(node).wrapper) return known;
-  py::object wrapper = NativeType<NodeObject>::make();
-  NativeType<NodeObject>::of(wrapper) = {borrow(object()), const_cast<Node*>(&node)};
-  return extra(node).wrapper = wrapper;
+  if (!wrappers_.get(node)) {
+    py::object wrapper = NativeType<NodeObject>::make();
+    NativeType<NodeObject>::of(wrapper) = {borrow(object()), const_cast<Node*>(&node)};
+    wrappers_.set(node, std::move(wrapper));
+  }
+  return borrow(wrappers_.get(node));
 }
 
 py::dict GraphObject::meta(const Node& node) {
-  if (!extra(node).meta) set_meta(node, initial_meta(node));
-  return borrow<py::dict>(extra(node).meta);
+  if (!metas_.get(node)) set_meta(node, initial_meta(node));
+  return borrow<py::dict>(metas_.get(node));
 }
 
 py::handle GraphObject::meta_entry(const Node& node, py::handle key) const {
-  const py::object& meta = extra_if_any(node).meta;
+  const py::handle meta = metas_.get(node);
   return meta ? PyDict_GetItem(meta.ptr(), key.ptr()) : nullptr;
 }
 
 py::object GraphObject::type(const Node& node) const {
-  const py::object& type = extra_if_any(node).type;
-  return type ? type : py::none();
+  return types_.get(node) ? borrow(types_.get(node)) : py::none();
 }
 
-void GraphObject::set_type(const Node& node, py::handle type) {
-  const py::object old =
-      std::exchange(extra(node).type, type.is_none() ? py::object() : borrow(type));
-}
+void GraphObject::set_type(const Node& node, py::handle type) { types_.set(node, borrow(type)); }
 
 Target GraphObject::target_for(py::handle target) {
-  if (PyUnicode_Check(target.ptr())) return target.cast<std::string>();
+  if (PyUnicode_Check(target.ptr())) return Text(target.cast<std::string_view>());
   if (const auto known = targets_.find(target.ptr()); known != targets_.end())
     return known->second.second;
   if (PyCallable_Check(target.ptr()) == 0) {
@@ -122,9 +110,9 @@ Node* GraphObject::create(Opcode opcode, py::handle target, py::handle args, py:
 
 Node* GraphObject::copy(const GraphObject& source, const Node& original, Graph::NodeMap map) {
   Node* node = graph.copy(original, map);
-  const py::object meta = source.extra_if_any(original).meta;
-  if (meta) set_meta(*node, own(PyDict_Copy(meta.ptr())));
-  if (source.extra_if_any(original).type) set_type(*node, source.type(original));
+  if (const py::handle meta = source.metas_.get(original))
+    set_meta(*node, own(PyDict_Copy(meta.ptr())));
+  if (const py::handle type = source.types_.get(original)) set_type(*node, type);
   return node;
 }
 
@@ -178,7 +166,7 @@ py::handle to_python(Opcode opcode) {
 py::object to_python(const Target& target) {
   static auto& operators = *new ska::flat_hash_map<const Operator*, py::handle>;
   return std::visit(
-      c10::overloaded([](const std::string& text) -> py::object { return py::str(text); },
+      c10::overloaded([](Text text) -> py::object { return py::str(text.str()); },
                       [](const Operator* op) {
                         if (operators.count(op) == 0) operators.emplace(op, resolve_forever(op));
                         return borrow(operators.at(op));

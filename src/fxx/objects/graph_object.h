@@ -18,7 +18,7 @@ class GraphObject {
   py::dict meta(const Node& node);
   /// An entry that a user or the tracer put into `meta`, or null. This does not make the dict.
   py::handle meta_entry(const Node& node, py::handle key) const;
-  void set_meta(const Node& node, py::object meta) { std::swap(extra(node).meta, meta); }
+  void set_meta(const Node& node, py::object meta) { metas_.set(node, std::move(meta)); }
   /// The node's annotation, or None.
   py::object type(const Node& node) const;
   void set_type(const Node& node, py::handle type);
@@ -35,26 +35,33 @@ class GraphObject {
 
   template <class F>
   void references(const F& f) const {
-    for (const Extra& held : extras_) {
-      for (const py::handle object :
-           {py::handle(held.wrapper), py::handle(held.meta), py::handle(held.type)})
-        f(object);
+    for (const Table* table : {&wrappers_, &metas_, &types_}) {
+      for (const py::object& held : table->by_id) f(held);
     }
   }
-  void clear() { const std::vector<Extra> dropped = std::exchange(extras_, {}); }
+  void clear() {
+    for (Table* table : {&wrappers_, &metas_, &types_}) std::exchange(*table, {});
+  }
 
   Graph graph;
 
  private:
-  struct Extra {
-    py::object wrapper;
-    py::object meta;
-    py::object type;
-  };
-  Extra& extra(const Node& node);
-  const Extra& extra_if_any(const Node& node) const;
+  /// It is only as long as it has had to be.
+  struct Table {
+    std::vector<py::object> by_id;
 
-  std::vector<Extra> extras_;  ///< By id. It is only as long as it has had to be.
+    py::handle get(const Node& node) const {
+      return node.id() < by_id.size() ? py::handle(by_id[node.id()]) : py::handle();
+    }
+    void set(const Node& node, py::object value) {
+      if (node.id() >= by_id.size()) by_id.resize(node.id() + 1);
+      std::swap(by_id[node.id()], value);
+    }
+  };
+
+  Table wrappers_;
+  Table metas_;
+  Table types_;
   ska::flat_hash_map<const PyObject*, std::pair<py::object, Target>> targets_;
 };
 

@@ -34,16 +34,19 @@ py::handle first_proxy(const py::tuple& args, const py::dict& kwargs) {
   return proxy ? proxy : find_proxy(kwargs);
 }
 
-/// The context is a function.
-py::object run_watched(const py::tuple& context, const py::tuple& args, const py::dict& kwargs) {
+/// The context is a module. Without hooks, calling it comes to calling its `forward`.
+py::object run_module(const py::tuple& context, const py::tuple& args, const py::dict& kwargs) {
+  static const py::handle has_global_hooks =
+      import_forever("torch.nn.modules.module", "_has_any_global_hook");
+  const bool is_hooked = has_hooks(context[0], HookKind::Any) || py::bool_(has_global_hooks());
+  const py::object function = context[0].attr(is_hooked ? "_call_impl" : "forward");
   const Stepper::Switch on(true);
-  return call_python(context[0], args, kwargs);
+  return call_python(function, args, kwargs);
 }
 
-/// The context is the tracer, and the bound `_call_impl` of a module.
+/// The context is the tracer and a module.
 py::object handle_module(const py::tuple& context, const py::tuple& args, const py::dict& kwargs) {
-  return call_module(context[0], PyMethod_GET_SELF(context[1].ptr()),
-                     callable<run_watched>(context[1]), args, kwargs);
+  return call_module(context[0], context[1], callable<run_module>(context[1]), args, kwargs);
 }
 
 /// The context is a function of torch.
@@ -104,13 +107,22 @@ void Session::before_spread(Step& step) {
 void Session::before_call(Step& step) {
   static const py::handle module_call =
       py::object(import_forever("torch.nn", "Module").attr("_call_impl")).release();
+  static const py::handle call_name = interned("__call__");
+  static const py::handle usual_call =
+      py::object(import_forever("torch.nn", "Module").attr(call_name)).release();
   static const py::handle getattr = import_forever("builtins", "getattr");
   static const py::handle intern = import_forever("sys", "intern");
   const Step::Call call = step.call();
   const py::handle function = call.function;
-  if (is_proxy(function) || is_module(function)) return;
+  if (is_proxy(function)) return;
+  if (is_module(function)) {
+    // A class may have a `__call__` of its own. That gets to `_call_impl` in the end.
+    if (_PyType_Lookup(Py_TYPE(function.ptr()), call_name.ptr()) == usual_call.ptr())
+      step.set_callee(callable<handle_module>(tracer_, function));
+    return;
+  }
   if (function.is(module_call) && call.self)
-    return step.set_callee(callable<handle_module>(tracer_, step.callee()));
+    return step.set_callee(callable<handle_module>(tracer_, call.self));
   if (function.is(getattr) && step.instruction().op == Op::Call && call.values.size() >= 2 &&
       PyUnicode_CheckExact(call.values[1])) {
     before_load(step, call.values[0], intern(py::handle(call.values[1])));

@@ -3,7 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "fxx/objects/arguments.h"
-#include "fxx/objects/attributes.h"
+#include "fxx/objects/module_effects.h"
 #include "fxx/passes/augmented.h"
 #include "fxx/trace/builder.h"
 #include "fxx/trace/proxy.h"
@@ -12,6 +12,12 @@ namespace fxx {
 namespace {
 
 thread_local Session* current = nullptr;
+
+bool is_bare_leaf(py::handle module) {
+  static const py::handle children = interned("_modules");
+  const py::handle table = own_attribute(module, children);
+  return table && py::len(table) == 0 && defaults::is_leaf_module(module);
+}
 
 }  // namespace
 
@@ -24,7 +30,7 @@ Session::Session(py::handle tracer, py::handle root, py::handle policy)
       on_return_(policy.attr("on_return")),
       outer_(current),
       tree_(root),
-      snapshot_(root),
+      snapshot_(root, policy.attr("runs_leaves").cast<bool>() ? nullptr : is_bare_leaf),
       modes_([this](const Operator& op, const Arguments& args) {
         return append_mode_change(op, args);
       }) {

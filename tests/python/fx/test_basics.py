@@ -101,13 +101,11 @@ def test_proxies_extend_a_copied_graph():
     assert fxx.GraphModule(nn.Module(), graph)(9, 2) == 5
 
 
-def test_lint_finds_a_node_of_another_graph():
+def test_node_of_another_graph_is_reported():
     """Copying nodes without mapping their arguments is reported."""
-    graph = fxx.Graph()
+    graph, other = fxx.Graph(), fxx.symbolic_trace(subtract).graph
     with pytest.raises(RuntimeError, match="does not belong to this Graph"):
-        for node in fxx.symbolic_trace(subtract).graph.nodes:
-            graph.node_copy(node)
-        graph.lint()
+        graph.node_copy(other.output_node())
 
 
 def test_node_names_never_shadow_builtins():

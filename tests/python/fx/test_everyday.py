@@ -150,7 +150,7 @@ def test_isinstance_tensor_branch():
     gm = fxx.symbolic_trace(fn)
     x = torch.randn(3, 2)
     assert_close(gm(x), fn(x))
-    with pytest.raises(AssertionError, match="'x' was a torch.Tensor"):
+    with pytest.raises(AssertionError, match=r"'x' was a torch\.Tensor"):
         gm([x])
 
 

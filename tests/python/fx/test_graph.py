@@ -91,7 +91,7 @@ def everything(graph):
     links = [
         (str(list(n.users)), str(n.all_input_nodes), n.prev.name, n.next.name) for n in graph.nodes
     ]
-    return rows(graph), links, str(graph), len(graph.nodes), str(sorted(reversed(graph.nodes)))
+    return rows(graph), links, str(graph), len(graph.nodes), str(sorted(set(graph.nodes)))
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -166,11 +166,11 @@ def test_lint(graph, damage, match):
         graph.lint()
 
 
-def test_running_a_graph_that_is_out_of_order_raises(graph):
+def test_graph_that_is_out_of_order_does_not_compile(graph):
     _, sin, _, cat, _ = graph.nodes
     cat.append(sin)
-    with pytest.raises(UnboundLocalError):
-        fxx.GraphModule({}, graph)(torch.ones(1))
+    with pytest.raises(RuntimeError, match="used before it has been defined"):
+        fxx.GraphModule({}, graph)
 
 
 def test_erasing_and_adding_while_iterating(graph):

@@ -91,7 +91,8 @@ def test_odd_names_stay_text(tmp_path):
         assert_close(module(X)[0], model(X))
         assert module(X)[1] == {odd: odd, "in": 1}
     gm.to_folder(tmp_path / "odd")
-    script = f"import sys, torch; sys.path.append({str(tmp_path)!r}); import odd; print(odd.FxModule()(torch.ones(3))[1]['in'])"
+    script = f"import sys, torch; sys.path.append({str(tmp_path)!r}); import odd\n"
+    script += "print(odd.FxModule()(torch.ones(3))[1]['in'])"
     assert run_python(script) == "1"
 
 

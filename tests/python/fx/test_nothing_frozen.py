@@ -69,6 +69,15 @@ class TestAssumptions:
         assert_close(gm(X, X), X * X)
         rejects(gm, X, match="'mask' was not None")
 
+    @COPIES
+    def test_defaults_are_accepted_where_they_give_the_same_calls(self, convert):
+        def fn(x, dim=None, keep=False):
+            return x.argmax(dim, keep) if dim is not None else x.argmax(None, False)
+
+        gm = convert(fxx.symbolic_trace(fn))
+        assert_close((gm(X), gm(X, 0, True)), (fn(X), fn(X, 0, True)))
+        rejects(gm, X, None, True, match="'dim' was not None")
+
     def test_nodes_and_code_are_those_of_torch_fx(self):
         for program in (masked, Drops()):
             ours, theirs = fxx.symbolic_trace(program), torch.fx.symbolic_trace(program)
@@ -382,6 +391,11 @@ class TestHooks:
         model = nn.Sequential(nn.Linear(3, 3))
         model.register_forward_pre_hook(double_input)
         assert_close(convert(fxx.symbolic_trace(model))(X), model(X))
+
+    def test_hook_added_in_forward_is_refused(self):
+        model = Stateful(lambda self, x: self.act.register_forward_hook(print) and self.act(x))
+        model.act = nn.ReLU()
+        refusal(model, "adds a hook")
 
     def test_tensor_hook(self):
         def fn(x):

@@ -115,6 +115,6 @@ class PassManager:
                 self.check(result.graph_module)
         except Exception as error:
             raise RuntimeError(
-                f"An error occurred when running the '{name}' pass after the following passes: {earlier}"
+                f"An error occurred when running the '{name}' pass, after the passes {earlier}"
             ) from error
         return PassResult(result.graph_module, bool(result.modified))

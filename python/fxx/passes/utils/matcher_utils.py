@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fxx import _C
-from fxx._attributes import attribute_at
+from fxx._attributes import attribute_at, is_constant_path
 from fxx.graph import Graph
 from fxx.node import Node
 
@@ -61,8 +61,3 @@ class SubgraphMatcher:
         if self.ignore_literals or not is_constant_path(wanted.target):
             return True
         return (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b)
-
-
-def is_constant_path(path: str) -> bool:
-    """Whether the tracer made up this name for a tensor."""
-    return path.startswith("_tensor_constant")
