@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxx._attributes import has_attribute
 from fxx.node import Node
 
 if TYPE_CHECKING:
@@ -61,7 +60,7 @@ def as_assigned(result: Any, target: Any) -> Any:
     return result
 
 
-def with_checks(graph: Graph, root: nn.Module | None, *, casts: bool = True) -> Graph:
+def with_checks(graph: Graph, root: nn.Module, *, casts: bool = True) -> Graph:
     """A copy of `graph` with nodes that enforce its assumptions. Those are marked `check`."""
     checked = copy.copy(graph)
     checked_modes: set[tuple[str, bool]] = set()
@@ -97,15 +96,21 @@ def without_checks(checked: Graph) -> Graph:
 
 
 def _add_mode_check(
-    graph: Graph, root: nn.Module | None, assumption: ModeAssumption, done: set[tuple[str, bool]]
+    graph: Graph, root: nn.Module, assumption: ModeAssumption, done: set[tuple[str, bool]]
 ) -> None:
     # A traced module has only the submodules that lead to something it uses.
-    path, training = mode = next(m for m in assumption.modes if has_attribute(root, m[0]))
+    path, training = mode = next(m for m in assumption.modes if _has_submodule(root, m[0]))
     if mode not in done:
         done.add(mode)
         flag = graph.create_node("get_attr", f"{path}.training".lstrip("."), name="training")
         flag.meta["check"] = True
         _add_check(graph, (flag,), () if training else ((operator.not_,),), assumption.message)
+
+
+def _has_submodule(root: nn.Module | None, path: str) -> bool:
+    for name in path.split(".") if path else ():
+        root = root._modules.get(name) if root is not None else None
+    return root is not None
 
 
 def _excuse(graph: Graph, values: tuple[tuple[str, Any], ...]) -> tuple[Step, ...]:

@@ -115,7 +115,7 @@ class Globals:
     def spell(self, thing: Any) -> str:
         """An expression for a function, a type or a constant."""
         if type(thing) is float:
-            word = self._word("nan", math.nan) if math.isnan(thing) else self._word("inf", math.inf)
+            word = self._import_as("math", "nan" if math.isnan(thing) else "inf")
             return repr(thing) if math.isfinite(thing) else "-" * (thing < 0) + word
         if type(thing) is complex:
             return f"{self.spell(complex)}({self.spell(thing.real)}, {self.spell(thing.imag)})"
@@ -124,7 +124,7 @@ class Globals:
         if type(thing) in (int, str, bytes, torch.Size) or thing is ...:
             return repr(thing)
         if isinstance(thing, torch.device):
-            return self._word("device", torch.device) + repr(thing).removeprefix("device")
+            return self._import_as("torch", "device") + repr(thing).removeprefix("device")
         if isinstance(thing, enum.Enum) and is_identifier(str(thing.name)):
             return f"{self.spell(type(thing))}.{thing.name}"
         place = locate(thing)
@@ -143,15 +143,16 @@ class Globals:
         origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
         if origin is None or not parts:
             return self.spell(annotation)
-        base = typing.Union if origin is types.UnionType else origin
-        return f"{self.spell(base)}[{', '.join(map(self.spell_type, parts))}]"
-
-    def _word(self, name: str, value: Any) -> str:
-        """For the three names that torch.fx's code uses bare."""
-        alias = self._define(name, value)
-        source = "torch" if name == "device" else "math"
-        self.imports[f"from {source} import {name}" + f" as {alias}" * (alias != name)] = None
-        return alias
+        name = (
+            "Union"
+            if origin in (typing.Union, types.UnionType)
+            else getattr(annotation, "_name", None)
+        )
+        # TorchScript does not look into the module `typing`.
+        base = (
+            self._import_as("typing", name) if hasattr(typing, name or "") else self.spell(origin)
+        )
+        return f"{base}[{', '.join(map(self.spell_type, parts))}]"
 
     def _import(self, place: Location, thing: Any) -> str:
         module, path = place
@@ -170,9 +171,12 @@ class Globals:
                 self.imports[f"import {home}"] = None
                 return dotted
         first, dot, rest = path.partition(".")
-        alias = self._define(f"{module}_{first}", getattr(sys.modules[module], first))
-        self.imports[f"from {module} import {first} as {alias}"] = None
-        return alias + dot + rest
+        return self._import_as(module, first, f"{module}_{first}") + dot + rest
+
+    def _import_as(self, module: str, name: Any, hint: str = "") -> str:
+        alias = self._define(hint or name, getattr(sys.modules[module], name))
+        self.imports[f"from {module} import {name}" + f" as {alias}" * (alias != name)] = None
+        return alias
 
     def _is_free(self, name: str, value: Any) -> bool:
         return not self._is_local(name) and self.values.get(name, value) is value

@@ -113,6 +113,8 @@ class TracerBase:
             return a.__fx_create_arg__(self)
         if isinstance(a, _CONSTANTS):
             return a
+        if type(a).__module__ == "numpy" and getattr(a, "shape", None) == ():
+            return a.item()
         if dataclasses.is_dataclass(a) and not isinstance(a, type):
             fields = {f.name: getattr(a, f.name) for f in dataclasses.fields(a) if f.init}
             return self.create_node("call_function", type(a), (), self.create_arg(fields))
@@ -136,6 +138,18 @@ class TracerBase:
             start = len(names) - names[::-1].index("_run_root") if "_run_root" in names else 0
             users = [frame for frame in frames[start:] if is_users_file(frame.filename)]
             node.stack_trace = "".join(traceback.format_list(users)).strip()
+
+
+def _hash(proxy: Proxy) -> int:
+    """A size or a dtype that a program looks up in a dict must hash as its value does."""
+    decisions = proxy.tracer._decisions if _C.is_watching() else None
+    if decisions is None or _C.unwatched(lambda: decisions.values.type_of(proxy.node)) not in _KEYS:
+        return id(proxy)
+    return hash(_C.unwatched(decisions.settle_constant, proxy))
+
+
+_KEYS = (int, bool, float, str, torch.dtype, torch.device, torch.Size)
+Proxy.__hash__ = _hash  # type: ignore[assignment]
 
 
 class GraphAppendingTracer(TracerBase):

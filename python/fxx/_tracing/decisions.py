@@ -62,7 +62,7 @@ class Decisions:
 
     def settle_constant(self, proxy: Proxy) -> Any:
         value = self.values.of(proxy.node, lambda value: value)
-        if not isinstance(value, CONSTANT_TYPES):
+        if not isinstance(value, (*CONSTANT_TYPES, torch.Size)):
             raise self._refusal("number")
         return self._fix(proxy, value)
 
@@ -147,6 +147,11 @@ class Decisions:
             proxy, _steps((hasattr, name), answer), f"had {'a' if answer else 'no'} .{name}"
         )
         return bool(answer)
+
+    def is_callable(self, proxy: Proxy) -> bool:
+        answer = issubclass(self.values.type_of(proxy.node), Callable)  # type: ignore[arg-type]
+        self._assume(proxy, _steps((callable,), answer), f"was {'' if answer else 'not '}callable")
+        return answer
 
     def type_of(self, proxy: Proxy) -> type:
         kind = self.values.type_of(proxy.node)

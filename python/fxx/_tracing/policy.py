@@ -43,9 +43,8 @@ class Policy:
 
         # The tables are by id, since a callee need not be hashable.
         self.always = _always()
-        self.with_proxies = _WITH_PROXIES | dict.fromkeys(
-            tracer._autowrap_function_ids, Policy.record_wrapped
-        )
+        wrapped = (*tracer._autowrap_function_ids, *_numpy_functions())
+        self.with_proxies = _WITH_PROXIES | dict.fromkeys(wrapped, Policy.record_wrapped)
         self.on_return = _ON_RETURN
 
         self.note_mode, self.before_store = self.state.note_mode, self.state.before_store
@@ -235,13 +234,14 @@ def _table(*rows: tuple[Iterable[Any], Handler]) -> dict[int, Handler]:
 
 
 _WITH_PROXIES = _table(
-    ((len, int, float, bool, operator.not_), _on_proxy(Policy.record_call)),
+    ((len, int, float, bool, str, operator.not_), _on_proxy(Policy.record_call)),
     ((torch.Size, torch.finfo, torch.iinfo, operator.contains), Policy.record_call),
     ((list, tuple, sum, any, all), _on_proxy(_collect)),
     ((min, max), _extreme),
     (_COMPARISONS, _compare),
     ((isinstance,), _on_proxy(lambda policy, _, *args: policy.decisions.is_instance(*args))),
     ((type,), _on_proxy(_type)),
+    ((callable,), _on_proxy(lambda policy, _, proxy: policy.decisions.is_callable(proxy))),
     ((hasattr,), _on_proxy(_hasattr)),
     ((getattr,), _on_proxy(_getattr)),
     ((operator.is_,), lambda policy, _, a, b: policy.is_same(a, b)),
@@ -268,6 +268,13 @@ _ON_RETURN = _table(
         lambda policy, block: session.exit_mode(policy.tracer, block),
     ),
 )
+
+
+def _numpy_functions() -> list[int]:
+    """Those that models apply to sizes."""
+    names = ("prod", "sqrt", "ceil", "floor", "log", "log2", "exp", "power", "maximum", "minimum")
+    numpy = sys.modules.get("numpy")
+    return [id(getattr(numpy, name)) for name in names] if numpy else []
 
 
 def _always() -> dict[int, Handler]:

@@ -93,7 +93,7 @@ class Values:
 _PLAIN_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _RESULT_TYPES: dict[Any, type] = {
     **dict.fromkeys(("size", "dim", "ndim", "numel", "stride", len), int),
-    **{cls: cls for cls in (int, float, bool, list, tuple, torch.Size)},
+    **{cls: cls for cls in (int, float, bool, str, list, tuple, torch.Size)},
     "shape": torch.Size,
     "dtype": torch.dtype,
     "device": torch.device,

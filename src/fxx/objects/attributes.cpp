@@ -26,15 +26,18 @@ py::object require(py::object found, const Node& node) {
 /// What `nn.Module()` gives, in a quarter of the time.
 py::object empty_module(py::handle like) {
   static const py::handle type = import_forever("torch.nn", "Module");
+  static const py::handle training = interned("training");
   static const py::handle blank = type().attr("__dict__").cast<py::dict>().release();
   py::object module = own(PyBaseObject_Type.tp_new(as_type(type), py::tuple().ptr(), nullptr));
-  const auto attributes = own<py::dict>(PyObject_GenericGetDict(module.ptr(), nullptr));
+  const auto attributes = own<py::dict>(PyDict_Copy(blank.ptr()));
   for (const auto [name, value] : borrow<py::dict>(blank)) {
-    const bool is_table = PyDict_Check(value.ptr()) || PySet_Check(value.ptr());
-    attributes[name] =
-        is_table ? own(PyObject_CallNoArgs(py::type::handle_of(value).ptr())) : borrow(value);
+    PyObject* raw = value.ptr();
+    if (PyDict_Check(raw))
+      attributes[name] = own(PyODict_Check(raw) ? PyODict_New() : PyDict_New());
+    if (PySet_Check(raw)) attributes[name] = py::set();
   }
-  attributes["training"] = py::getattr(like, "training", py::bool_(true));
+  attributes[training] = py::getattr(like, training, py::bool_(true));
+  check(PyObject_GenericSetDict(module.ptr(), attributes.ptr(), nullptr));
   return module;
 }
 

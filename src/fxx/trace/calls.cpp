@@ -110,6 +110,7 @@ void Session::before_call(Step& step) {
   static const py::handle call_name = interned("__call__");
   static const py::handle usual_call =
       py::object(import_forever("torch.nn", "Module").attr(call_name)).release();
+  static const py::handle script_function = import_forever("torch._C", "ScriptFunction");
   static const py::handle getattr = import_forever("builtins", "getattr");
   static const py::handle intern = import_forever("sys", "intern");
   const Step::Call call = step.call();
@@ -152,6 +153,7 @@ void Session::before_call(Step& step) {
   }
   if (const py::handle handler = listed(with_proxies_, function)) return divert(handler);
   if (is_torch_builtin(function)) return step.set_callee(callable<handle_torch>(function));
+  if (is_instance(function, script_function)) return divert(policy_method("record_call"));
   if (!receiver) return;
   if (is_tensor(receiver) && !PyFunction_Check(function.ptr()))
     return divert(policy_method("call_tensor_method"));

@@ -72,6 +72,13 @@ def test_constants_survive_in_code(constant):
         assert repr(module(*"abcde")) == repr(constant)
 
 
+def test_annotations_script():
+    def fn(x: torch.Tensor, mask: torch.Tensor | None = None) -> tuple[torch.Tensor, list[int]]:
+        return x + 1, [1]
+
+    assert_close(torch.jit.script(fxx.symbolic_trace(fn))(X), fn(X))
+
+
 def test_negative_base():
     check(lambda x: (-2) ** x, torch.arange(3))
 

@@ -104,6 +104,7 @@ class TestAssumptions:
         ("ask", "other"),
         [
             (torch.is_tensor, [X]),
+            (callable, abs),
             (lambda x: isinstance(x, (list, tuple)), [X]),
             (lambda x: isinstance(x, int | float), 2),
             (lambda x: type(x) is torch.Tensor, nn.Parameter(X)),

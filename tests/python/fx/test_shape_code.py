@@ -5,6 +5,7 @@ PYTEST_DONT_REWRITE: the assert statements here are what is traced.
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -63,6 +64,7 @@ def inner_generator(x):
         lambda x: torch.cat([*x.unbind(0), x[0]]),
         lambda x: torch.ones(1).expand(x.shape[0], -1) + torch.arange(9.0)[: x.shape[0], None],
         lambda x: torch.ones(1).repeat(*x.shape),
+        lambda x: x.view(int(np.prod(x.shape))) / np.sqrt(x.shape[-1]) * np.float32(2),
         leading,
         kept_shape,
         inner_generator,
@@ -204,6 +206,8 @@ def search(x):
         (branch_with_a_check, "control flow"),
         (search, "control flow"),
         (swallowed, "control flow"),
+        (lambda x: x * {torch.float32: 2}.get(x.dtype, 3), "plain Python object"),
+        (lambda x: x if "float" in str(x.dtype) else -x, "control flow"),
         (lambda x: [row * 2 for row in x], "cannot be iterated"),
         (lambda x: [x for _ in range(len(x))], "plain Python object"),
         (lambda x: (lambda *sizes: len(sizes))(*x.shape), "cannot be iterated"),

@@ -57,6 +57,15 @@ def test_wrapped_functions_are_nodes_only_for_proxies():
         fxx.wrap("len")
 
 
+def test_torchscript_function_is_a_node():
+    def fold(x):
+        return x if bool(x.sum() > 0) else -x
+
+    scripted = torch.jit.script(fold)
+    gm = fxx.symbolic_trace(lambda x: scripted(x) + 1)
+    assert_close((gm(X), gm(-X)), (fold(X) + 1, fold(-X) + 1))
+
+
 def custom_tracers(fx):
     class Leaves(fx.Tracer):
         def is_leaf_module(self, m, name):
@@ -229,6 +238,10 @@ class TestExamples:
         rejects(gm, X, **kwargs | {"mode": "skip"}, match="traced for mode='add'")
         with pytest.raises(TypeError, match="positional"):
             fxx.symbolic_trace(fn, example_inputs=(X,), example_kwargs=kwargs)(X, X)
+
+    def test_key_of_a_dict(self):
+        gm = check(lambda x: x * {torch.float32: 2}.get(x.dtype, 3), X, example_inputs=(X,))
+        rejects(gm, X.double(), match="was torch.float32")
 
     def test_branch_on_data_is_refused(self):
         refusal(lambda x: x if x.sum() > 0 else -x, "control flow", example_inputs=(X,))
