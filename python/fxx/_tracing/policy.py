@@ -102,16 +102,14 @@ class _Whole:
     def __contains__(self, item: Any) -> bool:
         return bool(_C.unwatched(self._record, operator.contains, self._container, item))
 
-    def _compare(self, function: Function, other: Any) -> Proxy:
-        result: Proxy = _C.unwatched(self._record, function, self._container, other)
-        return result
+
+def _comparison(function: Function) -> Callable[[_Whole, Any], Any]:
+    return lambda whole, other: _C.unwatched(whole._record, function, whole._container, other)
 
 
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 for _function in _COMPARISONS:
-    setattr(
-        _Whole, f"__{_function.__name__}__", functools.partialmethod(_Whole._compare, _function)
-    )
+    setattr(_Whole, f"__{_function.__name__}__", _comparison(_function))
 
 
 def _on_proxy(handler: Handler) -> Handler:
