@@ -21,6 +21,7 @@ void bind_codegen(py::module_& module) {
       });
 
   module.def("changes_modes", [](py::handle graph) {
+    // NOLINTNEXTLINE(readability-use-anyofallof): a Chain is no standard range.
     for (const Node& node : GraphObject::of(graph).graph.nodes()) {
       if (changes_mode(node)) return true;
     }

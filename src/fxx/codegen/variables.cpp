@@ -12,7 +12,8 @@ Variables::Variables(py::handle graph)
   for (const Node& node : ir.nodes()) {
     if (node.opcode() == Opcode::Placeholder) add_parameter(node);
   }
-  std::ranges::stable_sort(parameters_, {}, &Parameter::kind);
+  std::ranges::sort(parameters_, {},
+                    [&](const Parameter& p) { return std::pair(p.kind, ir.position(*p.node)); });
   for (const Node& node : ir.nodes()) {
     if (node.opcode() != Opcode::CallFunction) node.path();
     TORCH_CHECK_VALUE(!node.args().empty() ||

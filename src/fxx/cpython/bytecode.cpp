@@ -61,7 +61,7 @@ constexpr auto kMeanings = std::to_array<std::pair<std::string_view, Meaning>>({
 const Meaning& meaning_of(int opcode) {
   static const auto kByOpcode = [] {
     std::array<Meaning, 256> table;
-    const py::dict numbers = import_forever("opcode", "opmap").cast<py::dict>();
+    const auto numbers = import_forever("opcode", "opmap").cast<py::dict>();
     for (const auto& [names, meaning] : kMeanings) {
       for (const auto& name : std::views::split(names, ' ')) {
         const py::str key(name.data(), name.size());

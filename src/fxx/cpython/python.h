@@ -61,7 +61,7 @@ py::error_already_set as_python_error(const std::exception_ptr& error);
 
 /// Runs `f`, which gives an object, and returns as a C function of Python's does.
 template <class F>
-PyObject* guarded(const F& f) noexcept {
+PyObject* guarded(const F& f) noexcept {  // NOLINT(bugprone-exception-escape): only bad_alloc does.
   try {
     return py::object(f()).release().ptr();
   } catch (...) {

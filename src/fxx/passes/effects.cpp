@@ -151,7 +151,7 @@ Effects EffectAnalysis::of(const Node& node) {
   return effects;
 }
 
-std::vector<const Node*> EffectAnalysis::written_by(const Node& node) const {
+std::vector<const Node*> written_by(const Node& node) {
   std::vector<const Node*> written;
   const auto add = [&](const Argument* argument) {
     if (argument != nullptr)

@@ -30,6 +30,8 @@ struct Effects {
 /// The bare name of what a node calls, such as `add`. Empty for modules and users' functions.
 std::string_view operation_of(const Node& node);
 Effects effects_of_operation(std::string_view name);
+/// The inputs that a node which `writes` may write to.
+std::vector<const Node*> written_by(const Node& node);
 /// Whether a node enters or leaves a block of grad mode or autocast.
 bool changes_mode(const Node& node);
 
@@ -42,8 +44,6 @@ class EffectAnalysis {
       : of_module_(std::move(of_module)) {}
 
   Effects of(const Node& node);
-  /// The inputs that a node which `writes` may write to.
-  std::vector<const Node*> written_by(const Node& node) const;
 
   /// Whether `visit` holds for one of `seeds` or for a node that may share memory with one. The
   /// search stays out of `barrier`. Different inputs and attributes are taken to be unrelated.

@@ -69,6 +69,7 @@ class Matcher {
     return std::ranges::all_of(current_.pairs, [this](const Match::Pair& pair) {
       if (pair.pattern->opcode() == Opcode::Placeholder) return true;
       if (std::ranges::count(pattern_.last()->inputs(), pair.pattern, &Use::value) > 0) return true;
+      // NOLINTNEXTLINE(readability-use-anyofallof): a Chain is no standard range.
       for (const Use& use : pair.found.node()->uses()) {
         if (!current_.covers(*use.user)) return false;
       }

@@ -75,7 +75,7 @@ bool Rewriter::is_disturbed(const Match& match, const Node& from, const Node& to
                               if (match.covers(*barrier)) return false;
                               // What took the place of an erased barrier may write anywhere.
                               return barrier->erased() || changes_mode(*barrier) ||
-                                     effects_.any_alias(effects_.written_by(*barrier), is_read);
+                                     effects_.any_alias(written_by(*barrier), is_read);
                             });
 }
 
