@@ -10,7 +10,7 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -49,17 +49,24 @@ def locate(thing: Any) -> Location | None:
     """Where an import finds `thing`, if one does."""
     if isinstance(thing, (OpOverload, OpOverloadPacket)):
         return Location("torch", f"ops.{thing}")
-    name = getattr(thing, "__name__", None)
+    for guess in _guesses(thing):
+        if guess.leads_to(thing) and all(map(is_identifier, ".".join(guess).split("."))):
+            return guess
+    return None
+
+
+def _guesses(thing: Any) -> Iterator[Location]:
+    name = str(getattr(thing, "__name__", None))
     if _is_bound(thing):
-        owner = locate(thing.__self__)
-        guesses = [Location(owner.module, f"{owner.path}.{name}")] if owner else []
-    else:
-        module = str(getattr(thing, "__module__", "torch")).replace("_operator", "operator")
-        paths = (getattr(thing, "__qualname__", name), name)
-        guesses = [Location(module, str(path)) for path in paths]
-        guesses += [Location("torch", f"Tensor.{name}"), Location("torch", f"_{name}")]
-    usable = (g for g in guesses if all(map(is_identifier, ".".join(g).split("."))))
-    return next((guess for guess in usable if guess.leads_to(thing)), None)
+        if owner := locate(thing.__self__):
+            yield Location(owner.module, f"{owner.path}.{name}")
+        return
+    module = str(getattr(thing, "__module__", "torch"))
+    module = "operator" if module == "_operator" else module
+    yield Location(module, name)
+    yield Location(module, getattr(thing, "__qualname__", name))
+    yield Location("torch", f"Tensor.{name}")
+    yield Location("torch", f"_{name}")
 
 
 def is_identifier(text: str) -> bool:

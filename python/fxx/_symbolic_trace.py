@@ -32,6 +32,13 @@ ConcreteArgs = dict[str, Any] | tuple[Any, ...] | None
 _T = TypeVar("_T")
 
 
+def _public_functions(module: types.ModuleType) -> list[Any]:
+    return [f for name, f in vars(module).items() if not name.startswith("_") and callable(f)]
+
+
+_MATH_FUNCTIONS = _public_functions(math)
+
+
 class _Derived(Generic[_T]):
     """A property that an instance may replace by assigning to it."""
 
@@ -55,6 +62,7 @@ class Tracer(TracerBase):
     _policy: Policy | None = None
     _examples: Examples | None = None
     _left_out: Collection[str] = ()
+    _annotations: Mapping[str, Any] = types.MappingProxyType({})
 
     def __init__(
         self,
@@ -62,12 +70,9 @@ class Tracer(TracerBase):
         autowrap_functions: Iterable[Callable[..., Any]] = (),
         param_shapes_constant: bool = False,
     ) -> None:
-        members = (item for module in autowrap_modules for item in vars(module).items())
-        self._autowrapped = [
-            *autowrap_functions,
-            *(f for name, f in members if name[0] != "_" and callable(f)),
-        ]
-        self._autowrap_function_ids = set(map(id, self._autowrapped))
+        self._autowrapped = list(autowrap_functions)
+        for module in autowrap_modules:
+            self._autowrapped += _MATH_FUNCTIONS if module is math else _public_functions(module)
         self.param_shapes_constant = param_shapes_constant
         self.tensor_attrs: dict[Any, str] = {}
         """The attribute of `root` that holds each constant."""
@@ -134,12 +139,13 @@ class Tracer(TracerBase):
         is_method: bool,
         concrete_args: ConcreteArgs,
     ) -> dict[str, Any]:
+        self._annotations = annotations_of(function)
         call, args = self.create_args_for_root(function, is_method, concrete_args)
         with policy.tensors:
             result = session.run(self, call, tuple(args))
         if policy.decisions.refused:
             raise policy.decisions.refused
-        annotation = annotations_of(function).get("return")
+        annotation = self._annotations.get("return")
         self.create_node("output", "output", (self.create_arg(result),), {}, type_expr=annotation)
         session.settle_augmented(self)
         policy.tensors.copy_written_constants()

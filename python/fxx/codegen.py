@@ -10,7 +10,7 @@ import linecache
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from fxx import _C
 from fxx._names import Globals
@@ -43,6 +43,11 @@ class CodeGen:
     def __init__(self) -> None:
         self._body_transformer: TransformCodeFunc | None = None
         self._func_name = "forward"
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
 
     def gen_fn_def(self, free_vars: list[str], maybe_return_annotation: str) -> str:
         """The `def` line, and any statements that give the placeholders their values."""

@@ -6,6 +6,7 @@ calls, with None in the mask's place. A second trace, with the defaults, shows w
 
 from __future__ import annotations
 
+import copy
 import operator
 from typing import Any
 
@@ -13,8 +14,9 @@ import torch
 
 from fxx._assumptions import Assumption
 from fxx._attributes import attribute_at, is_constant_path
+from fxx.codegen import write
 from fxx.graph import Graph
-from fxx.node import Node, map_arg
+from fxx.node import Node
 
 
 def defaults_in_doubt(graph: Graph) -> dict[Node, Any]:
@@ -27,29 +29,35 @@ def defaults_in_doubt(graph: Graph) -> dict[Node, Any]:
     return defaults if is_refused else {}
 
 
+def _is_alike(graph: Graph, other: Graph, roots: list[torch.nn.Module]) -> bool:
+    """Whether `graph`, given its defaults, makes the calls of `other` and assumes no less."""
+    graph = copy.copy(graph)
+    for node in graph.find_nodes(op="placeholder"):
+        if node.args:
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+    for node, twin in zip(*(g.find_nodes(op="get_attr") for g in (graph, other)), strict=True):
+        if is_constant_path(node.target):
+            a, b = map(attribute_at, roots, (node.target, twin.target))
+            if a.dtype is not b.dtype or not torch.equal(a, b):
+                return False
+            node.name, node.target = twin.name, twin.target
+    ours, theirs = (
+        [
+            (node.name, a[0])
+            for node in g._nodes_with("assumptions")
+            for a in node.meta["assumptions"]
+        ]
+        for g in (graph, other)
+    )
+    return all(fact in ours for fact in theirs) and write(graph).src == write(other).src
+
+
 def allow_defaults(
     graph: Graph, defaults: dict[Node, Any], other: Graph, roots: list[torch.nn.Module]
 ) -> None:
     """`other` was traced without those inputs."""
-    ours = [node for node in graph.nodes if node not in defaults]
-    counterparts = defaults | dict(zip(ours, other.nodes, strict=False))
-
-    def is_same(node: Node) -> bool:
-        twin = counterparts[node]
-        if node.op == twin.op == "get_attr":
-            a, b = map(attribute_at, roots, (node.target, twin.target))
-            return a is b or (
-                a.dtype is b.dtype and is_constant_path(node.target) and torch.equal(a, b)
-            )
-        arguments = map_arg((node.args, node.kwargs), counterparts.__getitem__)
-        assumed = [a[0] for a in node.meta.get("assumptions", ())]
-        return (node.op, node.target, repr(arguments)) == (
-            twin.op,
-            twin.target,
-            repr((twin.args, twin.kwargs)),
-        ) and all(a[0] in assumed for a in twin.meta.get("assumptions", ()))
-
-    if len(ours) == len(other.nodes) and all(map(is_same, ours)):
+    if _is_alike(graph, other, roots):
         unless = tuple((node.target, value) for node, value in defaults.items())
         for node in defaults:
             if assumptions := node.meta.get("assumptions"):

@@ -54,7 +54,7 @@ class Inputs:
         self._receiver = [tracer.root] if is_method else []
         bound = types.MethodType(function, tracer.root) if is_method else function
         self._signature = inspect.signature(bound)
-        self._annotations = annotations_of(function)
+        self._annotations = tracer._annotations
 
     def create(
         self, concrete: Any, examples: Examples | None, values: dict[Node, Any]

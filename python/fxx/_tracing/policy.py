@@ -43,7 +43,7 @@ class Policy:
 
         # The tables are by id, since a callee need not be hashable.
         self.always = _always()
-        wrapped = (*tracer._autowrap_function_ids, *_numpy_functions())
+        wrapped = map(id, (*tracer._autowrapped, *_numpy_functions()))
         self.with_proxies = _WITH_PROXIES | dict.fromkeys(wrapped, Policy.record_wrapped)
         self.on_return = _ON_RETURN
 
@@ -268,11 +268,14 @@ _ON_RETURN = _table(
 )
 
 
-def _numpy_functions() -> list[int]:
-    """Those that models apply to sizes."""
-    names = ("prod", "sqrt", "ceil", "floor", "log", "log2", "exp", "power", "maximum", "minimum")
-    numpy = sys.modules.get("numpy")
-    return [id(getattr(numpy, name)) for name in names] if numpy else []
+# Those that models apply to sizes.
+_pick_from_numpy = operator.attrgetter(
+    "prod", "sqrt", "ceil", "floor", "log", "log2", "exp", "power", "maximum", "minimum"
+)
+
+
+def _numpy_functions() -> tuple[Function, ...]:
+    return _pick_from_numpy(sys.modules["numpy"]) if "numpy" in sys.modules else ()
 
 
 def _always() -> dict[int, Handler]:

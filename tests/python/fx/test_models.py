@@ -31,6 +31,12 @@ def test_torchvision_graph_is_that_of_torch_fx(name, monkeypatch):
             delattr(model, constant)
 
 
+def test_model_with_an_optional_mask_is_called_without_it():
+    case = zoo.MODELS["vit"]()
+    (x,), _ = case.inputs(2, 16)
+    assert_close(fxx.symbolic_trace(case.module)(x), case.module(x))
+
+
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_zoo_model_traces_with_examples_and_takes_other_sizes(name):
     case = zoo.MODELS[name]()
