@@ -1,6 +1,5 @@
 // The kernels behind normalization, pooling, padding, attention, embedding and recurrent layers.
 #include <ATen/OpMathType.h>
-#include <torch/headeronly/version.h>
 
 #include <array>
 
@@ -154,8 +153,6 @@ Results pad(const Call& call) {
   for (const c10::SymInt& size : sizes) {
     TORCH_CHECK(expect(size.sym_ge(0)), "the padding leaves a negative size, ", size);
   }
-  const bool unbatched = call["pad"].isNone() && sizes.size() < (amounts.size() / 2) + 2;
-  if (unbatched && TORCH_VERSION_MINOR >= 16) return {fresh(self, sizes)};
   if (grows) return {fresh(self, sizes, std::nullopt, suggested_format(self))};
   const at::Tensor cropped = fake_view(self, sizes, self.sym_strides(), 0);
   return {fresh_strided(self, sizes, copy_strides(cropped, c10::MemoryFormat::Preserve))};
