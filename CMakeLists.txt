@@ -38,7 +38,7 @@ add_library(fxx_core OBJECT ${core_sources})
 target_include_directories(fxx_core PUBLIC src)
 target_link_libraries(fxx_core PUBLIC torch::cpu)
 
-fxx_sources(python_sources cpython export objects codegen trace bindings)
+fxx_sources(python_sources cpython export objects codegen trace compile bindings)
 Python_add_library(_C MODULE WITH_SOABI ${python_sources})
 target_link_libraries(_C PRIVATE fxx_core torch::python)
 

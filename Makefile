@@ -11,7 +11,7 @@ CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
 INSTALL = $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 INSTALL_FXX = $(INSTALL) --no-build-isolation --no-deps -C build-dir=$(BUILD) --editable .
 
-.PHONY: build build-tests test demo bench lint format clean
+.PHONY: build build-tests test test-matrix demo bench lint format clean
 
 build: $(VENV)/.requirements
 	@echo "Compiling fxx; the first time takes a few minutes."
@@ -24,6 +24,15 @@ build-tests: $(VENV)/.requirements
 test: build-tests
 	$(BUILD)/tests/cpp/fxx_tests --gtest_brief=1
 	$(VENV)/bin/python -m pytest -q
+
+# Each supported Python once, with the oldest, the tested and the newest torch.
+MATRIX ?= 3.11/2.15 3.12/2.13 3.13/2.16
+
+test-matrix: $(addprefix test-on-,$(subst /,-torch-,$(MATRIX)))
+
+test-on-%:
+	$(MAKE) test PYTHON=python$(word 1,$(subst -torch-, ,$*)) TORCH=$(word 2,$(subst -torch-, ,$*)) \
+	  VENV=$(BUILD)/matrix/$*/venv BUILD=$(BUILD)/matrix/$*/build
 
 demo: build
 	$(VENV)/bin/python examples/demo.py
@@ -49,5 +58,10 @@ clean:
 $(VENV)/.requirements: requirements-dev.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
 	@echo "Installing torch and the other requirements; the first time downloads about 3 GB."
-	$(INSTALL) --requirement requirements-dev.txt
+ifdef TORCH
+	sed -e 's/^torch==.*/torch==$(TORCH).*/' -e 's/^torchvision==.*/torchvision/' $< > $@.txt
+	$(INSTALL) --requirement $@.txt
+else
+	$(INSTALL) --requirement $<
+endif
 	touch $@

@@ -4,9 +4,10 @@
 import fxx._torch_check  # noqa: F401
 
 # isort: split
-from fxx import export, passes
+from fxx import compiler, export, passes
 from fxx._conversion import from_torch, to_torch
 from fxx._symbolic_trace import PH, Tracer, symbolic_trace, wrap
+from fxx.compiler import allow_in_graph, compile, disable, explain, is_compiling, reset
 from fxx.graph import CodeGen, Graph
 from fxx.graph_module import GraphModule
 from fxx.interpreter import Interpreter, Transformer
@@ -24,12 +25,19 @@ __all__ = [
     "Proxy",
     "Tracer",
     "Transformer",
+    "allow_in_graph",
+    "compile",
+    "compiler",
+    "disable",
+    "explain",
     "export",
     "from_torch",
     "has_side_effect",
+    "is_compiling",
     "map_arg",
     "passes",
     "replace_pattern",
+    "reset",
     "symbolic_trace",
     "to_torch",
     "wrap",

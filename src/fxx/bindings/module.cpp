@@ -23,6 +23,7 @@ PYBIND11_MODULE(_C, module) {
   fxx::bind_passes(module);
   fxx::bind_codegen(module);
   fxx::bind_tracing(module);
+  fxx::bind_compile(module);
   fxx::bind_program(module);
   fxx::bind_symbolic(module);
 }

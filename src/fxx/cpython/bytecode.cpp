@@ -2,6 +2,7 @@
 
 #include <opcode.h>
 
+#include <algorithm>
 #include <array>
 #include <ranges>
 #include <string_view>
@@ -58,25 +59,109 @@ constexpr auto kMeanings = std::to_array<std::pair<std::string_view, Meaning>>({
     {"RAISE_VARARGS RERAISE", {Op::Raise}},
 });
 
-const Meaning& meaning_of(int opcode) {
-  static const auto kByOpcode = [] {
-    std::array<Meaning, 256> table;
-    const auto numbers = import_forever("opcode", "opmap").cast<py::dict>();
-    for (const auto& [names, meaning] : kMeanings) {
-      for (const auto& name : std::views::split(names, ' ')) {
-        const py::str key(name.data(), name.size());
-        if (numbers.contains(key) && numbers[key].cast<size_t>() < table.size())
-          table.at(numbers[key].cast<size_t>()) = meaning;
-      }
+struct Touching {
+  Touch touch = Touch::Unknown;
+  int count = 0;  ///< Or -1 if the argument gives it.
+};
+
+constexpr auto kTouches = std::to_array<std::pair<std::string_view, Touching>>({
+    {"BUILD_CONST_KEY_MAP BUILD_LIST BUILD_SLICE BUILD_TUPLE CALL_INTRINSIC_1 "
+     "CALL_INTRINSIC_2 CHECK_EG_MATCH CHECK_EXC_MATCH CLEANUP_THROW COPY COPY_FREE_VARS "
+     "DELETE_FAST END_FOR END_SEND FOR_ITER IS_OP JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT "
+     "JUMP_FORWARD KW_NAMES LIST_APPEND LIST_TO_TUPLE LOAD_ASSERTION_ERROR LOAD_CLOSURE LOAD_CONST "
+     "LOAD_FAST LOAD_FAST_AND_CLEAR LOAD_FAST_CHECK LOAD_FAST_LOAD_FAST MAKE_CELL MAKE_FUNCTION "
+     "MATCH_MAPPING MATCH_SEQUENCE NOP POP_EXCEPT POP_JUMP_BACKWARD_IF_NONE "
+     "POP_JUMP_BACKWARD_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE "
+     "POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE POP_TOP PRECALL PREP_RERAISE_STAR PUSH_EXC_INFO "
+     "PUSH_NULL RERAISE RESUME RETURN_CONST RETURN_GENERATOR SEND SET_FUNCTION_ATTRIBUTE "
+     "STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST SWAP WITH_EXCEPT_START YIELD_VALUE",
+     {Touch::Nothing}},
+    {"LOAD_GLOBAL", {Touch::LoadGlobal}},
+    {"STORE_GLOBAL", {Touch::StoreGlobal}},
+    {"DELETE_GLOBAL", {Touch::DeleteGlobal}},
+    {"LOAD_DEREF", {Touch::LoadCell}},
+    {"STORE_DEREF", {Touch::StoreCell}},
+    {"DELETE_DEREF", {Touch::DeleteCell}},
+    {"LOAD_ATTR LOAD_METHOD", {Touch::LoadAttr}},
+    {"LOAD_SUPER_ATTR", {Touch::LoadSuperAttr}},
+    {"STORE_ATTR", {Touch::StoreAttr}},
+    {"DELETE_ATTR", {Touch::DeleteAttr}},
+    {"BINARY_SUBSCR", {Touch::LoadItem}},
+    {"STORE_SUBSCR", {Touch::StoreItem}},
+    {"DELETE_SUBSCR", {Touch::DeleteItem}},
+    {"BINARY_SLICE", {Touch::LoadSlice}},
+    {"STORE_SLICE", {Touch::StoreSlice}},
+    {"UNARY_INVERT UNARY_NEGATIVE UNARY_POSITIVE SET_ADD",
+     {Touch::Operands, 1}},
+    {"BINARY_OP COMPARE_OP", {Touch::Operands, 2}},
+    {"FORMAT_VALUE FORMAT_SIMPLE CONVERT_VALUE", {Touch::Format, 1}},
+    {"FORMAT_WITH_SPEC", {Touch::Format, 2}},
+    {"BUILD_STRING", {Touch::Join, -1}},
+    {"BUILD_SET", {Touch::Operands, -1}},
+    {"BUILD_MAP", {Touch::Keys, -1}},
+    {"MAP_ADD", {Touch::Keys, 1}},
+    {"CONTAINS_OP", {Touch::Contains}},
+    {"UNARY_NOT TO_BOOL POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_FORWARD_IF_TRUE "
+     "POP_JUMP_FORWARD_IF_FALSE POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE "
+     "JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP",
+     {Touch::Truth}},
+    {"GET_LEN", {Touch::Length}},
+    {"GET_ITER GET_YIELD_FROM_ITER LIST_EXTEND UNPACK_SEQUENCE UNPACK_EX DICT_UPDATE DICT_MERGE",
+     {Touch::Iterate}},
+    {"SET_UPDATE", {Touch::Collect}},
+    {"CALL CALL_KW", {Touch::Call}},
+    {"CALL_FUNCTION_EX", {Touch::CallSpread}},
+    {"BEFORE_WITH", {Touch::Enter}},
+    {"RAISE_VARARGS", {Touch::Raise, -1}},
+    {"RETURN_VALUE", {Touch::Return}},
+    {"MATCH_CLASS", {Touch::MatchClass}},
+    {"MATCH_KEYS", {Touch::MatchKeys}},
+    {"IMPORT_NAME", {Touch::Import}},
+    {"IMPORT_FROM", {Touch::ImportFrom}},
+});
+
+template <class Entry, size_t kSize>
+std::array<Entry, 256> by_opcode(
+    const std::array<std::pair<std::string_view, Entry>, kSize>& rows) {
+  std::array<Entry, 256> table;
+  const auto numbers = import_forever("opcode", "opmap").cast<py::dict>();
+  for (const auto& [names, entry] : rows) {
+    for (const auto& name : std::views::split(names, ' ')) {
+      const py::str key(name.data(), name.size());
+      if (numbers.contains(key) && numbers[key].template cast<size_t>() < table.size())
+        table.at(numbers[key].template cast<size_t>()) = entry;
     }
-    return table;
-  }();
-  return kByOpcode.at(opcode);
+  }
+  return table;
+}
+
+void interpret_touch(Instruction& instruction, int opcode) {
+  static const auto kByOpcode = by_opcode(kTouches);
+  constexpr int kFirstInPlace = NB_INPLACE_ADD;
+  const auto [touch, count] = kByOpcode.at(opcode);
+  instruction.opcode = opcode;
+  instruction.touch = touch;
+  instruction.count = count < 0 ? instruction.arg : count;
+  if (touch == Touch::LoadGlobal) instruction.arg /= 2;
+  if (touch == Touch::LoadSuperAttr) instruction.arg /= 4;
+  if (opcode == BINARY_OP && instruction.arg >= kFirstInPlace) instruction.touch = Touch::InPlace;
+#ifdef FORMAT_VALUE
+  if (opcode == FORMAT_VALUE && (instruction.arg & FVS_MASK) != 0) instruction.count = 2;
+#endif
+#ifdef CALL_INTRINSIC_1
+  constexpr int kUnaryPositive = 5;
+  if (opcode == CALL_INTRINSIC_1 && instruction.arg == kUnaryPositive) {
+    instruction.touch = Touch::Operands;
+    instruction.count = 1;
+  }
+#endif
 }
 
 /// Fills in what an instruction's argument means.
 void interpret(Instruction& instruction, int opcode, int end) {
-  const Meaning& meaning = meaning_of(opcode);
+  static const auto kByOpcode = by_opcode(kMeanings);
+  const Meaning& meaning = kByOpcode.at(opcode);
+  interpret_touch(instruction, opcode);
   instruction.op = meaning.op;
   instruction.flag = meaning.flag;
   if (meaning.direction != 0) instruction.target = end + (2 * meaning.direction * instruction.arg);
@@ -133,6 +218,8 @@ Bytecode::Bytecode(py::handle code) : code_(borrow(code)) {
 #endif
     if (instruction.op == Op::Call) instruction.keywords = std::exchange(keywords, -1);
   }
+  const auto resume = std::ranges::find(instructions_, RESUME, &Instruction::opcode);
+  if (instructions_.end() - resume > 1) resume[1].starts = true;
   if (kSince312) find_depths(opcodes);
 }
 

@@ -38,8 +38,52 @@ enum class Op : uint8_t {
   Raise,
 };
 
+/// What an instruction does to objects, where `Op` tells its part in the flow of values.
+enum class Touch : uint8_t {
+  Unknown,
+  Nothing,
+  LoadGlobal,  ///< `arg` indexes the names, here and for attributes and imports.
+  StoreGlobal,
+  DeleteGlobal,
+  LoadCell,  ///< `arg` indexes the variables.
+  StoreCell,
+  DeleteCell,
+  LoadAttr,
+  LoadSuperAttr,  ///< Of `super`, the class and `self`.
+  StoreAttr,
+  DeleteAttr,
+  LoadItem,
+  StoreItem,
+  DeleteItem,
+  LoadSlice,  ///< Of a container, a start and a stop.
+  StoreSlice,
+  Operands,  ///< It compares, hashes or computes with the top `count` values.
+  Format,    ///< The value lies `count` - 1 below the top.
+  Keys,      ///< It hashes the keys of the top `count` pairs.
+  Join,      ///< The top `count` strings.
+  InPlace,
+  Contains,
+  Truth,
+  Length,
+  Iterate,
+  Collect,  ///< It hashes what the top yields.
+  Call,
+  CallSpread,
+  Enter,
+  Raise,
+  Return,
+  MatchClass,
+  MatchKeys,
+  Import,
+  ImportFrom,
+};
+
 struct Instruction {
   Op op = Op::Other;
+  Touch touch = Touch::Unknown;
+  bool starts = false;  ///< Whether it is the first that a call reports.
+  uint8_t opcode = 0;
+  int count = 0;
   bool flag = false;
   int arg = 0;
   int offset = 0;     ///< In bytes, of its first prefix.

@@ -75,6 +75,14 @@ py::handle Frame::local(int index) const {
 
 py::handle Frame::globals() const { return raw->f_globals; }
 
+py::handle Frame::builtins() const { return raw->f_builtins; }
+
+py::handle Frame::function() const { return internals::function_of(raw); }
+
+int Frame::line() const {
+  return PyCode_Addr2Line(reinterpret_cast<PyCodeObject*>(code.ptr()), offset);
+}
+
 void frames_below(const Frame& base, std::vector<Frame>& frames) {
   frames.clear();
   for (Frame f = Frame::current(); f.raw != nullptr && f.raw != base.raw; f = f.caller()) {

@@ -26,6 +26,9 @@ struct Frame {
   py::handle slot(int index) const;
   py::handle local(int index) const;
   py::handle globals() const;
+  py::handle builtins() const;
+  py::handle function() const;
+  int line() const;
 };
 
 /// Replaces `frames` by those of this thread that `base` called, outermost first.

@@ -30,6 +30,14 @@ inline PyObject* code_of(const _PyInterpreterFrame* frame) {
 #endif
 }
 
+inline PyObject* function_of(const _PyInterpreterFrame* frame) {
+#if PY_VERSION_HEX >= 0x030C0000
+  return frame->f_funcobj;
+#else
+  return reinterpret_cast<PyObject*>(frame->f_func);
+#endif
+}
+
 /// The variables, followed by the value stack.
 inline PyObject** slots_of(_PyInterpreterFrame* frame) { return &frame->localsplus[0]; }
 

@@ -16,6 +16,8 @@ class Step {
   const Bytecode& code() const { return code_; }
   const Instruction& instruction() const { return instruction_; }
 
+  /// How many values the stack holds.
+  int height() const { return height_; }
   /// The top of the stack has depth 0.
   py::handle peek(int depth = 0) const { return *(top_ - depth); }
   void put(int depth, py::object value);
@@ -40,6 +42,7 @@ class Step {
   Frame frame_;
   const Bytecode& code_;
   const Instruction& instruction_;
+  int height_;
   PyObject** top_;
 };
 

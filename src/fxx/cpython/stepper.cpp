@@ -17,17 +17,18 @@ thread_local bool switched_on = false;
 /// A thread has one trace function, so ours stands in front of a debugger's and passes events on.
 class Connection {
  public:
-  Connection()
-      : nested_(thread()->c_tracefunc == on_event), depth_(std::exchange(thread()->tracing, 0)) {
-    adopt();
-  }
+  Connection() : nested_(thread()->c_tracefunc == on_event) { adopt(); }
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
   ~Connection() {
-    thread()->tracing = depth_;
     if (thread()->c_tracefunc == on_event)
       install(nested_ ? on_event : std::exchange(debugger, nullptr));
   }
+
+  static bool has_debugger() {
+    return (thread()->c_tracefunc == on_event ? debugger : thread()->c_tracefunc) != nullptr;
+  }
+  static void mute(const Frame& frame) { frame.raw->frame_obj->f_trace_opcodes = 0; }
 
   /// `breakpoint()` calls `sys.settrace`, which would unseat us.
   static void keep_seat(Step& step) {
@@ -76,7 +77,6 @@ class Connection {
 
   static inline thread_local Py_tracefunc debugger = nullptr;
   bool nested_;
-  int depth_;  ///< At a debugger's prompt, events are held back.
 };
 
 #else
@@ -87,12 +87,10 @@ class Connection {
   Connection() {
     if (users == 0) connect();
     ++users;
-    depth_ = std::exchange(PyThreadState_Get()->tracing, 0);
   }
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
   ~Connection() {
-    PyThreadState_Get()->tracing = depth_;
     if (--users > 0) return;
     try {
       monitoring().attr("set_events")(tool, 0);
@@ -102,6 +100,11 @@ class Connection {
     }
   }
 
+  static bool has_debugger() {
+    static const py::handle get_tool = py::object(monitoring().attr("get_tool")).release();
+    return PyThreadState_Get()->c_tracefunc != nullptr || !get_tool(kDebuggerTool).is_none();
+  }
+  static void mute(const Frame& /*frame*/) {}
   static void keep_seat(Step& /*step*/) {}
 
  private:
@@ -134,25 +137,40 @@ class Connection {
     });
   }
 
+  static constexpr int kDebuggerTool = 0;
   static inline int users = 0;
   static inline int tool = 0;
-  int depth_;  ///< At a debugger's prompt, events are held back.
 };
 
 #endif
 
-Stepper::Stepper(Observer& observer) : observer_(observer), outer_(current) {
+Stepper::Stepper(Observer& observer)
+    : observer_(observer),
+      outer_(current),
+      tracing_depth_(std::exchange(PyThreadState_Get()->tracing, 0)) {
   connection_ = std::make_unique<Connection>();
   current = this;
 }
 
-Stepper::~Stepper() { current = outer_; }
+Stepper::~Stepper() {
+  current = outer_;
+  PyThreadState_Get()->tracing = tracing_depth_;
+}
+
+void Stepper::skip_frame(const Step& step) {
+  skipped_ = step.frame().raw;
+  Connection::mute(step.frame());
+}
+
+void Stepper::stop() { connection_.reset(); }
+
+bool Stepper::under_debugger() { return Connection::has_debugger(); }
 
 Stepper::Switch::Switch(bool on) : was_on_(std::exchange(switched_on, on)) {}
 
 Stepper::Switch::~Switch() { switched_on = was_on_; }
 
-bool Stepper::is_on() { return switched_on && current != nullptr; }
+bool Stepper::is_on() { return switched_on && current != nullptr && current->connection_; }
 
 const Bytecode* Stepper::decoded(py::handle code) {
   if (position_.code != nullptr && position_.code->code().is(code)) return position_.code;
@@ -173,6 +191,8 @@ void Stepper::show(const Frame& frame) {
   if (code == nullptr) return;
   const Instruction& instruction = code->at(frame.offset);
   if (instruction.offset != frame.offset) return;  // It was shown at its prefix.
+  if (frame.raw == skipped_ && !instruction.starts) return;
+  skipped_ = nullptr;
   const Switch off(false);
   Step step(frame, *code, instruction);
 

@@ -35,6 +35,13 @@ class Stepper {
   /// Calls `then` with the step after `step`, unless `step` raises or jumps.
   void after(const Step& step, std::function<void(Step&)> then);
 
+  /// Shows no more of the call that `step` belongs to, which must not be a generator's.
+  void skip_frame(const Step& step);
+  /// Shows nothing more, so that the rest of the program runs at full speed.
+  void stop();
+  /// Whether a debugger, or another tool that follows lines, is watching this thread.
+  static bool under_debugger();
+
   struct Position {
     _PyInterpreterFrame* frame = nullptr;
     const Bytecode* code = nullptr;
@@ -75,6 +82,8 @@ class Stepper {
       codes_;
   Position position_;
   std::vector<Pending> pending_;
+  const _PyInterpreterFrame* skipped_ = nullptr;
+  int tracing_depth_;  ///< At a debugger's prompt, events are held back.
   std::unique_ptr<class Connection> connection_;
 };
 

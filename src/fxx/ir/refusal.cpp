@@ -54,6 +54,39 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "Register the tensor as a buffer, or use the operation that returns a new tensor."},
     {Reason::BackwardHook, "{} has a backward hook, which the exported module would not call",
      "Remove the hook for the export, or register it on a tensor or a parameter."},
+
+    {Reason::ReadsData, "{} brings the values of a tensor into Python",
+     "Keep them in tensors, with torch.where in place of a branch for example, or do this outside\n"
+     "the compiled function."},
+    {Reason::ReadsDataDependentSize, "{} needs a size that depends on the values of a tensor",
+     "Keep the sizes fixed, by masking with torch.where for example, or do this outside the\n"
+     "compiled function."},
+    {Reason::UnknownCall, "fxx does not know what {} reads or changes",
+     "Call it outside the compiled function and pass the result in. If it only computes tensors\n"
+     "from its arguments, put it in a function marked with fxx.allow_in_graph."},
+    {Reason::UnknownObject, "{} came from somewhere that fxx cannot check on later calls",
+     "Pass it in as an argument, or keep it in an attribute or a global."},
+    {Reason::OpaqueObject, "fxx cannot check or repeat the state of {}",
+     "Take what you need from it outside the compiled function, and pass that in."},
+    {Reason::SpecialTensor, "{} is not an ordinary strided tensor",
+     "Convert it first, with to_dense(), dequantize() or as_subclass(torch.Tensor)."},
+    {Reason::CannotRebuild, "{} outlives the call, and fxx cannot make it again",
+     "Return or store a list, a dict or a plain object in its place."},
+    {Reason::UnknownInstruction, "fxx cannot capture {}", "Move it out of the compiled function."},
+    {Reason::CaughtOperatorError, "the program goes on after {} failed on its data",
+     "Use a variant that reports the failure in a tensor, such as torch.linalg.cholesky_ex."},
+    {Reason::CannotUndo, "{} may fail on its data, after an effect that cannot be taken back",
+     "Move that effect after it, or out of the compiled function."},
+    {Reason::OutOfOrder, "{} is shared with code that runs outside the graph, such as a hook",
+     "Let only one of the two change it, or pass its value as an argument."},
+    {Reason::Disabled, "{} is marked with disable",
+     "Call it outside the compiled function, or compile without fullgraph=True."},
+    {Reason::ActiveMode, "{} is active, and must see each call as it is made",
+     "Call the compiled function outside it."},
+    {Reason::TooLong, "the call takes more than {} steps", "Compile the body of its loop instead."},
+    {Reason::CacheFull, "the function has been captured {} times, which is the limit",
+     "fxx.explain shows what keeps changing. Pass a number that changes as a tensor, and pad\n"
+     "sizes to a few lengths."},
 });
 
 std::string explain(Reason reason, std::string_view subject, const Origin& origin) {

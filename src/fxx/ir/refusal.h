@@ -29,6 +29,23 @@ enum class Reason : uint8_t {
   SharedState,
   ReshapedOuterTensor,
   BackwardHook,
+
+  // A compiled call that meets one of these runs eagerly.
+  ReadsData,
+  ReadsDataDependentSize,
+  UnknownCall,
+  UnknownObject,
+  OpaqueObject,
+  SpecialTensor,
+  CannotRebuild,
+  UnknownInstruction,
+  CaughtOperatorError,
+  CannotUndo,
+  OutOfOrder,
+  Disabled,
+  ActiveMode,
+  TooLong,
+  CacheFull,
 };
 
 class Refusal : public std::runtime_error {

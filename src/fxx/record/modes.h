@@ -40,6 +40,7 @@ class ModeStates {
   void restore() const;
   /// Whether operators would now be cast as they were then.
   bool autocast_unchanged() const;
+  bool operator==(const ModeStates&) const = default;
 
  private:
   friend class ModeTracker;

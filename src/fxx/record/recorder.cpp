@@ -2,11 +2,9 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DefaultDtype.h>
-#include <torch/library.h>
 
 #include <algorithm>
 #include <array>
-#include <mutex>
 
 #include "fxx/ir/refusal.h"
 #include "fxx/record/call_arguments.h"
@@ -17,8 +15,6 @@
 
 namespace fxx {
 namespace {
-
-thread_local Recorder* active = nullptr;
 
 /// The operators that are not simply recorded.
 enum class Special : uint8_t { None, Literal, Number, Truth, ModeChange, Seed, Unrecorded };
@@ -102,51 +98,30 @@ Recorder::Recorder(Graph& graph, Host& host)
         origin_ = host_.origin();
         return append(&op, std::move(args));
       }) {
-  static std::once_flag once;
-  std::call_once(once, claim_dispatch_key);
   resume();
 }
 
 Recorder::~Recorder() {
-  if (key_) suspend();
+  if (is_listening()) suspend();
 }
 
 void Recorder::suspend() {
-  key_.reset();
-  active = outer_;
+  stop_listening();
   clear_autocast_cache();
 }
 
-void Recorder::resume() {
-  key_.emplace(kRecordKey);
-  outer_ = std::exchange(active, this);
+void Recorder::resume() { listen(); }
+
+Recorder* Recorder::listening() {
+  Listener* listener = Inference::current() == nullptr ? Listener::current() : nullptr;
+  const bool records = listener != nullptr && typeid(*listener) == typeid(Recorder);
+  return records ? static_cast<Recorder*>(listener) : nullptr;
 }
 
-Recorder* Recorder::listening() { return Inference::current() == nullptr ? active : nullptr; }
-
-void Recorder::claim_dispatch_key() {
-  try {
-    static auto* library =
-        new torch::Library(torch::Library::IMPL, "_", kRecordKey, __FILE__, __LINE__);
-    register_shape_rules();
-    library->fallback(torch::CppFunction::makeFromBoxedFunction<&on_call>());
-  } catch (const c10::Error& error) {
-    TORCH_CHECK(false, "fxx records through the dispatch keys ", kRecordKey, " and ", kShapeKey,
-                ", but another library in this process, such as torchdistx, has claimed one. Use "
-                "the two in separate processes. ",
-                error.what_without_backtrace());
-  }
-}
-
-void Recorder::on_call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
-  if (Inference::current() != nullptr) return infer_nested(handle, keys, *stack);
-  if (active == nullptr) {
-    // One of libtorch's own threads, which inherit the dispatch keys but not the recorder.
-    return handle.redispatchBoxed(keys.remove(kRecordKey), stack);
-  }
+void Recorder::on_call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack& stack) {
   const size_t count = handle.schema().arguments().size();
-  Stack results = active->record(Operator::of(handle), keys, torch::jit::pop(*stack, count));
-  std::ranges::move(results, std::back_inserter(*stack));
+  Stack results = record(Operator::of(handle), keys, torch::jit::pop(stack, count));
+  std::ranges::move(results, std::back_inserter(stack));
 }
 
 Stack Recorder::record(const Operator& op, c10::DispatchKeySet keys, Stack arguments) {

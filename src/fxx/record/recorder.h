@@ -6,10 +6,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/flat_hash_map.h>
 
 #include "fxx/ir/graph.h"
+#include "fxx/record/listener.h"
 #include "fxx/record/literals.h"
 #include "fxx/record/modes.h"
 #include "fxx/record/number_nodes.h"
@@ -38,13 +38,13 @@ class Host {
   [[noreturn]] virtual void refuse_foreign_tensor();
 };
 
-class Recorder {
+class Recorder final : private Listener {
  public:
   /// Records on this thread until it is destroyed.
   Recorder(Graph& graph, Host& host);
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
-  ~Recorder();
+  ~Recorder() override;
 
   /// The recorder of this thread, unless there is none or it is itself running an operator.
   static Recorder* listening();
@@ -96,8 +96,7 @@ class Recorder {
     at::Tensor fake;
   };
 
-  static void claim_dispatch_key();
-  static void on_call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack);
+  void on_call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack& stack) override;
 
   Stack record(const Operator& op, c10::DispatchKeySet keys, Stack arguments);
   bool prepare_arguments(const Operator& op, Stack& arguments);
@@ -117,8 +116,6 @@ class Recorder {
 
   Graph& graph_;
   Host& host_;
-  Recorder* outer_ = nullptr;
-  std::optional<c10::impl::IncludeDispatchKeyGuard> key_;
   c10::ScalarType default_dtype_;
   Origin origin_;  ///< Of the call being recorded.
 

@@ -167,7 +167,7 @@ std::string describe(const Node& node) {
 
 }  // namespace
 
-NodeError::NodeError(const Node& node) : std::runtime_error(describe(node)) {}
+NodeError::NodeError(const Node& node) : std::runtime_error(describe(node)), node_id(node.id()) {}
 
 struct Executor::Step {
   const Node* node;

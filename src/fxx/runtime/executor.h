@@ -14,6 +14,8 @@ namespace fxx {
 class NodeError : public std::runtime_error {
  public:
   explicit NodeError(const Node& node);
+
+  uint32_t node_id;
 };
 
 /// Immutable, so any number of threads may run it at once.

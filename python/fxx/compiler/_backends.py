@@ -1,0 +1,143 @@
+"""Hands captured graphs to backends that were written for `torch.compile`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from fxx._conversion import to_torch
+from fxx.compiler._errors import NeedsRealTensors
+from fxx.graph import Graph
+from fxx.graph_module import GraphModule
+
+if TYPE_CHECKING:
+    import torch.fx
+
+Compiler: TypeAlias = "Callable[[torch.fx.GraphModule, list[Tensor]], Callable[..., Any]]"
+Backend: TypeAlias = "Compiler | str | None"
+
+
+def adapt(backend: Backend) -> Callable[[Graph, list[Tensor]], Callable[..., Any]] | None:
+    """What the engine calls for each graph, or None for its own executor."""
+    if backend is None:
+        return None
+    if isinstance(backend, str):
+        return functools.partial(_compile, _look_up(backend))
+    if not callable(backend):
+        raise TypeError(f"backend must be a name or a callable, but got {backend!r}")
+    return functools.partial(_compile, backend)
+
+
+def _look_up(name: str) -> Compiler:
+    from torch._dynamo.backends.registry import list_backends, lookup_backend
+    from torch._dynamo.exc import InvalidBackend
+
+    try:
+        return lookup_backend(name)  # type: ignore[return-value]
+    except InvalidBackend:
+        known = ", ".join(list_backends())
+        raise ValueError(f"there is no backend named {name!r}. PyTorch knows {known}") from None
+
+
+def as_torch_module(graph: Graph) -> torch.fx.GraphModule:
+    """The graph as Dynamo would spell it, where modes are set by plain calls."""
+    import torch.fx
+
+    from fxx.compiler._support import run_python
+
+    setters = {
+        torch.ops.fxx.enter_grad_mode.default: torch._C._set_grad_enabled,
+        torch.ops.fxx.enter_autocast.default: set_autocast,
+    }
+    for node in graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload):
+            node.target = setters.get(node.target, node.target)
+    for function in (run_python, set_autocast):
+        torch.fx.node.has_side_effect(function)
+    return to_torch(GraphModule(nn.Module(), graph))
+
+
+def set_autocast(device_type: str, dtype: torch.dtype | None) -> None:
+    torch.set_autocast_enabled(device_type, dtype is not None)
+    if dtype is not None:
+        torch.set_autocast_dtype(device_type, dtype)
+    torch.clear_autocast_cache()
+
+
+def _compile(compiler: Compiler, graph: Graph, inputs: list[Tensor]) -> Callable[..., Any]:
+    try:
+        return _checked(compiler, as_torch_module(graph), inputs)
+    except Exception as error:
+        if not _was_caused_by(error, NeedsRealTensors):
+            raise
+    return _compile_around_python(compiler, as_torch_module(graph))
+
+
+def _checked(compiler: Compiler, gm: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
+    for node, tensor in zip(gm.graph.nodes, inputs, strict=False):
+        node.meta["example_value"] = torch.empty_strided(
+            tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
+        )
+    compiled = compiler(gm, inputs)
+    if not callable(compiled):
+        raise TypeError(f"a backend must return a callable, but {compiler!r} returned {compiled!r}")
+    return compiled
+
+
+def _was_caused_by(error: BaseException | None, kind: type) -> bool:
+    while error is not None and not isinstance(error, kind):
+        error = error.__cause__ or error.__context__
+    return error is not None
+
+
+def _compile_around_python(compiler: Compiler, gm: torch.fx.GraphModule) -> Callable[..., Any]:
+    """Give the backend the stretches between the nodes that it cannot trace."""
+    import torch.fx
+
+    from fxx.compiler._support import run_python
+
+    stay = (run_python, set_autocast, torch._C._set_grad_enabled)
+    outer, copies = torch.fx.Graph(), {}
+    stretch: list[torch.fx.Node] = []
+    for node in gm.graph.nodes:
+        unpacks = bool(node.args) and getattr(node.args[0], "target", None) is run_python
+        if node.op == "call_function" and node.target not in stay and not unpacks:
+            stretch.append(node)
+            continue
+        if stretch:
+            piece, inputs, outputs = _cut_out(stretch)
+            call = outer.call_function(_on_first_call(compiler, piece), tuple(copies[n] for n in inputs))
+            copies |= {n: torch.fx.Proxy(call)[i].node for i, n in enumerate(outputs)}
+            stretch = []
+        copies[node] = outer.node_copy(node, copies.__getitem__)
+    return torch.fx.GraphModule(gm, outer)
+
+
+def _cut_out(nodes: list[Any]) -> tuple[torch.fx.GraphModule, list[Any], list[Any]]:
+    import torch.fx
+
+    inside = set(nodes)
+    inputs = list(dict.fromkeys(n for node in nodes for n in node.all_input_nodes if n not in inside))
+    outputs = [node for node in nodes if not inside.issuperset(node.users)]
+    graph = torch.fx.Graph()
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in outputs))
+    return torch.fx.GraphModule(nn.Module(), graph), inputs, outputs
+
+
+def _on_first_call(compiler: Compiler, gm: torch.fx.GraphModule) -> Callable[..., Any]:
+    """Only then are there examples of its inputs."""
+    compiled: list[Callable[..., Any]] = []
+
+    def piece(*inputs: Tensor) -> Any:
+        if not compiled:
+            compiled.append(_checked(compiler, gm, list(inputs)))
+        return compiled[0](*inputs)
+
+    return piece

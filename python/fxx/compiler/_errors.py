@@ -1,0 +1,21 @@
+"""The exceptions and warnings of compile."""
+
+
+class CompileError(RuntimeError):
+    """The call does not fit one graph. The message has the cause, the line and a way out."""
+
+    __module__ = "fxx.compiler"
+
+
+class EagerWarning(UserWarning):
+    """A compiled function runs eagerly, or without its backend, for a reason outside its code."""
+
+    __module__ = "fxx.compiler"
+
+
+class Abort(BaseException):
+    """Ends a call that `fullgraph=True` refuses. The program's `except Exception` lets it pass."""
+
+
+class NeedsRealTensors(RuntimeError):
+    """A backend tried to trace through a node that must run in Python."""

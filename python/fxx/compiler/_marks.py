@@ -1,0 +1,68 @@
+"""What a program can tell the engine, and ask it."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar, cast, overload
+
+from torch import nn
+
+from fxx.compiler._proxy import ModuleProxy
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# By id. Each value is a weak reference, or else the callable itself, so an id is never reused.
+ALLOWED_IN_GRAPH: dict[int, object] = {}
+
+
+def is_compiling() -> bool:
+    """Whether this code is being captured. The graph keeps what it does with the answer."""
+    return False  # The engine answers in its place.
+
+
+def allow_in_graph(fn: _F) -> _F:
+    """Make each call of `fn`, or of each function in a list, a single node of the graph.
+
+    `fn` then runs on every call. The sizes of its results must follow from those of its arguments.
+    """
+    if isinstance(fn, (list, tuple)):
+        return cast(_F, [allow_in_graph(each) for each in fn])
+    if not callable(fn):
+        raise TypeError(f"allow_in_graph needs a callable, but got a {type(fn).__name__}")
+    key = id(fn)
+    try:
+        ALLOWED_IN_GRAPH[key] = weakref.ref(fn, lambda _: ALLOWED_IN_GRAPH.pop(key, None))
+    except TypeError:
+        ALLOWED_IN_GRAPH[key] = fn
+    return fn
+
+
+@overload
+def disable(fn: _F, recursive: bool = True, *, reason: str | None = None) -> _F: ...
+@overload
+def disable(
+    fn: None = None, recursive: bool = True, *, reason: str | None = None
+) -> Callable[[_F], _F]: ...
+def disable(fn: Any = None, recursive: bool = True, *, reason: str | None = None) -> Any:
+    """A version of a function or a module that is never captured. Also a decorator."""
+    if fn is None:
+        return functools.partial(disable, recursive=recursive, reason=reason)
+    if not callable(fn) or isinstance(fn, type):
+        raise TypeError(f"disable needs a function or a module, but got {fn!r}")
+    if isinstance(fn, nn.Module):
+        return _DisabledModule(fn)
+
+    @functools.wraps(fn, updated=())
+    def disabled(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    # PyTorch's own mark, so that Dynamo honours it too.
+    vars(disabled)["_torchdynamo_disable"] = True
+    return disabled
+
+
+class _DisabledModule(ModuleProxy):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module, disable(module.__call__), disable(module.forward))

@@ -1,0 +1,208 @@
+"""What the C++ engine looks up in Python: facts about libraries, and rare calls spelled out."""
+
+from __future__ import annotations
+
+import copy
+import copyreg
+import functools
+import logging
+import opcode
+import os
+import string
+import sysconfig
+import types
+import warnings
+
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+from fxx import _C
+from fxx.compiler._errors import Abort, CompileError, EagerWarning, NeedsRealTensors
+from fxx.compiler._marks import ALLOWED_IN_GRAPH, is_compiling
+from fxx.export._support import tensor_from_parts
+
+__all__ = ["ALLOWED_IN_GRAPH", "Abort", "CompileError", "tensor_from_parts"]
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_FXX = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_MACHINERY = tuple(
+    _STANDARD + name
+    for name in ("logging", "warnings", "threading", "contextlib", "weakref", "inspect", "uuid")
+)
+
+
+def _is_pytorchs_own(function: Any, name: str) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_filename.startswith(_TORCH) and code.co_name == name
+
+
+# The engine takes shortcuts through these three, unless someone has replaced them.
+_CALLS_AS_KNOWN = _is_pytorchs_own(nn.Module.__call__, "_wrapped_call_impl") and _is_pytorchs_own(
+    nn.Module._call_impl, "_call_impl"
+)
+MODULE_CALL_IMPL = nn.Module._call_impl
+MODULE_GETATTR_CODE = (
+    nn.Module.__getattr__.__code__
+    if _is_pytorchs_own(nn.Module.__getattr__, "__getattr__")
+    else None
+)
+MODULE_HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
+GLOBAL_HOOKS = tuple(name for name in (f"_global{n}" for n in MODULE_HOOKS))
+
+_LOG_LEVELS = ("debug", "info", "warning", "error", "critical", "log")
+
+ROLES: dict[str, list[Any]] = {
+    "module_call": [nn.Module.__call__] if _CALLS_AS_KNOWN else [],
+    "is_compiling": [is_compiling, torch.compiler.is_compiling],
+    "opaque": [torch.utils.checkpoint.checkpoint, torch.utils.checkpoint.checkpoint_sequential],
+    "tensor_hook": [Tensor.register_hook],
+    "log": [getattr(owner, name) for owner in (logging, logging.Logger) for name in _LOG_LEVELS],
+    "query": [logging.getLogger, logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel],
+    "shows_tensor": [Tensor.__repr__],
+    "copy_tensor": [copy.copy, Tensor.__deepcopy__],
+    "lazy": [
+        vars(torch).get("__getattr__"),
+        type(torch.ops).__getattr__,
+        torch._ops._OpNamespace.__getattr__,
+        torch._ops.OpOverloadPacket.__getattr__,
+    ],
+}
+
+# These only compare ids, and guards already say which objects are the same.
+ID_USERS = (
+    copy.deepcopy.__code__,
+    Tensor.__hash__.__code__,
+    *(
+        vars(copy)[name].__code__
+        for name in (
+            "_deepcopy_list",
+            "_deepcopy_tuple",
+            "_deepcopy_dict",
+            "_keep_alive",
+            "_reconstruct",
+        )
+    ),
+)
+COPYREG_FUNCTIONS = tuple(
+    vars(copyreg)[name]
+    for name in ("__newobj__", "__newobj_ex__", "_reconstructor", "_slotnames", "_reduce_ex")
+)
+
+_INSTRUCTIONS = {
+    "LOAD_BUILD_CLASS": "a class statement",
+    "LOAD_NAME": "the code of a module or a class",
+    "GET_AWAITABLE": "await",
+}
+
+
+def author_of(code: types.CodeType) -> int:
+    """0 for the user, 1 for a library, and 2 for one whose own bookkeeping concerns no one."""
+    file = code.co_filename
+    if file.startswith(_TORCH):
+        return 1 if file.startswith(_TORCH + "nn" + os.sep) else 2
+    if file.startswith(_MACHINERY):
+        return 2
+    is_standard = file.startswith((_STANDARD, "<frozen ")) and "-packages" not in file
+    return 1 if is_standard or file.startswith(_FXX) else 0
+
+
+def describe(callee: Any) -> str:
+    owner = getattr(callee, "__self__", None)
+    name = getattr(callee, "__qualname__", None) or type(callee).__qualname__
+    if isinstance(owner, types.ModuleType) and owner.__name__ != "builtins":
+        name = f"{owner.__name__}.{name}"
+    name = name.replace("_VariableFunctionsClass.", "torch.").replace("TensorBase.", "Tensor.")
+    return f"{name}()"
+
+
+def describe_opcode(number: int) -> str:
+    name = opcode.opname[number]
+    return _INSTRUCTIONS.get(name, f"the instruction {name}")
+
+
+def name_arguments(callee: Any, count: int, keywords: tuple[str, ...]) -> tuple[str, ...]:
+    """How guards call the callee and each argument."""
+    is_module = isinstance(callee, nn.Module)
+    function = getattr(type(callee), "forward", None) if is_module else callee
+    skipped = 1 if is_module or isinstance(function, types.MethodType) else 0
+    function = function.__func__ if isinstance(function, types.MethodType) else function
+    names: tuple[str, ...] = ()
+    own_name = "self" if is_module else "callee"
+    if isinstance(function, types.FunctionType):
+        names = function.__code__.co_varnames[skipped : function.__code__.co_argcount][:count]
+        own_name = own_name if is_module else function.__name__
+    return own_name, *names, *(f"args[{i}]" for i in range(len(names), count)), *keywords
+
+
+_CALLER = (lambda call: call()).__code__
+
+
+def code_at(code: types.CodeType, line: int) -> types.CodeType:
+    """Code that calls its argument, and passes for a line of `code`."""
+    return _CALLER.replace(
+        co_filename=code.co_filename,
+        co_name=code.co_name,
+        co_qualname=code.co_qualname,
+        co_firstlineno=max(line, 1),
+    )
+
+
+def error_filters() -> tuple[str, ...]:
+    return tuple(repr(entry) for entry in warnings.filters if entry[0] == "error")
+
+
+def has_compound_fields(template: str) -> bool:
+    try:
+        fields = list(string.Formatter().parse(template))
+    except ValueError:
+        return True
+    return any(
+        "." in name or "[" in name or has_compound_fields(spec or "")
+        for _, name, spec, _ in fields
+        if name is not None
+    )
+
+
+def call_getter(kind: str, keys: tuple[Any, ...], target: Any) -> Any:
+    if kind == "methodcaller":
+        return getattr(target, keys[0])(*keys[1:])
+    values = [
+        target[key] if kind == "itemgetter" else functools.reduce(getattr, key.split("."), target)
+        for key in keys
+    ]
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def choose(candidates: list[Any], largest: bool) -> Tensor:
+    """`max` or `min` by Python's rule, which keeps the earlier one unless the later beats it."""
+    like = next(each for each in candidates if isinstance(each, Tensor))
+    best, *rest = (c if isinstance(c, Tensor) else torch.full_like(like, c) for c in candidates)
+    for other in rest:
+        best = torch.where(other > best if largest else other < best, other, best)
+    return best
+
+
+def run_python(index: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """The node for a call that stays in Python, such as an `autograd.Function`'s."""
+    if torch._C._len_torch_dispatch_stack() > 0 or any(
+        type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        for tensor in tensors
+        if isinstance(tensor, Tensor)
+    ) or not all(isinstance(tensor, Tensor) for tensor in tensors):
+        raise NeedsRealTensors("this node calls the user's Python code, and cannot be traced")
+    return _C.call_opaque(index, tensors)
+
+
+@functools.cache
+def warn_of_debugger() -> None:
+    message = "a debugger or a tracer is active, so compiled functions run eagerly"
+    warnings.warn(message, EagerWarning, stacklevel=2)
+
+
+def warn_of_full_cache(function: Any, reason: str) -> None:
+    message = f"new calls of {describe(function)} run eagerly: {reason}"
+    warnings.warn(message, EagerWarning, stacklevel=2)

@@ -1,0 +1,258 @@
+#include "fxx/compile/builder.h"
+
+#include <algorithm>
+
+#include "fxx/export/python_values.h"
+#include "fxx/record/tape.h"
+
+namespace fxx::compile {
+namespace {
+
+constexpr Py_ssize_t kWhole = 0;
+
+constexpr std::array<Py_ssize_t, 8> kFunctionMembers = {
+    offsetof(PyFunctionObject, func_closure),    offsetof(PyFunctionObject, func_defaults),
+    offsetof(PyFunctionObject, func_kwdefaults), offsetof(PyFunctionObject, func_name),
+    offsetof(PyFunctionObject, func_qualname),   offsetof(PyFunctionObject, func_module),
+    offsetof(PyFunctionObject, func_doc),        offsetof(PyFunctionObject, func_annotations)};
+
+[[noreturn]] void cannot_rebuild(py::handle object) {
+  throw Refusal(Reason::CannotRebuild, describe_object(object));
+}
+
+std::vector<Py_ssize_t> offsets_of_members(py::handle object, Kind kind) {
+  if (kind == Kind::Function) return {kFunctionMembers.begin(), kFunctionMembers.end()};
+  if (kind == Kind::Cell) return {offsetof(PyCellObject, ob_ref)};
+  std::vector<Py_ssize_t> offsets;
+  if (kind == Kind::Exception) offsets.push_back(offsetof(PyBaseExceptionObject, args));
+  for (const Member& member : members_of(Py_TYPE(object.ptr()))) {
+    if (std::string_view(member.name) != "__dict__") offsets.push_back(member.offset);
+  }
+  return offsets;
+}
+
+Objects state_of(py::handle object, Kind kind, Py_ssize_t offset) {
+  return offset == kWhole ? contents_of(object, kind) : Objects{borrow(member_at(object, offset))};
+}
+
+bool was_raised(py::handle exception) {
+  const auto* raw = reinterpret_cast<PyBaseExceptionObject*>(exception.ptr());
+  return raw->traceback != nullptr || raw->cause != nullptr || raw->context != nullptr;
+}
+
+}  // namespace
+
+void Builder::write_to(Inside* inside) {
+  if (inside != nullptr && shares_with_inside_)
+    throw Refusal(Reason::OutOfOrder, "an object that was printed or stored");
+  inside_ = inside;
+}
+
+Reg Builder::emit(Action action, Operands operands) {
+  const Reg result = heap_.guards().new_register();
+  (inside_ != nullptr ? inside_->script : epilogue_).add(action, std::move(operands), result);
+  return result;
+}
+
+Operands Builder::operands(const Objects& objects, Operands first) {
+  for (const py::object& object : objects) first.push_back(operand(object));
+  return first;
+}
+
+Operand Builder::operand(py::handle object) {
+  if (!object) return Operand::constant(object);
+  if (const auto found = built_.find(object.ptr()); found != built_.end()) {
+    if (inside_ != nullptr && !found->second.inside)
+      throw Refusal(Reason::OutOfOrder, describe_object(object));
+    shares_with_inside_ |= inside_ == nullptr && found->second.inside;
+    return Operand::in(found->second.reg);
+  }
+  if (!addresses_.empty() && PyLong_CheckExact(object.ptr()) && addresses_.contains(object))
+    throw Refusal(Reason::CannotRebuild, "the id of a new object");
+  const Nesting nesting;
+  // A tuple may hold such an address.
+  if (heap_.is_constant(object) && (addresses_.empty() || !PyTuple_Check(object.ptr())))
+    return Operand::constant(object);
+  const Kind kind = heap_.kind_of(object);
+  if (kind == Kind::Tensor) return tensor_operand(object);
+  if (kind == Kind::Type) return Operand::in(heap_.register_of(object));
+  if (const Outer* outer = heap_.find(object)) return Operand::in(outer->reg);
+  heap_.read(object, kind);
+  return build(object, kind);
+}
+
+Operand Builder::tensor_operand(py::handle tensor) {
+  const Outer* outer = heap_.find(tensor);
+  if (outer != nullptr && (inside_ == nullptr || !tape_.knows(as_tensor(tensor))))
+    return Operand::in(outer->reg);
+  if (const auto found = stand_ins_.find(tensor.ptr()); found != stand_ins_.end() && !inside_) {
+    used_stand_in_ = true;
+    const Operands first = {Operand::constant({}), Operand::constant(found->second.callee)};
+    return Operand::in(emit(actions::call, operands(found->second.arguments, first)));
+  }
+  Operand where = Operand::tensor(inside_ != nullptr ? inside_->tensors.size() : results_.size());
+  if (inside_ != nullptr) {
+    inside_->tensors.push_back(borrow(tensor));
+  } else if (const auto [known, is_new] = result_positions_.emplace(tensor.ptr(), results_.size());
+             is_new) {
+    tape_.output(as_tensor(tensor));
+    results_.push_back(borrow(tensor));
+  } else {
+    where = Operand::tensor(known->second);
+  }
+  if (outer == nullptr) follow_attributes(tensor, where);
+  return where;
+}
+
+Operand Builder::operand_as_it_is(py::handle object) {
+  if (!is_tensor(object) || !tape_.knows(as_tensor(object)) || stand_ins_.contains(object.ptr()))
+    return operand(object);
+  results_.push_back(borrow(object));
+  return Operand::tensor(tape_.output_as_it_is(as_tensor(object)));
+}
+
+Operand Builder::build(py::handle object, Kind kind) {
+  const bool is_immutable = kind == Kind::Tuple || kind == Kind::FrozenSet ||
+                            kind == Kind::Holder || kind == Kind::Builtin;
+  const Reg reg = is_immutable ? build_immutable(object, kind) : allocate(object, kind);
+  // A cycle through a mutable object may have led here already.
+  if (const std::optional<Reg> earlier = built_register(object)) return Operand::in(*earlier);
+  note_built(object, reg);
+  if (!is_immutable) {
+    for (const Py_ssize_t offset : offsets_of_members(object, kind))
+      catch_up_with(followed_.emplace_back(borrow(object), reg, kind, offset, inside_ != nullptr));
+  }
+  if (is_mutable_container(kind)) {
+    catch_up_with(
+        followed_.emplace_back(borrow(object), reg, kind, kWhole, inside_ != nullptr, Objects()));
+  }
+  follow_attributes(object, Operand::in(reg));
+  return Operand::in(reg);
+}
+
+Reg Builder::build_immutable(py::handle object, Kind kind) {
+  if (kind == Kind::Holder) return build_holder(object);
+  if (kind == Kind::Builtin) {
+    static const py::handle get_attribute = import_forever("builtins", "getattr");
+    if (!PyCFunction_Check(object.ptr()) || !heap_.is_fresh(object)) {
+      const bool holds_objects = std::string_view(Py_TYPE(object.ptr())->tp_name).starts_with("operator.");
+      if (holds_objects && !heap_.is_constant(object.attr("__reduce__")()[py::int_(1)]))
+        cannot_rebuild(object);
+      return heap_.register_of(object);
+    }
+    return emit(actions::call, {Operand::constant({}), Operand::constant(get_attribute),
+                                operand(object.attr("__self__")), operand(object.attr("__name__"))});
+  }
+  const Reg items = emit(actions::tuple, operands(contents_of(object, kind)));
+  if (PyTuple_CheckExact(object.ptr())) return items;
+  return emit(actions::allocate, {operand(py::type::handle_of(object)), Operand::in(items)});
+}
+
+Reg Builder::build_holder(py::handle object) {
+  static const py::handle partial = import_forever("functools", "partial");
+  const auto parts = [&](std::initializer_list<const char*> names) {
+    Objects values;
+    for (const char* name : names) values.push_back(object.attr(name));
+    return values;
+  };
+  const py::handle type = py::type::handle_of(object);
+  Objects arguments;
+  py::object keywords;
+  if (PyMethod_Check(object.ptr())) {
+    arguments = parts({"__func__", "__self__"});
+  } else if (PySlice_Check(object.ptr())) {
+    arguments = parts({"start", "stop", "step"});
+  } else if (type.is(partial)) {
+    arguments = parts({"func"});
+    for (const py::handle argument : object.attr("args")) arguments.push_back(borrow(argument));
+    const py::dict named = object.attr("keywords");
+    for (const auto [name, value] : named) arguments.push_back(borrow(value));
+    if (!named.empty()) keywords = py::tuple(named);
+  } else {
+    cannot_rebuild(object);
+  }
+  return emit(actions::call, operands(arguments, {Operand::constant(keywords), operand(type)}));
+}
+
+Reg Builder::allocate(py::handle object, Kind kind) {
+  if (kind == Kind::Function) {
+    return emit(actions::function, {operand(PyFunction_GET_CODE(object.ptr())),
+                                    operand(PyFunction_GET_GLOBALS(object.ptr()))});
+  }
+  const bool is_plain = is_mutable_container(kind) || kind == Kind::Instance || kind == Kind::Cell ||
+                        (kind == Kind::Exception && !was_raised(object));
+  if (!is_plain) cannot_rebuild(object);
+  const Reg reg = emit(actions::allocate, {operand(py::type::handle_of(object))});
+  if (kind == Kind::Deque) {
+    const py::handle base = as_object(native_base(Py_TYPE(object.ptr())));
+    emit(actions::call, {Operand::constant({}), Operand::constant(base.attr("__init__")),
+                         Operand::in(reg), Operand::constant(py::tuple()),
+                         Operand::constant(base.attr("maxlen").attr("__get__")(object))});
+  }
+  return reg;
+}
+
+void Builder::follow_attributes(py::handle object, const Operand& where) {
+  const Kind kind = heap_.kind_of(object);
+  const py::handle dict = heap_.instance_dict(object, kind, /*make=*/kind != Kind::Tensor);
+  if (!dict) return;
+  const auto found = built_.find(dict.ptr());
+  if (found != built_.end() && kind == Kind::Tensor) return;
+  // The object would get a dict of its own, where the program shared one.
+  if (found != built_.end() || heap_.find(dict) != nullptr) cannot_rebuild(object);
+  const Reg reg = emit(actions::instance_dict, {where});
+  note_built(dict, reg);
+  catch_up_with(
+      followed_.emplace_back(borrow(dict), reg, Kind::Dict, kWhole, inside_ != nullptr, Objects()));
+}
+
+void Builder::follow(py::handle container, Kind kind, Reg reg, bool known) {
+  followed_.push_back({borrow(container), reg, kind, kWhole, inside_ != nullptr,
+                       known ? std::optional(contents_of(container, kind)) : std::nullopt});
+}
+
+void Builder::catch_up_with(Followed& followed) {
+  const Objects now = state_of(followed.object, followed.kind, followed.offset);
+  const auto same = [](const py::object& a, const py::object& b) { return a.is(b); };
+  if (followed.contents && std::ranges::equal(now, *followed.contents, same)) return;
+  followed.contents = now;
+  const bool whole = followed.offset == kWhole;
+  const py::int_ detail(whole ? static_cast<Py_ssize_t>(followed.kind) : followed.offset);
+  emit(whole ? actions::refill : actions::set_member,
+       operands(now, {Operand::in(followed.reg), Operand::constant(detail)}));
+}
+
+void Builder::catch_up(bool all) {
+  // NOLINTNEXTLINE(modernize-loop-convert): it grows on the way.
+  for (size_t i = 0; i < followed_.size(); ++i) {
+    Followed& followed = followed_[i];
+    const bool needed = inside_ != nullptr ? followed.inside
+                                           : all || !followed.inside || shares_with_inside_;
+    if (needed) catch_up_with(followed);
+  }
+}
+
+void Builder::accept_changes() {
+  for (Followed& followed : followed_) {
+    if (followed.inside) followed.contents = state_of(followed.object, followed.kind, followed.offset);
+  }
+}
+
+void Builder::note_built(py::handle object, Reg reg) {
+  built_.emplace(object.ptr(), Built{borrow(object), reg, inside_ != nullptr});
+}
+
+std::optional<Reg> Builder::built_register(py::handle object) const {
+  const auto found = built_.find(object.ptr());
+  return found != built_.end() ? std::optional(found->second.reg) : std::nullopt;
+}
+
+void Builder::note_stand_in(py::handle stand_in, py::handle callee, Objects arguments) {
+  stand_ins_.emplace(stand_in.ptr(), StandIn{borrow(stand_in), borrow(callee), std::move(arguments)});
+}
+
+void Builder::fill(Registers& registers) const {
+  for (const auto& [address, built] : built_) registers[built.reg] = built.object;
+}
+
+}  // namespace fxx::compile

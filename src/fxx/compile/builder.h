@@ -1,0 +1,99 @@
+// Writes the steps that make a fresh object again, once it escapes the call.
+//
+// An object is built as it is at that moment. From then on it is followed: each `catch_up` compares
+// it with what was built, and repeats the difference. So the engine never has to watch a write to a
+// fresh object, and sharing and cycles are kept.
+#pragma once
+
+#include <unordered_map>
+
+#include "fxx/compile/heap.h"
+#include "fxx/compile/script.h"
+
+namespace fxx::compile {
+
+class Builder {
+ public:
+  /// Steps for a script that runs inside the graph, and the tensors that it takes from there.
+  struct Inside {
+    Script script;
+    Objects tensors;
+  };
+
+  Builder(Heap& heap, Tape& tape) : heap_(heap), tape_(tape) {}
+
+  /// Steps go to `inside` until this is called with null, and then to the epilogue again.
+  void write_to(Inside* inside);
+  Script& epilogue() { return epilogue_; }
+  /// The graph's results as the capture saw them.
+  const Objects& results() const { return results_; }
+
+  Operand operand(py::handle object);
+  /// Likewise, but a tensor keeps the values that it has now.
+  Operand operand_as_it_is(py::handle object);
+  Reg emit(Action action, Operands operands);
+
+  /// Repeats changes to what was built, as far as the current script needs them or in all.
+  void catch_up(bool all = false);
+  /// Follows a container that a register holds already. `known` says whether it is right as it is.
+  void follow(py::handle container, Kind kind, Reg reg, bool known);
+  /// A step has put `object` into `reg`.
+  void note_built(py::handle object, Reg reg);
+  std::optional<Reg> built_register(py::handle object) const;
+  /// Accepts what an opaque call did to the objects that were built for it.
+  void accept_changes();
+  /// Fills in the built objects of this call.
+  void fill(Registers& registers) const;
+
+  /// `stand_in` takes the place of what `callee(*arguments)` gives, and must not escape itself.
+  void note_stand_in(py::handle stand_in, py::handle callee, Objects arguments);
+  bool used_stand_in() const { return used_stand_in_; }
+  /// The address of a fresh object, which will be another on each call.
+  void note_address(py::handle number) { addresses_.add(number); }
+
+ private:
+  struct Built {
+    py::object object;
+    Reg reg;
+    bool inside;
+  };
+  /// A container, or with an offset one member of an object.
+  struct Followed {
+    py::object object;
+    Reg reg;
+    Kind kind;
+    Py_ssize_t offset;
+    bool inside;
+    std::optional<Objects> contents;
+  };
+  struct StandIn {
+    py::object object;
+    py::object callee;
+    Objects arguments;
+  };
+
+  Operand tensor_operand(py::handle tensor);
+  Operand build(py::handle object, Kind kind);
+  Reg build_immutable(py::handle object, Kind kind);
+  Reg build_holder(py::handle object);
+  Reg allocate(py::handle object, Kind kind);
+  void follow_attributes(py::handle object, const Operand& where);
+  void catch_up_with(Followed& followed);
+  Operands operands(const Objects& objects, Operands first = {});
+
+  Heap& heap_;
+  Tape& tape_;
+  Script epilogue_;
+  Inside* inside_ = nullptr;
+  Objects results_;
+  std::unordered_map<const PyObject*, size_t> result_positions_;
+  std::unordered_map<const PyObject*, Built> built_;
+  std::deque<Followed> followed_;
+  /// Whether the epilogue has used something that was built inside the graph.
+  bool shares_with_inside_ = false;
+  std::unordered_map<const PyObject*, StandIn> stand_ins_;
+  bool used_stand_in_ = false;
+  py::set addresses_;
+};
+
+}  // namespace fxx::compile

@@ -1,0 +1,230 @@
+// Subscripts, iteration, comparison and arithmetic, as the built-in types do them.
+#include "fxx/compile/access.h"
+#include "fxx/compile/support.h"
+#include "fxx/export/python_values.h"
+#include "fxx/record/tape.h"
+
+namespace fxx::compile {
+namespace {
+
+/// The dict behind a proxy or a view, or null.
+py::handle viewed_dict(py::handle object) {
+  PyObject* raw = object.ptr();
+  const bool is_view = Py_IS_TYPE(raw, &PyDictProxy_Type) || PyDictKeys_Check(raw) ||
+                       PyDictValues_Check(raw) || PyDictItems_Check(raw);
+  return is_view ? member_at(object, sizeof(PyObject)) : nullptr;
+}
+
+bool is_python_override(py::handle object, py::handle name) {
+  const py::handle method = overridden(object, name);
+  return method && PyFunction_Check(method.ptr());
+}
+
+}  // namespace
+
+Kind Access::readable_kind(py::handle object) {
+  const Kind kind = heap_.kind_of(object);
+  if (kind == Kind::Tensor) require_tensor(object);
+  if (kind == Kind::Opaque && (heap_.find(object) != nullptr || heap_.is_tainted(object, {})))
+    throw Refusal(Reason::OpaqueObject, describe_object(object));
+  return kind;
+}
+
+void Access::require_tensor(py::handle tensor, std::string_view needs_size_for) {
+  if (heap_.phase() != Phase::Program) return;
+  if (!tape_.knows(as_tensor(tensor))) {
+    throw heap_.find(tensor) != nullptr ? Refusal(Reason::SpecialTensor, describe_object(tensor))
+                                        : Refusal(Reason::UnknownObject, "a tensor");
+  }
+  if (!needs_size_for.empty() && tape_.is_sized_by_data(as_tensor(tensor)))
+    throw Refusal(Reason::ReadsDataDependentSize, needs_size_for);
+}
+
+void Access::inspect(py::handle object) {
+  if (is_atom(object)) return;
+  ska::flat_hash_set<const PyObject*> seen;
+  inspect(object, /*addresses=*/false, seen);
+}
+
+void Access::reveal(py::handle object) {
+  if (is_atom(object)) return;
+  ska::flat_hash_set<const PyObject*> seen;
+  inspect(object, /*addresses=*/true, seen);
+}
+
+void Access::inspect(py::handle object, bool addresses, ska::flat_hash_set<const PyObject*>& seen) {
+  if (!object || is_atom(object)) return;
+  const Kind kind = readable_kind(object);
+  if (kind == Kind::Tensor || kind == Kind::Value) return;
+  const Nesting nesting;
+  const auto inspect_part = [&](py::handle part) { inspect(part, addresses, seen); };
+  if (kind == Kind::Tuple) return void(std::ranges::for_each(items_of(object), inspect_part));
+  if (PySlice_Check(object.ptr())) {
+    const auto* slice = reinterpret_cast<PySliceObject*>(object.ptr());
+    return void(std::ranges::for_each(std::array{slice->start, slice->stop, slice->step}, inspect_part));
+  }
+  if (!seen.insert(object.ptr()).second) return;
+  PyTypeObject* base = native_base(Py_TYPE(object.ptr()));
+  if (is_container(kind)) {
+    iterate(object);
+    std::ranges::for_each(contents_of(object, kind), inspect_part);
+  } else if (kind == Kind::Holder) {
+    for (const Member& member : members_of(base)) inspect_part(member_at(object, member.offset));
+  } else if (kind == Kind::Exception) {
+    static const py::handle name = interned("args");
+    inspect_part(heap_.member(object, offsetof(PyBaseExceptionObject, args), name));
+  } else if (kind == Kind::Instance && base->tp_richcompare != PyBaseObject_Type.tp_richcompare) {
+    inspect_part(heap_.instance_dict(object, kind, /*make=*/true));  // A `SimpleNamespace`.
+  } else if (kind == Kind::Type) {
+    heap_.adopt_known(object);
+  } else if (kind == Kind::Opaque) {
+    inspect_part(viewed_dict(object));
+  } else if (addresses && Py_TYPE(object.ptr())->tp_repr == base->tp_repr) {
+    heap_.pin(object);
+  }
+}
+
+void Access::iterate(py::handle iterable) {
+  static const py::handle keys = interned("keys");
+  if (is_atom(iterable)) return;
+  const Kind kind = readable_kind(iterable);
+  if (is_container(kind)) heap_.contents(iterable, kind);
+  if (kind == Kind::Set || kind == Kind::FrozenSet) {
+    // Addresses decide the order.
+    for (const py::object& item : contents_of(iterable, kind)) heap_.pin(item);
+  }
+  if (Py_IS_TYPE(iterable.ptr(), &PyDictProxy_Type)) iterate(viewed_dict(iterable));
+  // This is how C code tells a mapping.
+  if (is_python_class(Py_TYPE(iterable.ptr())) && (kind == Kind::Instance || kind == Kind::Dict))
+    heap_.class_attribute(py::type::handle_of(iterable), keys);
+}
+
+void Access::length(py::handle object) {
+  const Kind kind = readable_kind(object);
+  if (is_container(kind)) heap_.length(object, kind);
+  if (Py_IS_TYPE(object.ptr(), &PyDictProxy_Type)) length(viewed_dict(object));
+}
+
+void Access::truth(py::handle object) {
+  const PyTypeObject* type = Py_TYPE(object.ptr());
+  const Kind kind = heap_.kind_of(object);
+  if (is_container(kind)) return heap_.truth(object, kind);
+  const bool is_always_true = (type->tp_as_number == nullptr || type->tp_as_number->nb_bool == nullptr) &&
+                              (type->tp_as_mapping == nullptr || type->tp_as_mapping->mp_length == nullptr) &&
+                              (type->tp_as_sequence == nullptr || type->tp_as_sequence->sq_length == nullptr);
+  if (!is_always_true) length(object);
+}
+
+void Access::contains(py::handle container, py::handle item) {
+  inspect(item);
+  const Kind kind = readable_kind(container);
+  if (Py_IS_TYPE(container.ptr(), &PyDictProxy_Type)) return contains(viewed_dict(container), item);
+  if (kind == Kind::Dict && heap_.is_simple_key(item)) return void(heap_.has_entry(container, item));
+  const bool hashes = kind == Kind::Dict || kind == Kind::Set || kind == Kind::FrozenSet;
+  hashes ? heap_.contents(container, kind) : inspect(container);
+}
+
+void Access::entry(py::handle dict, py::handle key) {
+  inspect(key);
+  heap_.is_simple_key(key) ? void(heap_.entry(dict, key)) : heap_.contents(dict, Kind::Dict);
+}
+
+void Access::item(py::handle container, py::handle key) {
+  static const py::handle get_item = interned("__getitem__");
+  heap_.kind_of(container);
+  if (!is_python_override(container, get_item)) native_item(container, key);
+}
+
+void Access::native_item(py::handle container, py::handle key) {
+  const Kind kind = readable_kind(container);
+  if (kind == Kind::Tensor) return tensor_index(container, key, 0);
+  if (Py_IS_TYPE(container.ptr(), &PyDictProxy_Type)) return item(viewed_dict(container), key);
+  if (kind == Kind::Dict) {
+    entry(container, key);
+    if (is_default_dict(container) && (!heap_.is_simple_key(key) || !heap_.entry(container, key)))
+      missing_entry(container);
+    return;
+  }
+  inspect(key);
+  if (kind == Kind::Type) heap_.adopt_known(container);
+  if (kind == Kind::List && PyLong_CheckExact(key.ptr()))
+    return heap_.list_item(container, PyNumber_AsSsize_t(key.ptr(), nullptr));
+  if (is_container(kind)) heap_.contents(container, kind);
+}
+
+void Access::missing_entry(py::handle dict) {
+  static const py::handle name = interned("default_factory");
+  const py::handle factory = heap_.member(dict, sizeof(PyDictObject), name);
+  if (!factory || factory.is_none()) return;
+  journal_.rewrite(dict, Kind::Dict);
+  if (PyFunction_Check(factory.ptr())) return;
+  if (!is_plain_factory(factory)) throw Refusal(Reason::UnknownCall, "this defaultdict's factory");
+  awaiting_ = [this](py::handle result) {
+    if (!is_atom(result) && heap_.find(result) == nullptr) heap_.note_fresh(result);
+  };
+}
+
+void Access::tensor_index(py::handle tensor, py::handle index, int depth) {
+  if (is_atom(index)) return;
+  if (PySlice_Check(index.ptr())) {
+    // PyTorch leaves out a slice that happens to cover everything.
+    const bool is_bounded = reinterpret_cast<PySliceObject*>(index.ptr())->stop != Py_None;
+    require_tensor(tensor, is_bounded ? "a slice" : "");
+  }
+  const bool is_tuple = depth == 0 && PyTuple_Check(index.ptr());
+  if (!is_tuple) {
+    inspect(index);
+    if (!is_tensor(index) && !PySlice_Check(index.ptr()) && holds_tensor(index))
+      throw Refusal(Reason::ReadsData, "a list of tensors in a subscript");
+    return;
+  }
+  for (const py::handle part : items_of(index)) tensor_index(tensor, part, depth + 1);
+}
+
+void Access::set_item(py::handle container, py::handle key, py::handle value) {
+  static const py::handle set = interned("__setitem__");
+  static const py::handle remove = interned("__delitem__");
+  if (heap_.phase() != Phase::Repeated) heap_.kind_of(container);
+  if (!is_python_override(container, value ? set : remove)) set_native_item(container, key, value);
+}
+
+void Access::set_native_item(py::handle container, py::handle key, py::handle value) {
+  if (heap_.phase() == Phase::Repeated) {
+    return PyDict_Check(container.ptr()) ? journal_.set_entry(container, key, value)
+                                         : heap_.taint(container);
+  }
+  const Kind kind = heap_.kind_of(container);
+  if (kind == Kind::Opaque) return journal_.change_unknown(container);
+  if (kind == Kind::Tensor) {
+    native_item(container, key);
+    if (value) inspect(value);
+    if (value && !is_tensor(value) && holds_tensor(value))
+      throw Refusal(Reason::ReadsData, "assigning a list of tensors");
+    return;
+  }
+  inspect(key);
+  if (kind == Kind::Dict) return journal_.set_entry(container, key, value);
+  if (value && PySlice_Check(key.ptr())) iterate(value);
+  if (is_mutable_container(kind)) journal_.rewrite(container, kind);
+}
+
+void Access::update(py::handle target, py::handle operand) {
+  static const py::handle extend = py::object(as_object(&PyList_Type).attr("extend")).release();
+  const bool extends = PyList_CheckExact(target.ptr()) && !target.is(operand) &&
+                       (PyList_CheckExact(operand.ptr()) || PyTuple_CheckExact(operand.ptr()));
+  if (heap_.phase() == Phase::Repeated) {
+    if (is_mutable_container(classify(Py_TYPE(target.ptr())))) heap_.taint(target);
+    return;
+  }
+  const Kind kind = heap_.kind_of(target);
+  if (kind == Kind::List || kind == Kind::Deque) {
+    iterate(operand);
+  } else {
+    inspect(operand);
+  }
+  if (extends) return journal_.change(extend, {borrow(target), py::tuple(borrow(operand))});
+  if (is_mutable_container(kind)) return journal_.rewrite(target, kind);
+  inspect(target);
+}
+
+}  // namespace fxx::compile

@@ -1,0 +1,166 @@
+#include "fxx/compile/entry.h"
+
+#include <ATen/SavedTensorHooks.h>
+#include <c10/util/overloaded.h>
+
+#include "fxx/export/python_values.h"
+
+namespace fxx::compile {
+namespace {
+
+constexpr std::string_view kSignature = "the number or the names of the arguments";
+constexpr std::string_view kAliasing = "which inputs share their memory";
+
+thread_local Entry::Running* running = nullptr;
+
+/// An interrupt must not start the call again. Nor must the exception by which checkpointing ends
+/// its recomputation, or any other from a hook that has already seen some of the tensors.
+bool may_run_again(const py::error_already_set& error) {
+  const bool from_hook = at::SavedTensorDefaultHooks::get_hooks().has_value() &&
+                         is_python_class(as_type(error.type())) &&
+                         !error.matches(PyExc_RuntimeError);
+  return error.matches(PyExc_Exception) && !from_hook;
+}
+
+}  // namespace
+
+void Pattern::match(py::handle object, Registers& registers, py::list& tensors) const {
+  const py::handle expected = value.get(registers, {});
+  const Objects contents = form == Form::Container && py::type::handle_of(object).is(expected)
+                               ? contents_of(object, kind)
+                               : Objects();
+  const bool fits = form == Form::Tensor  ? is_tensor(object)
+                    : form == Form::Equal ? same_value(object, expected)
+                    : form == Form::Same  ? object.is(expected)
+                                          : form == Form::Any || (py::type::handle_of(object).is(expected) &&
+                                                                 contents.size() == parts.size());
+  if (!fits) {
+    throw std::runtime_error(
+        "a function that fxx calls from inside a graph returned something else than when it was "
+        "captured. Only the values of its tensors may change; otherwise mark its caller with "
+        "fxx.disable.");
+  }
+  if (form == Form::Tensor) tensors.append(object);
+  for (size_t i = 0; i < parts.size(); ++i) parts[i].match(contents[i], registers, tensors);
+  if (reg) registers[*reg] = borrow(object);
+}
+
+Entry::Running::Running(const Entry& entry, Registers& registers)
+    : entry_(entry), registers_(registers), outer_(std::exchange(running, this)) {}
+
+Entry::Running::~Running() { running = outer_; }
+
+py::tuple Entry::Running::call_opaque(size_t index, const py::tuple& tensors) {
+  if (running == nullptr || index >= running->entry_.opaque_calls.size()) {
+    throw std::runtime_error(
+        "this graph calls back into Python, and works only during a call of its compiled function");
+  }
+  const auto& [script, result, pattern] = running->entry_.opaque_calls[index];
+  Registers& registers = running->registers_;
+  script.run(registers, contents_of(tensors, Kind::Tuple));
+  py::list results;
+  pattern.match(std::exchange(registers[result], {}), registers, results);
+  return {results};
+}
+
+std::optional<Entry::Miss> Entry::check(size_t count, py::handle names, const TorchState& now,
+                                        Registers& registers) const {
+  const bool same_names = names ? keywords && same_value(names, keywords) : !keywords;
+  if (count != positional || !same_names) return Miss{kSignature};
+  if (const std::string_view setting = state.difference(now); !setting.empty()) return Miss{setting};
+  if (const std::optional<size_t> guard = guards.first_failure(registers)) return Miss{{}, guard};
+  if (!aliasing.empty() && find_aliasing(registers) != aliasing) return Miss{kAliasing};
+  return std::nullopt;
+}
+
+std::string Entry::describe(const Miss& miss, const Registers& registers) const {
+  return miss.guard ? guards.describe_failure(*miss.guard, registers)
+                    : c10::str(miss.setting, " changed");
+}
+
+Objects Entry::graph_inputs(const Registers& registers) const {
+  Objects tensors;
+  tensors.reserve(inputs.size());
+  for (const Operand& input : inputs) tensors.push_back(borrow(input.get(registers, {})));
+  return tensors;
+}
+
+std::vector<int64_t> Entry::find_aliasing(const Registers& registers) const {
+  ska::flat_hash_map<const c10::StorageImpl*, std::pair<int64_t, int64_t>> first_users(inputs.size());
+  std::vector<int64_t> pattern;
+  for (const Operand& input : inputs) {
+    const at::Tensor& tensor = as_tensor(input.get(registers, {}));
+    const std::pair own(std::ssize(pattern), tensor.storage_offset());
+    const auto [user, offset] =
+        first_users.emplace(tensor.storage().unsafeGetStorageImpl(), own).first->second;
+    pattern.insert(pattern.end(), {user, own.second - offset});
+  }
+  return pattern;
+}
+
+void Entry::save(Undo& undo, const Registers& registers, size_t count) const {
+  for (const Footprint::Change& change : std::span(footprint.changes).first(count)) {
+    std::visit(c10::overloaded([&](size_t i) { undo.save(as_tensor(inputs[i].get(registers, {}))); },
+                               [&](const at::Generator& generator) { undo.save(generator); }),
+               change);
+  }
+}
+
+// NOLINTBEGIN(bugprone-unchecked-optional-access): a graph has an executor unless it is compiled.
+bool Entry::run_natively(Registers& registers, Objects& results) const {
+  Stack stack;
+  stack.reserve(inputs.size());
+  for (const Operand& input : inputs) stack.emplace_back(as_tensor(input.get(registers, {})));
+  Undo undo;
+  save(undo, registers, footprint.changes_before_failure);
+  try {
+    run_without_gil([&] { stack = executor->run(stack); });
+  } catch (const NodeError& failure) {
+    const py::error_already_set error =
+        as_python_error(dynamic_cast<const std::nested_exception&>(failure).nested_ptr());
+    const bool all_saved =
+        footprint.changes.size() == footprint.changes_before_failure && !footprint.irreversible;
+    if (!may_run_again(error) || !(all_saved || failure.node_id <= footprint.last_fallible)) throw error;
+    undo.restore();
+    return false;
+  }
+  results.reserve(stack.size());
+  for (const c10::IValue& tensor : stack) results.push_back(to_python(tensor.toTensor()));
+  return true;
+}
+// NOLINTEND(bugprone-unchecked-optional-access)
+
+/// A backend may reorder the graph, and does not tell which node failed.
+bool Entry::run_compiled(Registers& registers, Objects& results) const {
+  const Objects tensors = graph_inputs(registers);
+  Undo undo;
+  save(undo, registers, footprint.last_fallible ? footprint.changes.size() : 0);
+  try {
+    const py::tuple given = own(PyObject_Vectorcall(
+        compiled.ptr(), reinterpret_cast<PyObject* const*>(tensors.data()), tensors.size(), nullptr));
+    results = contents_of(given, Kind::Tuple);
+  } catch (const py::error_already_set& error) {
+    state.modes().restore();
+    if (!footprint.last_fallible || !may_run_again(error)) throw;
+    undo.restore();
+    return false;
+  }
+  const size_t expected = graph->last()->args()[0].sequence()->items.size();
+  TORCH_CHECK_TYPE(results.size() == expected, "the graph has ", expected,
+                   " results, but what the backend made of it returned ", results.size());
+  return true;
+}
+
+py::object Entry::run(Registers& registers) const {
+  if (refusal) return {};
+  Objects results;
+  if (graph) {
+    const Running running(*this, registers);
+    if (!(compiled ? run_compiled(registers, results) : run_natively(registers, results))) return {};
+  }
+  if (final_modes) final_modes->restore();
+  epilogue.run(registers, results);
+  return borrow(result.get(registers, results));
+}
+
+}  // namespace fxx::compile

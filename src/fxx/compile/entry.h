@@ -1,0 +1,109 @@
+// One captured call. A later call checks its guards, runs its graph, and then runs its epilogue.
+//
+// No Python object changes until the graph has finished. So if an operator fails, the entry takes
+// back what the graph did to tensors and generators, and the call runs again eagerly. The user then
+// gets eager's own exception, traceback, handlers and effects.
+#pragma once
+
+#include <memory>
+
+#include "fxx/compile/guards.h"
+#include "fxx/compile/script.h"
+#include "fxx/compile/torch_state.h"
+#include "fxx/record/tape.h"
+#include "fxx/runtime/executor.h"
+
+namespace fxx::compile {
+
+/// What the result of an opaque call must look like, and where its parts go.
+struct Pattern {
+  enum class Form : uint8_t {
+    Tensor,     ///< It becomes a result of the node.
+    Equal,      ///< To `value`.
+    Same,       ///< As `value`.
+    Container,  ///< Of the class `value`, with `parts`.
+    Any,
+  };
+
+  /// Throws unless `object` fits.
+  void match(py::handle object, Registers& registers, py::list& tensors) const;
+
+  Form form;
+  Operand value = Operand::constant({});
+  Kind kind = Kind::Opaque;
+  std::vector<Pattern> parts;
+  std::optional<Reg> reg;
+};
+
+/// A call that the graph leaves to Python, such as an `autograd.Function`'s.
+struct OpaqueCall {
+  Script script;
+  Reg result;
+  Pattern pattern;
+};
+
+struct Entry {
+  /// Why this entry cannot serve a call. The text is made only if someone asks.
+  struct Miss {
+    std::string_view setting;
+    std::optional<size_t> guard;
+  };
+
+  Entry(size_t positional, py::object keywords, Reg given)
+      : positional(positional), keywords(std::move(keywords)), guards(given) {}
+
+  /// `registers` holds the callee and the arguments, and gets what the guards find.
+  std::optional<Miss> check(size_t count, py::handle names, const TorchState& now,
+                            Registers& registers) const;
+  std::string describe(const Miss& miss, const Registers& registers) const;
+  /// Null if the call must run eagerly.
+  py::object run(Registers& registers) const;
+
+  Objects graph_inputs(const Registers& registers) const;
+  /// Which inputs share their memory, and how they lie in it.
+  std::vector<int64_t> find_aliasing(const Registers& registers) const;
+  /// Saves the first `count` things that the graph changes.
+  void save(Undo& undo, const Registers& registers, size_t count) const;
+
+  /// Lets the graph's opaque nodes find their call, for as long as it lives.
+  class Running {
+   public:
+    Running(const Entry& entry, Registers& registers);
+    Running(const Running&) = delete;
+    Running& operator=(const Running&) = delete;
+    ~Running();
+
+    static py::tuple call_opaque(size_t index, const py::tuple& tensors);
+
+   private:
+    const Entry& entry_;
+    Registers& registers_;
+    Running* outer_;
+  };
+
+  size_t number = 0;  ///< In the order of capture.
+  size_t positional;
+  py::object keywords;
+  TorchState state;
+  Guards guards;
+  std::vector<int64_t> aliasing;  ///< Empty unless the graph writes to an input.
+
+  /// If it is set, calls that pass the guards run eagerly, and nothing below is.
+  std::optional<std::string> refusal;
+
+  std::shared_ptr<const Graph> graph;  ///< Null if the call has no operators.
+  std::optional<Executor> executor;
+  py::object compiled;  ///< What a backend made of the graph, in place of the executor.
+  Operands inputs;
+  Footprint footprint;
+  std::vector<OpaqueCall> opaque_calls;
+  std::optional<ModeStates> final_modes;
+  Script epilogue;
+  Operand result = Operand::constant({});
+
+ private:
+  bool run_natively(Registers& registers, Objects& results) const;
+  bool run_compiled(Registers& registers, Objects& results) const;
+};
+
+}  // namespace fxx::compile

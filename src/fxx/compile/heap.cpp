@@ -1,0 +1,461 @@
+#include "fxx/compile/heap.h"
+
+#include <algorithm>
+
+#include "fxx/export/python_values.h"
+#include "fxx/record/tape.h"
+#include "fxx/shape/fake_tensor.h"
+
+namespace fxx::compile {
+namespace {
+
+int64_t address_of(const void* pointer) { return reinterpret_cast<intptr_t>(pointer); }
+
+bool is_immutable_type(py::handle type) {
+  return PyType_HasFeature(as_type(type), Py_TPFLAGS_IMMUTABLETYPE) != 0;
+}
+
+/// Whether the program can tell two equal instances apart by more than `is`.
+bool has_identity(Kind kind) {
+  return kind != Kind::Tuple && kind != Kind::FrozenSet && kind != Kind::Holder &&
+         kind != Kind::Builtin && kind != Kind::Type;
+}
+
+/// C code makes the others out of sight, but never hands out an old one that holds anything new.
+bool needs_known_birth(Kind kind) {
+  return is_mutable_container(kind) || kind == Kind::Instance || kind == Kind::Function ||
+         kind == Kind::Cell || kind == Kind::Module || kind == Kind::ThreadLocal ||
+         kind == Kind::ContextVar || kind == Kind::Generator;
+}
+
+/// Whether operators treat it as they treat `torch.Tensor`.
+bool is_ordinary_tensor(py::handle tensor) {
+  static const py::handle name = interned("__torch_function__");
+  static const py::handle disabled = import_forever("torch._C", "_disabled_torch_function_impl");
+  PyTypeObject* type = Py_TYPE(tensor.ptr());
+  return is_plain(as_tensor(tensor)) && !is_fake(as_tensor(tensor)) &&
+         (type == as_type(tensor_type()) || _PyType_Lookup(type, name.ptr()) == disabled.ptr());
+}
+
+py::handle find_in_dict(py::handle dict, py::handle key) {
+  PyObject* found = PyDict_GetItemWithError(dict.ptr(), key.ptr());
+  if (found == nullptr && PyErr_Occurred() != nullptr) throw py::error_already_set();
+  return found;
+}
+
+}  // namespace
+
+std::string describe_object(py::handle object) {
+  return "an object of class " + std::string(Py_TYPE(object.ptr())->tp_name);
+}
+
+Heap::Heap(Guards& guards, Tape& tape) : guards_(guards), tape_(tape) {
+  constexpr size_t kRoom = 1024;
+  by_address_.reserve(kRoom);
+  slots_.reserve(kRoom);
+}
+
+Phase Heap::enter_phase(Phase phase) {
+  if (phase_ == Phase::Program && phase == Phase::Opaque) ++opaque_calls_;
+  return std::exchange(phase_, phase);
+}
+
+Kind Heap::know_type(py::handle instance) {
+  PyTypeObject* type = Py_TYPE(instance.ptr());
+  if (const auto found = kinds_.find(type); found != kinds_.end()) return found->second;
+  const Kind kind = kinds_.emplace(type, classify(type)).first->second;
+  adopt_known(as_object(type));
+  return kind;
+}
+
+bool Heap::is_constant(py::handle object) {
+  if (is_atom(object)) return true;
+  if (is_python_class(Py_TYPE(object.ptr()))) return false;
+  const Kind kind = know_type(object);
+  return kind == Kind::Value ||
+         (kind == Kind::Tuple &&
+          std::ranges::all_of(items_of(object), [&](py::handle i) { return is_constant(i); }));
+}
+
+Outer& Heap::add(py::handle object, Reg reg, Kind kind) {
+  Outer& outer = outers_.emplace_back(borrow(object), reg, kind);
+  by_address_.emplace(object.ptr(), &outer);
+  return outer;
+}
+
+Outer& Heap::adopt_known(py::handle object) {
+  if (Outer* known = find(object)) return *known;
+  if (PyType_Check(object.ptr())) return adopt_type(object);
+  const Kind kind = know_type(object);
+  py::object weak = own(PyWeakref_NewRef(object.ptr(), nullptr));
+  return add(object, guards_.load({.code = Command::Weak, .constant = std::move(weak)}), kind);
+}
+
+Outer& Heap::adopt_type(py::handle type) {
+  if (is_immutable_type(type))
+    return add(type, guards_.load({.code = Command::Constant, .constant = borrow(type)}), Kind::Type);
+  py::object weak = own(PyWeakref_NewRef(type.ptr(), nullptr));
+  Outer& outer =
+      add(type, guards_.load({.code = Command::Weak, .constant = std::move(weak)}), Kind::Type);
+  guards_.check_specials(outer.reg, digest_specials(type, [this](py::handle method) {
+    const bool is_wrapped = Py_IS_TYPE(method.ptr(), &PyClassMethod_Type) ||
+                            Py_IS_TYPE(method.ptr(), &PyStaticMethod_Type);
+    specials_.insert(is_wrapped ? member_at(method, sizeof(PyObject)) : method.ptr());
+  }));
+  know_type(type);
+  return outer;
+}
+
+Outer* Heap::adopt(py::handle object, Reg reg) {
+  if (!object) return guards_.check({.code = Command::Missing, .a = reg}), nullptr;
+  const Nesting nesting;
+  if (is_constant(object))
+    return guards_.check({.code = Command::Equal, .a = reg, .constant = borrow(object)}), nullptr;
+  const Kind kind = know_type(object);
+  if (Outer* known = kind == Kind::Type ? &adopt_known(object) : find(object)) {
+    guards_.check({.code = Command::Same, .a = reg, .b = known->reg});
+    return known;
+  }
+  births_.erase(object.ptr());  // A cache that was filled just now may have reused the address.
+  Outer& outer = add(object, reg, kind);
+  if (kind == Kind::Builtin) return adopt_builtin(outer), &outer;
+  const Reg type = find(py::type::handle_of(object))->reg;
+  guards_.check({.code = Command::Type, .a = reg, .b = type});
+  if (has_identity(kind)) guards_.check_distinct(reg, object);
+  adopt_parts(outer);
+  return &outer;
+}
+
+void Heap::adopt_builtin(Outer& outer) {
+  PyObject* raw = outer.object.ptr();
+  PyObject* self = PyCFunction_Check(raw) ? PyCFunction_GET_SELF(raw) : nullptr;
+  if (self != nullptr && !PyModule_Check(self) && !PyCapsule_CheckExact(self)) {
+    static const py::handle name = interned("__self__");
+    const PyMethodDef* definition = reinterpret_cast<PyCFunctionObject*>(raw)->m_ml;
+    guards_.check({.code = Command::Definition, .a = outer.reg, .number = address_of(definition)});
+    member(outer.object, offsetof(PyCFunctionObject, m_self), name);
+    return;
+  }
+  // The descriptor of a slot would keep the user's class alive.
+  const bool describes_slot =
+      Py_IS_TYPE(raw, &PyMemberDescr_Type) || Py_IS_TYPE(raw, &PyGetSetDescr_Type);
+  guards_.check({.code = Command::Address,
+                 .a = outer.reg,
+                 .number = address_of(raw),
+                 .constant = describes_slot ? py::object() : outer.object});
+}
+
+/// Guards what can never change in an object, so that C code may read it at any time.
+void Heap::adopt_parts(Outer& outer) {
+  const py::handle object = outer.object;
+  switch (outer.kind) {
+    case Kind::Tuple:
+    case Kind::FrozenSet: return adopt_contents(outer, contents_of(object, outer.kind));
+    case Kind::Holder:
+      for (const auto& [offset, name] : members_of(native_base(Py_TYPE(object.ptr()))))
+        member(object, offset, py::str(name));
+      return;
+    case Kind::Value:
+      return guards_.check({.code = Command::Equal, .a = outer.reg, .constant = outer.object});
+    case Kind::Generator:  // Nodes name it directly.
+      return guards_.check({.code = Command::Address,
+                            .a = outer.reg,
+                            .number = address_of(object.ptr()),
+                            .constant = outer.object});
+    case Kind::Tensor:
+      guards_.check_tensor(outer.reg, object);
+      if (is_ordinary_tensor(object)) tape_.declare(as_tensor(object), outer.reg);
+      return;
+    default: return;
+  }
+}
+
+void Heap::adopt_contents(Outer& outer, const Objects& contents) {
+  outer.whole = outer.sized = true;
+  Reg reg = guards_.load({.code = Command::Contents,
+                          .kind = outer.kind,
+                          .a = outer.reg,
+                          .number = std::ssize(contents) / (outer.kind == Kind::Dict ? 2 : 1)});
+  for (const py::object& item : contents) adopt(item, reg++);
+}
+
+Reg Heap::register_of(py::handle object) {
+  if (const Outer* outer = PyType_Check(object.ptr()) ? &adopt_known(object) : find(object))
+    return outer->reg;
+  const bool is_static = kind_of(object) == Kind::Builtin &&
+                         (!PyCFunction_Check(object.ptr()) || !is_fresh(object));
+  if (!is_static && !is_constant(object))
+    throw Refusal(Reason::UnknownObject, describe_object(object));
+  return guards_.load({.code = Command::Constant, .constant = borrow(object)});
+}
+
+void Heap::fill(Registers& registers) const {
+  registers.resize(guards_.register_count());
+  for (const Outer& outer : outers_) registers[outer.reg] = outer.object;
+}
+
+void Heap::note_fresh(py::handle object) {
+  constexpr Py_ssize_t kMaxParts = 16;
+  PyObject* raw = object.ptr();
+  births_[raw] = phase_ == Phase::Opaque ? opaque_calls_ : 0;
+  // C code returns new containers in tuples, as `__reduce_ex__` does.
+  if (PyTuple_CheckExact(raw) && Py_SIZE(raw) <= kMaxParts) {
+    for (PyObject* item : items_of(object)) {
+      if (item != nullptr && Py_REFCNT(item) == 1 && !is_atom(item) && !PyTuple_Check(item))
+        note_fresh(item);
+    }
+  }
+}
+
+bool Heap::is_local(py::handle object) const {
+  const auto birth = births_.find(object.ptr());
+  return find(object) == nullptr && (birth == births_.end() || birth->second == opaque_calls_);
+}
+
+Outer* Heap::read(py::handle object, Kind kind, py::handle key) {
+  if (!taints_.empty() && is_tainted(object, key)) {
+    if (phase_ != Phase::Program) return nullptr;
+    throw Refusal(Reason::OutOfOrder, describe_object(object));
+  }
+  Outer* outer = find(object);
+  if (outer == nullptr) {
+    if (phase_ == Phase::Program && needs_known_birth(kind) && !is_fresh(object))
+      throw Refusal(Reason::UnknownObject, describe_object(object));
+    return nullptr;
+  }
+  if (!outer->writes || !outer->writes->places.overlap(key)) return outer;
+  if (phase_ == Phase::Opaque) throw Refusal(Reason::OutOfOrder, describe_object(object));
+  return key && outer->writes->places.keys.contains(key) ? nullptr : outer;
+}
+
+void Heap::taint(py::handle object, py::handle key) {
+  auto& [held, places] = taints_[object.ptr()];
+  held = borrow(object);
+  // A fresh object is rebuilt whole, or not at all.
+  places.add(is_fresh(object) ? py::handle() : key);
+}
+
+bool Heap::is_tainted(py::handle object, py::handle key) const {
+  const auto found = taints_.find(object.ptr());
+  return found != taints_.end() && found->second.second.overlap(key);
+}
+
+void Heap::note_write(Outer& outer, py::handle key) {
+  if (!outer.writes) {
+    outer.writes = std::make_unique<Outer::Writes>();
+    if (is_mutable_container(outer.kind))
+      outer.writes->before = contents_of(outer.object, outer.kind);
+  }
+  outer.writes->places.add(key);
+}
+
+void Heap::for_each_written(c10::function_ref<void(Outer&)> f) {
+  for (Outer& outer : outers_) {
+    if (outer.writes) f(outer);
+  }
+}
+
+bool Heap::is_simple_key(py::handle key) {
+  if (is_constant(key)) return true;
+  // These hash by identity, or by a value that is guarded.
+  static const py::handle enumeration = import_forever("enum", "Enum");
+  const Kind kind = kind_of(key);
+  const bool by_identity = Py_TYPE(key.ptr())->tp_hash == PyBaseObject_Type.tp_hash &&
+                           Py_TYPE(key.ptr())->tp_richcompare == PyBaseObject_Type.tp_richcompare;
+  return kind == Kind::Type ? by_identity
+                            : find(key) != nullptr && (by_identity || kind == Kind::Tensor ||
+                                                       is_instance(key, enumeration));
+}
+
+/// Null if the entry needs no guard.
+Heap::Slot* Heap::entry_slot(py::handle dict, py::handle key) {
+  Outer* outer = read(dict, Kind::Dict, key);
+  if (outer == nullptr || outer->whole) return nullptr;
+  if (outer->writes && outer->writes->places.all) return contents(dict, Kind::Dict), nullptr;
+  if (const auto found = slots_.find({dict.ptr(), key.ptr()}); found != slots_.end())
+    return &found->second;
+  const Reg reg = is_constant(key)
+                      ? guards_.load({.code = Command::Item, .a = outer->reg, .constant = borrow(key)})
+                      : guards_.load({.code = Command::ItemAt, .a = outer->reg, .b = register_of(key)});
+  return &slots_.emplace(SlotKey(dict.ptr(), key.ptr()), Slot{reg, false}).first->second;
+}
+
+py::handle Heap::entry(py::handle dict, py::handle key) {
+  Slot* slot = entry_slot(dict, key);
+  const py::handle value = find_in_dict(dict, key);
+  if (slot != nullptr && !std::exchange(slot->adopted, true)) adopt(value, slot->reg);
+  return value;
+}
+
+bool Heap::has_entry(py::handle dict, py::handle key) {
+  Slot* slot = entry_slot(dict, key);
+  const bool found = static_cast<bool>(find_in_dict(dict, key));
+  if (slot != nullptr && !slot->adopted) {
+    guards_.check({.code = found ? Command::Present : Command::Missing, .a = slot->reg});
+    slot->adopted = !found;
+  }
+  return found;
+}
+
+bool Heap::entry_is_empty(py::handle dict, py::handle key) {
+  const py::handle value = find_in_dict(dict, key);
+  if (!value || !(PyODict_CheckExact(value.ptr()) || PyDict_CheckExact(value.ptr()))) return false;
+  const Slot* slot = find(value) == nullptr ? entry_slot(dict, key) : nullptr;
+  if (slot != nullptr && PyDict_GET_SIZE(value.ptr()) == 0 && !is_tainted(value, {})) {
+    guards_.check({.code = Command::EmptyDict, .a = slot->reg});
+  } else {
+    truth(entry(dict, key), Kind::Dict);
+  }
+  return PyDict_GET_SIZE(value.ptr()) == 0;
+}
+
+py::handle Heap::member(py::handle object, Py_ssize_t offset, py::handle name) {
+  const py::handle value = member_at(object, offset);
+  const Outer* outer = read(object, kind_of(object), py::int_(offset));
+  if (outer != nullptr && slots_.emplace(SlotKey(object.ptr(), &member_at(object, offset)), Slot()).second) {
+    adopt(value, guards_.load({.code = Command::Member,
+                               .a = outer->reg,
+                               .number = offset,
+                               .constant = borrow(name)}));
+  }
+  return value;
+}
+
+void Heap::list_item(py::handle list, Py_ssize_t index) {
+  const Outer* outer = read(list, Kind::List);
+  if (outer == nullptr || outer->whole) return;
+  if (outer->writes) return contents(list, Kind::List);
+  const Py_ssize_t size = PyList_GET_SIZE(list.ptr());
+  const Py_ssize_t at = index < 0 ? index + size : index;
+  adopt(at >= 0 && at < size ? PyList_GET_ITEM(list.ptr(), at) : nullptr,
+        guards_.load({.code = Command::Index, .a = outer->reg, .number = index}));
+}
+
+void Heap::contents(py::handle container, Kind kind) {
+  Outer* outer = read(container, kind);
+  if (outer == nullptr || outer->whole) return;
+  adopt_contents(*outer, outer->writes ? outer->writes->before : contents_of(container, kind));
+}
+
+void Heap::length(py::handle container, Kind kind) {
+  Outer* outer = read(container, kind);
+  if (outer == nullptr || outer->whole) return;
+  // Only a list grows by the same amount whatever it holds.
+  if (outer->writes && kind != Kind::List) return contents(container, kind);
+  if (std::exchange(outer->sized, true)) return;
+  const Py_ssize_t size =
+      outer->writes ? std::ssize(outer->writes->before) : size_of(container, kind);
+  guards_.check({.code = Command::Length, .kind = kind, .a = outer->reg, .number = size});
+}
+
+void Heap::truth(py::handle container, Kind kind) {
+  const Outer* outer = read(container, kind);
+  if (outer == nullptr || outer->writes || outer->sized || size_of(container, kind) == 0)
+    return length(container, kind);
+  guards_.check({.code = Command::NotEmpty, .kind = kind, .a = outer->reg});
+}
+
+void Heap::probe(py::handle object, py::handle descriptor) {
+  const Outer* outer = PyType_Check(object.ptr()) ? &adopt_known(object) : find(object);
+  if (outer == nullptr || !slots_.emplace(SlotKey(object.ptr(), descriptor.ptr()), Slot()).second)
+    return;
+  const descrgetfunc get = Py_TYPE(descriptor.ptr())->tp_descr_get;
+  const auto value = py::reinterpret_steal<py::object>(get(descriptor.ptr(), object.ptr(), nullptr));
+  if (!value) return PyErr_Clear();  // The program is about to get the same error.
+  adopt(value, guards_.load({.code = Command::Get, .a = outer->reg, .constant = borrow(descriptor)}));
+}
+
+void Heap::pin(py::handle object) {
+  Outer* outer = find(object);
+  if (outer != nullptr && !std::exchange(outer->pinned, true))
+    guards_.check({.code = Command::Address, .a = outer->reg, .number = address_of(object.ptr())});
+}
+
+py::handle Heap::class_attribute(py::handle type, py::handle name, py::handle after) {
+  if (after || (!written_in_classes_.empty() && written_in_classes_.contains(name))) {
+    adopt_known(type);
+    for (const py::handle base : items_of(as_type(type)->tp_mro)) {
+      if (after) {
+        if (base.is(after)) after = {};
+      } else if (is_immutable_type(base)) {
+        if (base.attr("__dict__").contains(name)) return _PyType_Lookup(as_type(base), name.ptr());
+      } else if (const py::handle value = entry(class_dict(base), name)) {
+        return value;
+      }
+    }
+    return {};
+  }
+  const py::handle value = _PyType_Lookup(as_type(type), name.ptr());
+  if (!is_immutable_type(type) && slots_.emplace(SlotKey(type.ptr(), name.ptr()), Slot()).second) {
+    const Reg reg = adopt_known(type).reg;
+    adopt(value, guards_.load({.code = Command::Lookup, .a = reg, .constant = borrow(name)}));
+  }
+  return value;
+}
+
+py::handle Heap::class_dict(py::handle type) {
+  Outer& outer = adopt_known(type);
+  if (outer.attributes == nullptr) {
+    outer.attributes =
+        adopt(as_type(type)->tp_dict, guards_.load({.code = Command::ClassDict, .a = outer.reg}));
+  }
+  return as_type(type)->tp_dict;
+}
+
+py::handle Heap::instance_dict(py::handle object, Kind kind, bool make) {
+  static const py::handle get_attribute = import_forever("builtins", "getattr");
+  static const py::handle name = interned("__dict__");
+  Outer* outer = find(object);
+  if (outer != nullptr && outer->attributes != nullptr) return outer->attributes->object;
+  if (outer == nullptr) read(object, kind);
+  const bool is_local = kind == Kind::ThreadLocal;
+  if (!is_local) {
+    PyObject* const* held = _PyObject_GetDictPtr(object.ptr());
+    if (held == nullptr) return {};
+    // Most tensors have no dict, and guards should not give each input one.
+    if (!make && *held == nullptr && (kind == Kind::Tensor || outer == nullptr)) {
+      if (outer != nullptr && !std::exchange(outer->sized, true))
+        guards_.check({.code = Command::NoAttributes, .a = outer->reg});
+      return {};
+    }
+  }
+  const py::object dict = own(is_local ? PyObject_GetAttr(object.ptr(), name.ptr())
+                                       : PyObject_GenericGetDict(object.ptr(), nullptr));
+  if (outer == nullptr) {
+    if (const auto birth = births_.find(object.ptr()); birth != births_.end()) {
+      births_[dict.ptr()] = uint32_t{birth->second};
+    } else {
+      note_fresh(dict);
+    }
+  } else if (is_local) {
+    const Reg getter = register_of(get_attribute);
+    outer->attributes = adopt(dict, guards_.load_call(getter, {outer->reg, register_of(name)}, {}));
+  } else {
+    outer->attributes = adopt(dict, guards_.load({.code = Command::InstanceDict, .a = outer->reg}));
+  }
+  return dict.ptr();
+}
+
+void Heap::enter_function(py::handle function) {
+  static const std::array kNames = {interned("__code__"),     interned("__globals__"),
+                                    interned("__builtins__"), interned("__defaults__"),
+                                    interned("__kwdefaults__"), interned("__closure__")};
+  Outer* outer = find(function);
+  if (outer == nullptr) {
+    if (is_fresh(function)) return;
+    // Otherwise C code called it by itself, as it does signal handlers.
+    if (phase_ == Phase::Program && specials_.count(function.ptr()) == 0)
+      throw Refusal(Reason::UnknownObject, py::str(function.attr("__qualname__")).cast<std::string>());
+    outer = &adopt_known(function);
+  }
+  if (std::exchange(outer->whole, true)) return;
+  member(function, offsetof(PyFunctionObject, func_code), kNames[0]);
+  member(function, offsetof(PyFunctionObject, func_globals), kNames[1]);
+  member(function, offsetof(PyFunctionObject, func_builtins), kNames[2]);
+  member(function, offsetof(PyFunctionObject, func_defaults), kNames[3]);
+  if (const py::handle named = member(function, offsetof(PyFunctionObject, func_kwdefaults), kNames[4]))
+    contents(named, Kind::Dict);
+  member(function, offsetof(PyFunctionObject, func_closure), kNames[5]);
+}
+
+}  // namespace fxx::compile

@@ -1,0 +1,166 @@
+// Where each object that the program touches came from, and what it read of it.
+//
+// An object is *outer* if a path leads to it from the callee or its arguments as they were when the
+// call began. It then has a register, and each read of it adds a guard about that first state. An
+// object is *fresh* if it was born during the call, and needs no guards. Any other is refused.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <deque>
+#include <functional>
+#include <memory>
+
+#include "fxx/compile/guards.h"
+
+namespace fxx {
+class Tape;
+}
+
+namespace fxx::compile {
+
+/// Whose code is running.
+enum class Phase : uint8_t {
+  Program,
+  Opaque,    ///< It will run again as a node of the graph, before the journal is applied.
+  Repeated,  ///< It will run again outside the graph, so only its writes matter.
+};
+
+/// Places in one object. A key is a dict's key, or the offset of a member.
+struct Places {
+  py::set keys;
+  bool all = false;
+
+  /// A null key stands for the whole object.
+  void add(py::handle key) { key ? void(keys.add(key)) : void(all = true); }
+  bool overlap(py::handle key) const { return all || !key || keys.contains(key); }
+};
+
+struct Outer {
+  struct Writes {
+    Objects before;  ///< A container's first contents.
+    Places places;
+  };
+
+  py::object object;
+  Reg reg;
+  Kind kind;
+  bool whole = false;   ///< Whether all its contents, or all that a function needs, are guarded.
+  bool sized = false;
+  bool pinned = false;
+  Outer* attributes = nullptr;
+  std::unique_ptr<Writes> writes;
+};
+
+class Heap {
+ public:
+  Heap(Guards& guards, Tape& tape);
+
+  Phase phase() const { return phase_; }
+  /// Returns the phase that it leaves.
+  Phase enter_phase(Phase phase);
+
+  /// Guards the class when it first sees it.
+  Kind kind_of(py::handle object) { return is_atom(object) ? Kind::Value : know_type(object); }
+  /// A value, or a tuple of them.
+  bool is_constant(py::handle object);
+  Outer* find(py::handle object) const {
+    const auto found = by_address_.find(object.ptr());
+    return found != by_address_.end() ? found->second : nullptr;
+  }
+  /// Takes an object that `reg` will hold on later calls, or null, and guards what it is.
+  Outer* adopt(py::handle object, Reg reg);
+  /// Takes a class or a function that guards already vouch for, by identity.
+  Outer& adopt_known(py::handle object);
+  /// The register of an outer object, a class or a constant.
+  Reg register_of(py::handle object);
+  /// Fills in the outer objects of this call.
+  void fill(Registers& registers) const;
+
+  /// Takes note of an object that nothing else refers to, and of its parts that are like it.
+  void note_if_fresh(py::handle object) {
+    if (Py_REFCNT(object.ptr()) == 1 && !is_atom(object)) note_fresh(object);
+  }
+  void note_fresh(py::handle object);
+  bool is_fresh(py::handle object) const { return births_.count(object.ptr()) > 0; }
+  /// Whether it was born in the opaque call that is running.
+  bool is_local(py::handle object) const;
+
+  /// Checks that a place may be read. Null if that needs no guard.
+  Outer* read(py::handle object, Kind kind, py::handle key = {});
+  /// Code that runs again on every call has changed this place, so no guard can foresee it.
+  void taint(py::handle object, py::handle key = {});
+  bool is_tainted(py::handle object, py::handle key) const;
+  /// Call this before the program writes to a place.
+  void note_write(Outer& outer, py::handle key);
+  void note_class_write(py::handle name) { written_in_classes_.add(name); }
+  void for_each_written(c10::function_ref<void(Outer&)> f);
+
+  /// A dict's value, or null. The key must be one that `is_simple_key` accepts.
+  py::handle entry(py::handle dict, py::handle key);
+  bool has_entry(py::handle dict, py::handle key);
+  /// Whether an entry is a dict without entries. It guards no more than that.
+  bool entry_is_empty(py::handle dict, py::handle key);
+  bool is_simple_key(py::handle key);
+  py::handle member(py::handle object, Py_ssize_t offset, py::handle name);
+  void list_item(py::handle list, Py_ssize_t index);
+  void contents(py::handle container, Kind kind);
+  void length(py::handle container, Kind kind);
+  void truth(py::handle container, Kind kind);
+  /// The result of a C getter, which must be free of effects.
+  void probe(py::handle object, py::handle descriptor);
+  /// The program looked at an object's address.
+  void pin(py::handle object);
+
+  /// What a class or its bases define, or null. With `after`, only the bases that follow it.
+  py::handle class_attribute(py::handle type, py::handle name, py::handle after = {});
+  py::handle class_dict(py::handle type);
+  /// Null if there is none, and `make` is false.
+  py::handle instance_dict(py::handle object, Kind kind, bool make);
+  /// Guards what a call of a Python function depends on, before its first instruction.
+  void enter_function(py::handle function);
+
+  Guards& guards() { return guards_; }
+
+ private:
+  struct Slot {
+    Reg reg;
+    bool adopted;
+  };
+  using SlotKey = std::pair<const void*, const void*>;
+  struct SlotHash {
+    size_t operator()(const SlotKey& key) const {
+      return (std::hash<const void*>()(key.first) * 31) + std::hash<const void*>()(key.second);
+    }
+  };
+
+  Kind know_type(py::handle instance);
+  Outer& add(py::handle object, Reg reg, Kind kind);
+  Outer& adopt_type(py::handle type);
+  void adopt_builtin(Outer& outer);
+  void adopt_parts(Outer& outer);
+  void adopt_contents(Outer& outer, const Objects& contents);
+  Slot* entry_slot(py::handle dict, py::handle key);
+
+  Guards& guards_;
+  Tape& tape_;
+  Phase phase_ = Phase::Program;
+  uint32_t opaque_calls_ = 0;
+
+  std::deque<Outer> outers_;
+  ska::flat_hash_map<const PyObject*, Outer*> by_address_;
+  ska::flat_hash_map<const PyTypeObject*, Kind> kinds_;
+  ska::flat_hash_map<SlotKey, Slot, SlotHash> slots_;
+  /// The special methods of the classes seen so far, which C code may call.
+  ska::flat_hash_set<const PyObject*> specials_;
+  /// With the opaque call that each was born in. Deaths need no watching: an older object that is
+  /// still alive never gave its address away.
+  ska::flat_hash_map<const PyObject*, uint32_t> births_;
+  ska::flat_hash_map<const PyObject*, std::pair<py::object, Places>> taints_;
+  py::set written_in_classes_;
+};
+
+/// As in `a list` or `an object of class Box`, for refusals.
+std::string describe_object(py::handle object);
+
+}  // namespace fxx::compile

@@ -1,0 +1,50 @@
+// The program's writes to outer objects, and its other effects. Each write is announced before it
+// happens. Only an effect or the caller can observe one, so writes wait here until then, and their
+// values are built as late as possible.
+#pragma once
+
+#include "fxx/compile/builder.h"
+
+namespace fxx::compile {
+
+class Journal {
+ public:
+  Journal(Heap& heap, Builder& builder, Tape& tape) : heap_(heap), builder_(builder), tape_(tape) {}
+
+  /// A null value deletes, here and below.
+  void set_entry(py::handle dict, py::handle key, py::handle value);
+  void set_class_attribute(py::handle type, py::handle name, py::handle value);
+  void set_member(py::handle object, Py_ssize_t offset, py::handle name, py::handle value);
+  /// A change that cannot fail and reads nothing, such as `append`. The first argument changes.
+  void change(py::handle method, Objects arguments);
+  /// Any other change of a container. It depends on all the contents.
+  void rewrite(py::handle container, Kind kind);
+  /// `method` has changed its first argument, and returned `result`.
+  void changed(py::handle method, Objects arguments, py::handle result);
+  /// A change that only C code understands.
+  void change_unknown(py::handle object);
+
+  /// Writes the steps for all that has happened so far.
+  void flush(bool all = false);
+  /// Puts the outer objects back as they were.
+  void roll_back();
+
+ private:
+  struct Pending {
+    Action action;
+    Objects values;
+    py::object result;
+  };
+
+  /// Null unless the write must be repeated.
+  Outer* announce(py::handle object, Kind kind, py::handle key);
+
+  Heap& heap_;
+  Builder& builder_;
+  Tape& tape_;
+  std::vector<Pending> pending_;
+  std::vector<Pending> undo_;
+  ska::flat_hash_set<const PyObject*> rewritten_;
+};
+
+}  // namespace fxx::compile

@@ -1,0 +1,74 @@
+// Sorts Python's types by how C code reads and changes their instances. A class written in Python
+// has the kind of its C base: whatever it adds is bytecode, which the engine watches.
+#pragma once
+
+#include <vector>
+
+#include "fxx/cpython/python.h"
+
+namespace fxx::compile {
+
+enum class Kind : uint8_t {
+  Value,  ///< Immutable, and holds no other object: a number, a string, a dtype.
+  Tuple,
+  FrozenSet,
+  List,
+  Deque,
+  Dict,
+  Set,
+  Holder,   ///< Its members never change: a method, a slice, a property, a partial.
+  Builtin,  ///< A C function or descriptor.
+  Function,
+  Cell,
+  Type,
+  Module,
+  Instance,  ///< All its state is in attributes.
+  Exception,
+  ThreadLocal,
+  ContextVar,
+  Tensor,
+  Generator,  ///< Of random numbers, for tensors.
+  Opaque,     ///< Only its own C code knows its state.
+};
+
+constexpr bool is_container(Kind kind) { return kind >= Kind::Tuple && kind <= Kind::Set; }
+constexpr bool is_mutable_container(Kind kind) { return kind >= Kind::List && kind <= Kind::Set; }
+
+using Objects = std::vector<py::object>;
+
+bool is_python_class(const PyTypeObject* type);
+PyTypeObject* native_base(PyTypeObject* type);
+Kind classify(PyTypeObject* type);
+
+/// The commonest values, told without a table.
+inline bool is_atom(py::handle object) {
+  const PyTypeObject* type = Py_TYPE(object.ptr());
+  return type == &PyLong_Type || type == &PyUnicode_Type || type == &PyBool_Type ||
+         type == &PyFloat_Type || object.is_none();
+}
+
+inline py::handle as_object(const PyTypeObject* type) {
+  return reinterpret_cast<PyObject*>(const_cast<PyTypeObject*>(type));
+}
+
+/// The field of an object at an offset in bytes, which may hold null.
+inline PyObject*& member_at(py::handle object, Py_ssize_t offset) {
+  return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + offset);
+}
+
+struct Member {
+  Py_ssize_t offset;
+  const char* name;
+};
+/// The fields of a holder, or the slots of an instance.
+std::vector<Member> members_of(PyTypeObject* type);
+
+// These bypass whatever a subclass overrides. A dict's keys and values take turns.
+Objects contents_of(py::handle container, Kind kind);
+Py_ssize_t size_of(py::handle container, Kind kind);
+void refill(py::handle container, Kind kind, std::span<PyObject* const> contents);
+
+/// Whether no program could tell two constants apart, but by their addresses.
+bool same_value(py::handle a, py::handle b);
+
+}  // namespace fxx::compile

@@ -1,0 +1,151 @@
+// Calls that the engine cannot fold, and that a cached call therefore makes again: a query among
+// the guards, an opaque call inside the graph, and an effect after it.
+#include <c10/util/ScopeExit.h>
+
+#include <ranges>
+
+#include "fxx/compile/rules.h"
+#include "fxx/compile/support.h"
+#include "fxx/export/python_function.h"
+#include "fxx/export/python_values.h"
+
+namespace fxx::compile {
+namespace {
+
+Operands callee_operands(Engine& engine, const Call& call, Operands operands = {}) {
+  operands.push_back(Operand::constant(call.keywords));
+  operands.push_back(engine.builder.operand(call.callee));
+  return operands;
+}
+
+Operands caller_operands(Engine& engine) {
+  static const py::handle code_at = support("code_at");
+  const std::vector<Frame> frames = engine.frames();
+  Operands operands = {Operand::constant(py::int_(frames.size()))};
+  for (const Frame& frame : std::views::reverse(frames)) {
+    operands.push_back(Operand::constant(code_at(frame.code, frame.line())));
+    operands.push_back(engine.builder.operand(frame.globals()));
+  }
+  return operands;
+}
+
+py::object repeat_afterwards(Engine& engine, const Call& call, bool located) {
+  const bool in_program = engine.heap.phase() == Phase::Program;
+  engine.attempt([&] {
+    if (!in_program) {
+      if (engine.notes.has_effects) throw Refusal(Reason::OutOfOrder, "the output");
+      return engine.tape.note_irreversible();
+    }
+    for (size_t i = call.count(); i < call.values.size(); ++i) {
+      if (text_of(call.keyword_of(i)) == "exc_info" || text_of(call.keyword_of(i)) == "stack_info")
+        throw Refusal(Reason::UnknownCall, "logging a traceback");
+    }
+    engine.notes.has_effects = true;
+    engine.journal.flush();
+    Operands operands = callee_operands(engine, call, located ? caller_operands(engine) : Operands());
+    for (const py::object& value : call.arguments())
+      operands.push_back(engine.builder.operand_as_it_is(value));
+    engine.builder.catch_up();
+    engine.builder.emit(located ? actions::call_from : actions::call, std::move(operands));
+  });
+  return engine.run_in(Phase::Repeated, in_program ? Tape::Attention::Display : Tape::Attention::Ignore, call);
+}
+
+Pattern pattern_of(Engine& engine, py::handle result, Stack& tensors) {
+  using enum Pattern::Form;
+  if (is_tensor(result)) return tensors.emplace_back(as_tensor(result)), Pattern{Tensor};
+  if (engine.heap.is_constant(result)) return {Equal, Operand::constant(result)};
+  if (engine.heap.find(result) != nullptr || engine.builder.built_register(result))
+    return {Same, engine.builder.operand(result)};
+  const Nesting nesting;
+  const Kind kind = engine.heap.kind_of(result);
+  const Reg reg = engine.heap.guards().new_register();
+  engine.heap.note_fresh(result);
+  const bool is_plain = kind == Kind::Tuple || PyList_CheckExact(result.ptr()) || PyDict_CheckExact(result.ptr());
+  if (!is_plain) {
+    engine.builder.note_built(result, reg);
+    engine.heap.taint(result);
+    return {.form = Any, .reg = reg};
+  }
+  Pattern pattern{Container, engine.builder.operand(py::type::handle_of(result)), kind};
+  for (const py::object& part : contents_of(result, kind))
+    pattern.parts.push_back(pattern_of(engine, part, tensors));
+  if (kind != Kind::Tuple) {
+    pattern.reg = reg;
+    engine.builder.note_built(result, reg);
+    engine.builder.follow(result, kind, reg, /*known=*/true);
+  }
+  return pattern;
+}
+
+/// Whether a node can name the function itself, so that a backend may look into it.
+bool is_plain_call(Engine& engine, const Call& call, py::handle result) {
+  const auto is_plain = [&](py::handle value) { return is_tensor(value) || is_atom(value); };
+  const bool gives_tensors = is_tensor(result) || (PyTuple_CheckExact(result.ptr()) &&
+                                                   std::ranges::all_of(items_of(result), is_tensor));
+  return is_allowed_in_graph(call.callee) && engine.heap.find(call.callee) != nullptr &&
+         !call.keywords && std::ranges::all_of(call.values, is_plain) && gives_tensors;
+}
+
+void record_opaque(Engine& engine, const Call& call, py::handle result, Builder::Inside& inside,
+                   Reg result_register) {
+  static const py::handle run_python = support("run_python");
+  Stack arguments;
+  if (is_plain_call(engine, call, result)) {
+    engine.heap.pin(call.callee);
+    for (const py::object& value : call.values) arguments.push_back(to_ivalue(value));
+    return engine.tape.record_opaque(std::make_shared<PythonFunction>(call.callee), arguments, to_ivalue(result));
+  }
+  engine.builder.accept_changes();
+  Stack tensors;
+  Pattern pattern = pattern_of(engine, result, tensors);
+  arguments.emplace_back(std::ssize(engine.entry.opaque_calls));
+  for (const py::object& tensor : inside.tensors) arguments.emplace_back(as_tensor(tensor));
+  engine.entry.opaque_calls.push_back({std::move(inside.script), result_register, std::move(pattern)});
+  auto& target = engine.notes.run_python;
+  if (!target) target = std::make_shared<PythonFunction>(borrow(run_python));
+  engine.tape.record_opaque(target, arguments, c10::ivalue::Tuple::create(std::move(tensors)));
+}
+
+}  // namespace
+
+py::object query(Engine& engine, Call& call, const Rule& /*rule*/) {
+  if (engine.heap.phase() != Phase::Program) return call.run();
+  py::object result = engine.run_in(Phase::Repeated, Tape::Attention::Ignore, call);
+  engine.attempt([&] {
+    const Objects arguments = call.arguments();
+    const Reg callee = engine.heap.register_of(call.callee);
+    if (arguments.empty() && !engine.notes.asked.insert(call.callee.ptr()).second) return;
+    std::vector<Reg> registers;
+    for (const py::object& value : arguments) registers.push_back(engine.heap.register_of(value));
+    engine.heap.adopt(result, engine.heap.guards().load_call(callee, std::move(registers), call.keywords));
+  });
+  return result;
+}
+
+py::object effect(Engine& engine, Call& call, const Rule& /*rule*/) {
+  return repeat_afterwards(engine, call, /*located=*/false);
+}
+
+py::object located_effect(Engine& engine, Call& call, const Rule& /*rule*/) {
+  return repeat_afterwards(engine, call, /*located=*/true);
+}
+
+py::object opaque(Engine& engine, Call& call, const Rule& /*rule*/) {
+  if (engine.heap.phase() != Phase::Program) return engine.run(call);
+  Builder::Inside inside;
+  Reg result_register = 0;
+  engine.attempt([&] {
+    engine.builder.write_to(&inside);
+    Operands operands = callee_operands(engine, call);
+    for (const py::object& value : call.arguments()) operands.push_back(engine.builder.operand(value));
+    engine.builder.catch_up();
+    result_register = engine.builder.emit(actions::call, std::move(operands));
+  });
+  const auto done = c10::make_scope_exit([&] { engine.builder.write_to(nullptr); });
+  py::object result = engine.run_in(Phase::Opaque, Tape::Attention::Observe, call);
+  engine.attempt([&] { record_opaque(engine, call, result, inside, result_register); });
+  return result;
+}
+
+}  // namespace fxx::compile

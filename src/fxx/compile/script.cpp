@@ -1,0 +1,69 @@
+#include "fxx/compile/script.h"
+
+namespace fxx::compile {
+
+py::object actions::call(Values values) {
+  PyObject* keywords = values[0];
+  const size_t named = keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0;
+  return own(PyObject_Vectorcall(values[1], values.data() + 2, values.size() - 2 - named, keywords));
+}
+
+/// Logging and warnings look at their callers' frames, so each gets a stand-in with its file, line
+/// and globals.
+py::object actions::call_from(Values values) {
+  const size_t callers = PyLong_AsSize_t(values[0]);
+  py::object next = py::cpp_function([&] { return call(values.subspan(1 + (2 * callers))); });
+  for (size_t i = 0; i < callers; ++i)
+    next = own(PyMethod_New(function(values.subspan(1 + (2 * i))).ptr(), next.ptr()));
+  return next();
+}
+
+py::object actions::allocate(Values values) {
+  PyTypeObject* type = as_type(values[0]);
+  if (type == &PyCell_Type) return own(PyCell_New(nullptr));
+  return own(native_base(type)->tp_new(type, tuple(values.subspan(1)).ptr(), nullptr));
+}
+
+py::object actions::tuple(Values values) {
+  py::tuple items(values.size());
+  for (size_t i = 0; i < values.size(); ++i) PyTuple_SET_ITEM(items.ptr(), i, Py_NewRef(values[i]));
+  return items;
+}
+
+py::object actions::function(Values values) { return own(PyFunction_New(values[0], values[1])); }
+
+py::object actions::instance_dict(Values values) {
+  return own(PyObject_GenericGetDict(values[0], nullptr));
+}
+
+py::object actions::refill(Values values) {
+  compile::refill(values[0], static_cast<Kind>(PyLong_AsLong(values[1])), values.subspan(2));
+  return {};
+}
+
+py::object actions::set_entry(Values values) {
+  const PyTypeObject* base = native_base(Py_TYPE(values[0]));
+  check(base->tp_as_mapping->mp_ass_subscript(values[0], values[1], values[2]));
+  return {};
+}
+
+py::object actions::set_class_attribute(Values values) {
+  check(PyType_Type.tp_setattro(values[0], values[1], values[2]));
+  return {};
+}
+
+py::object actions::set_member(Values values) {
+  Py_XDECREF(std::exchange(member_at(values[0], PyLong_AsSsize_t(values[1])), Py_XNewRef(values[2])));
+  return {};
+}
+
+void Script::run(Registers& registers, std::span<const py::object> tensors, size_t first) const {
+  c10::SmallVector<PyObject*, 16> values;
+  for (const auto& [action, operands, result] : std::span(steps_).subspan(first)) {
+    values.clear();
+    for (const Operand& operand : operands) values.push_back(operand.get(registers, tensors).ptr());
+    registers[result] = action({values.data(), values.size()});
+  }
+}
+
+}  // namespace fxx::compile

@@ -1,0 +1,92 @@
+#include "fxx/compile/support.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+
+#include "fxx/export/python_values.h"
+#include "fxx/ir/words.h"
+#include "fxx/record/tape.h"
+
+namespace fxx::compile {
+
+py::handle support(const char* name) { return import_forever("fxx.compiler._support", name); }
+
+std::string_view text_of(py::handle string) {
+  Py_ssize_t size = 0;
+  const char* text = PyUnicode_AsUTF8AndSize(string.ptr(), &size);
+  if (text == nullptr) throw py::error_already_set();
+  return {text, static_cast<size_t>(size)};
+}
+
+Role role_of(py::handle function) {
+  constexpr auto kNames = std::to_array<std::pair<const char*, Role>>({
+      {"module_call", Role::ModuleCall},
+      {"is_compiling", Role::IsCompiling},
+      {"opaque", Role::Opaque},
+      {"tensor_hook", Role::TensorHook},
+      {"log", Role::Log},
+      {"query", Role::Query},
+      {"shows_tensor", Role::ShowsTensor},
+      {"copy_tensor", Role::CopyTensor},
+      {"lazy", Role::Lazy},
+  });
+  static const auto kRoles = [&] {
+    ska::flat_hash_map<const PyObject*, Role> roles;
+    const py::handle by_name = support("ROLES");
+    for (const auto& [name, role] : kNames) {
+      for (const py::handle holder : by_name[name]) roles.emplace(holder.ptr(), role);
+    }
+    return roles;
+  }();
+  const auto found = kRoles.find(function.ptr());
+  return found != kRoles.end() ? found->second : Role::None;
+}
+
+bool is_allowed_in_graph(py::handle callable) {
+  static const py::handle allowed = support("ALLOWED_IN_GRAPH");
+  return PyDict_GET_SIZE(allowed.ptr()) > 0 &&
+         allowed.contains(own(PyLong_FromVoidPtr(callable.ptr())));
+}
+
+bool is_disabled(py::handle function) {
+  static const py::handle mark = interned("_torchdynamo_disable");
+  return own_attribute(function, mark).ptr() == Py_True;
+}
+
+void warm_up(py::handle object, Kind kind, py::handle name, Tape& tape) {
+  static const py::handle get_attr = interned("__getattr__");
+  py::handle fallback = _PyType_Lookup(Py_TYPE(object.ptr()), get_attr.ptr());
+  if (!fallback && kind == Kind::Module) fallback = own_attribute(object, get_attr);
+  if (!fallback || role_of(fallback) != Role::Lazy || own_attribute(object, name)) return;
+  const auto resume = c10::make_scope_exit(
+      [&tape, before = tape.attend(Tape::Attention::Ignore)] { tape.attend(before); });
+  py::hasattr(object, name);
+}
+
+bool is_cached_function(py::handle object) {
+  return std::string_view(Py_TYPE(object.ptr())->tp_name) == "functools._lru_cache_wrapper";
+}
+
+bool is_default_dict(py::handle dict) {
+  static const py::handle type = import_forever("collections", "defaultdict");
+  return is_instance(dict, type);
+}
+
+bool is_plain_factory(py::handle factory) {
+  if (!PyType_Check(factory.ptr()) || is_python_class(as_type(factory))) return false;
+  const Kind kind = classify(as_type(factory));
+  return kind == Kind::Value || is_container(kind);
+}
+
+bool has_plain_getters(const PyTypeObject* type) {
+  return Words("re.Match typing.TypeVar").contains(type->tp_name);
+}
+
+bool holds_tensor(py::handle object) {
+  if (!PyList_Check(object.ptr()) && !PyTuple_Check(object.ptr())) return is_tensor(object);
+  const Nesting nesting;
+  return std::ranges::any_of(items_of(object), holds_tensor);
+}
+
+}  // namespace fxx::compile

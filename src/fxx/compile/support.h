@@ -1,0 +1,48 @@
+// Facts about PyTorch and the standard library that the engine needs in several places.
+#pragma once
+
+#include <string_view>
+
+#include "fxx/compile/kinds.h"
+
+namespace fxx {
+class Tape;
+}
+
+namespace fxx::compile {
+
+/// Something from `fxx.compiler._support`.
+py::handle support(const char* name);
+
+std::string_view text_of(py::handle string);
+
+/// Python functions that the engine does not simply watch. `_support.py` says which has which.
+enum class Role : uint8_t {
+  None,
+  ModuleCall,
+  IsCompiling,
+  Opaque,
+  TensorHook,
+  Log,
+  Query,
+  ShowsTensor,
+  CopyTensor,
+  Lazy,
+};
+Role role_of(py::handle function);
+bool is_allowed_in_graph(py::handle callable);
+bool is_disabled(py::handle function);
+
+/// Lets PyTorch fill in an attribute that it makes on first use, where no one watches.
+void warm_up(py::handle object, Kind kind, py::handle name, Tape& tape);
+
+bool is_cached_function(py::handle object);
+bool is_default_dict(py::handle dict);
+/// Whether it is a built-in class whose call without arguments has no effect.
+bool is_plain_factory(py::handle factory);
+/// Whether the getters of an opaque class give only what its instance was made from.
+bool has_plain_getters(const PyTypeObject* type);
+/// Whether it is a tensor, or nested lists and tuples hold one.
+bool holds_tensor(py::handle object);
+
+}  // namespace fxx::compile

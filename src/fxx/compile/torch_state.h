@@ -1,0 +1,34 @@
+// The settings of this thread and this process that decide what operators give.
+#pragma once
+
+#include <c10/core/DispatchKeySet.h>
+
+#include <string_view>
+
+#include "fxx/record/modes.h"
+
+namespace fxx::compile {
+
+class TorchState {
+ public:
+  TorchState();
+
+  /// What must see each call as the program makes it, such as a torch function mode. Or nothing.
+  static std::string_view observer();
+
+  /// The name of a setting that differs, or nothing. Without `modes`, it overlooks grad mode and
+  /// autocast.
+  std::string_view difference(const TorchState& other, bool modes = true) const;
+  const ModeStates& modes() const { return modes_; }
+
+ private:
+  ModeStates modes_;
+  bool inference_;
+  bool autocast_cache_;
+  c10::ScalarType default_dtype_;
+  c10::DispatchKeySet excluded_;
+  /// They choose between kernels whose results have different strides.
+  std::array<bool, 4> kernels_;
+};
+
+}  // namespace fxx::compile

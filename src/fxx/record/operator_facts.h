@@ -1,0 +1,41 @@
+// What a recording on real tensors must know about an operator, beyond one run of it.
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include <optional>
+
+#include "fxx/ir/target.h"
+
+namespace fxx {
+
+struct OperatorFacts {
+  explicit OperatorFacts(const Operator& op);
+
+  /// Whether the sizes of its results depend on the values of these arguments.
+  bool is_sized_by_data(c10::ArrayRef<c10::IValue> arguments) const;
+  /// Whether it may fail on other arguments with the same sizes, strides and dtypes.
+  bool may_fail(c10::ArrayRef<c10::IValue> arguments) const;
+  /// The positions of the arguments that it writes to.
+  c10::ArrayRef<size_t> written(c10::ArrayRef<c10::IValue> arguments) const;
+
+  const Operator* op;
+  bool is_aten;
+  bool is_ignored;   ///< It computes nothing, as the profiler's do.
+  bool is_literal;   ///< It announces a tensor that was made from Python's numbers.
+  bool reads_data;   ///< It gives Python something other than tensors, which the data decides.
+  bool is_query;     ///< Likewise, but sizes and dtypes decide.
+  bool is_random;    ///< It may draw from a generator.
+  bool is_unset;     ///< Its result holds whatever the memory held.
+  bool changes_shape;  ///< Of its first argument.
+
+ private:
+  bool sized_by_data_;
+  bool indexes_;
+  bool infallible_;
+  bool divides_;
+  c10::SmallVector<size_t, 2> written_;
+  std::optional<size_t> training_;
+};
+
+}  // namespace fxx

@@ -1,0 +1,43 @@
+#include "fxx/record/undo.h"
+
+#include <c10/core/InferenceMode.h>
+
+#include <ranges>
+
+#include "fxx/shape/inference.h"
+
+namespace fxx {
+
+void Undo::save(const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return;
+  const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
+  // The memory from the first element to the last can be copied even if elements overlap.
+  int64_t length = 1;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim)
+    length += (tensor.size(dim) - 1) * tensor.stride(dim);
+  const at::Tensor span = tensor.variable_data().as_strided({length}, {1});
+  memory_.push_back({tensor, span, span.clone(), tensor.is_inference() ? 0 : tensor._version()});
+}
+
+void Undo::save(at::Generator generator) {
+  const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
+  const std::scoped_lock lock(generator.mutex());
+  generators_.emplace_back(generator, generator.get_state());
+}
+
+void Undo::restore() {
+  const c10::InferenceMode any_tensor;
+  const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
+  for (const auto& [owner, span, copy, version] : std::views::reverse(memory_)) {
+    span.copy_(copy);
+    if (owner.is_inference()) continue;
+    c10::VariableVersion counter = owner.unsafeGetTensorImpl()->version_counter();
+    counter.set_version(version);
+  }
+  for (auto& [generator, state] : generators_) {
+    const std::scoped_lock lock(generator.mutex());
+    generator.set_state(state);
+  }
+}
+
+}  // namespace fxx
