@@ -65,6 +65,17 @@ def other_values(tree):
     )
 
 
+def other_inputs(case):
+    """Other values of the same shapes. Masks move their padding; sorted offsets stay."""
+
+    def vary(tensor):
+        if tensor.is_floating_point():
+            return torch.randn_like(tensor) + 0.1
+        return tensor.flip(0) if tensor.dim() > 1 else tensor
+
+    return tree_map_only(torch.Tensor, vary, case.inputs(2, 16))
+
+
 def check(model, *args, calls=3):
     """Export, and compare results and state with eager over several calls on new inputs."""
     model = model if isinstance(model, nn.Module) else Call(model)

@@ -5,9 +5,12 @@ from __future__ import annotations
 import copy
 import copyreg
 import functools
+import importlib
 import logging
 import opcode
+import operator
 import os
+import re
 import string
 import sysconfig
 import types
@@ -60,8 +63,9 @@ ROLES: dict[str, list[Any]] = {
     "is_compiling": [is_compiling, torch.compiler.is_compiling],
     "opaque": [torch.utils.checkpoint.checkpoint, torch.utils.checkpoint.checkpoint_sequential],
     "tensor_hook": [Tensor.register_hook],
+    "hook_removal": [torch.utils.hooks.RemovableHandle.remove],
     "log": [getattr(owner, name) for owner in (logging, logging.Logger) for name in _LOG_LEVELS],
-    "query": [logging.getLogger, logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel],
+    "query": [importlib.import_module, vars(re)["_compile"], logging.getLogger, logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel],
     "shows_tensor": [Tensor.__repr__],
     "copy_tensor": [copy.copy, Tensor.__deepcopy__],
     "lazy": [
@@ -91,6 +95,15 @@ COPYREG_FUNCTIONS = tuple(
     vars(copyreg)[name]
     for name in ("__newobj__", "__newobj_ex__", "_reconstructor", "_slotnames", "_reduce_ex")
 )
+
+LOCK_USERS = (functools.cached_property.__get__.__code__,)
+
+# By the conversion of an f-string's field, and by the argument of BINARY_OP.
+FORMATS = (
+    format,
+    *(lambda value, spec="", f=f: format(f(value), spec) for f in (str, repr, ascii)),
+)
+TEXT_OPERATORS = {0: operator.add, 6: operator.mod, 13: operator.add, 19: operator.mod}
 
 _INSTRUCTIONS = {
     "LOAD_BUILD_CLASS": "a class statement",
@@ -149,6 +162,20 @@ def code_at(code: types.CodeType, line: int) -> types.CodeType:
         co_qualname=code.co_qualname,
         co_firstlineno=max(line, 1),
     )
+
+
+def join(*parts: str) -> str:
+    return "".join(parts)
+
+
+def pack(*items: Any) -> tuple[Any, ...]:
+    return items
+
+
+def make_type(origin: Any, arguments: tuple[Any, ...]) -> Any:
+    if origin is None:
+        return functools.reduce(operator.or_, arguments)
+    return types.GenericAlias(origin, arguments)
 
 
 def error_filters() -> tuple[str, ...]:

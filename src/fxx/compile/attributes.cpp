@@ -100,7 +100,7 @@ py::handle Access::generic_attribute(py::handle object, Kind kind, py::handle na
   const py::handle in_class = heap_.class_attribute(py::type::handle_of(object), name);
   if (!is_data_descriptor(in_class)) {
     // An opaque call may have changed it, but not its methods.
-    const py::handle dict = kind == Kind::Opaque && in_class && heap_.find(object) == nullptr
+    const py::handle dict = in_class && heap_.is_fresh(object) && heap_.is_tainted(object, {})
                                 ? py::handle()
                                 : heap_.instance_dict(object, kind, /*make=*/false);
     if (const py::handle value = dict ? heap_.entry(dict, name) : py::handle()) return value;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fxx/compile/support.h"
 #include "fxx/export/python_values.h"
 #include "fxx/record/tape.h"
 
@@ -54,6 +55,15 @@ Reg Builder::emit(Action action, Operands operands) {
   return result;
 }
 
+Reg Builder::emit_call(Action action, const Call& call, Operands first) {
+  first.push_back(Operand::constant(call.keywords));
+  first.push_back(call.is_helper ? Operand::constant(call.callee) : operand(call.callee));
+  for (const py::object& value : call.arguments())
+    first.push_back(inside_ != nullptr ? operand(value) : operand_as_it_is(value));
+  catch_up();
+  return emit(action, std::move(first));
+}
+
 Operands Builder::operands(const Objects& objects, Operands first) {
   for (const py::object& object : objects) first.push_back(operand(object));
   return first;
@@ -104,16 +114,24 @@ Operand Builder::tensor_operand(py::handle tensor) {
   return where;
 }
 
+void Builder::freeze_tensors_in(py::handle object, int depth) {
+  constexpr int kMaxDepth = 4;
+  const Kind kind = heap_.kind_of(object);
+  if (kind == Kind::Tensor) tape_.freeze(as_tensor(object));
+  if (!is_container(kind) || depth == kMaxDepth) return;
+  for (const py::object& part : contents_of(object, kind)) freeze_tensors_in(part, depth + 1);
+}
+
 Operand Builder::operand_as_it_is(py::handle object) {
   if (!is_tensor(object) || !tape_.knows(as_tensor(object)) || stand_ins_.contains(object.ptr()))
-    return operand(object);
+    return freeze_tensors_in(object, 0), operand(object);
   results_.push_back(borrow(object));
   return Operand::tensor(tape_.output_as_it_is(as_tensor(object)));
 }
 
 Operand Builder::build(py::handle object, Kind kind) {
   const bool is_immutable = kind == Kind::Tuple || kind == Kind::FrozenSet ||
-                            kind == Kind::Holder || kind == Kind::Builtin;
+                            kind == Kind::Holder || kind == Kind::Builtin || viewed_dict(object);
   const Reg reg = is_immutable ? build_immutable(object, kind) : allocate(object, kind);
   // A cycle through a mutable object may have led here already.
   if (const std::optional<Reg> earlier = built_register(object)) return Operand::in(*earlier);
@@ -131,7 +149,13 @@ Operand Builder::build(py::handle object, Kind kind) {
 }
 
 Reg Builder::build_immutable(py::handle object, Kind kind) {
+  if (is_type_expression(object)) return heap_.register_of(object);
   if (kind == Kind::Holder) return build_holder(object);
+  if (const py::handle dict = viewed_dict(object)) {
+    const char* method = PyDictKeys_Check(object.ptr()) ? "keys" : PyDictValues_Check(object.ptr()) ? "values" : "items";
+    const py::object view = as_object(native_base(Py_TYPE(dict.ptr()))).attr(method);
+    return emit(actions::call, {Operand::constant({}), Operand::constant(view), operand(dict)});
+  }
   if (kind == Kind::Builtin) {
     static const py::handle get_attribute = import_forever("builtins", "getattr");
     if (!PyCFunction_Check(object.ptr()) || !heap_.is_fresh(object)) {
@@ -162,6 +186,8 @@ Reg Builder::build_holder(py::handle object) {
     arguments = parts({"__func__", "__self__"});
   } else if (PySlice_Check(object.ptr())) {
     arguments = parts({"start", "stop", "step"});
+  } else if (const py::handle mapping = viewed_dict(object)) {
+    arguments = {borrow(mapping)};
   } else if (type.is(partial)) {
     arguments = parts({"func"});
     for (const py::handle argument : object.attr("args")) arguments.push_back(borrow(argument));

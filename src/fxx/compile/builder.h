@@ -7,6 +7,7 @@
 
 #include <unordered_map>
 
+#include "fxx/compile/call.h"
 #include "fxx/compile/heap.h"
 #include "fxx/compile/script.h"
 
@@ -29,9 +30,9 @@ class Builder {
   const Objects& results() const { return results_; }
 
   Operand operand(py::handle object);
-  /// Likewise, but a tensor keeps the values that it has now.
-  Operand operand_as_it_is(py::handle object);
   Reg emit(Action action, Operands operands);
+  /// Emits a call with its arguments as they are now. `first` goes before them.
+  Reg emit_call(Action action, const Call& call, Operands first = {});
 
   /// Repeats changes to what was built, as far as the current script needs them or in all.
   void catch_up(bool all = false);
@@ -72,6 +73,9 @@ class Builder {
     Objects arguments;
   };
 
+  /// A tensor keeps the values that it has now, even if the graph goes on to write to it.
+  Operand operand_as_it_is(py::handle object);
+  void freeze_tensors_in(py::handle object, int depth);
   Operand tensor_operand(py::handle tensor);
   Operand build(py::handle object, Kind kind);
   Reg build_immutable(py::handle object, Kind kind);

@@ -39,6 +39,7 @@ struct Call {
   py::object callee;
   c10::SmallVector<py::object, 6> values;  ///< The positional arguments, and then the named ones.
   py::object keywords;                     ///< A tuple of their names, or null.
+  bool is_helper = false;                  ///< Whether the callee is one of the engine's own.
   bool has_bound_self = false;  ///< Whether the first value is one that the callee holds already.
 };
 

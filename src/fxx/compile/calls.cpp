@@ -32,10 +32,13 @@ bool is_descriptor(py::handle callee) {
 }
 
 const Rule* find_method_rule(const PyTypeObject* type, std::string_view name) {
-  for (; type != nullptr; type = type->tp_base) {
-    if (const Rule* rule = find_rule(type->tp_name, name)) return rule;
+  for (const bool wildcards : {false, true}) {
+    for (const PyTypeObject* base = type; base != nullptr; base = base->tp_base) {
+      if (const Rule* rule = find_rule(base->tp_name, name, wildcards)) return rule;
+    }
+    if (const Rule* rule = find_rule("slot", name, /*wildcards=*/false)) return rule;
   }
-  return find_rule("slot", name);
+  return nullptr;
 }
 
 /// The instance that a built-in method is bound to, or null for a function.
@@ -51,8 +54,8 @@ const Rule* find_function_rule(py::handle callee) {
   const std::string_view name = function->m_ml->ml_name;
   PyObject* self = function->m_self;
   if (self != nullptr && PyType_Check(self)) {
-    const Rule* rule = find_method_rule(as_type(self), name);
-    return rule != nullptr ? rule : find_method_rule(Py_TYPE(self), name);
+    const Rule* of_metaclass = find_rule("type", name);
+    return of_metaclass != nullptr ? of_metaclass : find_method_rule(as_type(self), name);
   }
   if (bound_self(callee)) return find_method_rule(Py_TYPE(self), name);
   const py::handle module = function->m_module;
@@ -163,11 +166,10 @@ py::object Engine::perform_function(Call& call) {
       if (in_program && author_of(caller.code) == Author::User) return py::bool_(true);
       break;
     }
-    case Role::TensorHook: {
-      py::object handle = opaque(*this, call, kNoRule);
-      if (call[0] && heap.find(call[0]) != nullptr) tape.note_irreversible();
-      return handle;
-    }
+    case Role::TensorHook: return opaque_change(*this, call, kNoRule);
+    case Role::HookRemoval:
+      if (call[0] && heap.is_tainted(call[0], {})) return opaque(*this, call, kNoRule);
+      break;
     case Role::Opaque: return opaque(*this, call, kNoRule);
     case Role::Log: return located_effect(*this, call, kNoRule);
     case Role::Query: return query(*this, call, kNoRule);

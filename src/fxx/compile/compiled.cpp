@@ -81,7 +81,7 @@ py::object Compiled::call(const py::args& args, const py::kwargs& kwargs) {
   for (size_t i = 0; i < entries_.size(); ++i) {
     const std::shared_ptr<const Entry> entry = entries_[i];
     if (entry->check(call.count(), call.keywords, state, registers)) continue;
-    if (i > 0 && i < entries_.size()) std::rotate(entries_.begin(), entries_.begin() + i, entries_.begin() + i + 1);
+    if (i > 0 && i < entries_.size()) std::swap(entries_[0], entries_[i]);
     py::object result = entry->run(registers);
     if (!result) return registers.clear(), call.run();
     ++hits_;
@@ -136,7 +136,8 @@ py::object Compiled::capture(const Call& call) {
     if (!error.matches(abort)) throw;
     traceback = error.trace();
   }
-  if (const std::optional<Refusal>& refusal = engine.refusal()) {
+  const std::optional<Refusal>& refusal = engine.refusal();
+  if (refusal) {
     if (fullgraph_) take_back(), raise_refusal(refusal->what(), traceback);
     entry->refusal = refusal->what();
   } else if (entry->graph && has_backend) {
@@ -152,10 +153,10 @@ py::object Compiled::capture(const Call& call) {
 
   if (captures_ >= kMaxCaptures) return result;  // Another thread took the last place.
   entry->number = ++captures_;
-  if (!entry->refusal || is_lasting(engine.refusal()->reason())) {
+  if (!refusal || is_lasting(refusal->reason())) {
     entries_.insert(entries_.begin(), entry);
-  } else if (std::ranges::count(other_refusals_, *entry->refusal) == 0) {
-    other_refusals_.push_back(*entry->refusal);
+  } else if (std::ranges::count(other_refusals_, refusal->what()) == 0) {
+    other_refusals_.emplace_back(refusal->what());
   }
   return result;
 }

@@ -7,14 +7,6 @@
 namespace fxx::compile {
 namespace {
 
-/// The dict behind a proxy or a view, or null.
-py::handle viewed_dict(py::handle object) {
-  PyObject* raw = object.ptr();
-  const bool is_view = Py_IS_TYPE(raw, &PyDictProxy_Type) || PyDictKeys_Check(raw) ||
-                       PyDictValues_Check(raw) || PyDictItems_Check(raw);
-  return is_view ? member_at(object, sizeof(PyObject)) : nullptr;
-}
-
 bool is_python_override(py::handle object, py::handle name) {
   const py::handle method = overridden(object, name);
   return method && PyFunction_Check(method.ptr());
@@ -25,6 +17,7 @@ bool is_python_override(py::handle object, py::handle name) {
 Kind Access::readable_kind(py::handle object) {
   const Kind kind = heap_.kind_of(object);
   if (kind == Kind::Tensor) require_tensor(object);
+  if (heap_.is_deferred(object)) throw Refusal(Reason::ReadsData, "looking into the text of a tensor");
   if (kind == Kind::Opaque && (heap_.find(object) != nullptr || heap_.is_tainted(object, {})))
     throw Refusal(Reason::OpaqueObject, describe_object(object));
   return kind;
@@ -41,19 +34,19 @@ void Access::require_tensor(py::handle tensor, std::string_view needs_size_for) 
 }
 
 void Access::inspect(py::handle object) {
-  if (is_atom(object)) return;
+  if (heap_.is_settled(object)) return;
   ska::flat_hash_set<const PyObject*> seen;
   inspect(object, /*addresses=*/false, seen);
 }
 
 void Access::reveal(py::handle object) {
-  if (is_atom(object)) return;
+  if (heap_.is_settled(object)) return;
   ska::flat_hash_set<const PyObject*> seen;
   inspect(object, /*addresses=*/true, seen);
 }
 
 void Access::inspect(py::handle object, bool addresses, ska::flat_hash_set<const PyObject*>& seen) {
-  if (!object || is_atom(object)) return;
+  if (!object || heap_.is_settled(object)) return;
   const Kind kind = readable_kind(object);
   if (kind == Kind::Tensor || kind == Kind::Value) return;
   const Nesting nesting;
@@ -86,7 +79,7 @@ void Access::inspect(py::handle object, bool addresses, ska::flat_hash_set<const
 
 void Access::iterate(py::handle iterable) {
   static const py::handle keys = interned("keys");
-  if (is_atom(iterable)) return;
+  if (heap_.is_settled(iterable)) return;
   const Kind kind = readable_kind(iterable);
   if (is_container(kind)) heap_.contents(iterable, kind);
   if (kind == Kind::Set || kind == Kind::FrozenSet) {

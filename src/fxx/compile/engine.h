@@ -67,6 +67,7 @@ class Engine final : private Observer, private Tape::Host {
   struct Notes {
     int autocast_nesting = 0;
     bool has_effects = false;
+    bool began_in_handler = is_handling_exception();
     std::shared_ptr<const HostFunction> run_python;
     std::set<std::pair<const void*, const void*>> copied_memory;  ///< With the copy's memo.
     ska::flat_hash_set<const PyObject*> asked;
@@ -87,6 +88,7 @@ class Engine final : private Observer, private Tape::Host {
   // instructions.cpp
   bool watches(py::handle code) override;
   void before(Step& step) override;
+  bool is_importing(const Frame& frame);
   void start_frame(Step& step);
   void analyse(Step& step);
   void analyse_write(Step& step);
@@ -108,6 +110,7 @@ class Engine final : private Observer, private Tape::Host {
   Frame base_ = Frame::current();
   std::optional<CollectorPause> pause_;
   Stepper* stepper_ = nullptr;
+  const _PyInterpreterFrame* importer_ = nullptr;  ///< The frame that is running an import.
   uint64_t steps_ = 0;
   ska::flat_hash_map<const PyObject*, Author> authors_;
   ska::flat_hash_map<const void*, std::pair<py::object, const Rule*>> rules_;

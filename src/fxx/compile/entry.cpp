@@ -24,6 +24,10 @@ bool may_run_again(const py::error_already_set& error) {
 
 }  // namespace
 
+bool is_handling_exception() {
+  return static_cast<bool>(py::reinterpret_steal<py::object>(PyErr_GetHandledException()));
+}
+
 void Pattern::match(py::handle object, Registers& registers, py::list& tensors) const {
   const py::handle expected = value.get(registers, {});
   const Objects contents = form == Form::Container && py::type::handle_of(object).is(expected)
@@ -68,6 +72,7 @@ std::optional<Entry::Miss> Entry::check(size_t count, py::handle names, const To
   const bool same_names = names ? keywords && same_value(names, keywords) : !keywords;
   if (count != positional || !same_names) return Miss{kSignature};
   if (const std::string_view setting = state.difference(now); !setting.empty()) return Miss{setting};
+  if (needs_no_handler && is_handling_exception()) return Miss{"the exception being handled"};
   if (const std::optional<size_t> guard = guards.first_failure(registers)) return Miss{{}, guard};
   if (!aliasing.empty() && find_aliasing(registers) != aliasing) return Miss{kAliasing};
   return std::nullopt;

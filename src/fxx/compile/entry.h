@@ -15,6 +15,8 @@
 
 namespace fxx::compile {
 
+bool is_handling_exception();
+
 /// What the result of an opaque call must look like, and where its parts go.
 struct Pattern {
   enum class Form : uint8_t {
@@ -85,6 +87,7 @@ struct Entry {
   size_t positional;
   py::object keywords;
   TorchState state;
+  bool needs_no_handler = false;  ///< Whether the program asked which exception is being handled.
   Guards guards;
   std::vector<int64_t> aliasing;  ///< Empty unless the graph writes to an input.
 

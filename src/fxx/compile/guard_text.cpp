@@ -96,7 +96,7 @@ class GuardText {
  private:
   static std::string item_path(std::string_view dict, py::handle key) {
     if (PyUnicode_CheckExact(key.ptr()) && PyUnicode_IsIdentifier(key.ptr()) != 0) {
-      const std::string name = py::str(key);
+      std::string name = py::str(key);
       if (dict.ends_with(".__globals__") || dict.ends_with(".__builtins__")) return name;
       for (const std::string_view hidden : {".__dict__", "._modules", "._parameters", "._buffers"}) {
         if (dict.ends_with(hidden))

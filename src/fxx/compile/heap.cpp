@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fxx/compile/support.h"
 #include "fxx/export/python_values.h"
 #include "fxx/record/tape.h"
 #include "fxx/shape/fake_tensor.h"
@@ -49,6 +50,14 @@ std::string describe_object(py::handle object) {
   return "an object of class " + std::string(Py_TYPE(object.ptr())->tp_name);
 }
 
+void Outer::note_write(py::handle key) {
+  if (!writes) {
+    writes = std::make_unique<Writes>();
+    if (is_mutable_container(kind)) writes->before = contents_of(object, kind);
+  }
+  writes->places.add(key);
+}
+
 Heap::Heap(Guards& guards, Tape& tape) : guards_(guards), tape_(tape) {
   constexpr size_t kRoom = 1024;
   by_address_.reserve(kRoom);
@@ -69,7 +78,7 @@ Kind Heap::know_type(py::handle instance) {
 }
 
 bool Heap::is_constant(py::handle object) {
-  if (is_atom(object)) return true;
+  if (is_atom(object)) return !is_deferred(object);
   if (is_python_class(Py_TYPE(object.ptr()))) return false;
   const Kind kind = know_type(object);
   return kind == Kind::Value ||
@@ -182,6 +191,17 @@ void Heap::adopt_contents(Outer& outer, const Objects& contents) {
 Reg Heap::register_of(py::handle object) {
   if (const Outer* outer = PyType_Check(object.ptr()) ? &adopt_known(object) : find(object))
     return outer->reg;
+  if (!is_constant(object) && (PyTuple_CheckExact(object.ptr()) || is_type_expression(object))) {
+    static const py::handle pack = support("pack");
+    static const py::handle make_type = support("make_type");
+    const bool is_tuple = PyTuple_CheckExact(object.ptr());
+    const Objects parts = is_tuple ? contents_of(object, Kind::Tuple)
+                                   : Objects{py::getattr(object, "__origin__", py::none()), object.attr("__args__")};
+    std::vector<Reg> registers;
+    for (const py::object& part : parts) registers.push_back(register_of(part));
+    const Reg make = guards_.load({.code = Command::Constant, .constant = borrow(is_tuple ? pack : make_type)});
+    return guards_.load_call(make, std::move(registers), {});
+  }
   const bool is_static = kind_of(object) == Kind::Builtin &&
                          (!PyCFunction_Check(object.ptr()) || !is_fresh(object));
   if (!is_static && !is_constant(object))
@@ -238,15 +258,6 @@ void Heap::taint(py::handle object, py::handle key) {
 bool Heap::is_tainted(py::handle object, py::handle key) const {
   const auto found = taints_.find(object.ptr());
   return found != taints_.end() && found->second.second.overlap(key);
-}
-
-void Heap::note_write(Outer& outer, py::handle key) {
-  if (!outer.writes) {
-    outer.writes = std::make_unique<Outer::Writes>();
-    if (is_mutable_container(outer.kind))
-      outer.writes->before = contents_of(outer.object, outer.kind);
-  }
-  outer.writes->places.add(key);
 }
 
 void Heap::for_each_written(c10::function_ref<void(Outer&)> f) {

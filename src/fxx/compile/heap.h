@@ -42,6 +42,9 @@ struct Outer {
     Places places;
   };
 
+  /// Call this before the program writes to a place.
+  void note_write(py::handle key);
+
   py::object object;
   Reg reg;
   Kind kind;
@@ -62,6 +65,13 @@ class Heap {
 
   /// Guards the class when it first sees it.
   Kind kind_of(py::handle object) { return is_atom(object) ? Kind::Value : know_type(object); }
+  /// Whether no read of it needs a guard, told at a glance.
+  bool is_settled(py::handle object) const { return is_atom(object) && !is_deferred(object); }
+  /// A string that is another on each call. See texts.h.
+  void defer(py::handle text) { deferred_.insert(text.ptr()); }
+  bool is_deferred(py::handle object) const {
+    return !deferred_.empty() && deferred_.count(object.ptr()) > 0;
+  }
   /// A value, or a tuple of them.
   bool is_constant(py::handle object);
   Outer* find(py::handle object) const {
@@ -72,7 +82,7 @@ class Heap {
   Outer* adopt(py::handle object, Reg reg);
   /// Takes a class or a function that guards already vouch for, by identity.
   Outer& adopt_known(py::handle object);
-  /// The register of an outer object, a class or a constant.
+  /// A register that guards can fill with an outer object, a class, a constant or a tuple of them.
   Reg register_of(py::handle object);
   /// Fills in the outer objects of this call.
   void fill(Registers& registers) const;
@@ -91,8 +101,6 @@ class Heap {
   /// Code that runs again on every call has changed this place, so no guard can foresee it.
   void taint(py::handle object, py::handle key = {});
   bool is_tainted(py::handle object, py::handle key) const;
-  /// Call this before the program writes to a place.
-  void note_write(Outer& outer, py::handle key);
   void note_class_write(py::handle name) { written_in_classes_.add(name); }
   void for_each_written(c10::function_ref<void(Outer&)> f);
 
@@ -157,6 +165,7 @@ class Heap {
   /// still alive never gave its address away.
   ska::flat_hash_map<const PyObject*, uint32_t> births_;
   ska::flat_hash_map<const PyObject*, std::pair<py::object, Places>> taints_;
+  ska::flat_hash_set<const PyObject*> deferred_;
   py::set written_in_classes_;
 };
 

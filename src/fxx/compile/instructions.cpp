@@ -4,7 +4,7 @@
 #include "fxx/compile/engine.h"
 #include "fxx/compile/rules.h"
 #include "fxx/compile/support.h"
-#include "fxx/ir/words.h"
+#include "fxx/compile/texts.h"
 
 namespace fxx::compile {
 namespace {
@@ -27,16 +27,21 @@ std::string describe_instruction(const Instruction& instruction) {
 
 }  // namespace
 
-/// The import system runs only for a module that `analyse_import` has loaded already, or for one
-/// that does not exist.
-bool Engine::watches(py::handle code) {
-  const py::handle file = reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename;
-  return !PyUnicode_IS_ASCII(file.ptr()) || !text_of(file).starts_with("<frozen importlib");
+bool Engine::watches(py::handle /*code*/) { return true; }
+
+bool Engine::is_importing(const Frame& frame) {
+  if (importer_ == nullptr) return false;
+  for (Frame caller = frame.caller(); frame.raw != importer_ && caller.raw != nullptr; caller = caller.caller()) {
+    if (caller.raw == importer_) return true;
+  }
+  importer_ = nullptr;
+  return false;
 }
 
 void Engine::before(Step& step) {
   const Instruction& instruction = step.instruction();
   const Phase phase = heap.phase();
+  if (is_importing(step.frame())) return;
   if (phase != Phase::Program && author_of(step.frame().code) == Author::Machinery) return;
   if (phase != Phase::Repeated) {
     for (int depth = std::min(step.height(), 2); depth-- > 0;) {
@@ -45,6 +50,9 @@ void Engine::before(Step& step) {
   }
   const bool is_idle = instruction.touch == Touch::Nothing && !instruction.starts;
   if (is_idle && active_ && !access.is_awaiting() && ++steps_ < kMaxSteps) return;
+  const bool may_give_text = instruction.touch == Touch::Format || instruction.touch == Touch::Join ||
+                             instruction.touch == Touch::Operands || instruction.touch == Touch::InPlace;
+  if (may_give_text && active_ && defer_instruction(*this, *stepper_, step)) return;
   attempt([&] {
     if (steps_ >= kMaxSteps) throw Refusal(Reason::TooLong, "a hundred million");
     if (phase == Phase::Repeated) return analyse_write(step);
@@ -104,9 +112,13 @@ void Engine::analyse(Step& step) {
       for (int pair = 0; pair < instruction.count; ++pair) access.inspect(step.peek((2 * pair) + 1));
       return;
     case Touch::Contains:
-      if (is_lazy(step.peek())) return step.put(0, inspecting(*this, step.peek()));
-      return access.contains(step.peek(0), step.peek(1));
-    case Touch::Truth: return is_atom(step.peek()) ? void() : access.truth(step.peek());
+      access.contains(step.peek(0), step.peek(1));
+      if (const PySequenceMethods* slots = Py_TYPE(step.peek().ptr())->tp_as_sequence;
+          slots == nullptr || slots->sq_contains == nullptr) {
+        step.put(0, inspecting(*this, step.peek()));
+      }
+      return;
+    case Touch::Truth: return heap.is_settled(step.peek()) ? void() : access.truth(step.peek());
     case Touch::Length: return access.length(step.peek());
     case Touch::Iterate: return access.iterate(step.peek());
     case Touch::Collect: return step.put(0, inspecting(*this, step.peek()));
@@ -116,7 +128,7 @@ void Engine::analyse(Step& step) {
       static const py::handle enter = interned("__enter__");
       heap.kind_of(step.peek());
       const py::handle method = _PyType_Lookup(Py_TYPE(step.peek().ptr()), enter.ptr());
-      if (method && !PyFunction_Check(method.ptr()))
+      if (method && !PyFunction_Check(method.ptr()) && !is_called_from(support("LOCK_USERS")))
         throw Refusal(Reason::UnknownCall, "entering " + describe_object(step.peek()));
       return;
     }
@@ -189,6 +201,7 @@ void Engine::analyse_import(const Step& step) {
   }
   if (!module && PyErr_ExceptionMatches(PyExc_ModuleNotFoundError) == 0) throw py::error_already_set();
   PyErr_Clear();
+  importer_ = step.frame().raw;  // The instruction will now find the same, and change nothing.
   if (heap.find(modules) == nullptr)
     heap.adopt(modules, entry.guards.load({.code = Command::Constant, .constant = borrow(modules)}));
   heap.entry(modules, name);

@@ -30,7 +30,7 @@ Outer* Journal::announce(py::handle object, Kind kind, py::handle key) {
     return heap_.taint(object, key), nullptr;
   }
   if (outer == nullptr) return heap_.read(object, kind, key), nullptr;
-  heap_.note_write(*outer, key);
+  outer->note_write(key);
   return rewritten_.count(object.ptr()) == 0 ? outer : nullptr;
 }
 

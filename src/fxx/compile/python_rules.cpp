@@ -1,6 +1,7 @@
 // The rules for Python's builtins and its standard library.
 #include "fxx/compile/rules.h"
 #include "fxx/compile/support.h"
+#include "fxx/compile/texts.h"
 
 namespace fxx::compile {
 namespace {
@@ -132,6 +133,14 @@ const Rule* constructor_rule(PyTypeObject* type) {
                               : native_base(type)->tp_name);
 }
 
+py::object new_partial(Engine& engine, Call& call, const Rule& /*rule*/) {
+  // It takes in the arguments of a partial that it is given.
+  engine.attempt([&] { if (call[0] && is_instance(call[0], call.callee)) engine.access.iterate(call[0].attr("keywords")); });
+  py::object partial = engine.run(call);
+  engine.heap.note_fresh(partial.attr("keywords"));
+  return partial;
+}
+
 /// `Base.__new__(cls, ...)`. A mutable object gets its contents from `__init__`.
 py::object allocate(Engine& engine, Call& call, const Rule& rule) {
   const Rule* constructor = constructor_rule(as_type(call[0]));
@@ -142,7 +151,9 @@ py::object allocate(Engine& engine, Call& call, const Rule& rule) {
     const Kind kind = classify(as_type(call[0]));
     if (!is_mutable_container(kind) && kind != Kind::Instance) read_arguments(engine, call, constructor->reads, 2);
   });
-  return engine.run(call);
+  py::object object = engine.run(call);
+  if (constructor->handler == new_partial) engine.heap.note_fresh(object.attr("keywords"));
+  return object;
 }
 
 py::object initialize(Engine& engine, Call& call, const Rule& rule) {
@@ -230,9 +241,19 @@ void hash(Engine& engine, Call& call) {
     engine.heap.pin(call[0]);
 }
 
+/// Only classes matter to `isinstance` and its like, whichever argument is the instance.
+void know_classes(Engine& engine, py::handle value) {
+  const Nesting nesting;
+  engine.heap.kind_of(value);
+  if (PyType_Check(value.ptr())) engine.heap.adopt_known(value);
+  if (!PyTuple_CheckExact(value.ptr())) return;
+  for (const py::handle item : items_of(value)) {
+    if (PyType_Check(item.ptr()) || PyTuple_CheckExact(item.ptr())) know_classes(engine, item);
+  }
+}
+
 void check_class(Engine& engine, Call& call) {
-  PyType_Check(call[0].ptr()) ? void(engine.heap.adopt_known(call[0])) : void(engine.heap.kind_of(call[0]));
-  if (call[1]) engine.access.inspect(call[1]);
+  for (const py::object& value : call.values) know_classes(engine, value);
 }
 
 /// An abstract class keeps its answers in caches, which stay right as long as the token does.
@@ -240,8 +261,14 @@ py::object check_abstract_class(Engine& engine, Call& call, const Rule& rule) {
   static const py::handle token = import_forever("abc", "get_cache_token");
   Call ask(token, {});
   query(engine, ask, rule);
-  engine.attempt([&] { check_class(engine, call); engine.heap.kind_of(call[1]); });
+  engine.attempt([&] { check_class(engine, call); });
   return call.run();
+}
+
+py::object show(Engine& engine, Call& call, const Rule& rule) {
+  bool shows_tensors = false;
+  engine.attempt([&] { shows_tensors = would_show_tensors(engine, call.values); });
+  return shows_tensors ? defer_text(engine, call) : pure(engine, call, rule);
 }
 
 /// A field such as `{0.name}` would read an attribute out of sight.
@@ -252,7 +279,7 @@ py::object format_text(Engine& engine, Call& call, const Rule& rule) {
     if (!is_plain && looks_inside(call[0]).ptr() == Py_True)
       throw Refusal(Reason::UnknownCall, "a format field with . or [");
   });
-  return pure(engine, call, rule);
+  return show(engine, call, rule);
 }
 
 /// `itemgetter`, `attrgetter` and `methodcaller`, as the calls that they stand for.
@@ -293,6 +320,16 @@ py::object write_context(Engine& engine, Call& call, const Rule& /*rule*/) {
   return token;
 }
 
+/// The program's own exceptions need no guard, but its caller may be handling one.
+py::object handled_exception(Engine& engine, Call& call, const Rule& rule) {
+  return engine.notes.began_in_handler ? unknown(engine, call, rule) : (engine.entry.needs_no_handler = true, engine.run(call));
+}
+
+/// Before Python 3.12, `cached_property` takes a lock to compute its value only once.
+py::object release_lock(Engine& engine, Call& call, const Rule& rule) {
+  return engine.is_called_from(support("LOCK_USERS")) ? engine.run(call) : unknown(engine, call, rule);
+}
+
 /// A filter may turn a warning into an exception, which cannot wait for the end of the graph.
 py::object warn(Engine& engine, Call& call, const Rule& rule) {
   static const py::handle error_filters = support("error_filters");
@@ -307,8 +344,8 @@ constexpr std::string_view kDicts = "dict collections.OrderedDict collections.de
 constexpr std::string_view kSequences = "list collections.deque";
 
 constexpr auto kRules = std::to_array<Rule>({
-    {"builtins", "abs ascii bin chr divmod hex oct ord pow round", pure},
-    {"builtins", "format repr", pure, "r"},
+    {"builtins", "abs bin chr divmod hex oct ord pow round", pure},
+    {"builtins", "format repr ascii", show, "r"},
     {"builtins", "all any sorted sum", pure, "cd"},
     {"builtins", "len", pure, "l"},
     {"builtins", "next", pure, "i-"},
@@ -326,9 +363,9 @@ constexpr auto kRules = std::to_array<Rule>({
 
     {"new", "int float complex bytes range NoneType", pure},
     {"new", "bool", pure, "t"},
-    {"new", "str", pure, "r"},
+    {"new", "str", show, "r"},
     {"new", "object BaseException slice super method property staticmethod classmethod "
-            "functools.partial types.SimpleNamespace types.GenericAlias mappingproxy cell "
+            "types.SimpleNamespace types.GenericAlias mappingproxy cell "
             "itertools.repeat operator.itemgetter operator.attrgetter operator.methodcaller "
             "functools.KeyWrapper", pure, "-"},
     {"new", "list tuple collections.deque enumerate reversed itertools.islice "
@@ -342,6 +379,7 @@ constexpr auto kRules = std::to_array<Rule>({
     {"new", "itertools.accumulate itertools.groupby", pure, "ck"},
     {"new", "itertools.count", pure},
     {"new", kDicts, after<new_dict>},
+    {"new", "functools.partial", new_partial},
     {"new", "type", type_of},
 
     {"slot", "__getattribute__", after<get_attribute<&A::native_attribute>>, "", 2},
@@ -368,17 +406,17 @@ constexpr auto kRules = std::to_array<Rule>({
              "__floordiv__ __mod__ __divmod__ __pow__ __and__ __or__ __xor__ __lshift__ __rshift__ "
              "__radd__ __rsub__ __rmul__ __rtruediv__ __rfloordiv__ __rmod__ __rpow__ __rand__ "
              "__ror__ __rxor__ __neg__ __pos__ __abs__ __invert__ __int__ __float__ __index__ "
-             "__class_getitem__ __instancecheck__ __subclasscheck__", pure},
+             "__class_getitem__ __round__ __trunc__ __floor__ __ceil__", pure},
 
     {"str", "format format_map", format_text, "r"},
-    {"str bytes", "join", pure, "dc"},
+    {"str bytes", "join", show, "dc"},
     {"str bytes int float complex range slice tuple re.Pattern", "*", pure},
     {"re.Match", "group groups groupdict start end span", pure},
     {"re.Pattern", "sub subn", pure, "dkd"},
     {"numpy.generic", "item", pure},
     {"generator", "send throw close", pure, "i-"},
     {"BaseException", "with_traceback add_note", after<[](Engine& e, Call& c) { e.journal.change_unknown(c[0]); }>},
-    {"type", "mro", pure},
+    {"type", "mro __instancecheck__ __subclasscheck__", after<check_class>, "", 1},
 
     {kSequences, "append appendleft", blind_change, "-", 2},
     {"set", "add discard", blind_change, "-d", 2},
@@ -403,12 +441,14 @@ constexpr auto kRules = std::to_array<Rule>({
     {kDicts, "fromkeys", pure, "-c-"},
     {"_collections", "_count_elements", rewrite, "-c", 2},
 
-    {"math cmath", "*", pure, "c"},
+    {"math", "prod fsum dist sumprod", pure, "c"},
+    {"math cmath", "*", pure},
     {"_operator", "getitem", after<with_key<&A::item>>, "", 2},
     {"_operator", "setitem", after<set_item<&A::set_item, 3>>, "", 3},
     {"_operator", "delitem", after<set_item<&A::set_item, 2>>, "", 2},
     {"_operator", "iadd iconcat isub imul imatmul itruediv ifloordiv imod ipow ior iand ixor ilshift irshift", after<extend>},
-    {"_operator", "contains countOf indexOf", pure, "cd"},
+    {"_operator", "contains", after<with_key<&A::contains>>, "", 2},
+    {"_operator", "countOf indexOf", pure, "cd"},
     {"_operator", "is_ is_not", pure, "-"},
     {"_operator", "truth not_", pure, "t"},
     {"_operator", "call", forward_call, "", 1},
@@ -428,6 +468,8 @@ constexpr auto kRules = std::to_array<Rule>({
     {"_contextvars.ContextVar", "get", after<read_context>},
     {"_contextvars.ContextVar", "set reset", write_context, "", 2},
     {"functools._lru_cache_wrapper weakref.ReferenceType", "__call__", query},
+    {"_thread.RLock", "__exit__", release_lock},
+    {"sys", "exc_info exception", handled_exception},
     {"sys", "getrecursionlimit", query},
     {"_thread", "get_ident", query},
     {"_warnings", "warn", warn},

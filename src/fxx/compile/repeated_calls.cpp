@@ -12,12 +12,6 @@
 namespace fxx::compile {
 namespace {
 
-Operands callee_operands(Engine& engine, const Call& call, Operands operands = {}) {
-  operands.push_back(Operand::constant(call.keywords));
-  operands.push_back(engine.builder.operand(call.callee));
-  return operands;
-}
-
 Operands caller_operands(Engine& engine) {
   static const py::handle code_at = support("code_at");
   const std::vector<Frame> frames = engine.frames();
@@ -42,11 +36,8 @@ py::object repeat_afterwards(Engine& engine, const Call& call, bool located) {
     }
     engine.notes.has_effects = true;
     engine.journal.flush();
-    Operands operands = callee_operands(engine, call, located ? caller_operands(engine) : Operands());
-    for (const py::object& value : call.arguments())
-      operands.push_back(engine.builder.operand_as_it_is(value));
-    engine.builder.catch_up();
-    engine.builder.emit(located ? actions::call_from : actions::call, std::move(operands));
+    located ? engine.builder.emit_call(actions::call_from, call, caller_operands(engine))
+            : engine.builder.emit_call(actions::call, call);
   });
   return engine.run_in(Phase::Repeated, in_program ? Tape::Attention::Display : Tape::Attention::Ignore, call);
 }
@@ -123,6 +114,12 @@ py::object query(Engine& engine, Call& call, const Rule& /*rule*/) {
   return result;
 }
 
+py::object opaque_change(Engine& engine, Call& call, const Rule& rule) {
+  py::object result = opaque(engine, call, rule);
+  if (call[0] && engine.heap.find(call[0]) != nullptr) engine.tape.note_irreversible();
+  return result;
+}
+
 py::object effect(Engine& engine, Call& call, const Rule& /*rule*/) {
   return repeat_afterwards(engine, call, /*located=*/false);
 }
@@ -137,10 +134,7 @@ py::object opaque(Engine& engine, Call& call, const Rule& /*rule*/) {
   Reg result_register = 0;
   engine.attempt([&] {
     engine.builder.write_to(&inside);
-    Operands operands = callee_operands(engine, call);
-    for (const py::object& value : call.arguments()) operands.push_back(engine.builder.operand(value));
-    engine.builder.catch_up();
-    result_register = engine.builder.emit(actions::call, std::move(operands));
+    result_register = engine.builder.emit_call(actions::call, call);
   });
   const auto done = c10::make_scope_exit([&] { engine.builder.write_to(nullptr); });
   py::object result = engine.run_in(Phase::Opaque, Tape::Attention::Observe, call);

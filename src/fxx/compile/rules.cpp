@@ -73,12 +73,12 @@ void read_argument(Engine& engine, py::object& value, char how) {
 
 }  // namespace
 
-const Rule* find_rule(std::string_view owner, std::string_view name) {
+const Rule* find_rule(std::string_view owner, std::string_view name, bool wildcards) {
   static const Index index = make_index();
   const std::string key = std::string(owner).append(" ").append(name);
   if (const auto found = index.exact.find(key); found != index.exact.end()) return found->second;
   for (const auto& [prefix, rule] : index.prefixes) {
-    if (key.starts_with(prefix)) return rule;
+    if (wildcards && key.starts_with(prefix)) return rule;
   }
   return nullptr;
 }
@@ -97,20 +97,16 @@ void read_arguments(Engine& engine, Call& call, std::string_view reads, size_t f
   }
 }
 
-bool is_lazy(py::handle iterable) {
-  static const py::handle keys = interned("keys");
-  static const py::handle contains = interned("__contains__");
-  PyTypeObject* type = Py_TYPE(iterable.ptr());
-  const bool is_python_iterable = is_python_class(type) && type->tp_iter != nullptr &&
-                                  _PyType_Lookup(type, keys.ptr()) == nullptr &&
-                                  _PyType_Lookup(type, contains.ptr()) == nullptr;
-  return PyIter_Check(iterable.ptr()) != 0 || is_python_iterable;
-}
-
 py::object inspecting(Engine& engine, py::handle iterable) {
+  static const py::handle keys = interned("keys");
   engine.access.inspect(iterable);
-  if (!is_lazy(iterable)) return borrow(iterable);
-  return as_object(&PyMap_Type)(inspector(), iterable);
+  engine.access.iterate(iterable);
+  PyTypeObject* type = Py_TYPE(iterable.ptr());
+  const bool is_lazy = PyIter_Check(iterable.ptr()) != 0 ||
+                       (engine.heap.kind_of(iterable) == Kind::Instance &&
+                        (type->tp_iter != nullptr || PySequence_Check(iterable.ptr()) != 0) &&
+                        _PyType_Lookup(type, keys.ptr()) == nullptr);
+  return is_lazy ? as_object(&PyMap_Type)(inspector(), iterable) : borrow(iterable);
 }
 
 std::string describe_callee(const Call& call) {

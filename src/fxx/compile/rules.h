@@ -27,12 +27,10 @@ struct Rule {
 
 std::span<const Rule> python_rules();
 std::span<const Rule> torch_rules();
-const Rule* find_rule(std::string_view owner, std::string_view name);
+const Rule* find_rule(std::string_view owner, std::string_view name, bool wildcards = true);
 
 /// Applies `reads` to the arguments from `first` on. It may replace some by watched ones.
 void read_arguments(Engine& engine, Call& call, std::string_view reads, size_t first = 0);
-/// Whether only iterating over it tells what it holds.
-bool is_lazy(py::handle iterable);
 /// Reads an iterable deeply, or gives one that does so as it goes.
 py::object inspecting(Engine& engine, py::handle iterable);
 std::string describe_callee(const Call& call);
@@ -49,6 +47,8 @@ Rule::Handler effect;
 Rule::Handler located_effect;
 /// It becomes one node, which makes the same call each time the graph runs.
 Rule::Handler opaque;
+/// Likewise, and it changes its first argument out of sight.
+Rule::Handler opaque_change;
 Rule::Handler unknown;
 
 /// `min` or `max` of one-element tensors as operators. Null for other arguments.

@@ -25,6 +25,7 @@ Role role_of(py::handle function) {
       {"is_compiling", Role::IsCompiling},
       {"opaque", Role::Opaque},
       {"tensor_hook", Role::TensorHook},
+      {"hook_removal", Role::HookRemoval},
       {"log", Role::Log},
       {"query", Role::Query},
       {"shows_tensor", Role::ShowsTensor},
@@ -66,6 +67,17 @@ void warm_up(py::handle object, Kind kind, py::handle name, Tape& tape) {
 
 bool is_cached_function(py::handle object) {
   return std::string_view(Py_TYPE(object.ptr())->tp_name) == "functools._lru_cache_wrapper";
+}
+
+bool is_type_expression(py::handle object) {
+  return Words("types.GenericAlias types.UnionType").contains(Py_TYPE(object.ptr())->tp_name);
+}
+
+py::handle viewed_dict(py::handle object) {
+  PyObject* raw = object.ptr();
+  const bool is_view = Py_IS_TYPE(raw, &PyDictProxy_Type) || PyDictKeys_Check(raw) ||
+                       PyDictValues_Check(raw) || PyDictItems_Check(raw);
+  return is_view ? member_at(object, sizeof(PyObject)) : nullptr;
 }
 
 bool is_default_dict(py::handle dict) {

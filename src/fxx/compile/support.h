@@ -23,6 +23,7 @@ enum class Role : uint8_t {
   IsCompiling,
   Opaque,
   TensorHook,
+  HookRemoval,
   Log,
   Query,
   ShowsTensor,
@@ -37,6 +38,10 @@ bool is_disabled(py::handle function);
 void warm_up(py::handle object, Kind kind, py::handle name, Tape& tape);
 
 bool is_cached_function(py::handle object);
+/// Such as `list[int]` or `int | None`.
+bool is_type_expression(py::handle object);
+/// The dict behind a proxy or a view, or null.
+py::handle viewed_dict(py::handle object);
 bool is_default_dict(py::handle dict);
 /// Whether it is a built-in class whose call without arguments has no effect.
 bool is_plain_factory(py::handle factory);

@@ -88,14 +88,6 @@ py::object context_method(Engine& engine, Call& call, const Rule& rule) {
   return is_inference ? opaque(engine, call, rule) : unknown(engine, call, rule);
 }
 
-py::object call_method(Engine& engine, Call& call, const Rule& rule) {
-  const std::string_view type = Py_TYPE(call[0].ptr())->tp_name;
-  const bool is_script = type == "torch.jit.ScriptFunction" || type == "torch._C.ScriptFunction";
-  return is_script ? opaque(engine, call, rule) : unknown(engine, call, rule);
-}
-
-constexpr std::string_view kTensor = "torch._C.TensorBase";
-constexpr std::string_view kFunctions = "torch._C._VariableFunctionsClass";
 constexpr std::string_view kBoth = "torch._C.TensorBase torch._C._VariableFunctionsClass";
 
 constexpr auto kRules = std::to_array<Rule>({
@@ -107,7 +99,8 @@ constexpr auto kRules = std::to_array<Rule>({
     {kBoth, "tensor as_tensor asarray new_tensor new", from_data},
     {kBoth, "item tolist __bool__ __int__ __long__ __float__ __index__ __complex__", reads_data},
     {kBoth, "numpy apply_ map_ map2_ as_subclass _make_subclass _make_wrapper_subclass backward "
-            "from_numpy frombuffer from_file set_ pin_memory record_stream retain_grad __new__", unknown},
+            "from_numpy frombuffer from_file set_ pin_memory record_stream __new__", unknown},
+    {kBoth, "retain_grad", opaque_change},
     {kBoth, "*", tensor_operation},
     {"torch._C._nn", "_parse_to", pure},
     {"torch._C._nn torch._C._fft torch._C._linalg torch._C._special torch._ops", "*", tensor_operation},
@@ -124,7 +117,7 @@ constexpr auto kRules = std::to_array<Rule>({
      "is_autocast_cpu_enabled _is_tracing _get_tracing_state _len_torch_function_stack "
      "_len_torch_dispatch_stack _is_torch_function_mode_enabled _is_torch_function_enabled "
      "_are_functorch_transforms_active _has_torch_function_unary _has_torch_function_variadic "
-     "_log_api_usage_once",
+     "_peek_should_skip_torch_function _log_api_usage_once",
      pure, "-"},
     {"torch._C", "_has_torch_function", pure, "i"},
     {"torch._C", "autocast_increment_nesting", nest_autocast<1>},
@@ -135,8 +128,7 @@ constexpr auto kRules = std::to_array<Rule>({
     {"torch._C._FunctionBase", "apply", opaque},
     {"new", "torch._C._InferenceMode", opaque},
     {"torch._C", "__enter__ __exit__", context_method, "", 1},
-    {"torch._C", "__call__", call_method, "", 1},
-    {"torch.jit.ScriptFunction torch._C.ScriptFunction torch._C.ScriptMethod", "__call__", opaque},
+    {"ScriptFunction torch._C.ScriptMethod", "__call__", opaque},
 });
 
 bool is_number(py::handle value) { return PyLong_CheckExact(value.ptr()) || PyFloat_CheckExact(value.ptr()); }

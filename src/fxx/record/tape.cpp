@@ -6,7 +6,6 @@
 
 #include <algorithm>
 
-#include "fxx/record/call_arguments.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/tensors.h"
 
@@ -151,21 +150,26 @@ void Tape::record_call(const OperatorFacts& facts, Stack& stack, c10::function_r
   }
 
   attempt([&] {
-    const auto results = torch::jit::last(stack, schema.returns().size());
-    const c10::IValue result = as_one_value(results);
+    const c10::IValue result = as_one_value(torch::jit::last(stack, schema.returns().size()));
     const bool did_nothing = facts.is_aten && !schema.is_mutable() && !sized_by_data &&
                              result.isTensor() && result.unsafeToTensorImpl() == first;
-    if (did_nothing) return void(fallible_ = false);
-    // The number of these results, or of their dimensions, follows the sizes.
-    if (sized_by_data && (result.isList() || facts.op->path().starts_with("aten.squeeze")))
-      throw Refusal(Reason::ReadsDataDependentSize, facts.op->path());
-    const bool is_number = result.isTensor() && result.toTensor().dim() == 0;
-    bind(append(facts.op, std::move(call.args), std::move(call.kwargs)), result,
-         sized_by_data && !is_number);
-    note_values(results, literal);
-    if (!facts.is_aten && !sized_by_data) check_sizes(result);
+    if (!did_nothing) {
+      record_result(facts, std::move(call), result, sized_by_data);
+      note_values(result, literal);
+    }
     fallible_ = false;
   });
+}
+
+void Tape::record_result(const OperatorFacts& facts, CallArguments call, const c10::IValue& result,
+                         bool sized_by_data) {
+  // The number of these results, or of their dimensions, follows the sizes.
+  if (sized_by_data && (result.isList() || facts.op->path().starts_with("aten.squeeze")))
+    throw Refusal(Reason::ReadsDataDependentSize, facts.op->path());
+  const bool is_number = result.isTensor() && result.toTensor().dim() == 0;
+  bind(append(facts.op, std::move(call.args), std::move(call.kwargs)), result,
+       sized_by_data && !is_number);
+  if (!facts.is_aten && !sized_by_data) check_sizes(result);
 }
 
 /// `torch.tensor(...)` makes a new tensor each time, so the graph must not hand out its own.
@@ -302,7 +306,9 @@ size_t Tape::output(const at::Tensor& tensor) {
 }
 
 size_t Tape::output_as_it_is(const at::Tensor& tensor) {
-  return *shown_[storage_of(tensor)].emplace_back(tensor, output(tensor)).output;
+  const size_t position = output(tensor);
+  shown_[storage_of(tensor)].push_back({tensor, position});
+  return position;
 }
 
 void Tape::freeze(const at::Tensor& tensor) { shown_[storage_of(tensor)].push_back({tensor}); }

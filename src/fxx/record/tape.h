@@ -11,6 +11,7 @@
 
 #include "fxx/ir/graph.h"
 #include "fxx/ir/refusal.h"
+#include "fxx/record/call_arguments.h"
 #include "fxx/record/listener.h"
 #include "fxx/record/modes.h"
 #include "fxx/record/operator_facts.h"
@@ -115,6 +116,8 @@ class Tape final : private Listener {
   void on_call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack& stack) override;
   void record_call(const OperatorFacts& facts, Stack& stack, c10::function_ref<void()> run);
   void observe_call(const OperatorFacts& facts, const Stack& stack, c10::function_ref<void()> run);
+  void record_result(const OperatorFacts& facts, CallArguments call, const c10::IValue& result,
+                     bool sized_by_data);
   void record_literal(const at::Tensor& tensor);
   void attempt(c10::function_ref<void()> work);
 

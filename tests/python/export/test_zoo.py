@@ -3,24 +3,13 @@
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 import fxx
 import zoo
-from helpers import assert_same, operators
+from helpers import assert_same, operators, other_inputs
 
 EXPORTABLE = [name for name in zoo.MODELS if name != "nn_transformer"]
-
-
-def other_inputs(case):
-    """Other values of the same shapes. Masks move their padding; sorted offsets stay."""
-
-    def vary(tensor):
-        if tensor.is_floating_point():
-            return torch.randn_like(tensor) + 0.1
-        return tensor.flip(0) if tensor.dim() > 1 else tensor
-
-    return tree_map_only(torch.Tensor, vary, case.inputs(2, 16))
 
 
 @pytest.mark.parametrize("name", EXPORTABLE)

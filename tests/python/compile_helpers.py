@@ -1,0 +1,132 @@
+"""What the tests of compile share.
+
+Most are a `story(wrap)` that builds its own state and returns all it saw. It is told once with
+`wrap` doing nothing, and once with `wrap` compiling.
+"""
+
+import collections
+import dataclasses
+import math
+import random
+import types
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fxx
+from fxx.compiler import CompiledModule, CompileError
+
+
+class Backend:
+    """A backend that runs graphs unchanged and counts graphs and runs."""
+
+    def __init__(self):
+        self.modules = []
+        self.runs = 0
+
+    @property
+    def graphs(self):
+        return len(self.modules)
+
+    def __call__(self, gm, example_inputs):
+        self.modules.append(gm)
+
+        def run(*args):
+            self.runs += 1
+            return gm(*args)
+
+        return run
+
+
+def cached_calls(compiled):
+    return (compiled._fxx_call if isinstance(compiled, CompiledModule) else compiled)._hits()
+
+
+def assert_same(actual, expected):
+    """Compare values, types and order through nested containers."""
+    assert type(actual).__qualname__ == type(expected).__qualname__
+    if isinstance(expected, torch.Tensor):
+        assert_close(actual, expected, equal_nan=True)
+        assert actual.requires_grad == expected.requires_grad
+    elif isinstance(expected, dict):
+        assert_same(list(actual.items()), list(expected.items()))
+    elif isinstance(expected, (list, tuple, collections.deque)):
+        assert len(actual) == len(expected)
+        for left, right in zip(actual, expected, strict=True):
+            assert_same(left, right)
+    elif isinstance(expected, types.SimpleNamespace) or dataclasses.is_dataclass(expected):
+        assert_same(vars(actual), vars(expected))
+    elif isinstance(expected, float) and math.isnan(expected):
+        assert math.isnan(actual)
+    else:
+        assert actual == expected
+
+
+def check_story(story, *, captured=True, **options):
+    """Tell `story` eagerly and compiled, from the same seeds, and compare.
+
+    With `captured`, no call may fall back to eager, and some must come from the cache.
+    """
+    made = []
+
+    def compiling(fn):
+        made.append(fxx.compile(fn, fullgraph=captured, **options))
+        return made[-1]
+
+    def tell(wrap):
+        torch.manual_seed(0)
+        random.seed(0)
+        return story(wrap)
+
+    expected = tell(lambda fn: fn)
+    assert_same(tell(compiling), expected)
+    assert not captured or all(cached_calls(fn) > 0 for fn in made)
+
+
+def thrice(fn, *args):
+    """Call often enough that whatever was cached is also reused."""
+    return [fn(*args) for _ in range(3)]
+
+
+def thrice_cached(fn, *args):
+    """Likewise, and if `fn` is compiled, the last call must come from its cache."""
+    results = [fn(*args), fn(*args)]
+    is_compiled = isinstance(fn, (fxx.compiler.CompiledFunction, CompiledModule))
+    before = cached_calls(fn) if is_compiled else None
+    results.append(fn(*args))
+    assert not is_compiled or cached_calls(fn) == before + 1
+    return results
+
+
+def around(change, fn, *args, calls=thrice_cached):
+    """The results of calls made before and after `change`."""
+    before = calls(fn, *args)
+    change()
+    return before, calls(fn, *args)
+
+
+def check_one_graph(fn):
+    """Require one graph that serves several 2 x 3 inputs and agrees with eager."""
+    backend = Backend()
+    versions = [fxx.compile(fn, fullgraph=True, backend=b) for b in (backend, None)]
+    for _ in range(3):
+        x = torch.randn(2, 3)
+        for compiled in versions:
+            assert_same(compiled(x.clone()), fn(x.clone()))
+    assert backend.graphs == 1
+    assert backend.runs == cached_calls(versions[1]) == 2
+
+
+def refusal(fn, *args, match):
+    with pytest.raises(CompileError, match=match) as caught:
+        fxx.compile(fn, fullgraph=True)(*args)
+    return str(caught.value)
+
+
+def outcome(fn, *args):
+    """What a call returns, or the type and the text of what it raises."""
+    try:
+        return fn(*args)
+    except Exception as error:
+        return type(error).__name__, str(error)
