@@ -31,8 +31,14 @@ def check_against_eager(module: nn.Module, model: nn.Module, inputs: Inputs) -> 
     assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
-def time_to_capture(capture: Capture, model: nn.Module, inputs: Inputs) -> float:
-    """The capture and the first three calls of its result, less three steady calls."""
+def time_to_capture(
+    capture: Capture, model: nn.Module, inputs: Inputs, forget: Callable[[], None] = lambda: None
+) -> float:
+    """The capture and the first three calls of its result, less three steady calls.
+
+    `forget` empties the caches that an earlier capture has filled.
+    """
+    forget()
     args, kwargs = inputs
     fresh = copy.deepcopy(model)
     gc.collect()

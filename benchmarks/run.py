@@ -10,9 +10,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
+from time import process_time
+from timeit import timeit
 
 import torch
 import torch.fx
+from torch import nn
 
 import fxx
 import large_graph
@@ -26,7 +29,7 @@ from measure import (
     time_to_capture,
 )
 
-# Neither fxx nor torch.export can export its check of the mask's values.
+# It branches on the values of its mask, so it fits no single graph.
 MODELS = {name: build for name, build in zoo.MODELS.items() if name != "nn_transformer"}
 TRANSFORMERS = [
     "swin_t",
@@ -47,6 +50,10 @@ TRANSFORMERS = [
 TRACEABLE = [*list(zoo.MODELS)[:8], "lstm_tagger", "dlrm"]
 
 
+# Fewer for a slower peer.
+ROUNDS = {"torch.fx": 15, "torch.export": 5, "torch.compile": 3}
+
+
 def verdict(what: str, value: float, target: float, *, at_most: bool = False) -> None:
     met = value <= target if at_most else value >= target
     bound = "at most" if at_most else "at least"
@@ -54,16 +61,21 @@ def verdict(what: str, value: float, target: float, *, at_most: bool = False) ->
 
 
 def compare_captures(
-    peer: str, ours: Capture, theirs: Capture, names: Iterable[str]
+    peer: str,
+    ours: Capture,
+    theirs: Capture,
+    names: Iterable[str],
+    forget: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
     print(f"{'time to capture, ms':22}{'fxx':>8}{peer:>14}{'ratio':>8}")
     ratios = {}
     for name in names:
         case = zoo.MODELS[name]()
         measures = [
-            partial(time_to_capture, c, case.module, case.inputs(2, 16)) for c in (ours, theirs)
+            partial(time_to_capture, c, case.module, case.inputs(2, 16), forget)
+            for c in (ours, theirs)
         ]
-        mine, other = interleaved(measures, rounds=5 if peer != "torch.fx" else 15)
+        mine, other = interleaved(measures, rounds=ROUNDS[peer])
         ratios[name] = other / mine
         print(f"{name:22}{mine * 1e3:8.1f}{other * 1e3:14.0f}{ratios[name]:8.1f}", flush=True)
     return ratios
@@ -86,6 +98,49 @@ def trace() -> None:
     verdict(
         f"geometric mean (worst: {worst}, {ratios[worst]:.1f})", geometric_mean(ratios.values()), 5
     )
+
+
+def compile() -> None:
+    def ours(model: nn.Module, *_: object) -> nn.Module:
+        return fxx.compile(model, fullgraph=True)
+
+    def theirs(model: nn.Module, *_: object) -> nn.Module:
+        return torch.compile(model, backend="eager")
+
+    ratios = compare_captures("torch.compile", ours, theirs, MODELS, torch.compiler.reset)
+    worst = min(ratios, key=ratios.__getitem__)
+    verdict(
+        f"geometric mean (worst: {worst}, {ratios[worst]:.0f})",
+        geometric_mean(ratios.values()),
+        100,
+    )
+
+
+def steady() -> None:
+    print(f"{'one compiled call':22}{'fxx ms':>8}{'eager ms':>10}{'ratio':>7}")
+    speed = {}
+    for name in TRANSFORMERS:
+        case = MODELS[name]()
+        inputs = case.inputs(2, 16)
+        modules = fxx.compile(case.module, fullgraph=True), case.module
+        for _ in range(2):
+            check_against_eager(*modules, inputs)
+        ours, eager = call_times(modules, inputs, rounds=31)
+        speed[name] = eager / ours
+        print(f"{name:22}{ours * 1e3:8.2f}{eager * 1e3:10.2f}{speed[name]:7.2f}", flush=True)
+    worst = min(speed, key=speed.__getitem__)
+    mean = geometric_mean(speed.values())
+    verdict(f"geometric mean (worst: {worst}, {speed[worst]:.2f})", mean, 1.5)
+
+    def add_one(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    x, calls = torch.ones(2), 5000
+    versions = add_one, fxx.compile(add_one), torch.compile(add_one, backend="eager")
+    measures = [partial(timeit, partial(f, x), timer=process_time, number=calls) for f in versions]
+    eager, ours, theirs = (seconds / calls * 1e6 for seconds in interleaved(measures, rounds=15))
+    print(f"one operator, us: eager {eager:.2f}, fxx {ours:.2f}, torch.compile {theirs:.2f}")
+    verdict("overhead over torch.compile's", (ours - eager) / (theirs - eager), 1, at_most=True)
 
 
 def edit() -> None:
@@ -163,7 +218,7 @@ def startup() -> None:
 
 
 SECTIONS: dict[str, Callable[[], None]] = {
-    f.__name__: f for f in (export, run, scaling, startup, trace, edit)
+    f.__name__: f for f in (export, run, scaling, startup, trace, edit, compile, steady)
 }
 
 if __name__ == "__main__":

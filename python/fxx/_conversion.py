@@ -56,9 +56,10 @@ def to_torch(gm: GraphModule) -> torch.fx.GraphModule:
     def convert(value: Any) -> Any:
         if isinstance(value, Node):
             return copies[value]
-        if not callable(value) or isinstance(value, torch._ops.OperatorBase):
+        # torch.fx can print neither a class, a function nor a generator as an argument.
+        is_code = callable(value) and not isinstance(value, torch._ops.OperatorBase)
+        if not is_code and not isinstance(value, torch.Generator):
             return value
-        # torch.fx can print neither a class nor a function as an argument.
         vars(holder)[name := free_name(holder, "_constant")] = value
         node = graph.get_attr(name)
         node.meta["is_constant"] = True

@@ -90,7 +90,9 @@ STATE = (
 
 
 def rows(text):
-    return [row.strip().replace("; ", "\n") for row in text.strip().replace("\n", " | ").split(" | ")]
+    return [
+        row.strip().replace("; ", "\n") for row in text.strip().replace("\n", " | ").split(" | ")
+    ]
 
 
 # A capital in braces stands for any row of that table.
@@ -100,37 +102,43 @@ GRAMMAR = {
     "D": rows("D | O | table"),
     "K": rows("'p' | 'q' | 'r'"),
     "I": rows(
-        """0 | 1 | 2 | i | j | N | {O}.n | {O}.double | {O}.scale | a.slot | get() | V.get() | local.n
-        len({L}) | len({D}) | {L}[0] | {L}[-1] | {D}.get({K}, 0) | {D}[{K}] | sum({L}) | len(S) | len(Q)
-        max({L}, default=0) | ({I} + {I}) % 3 | int({B}) | ({O} + 1) | sum({O}) | x.shape[0] | len(G[{K}])
-        getattr({O}, 'extra', 1) | min(map(len, ROWS)) | sorted(ROWS)[0][0] | sum(v for v in {D}.values())
-        functools.reduce(operator.xor, {L}, 0) | next(iter({L}), 0) | len(str({L})) % 3 | {L}.count(1)
-        len(copy.deepcopy({O}).items) | len(list(itertools.chain(*ROWS))) | operator.attrgetter('n')({O})"""
+        """0 | 1 | 2 | i | j | N | {O}.n | {O}.double | {O}.scale | a.slot | get() | V.get()
+        local.n | len({L}) | len({D}) | {L}[0] | {L}[-1] | {D}.get({K}, 0) | {D}[{K}]
+        sum({L}) | len(S) | len(Q) | max({L}, default=0) | ({I} + {I}) % 3 | int({B})
+        ({O} + 1) | sum({O}) | x.shape[0] | len(G[{K}]) | getattr({O}, 'extra', 1)
+        min(map(len, ROWS)) | sorted(ROWS)[0][0] | sum(v for v in {D}.values())
+        functools.reduce(operator.xor, {L}, 0) | next(iter({L}), 0) | len(str({L})) % 3
+        {L}.count(1) | len(copy.deepcopy({O}).items) | len(list(itertools.chain(*ROWS)))
+        operator.attrgetter('n')({O})"""
     ),
     "B": rows(
-        """FLAG | {I} > {I} | {K} in {D} | {I} in {L} | {I} in S | bool({L}) | {O} is {O} | {L} == {L}
-        hasattr({O}, 'extra') | isinstance({O}, Child) | not {B} | ({B} and {B}) | x is z | net.training
-        torch.is_grad_enabled() | next(iter({D}), 0) == 'p' | {L} is {L} | any(ROWS) | x.dtype.is_floating_point"""
+        """FLAG | {I} > {I} | {K} in {D} | {I} in {L} | {I} in S | bool({L}) | {O} is {O}
+        {L} == {L} | hasattr({O}, 'extra') | isinstance({O}, Child) | not {B} | ({B} and {B})
+        x is z | net.training | torch.is_grad_enabled() | next(iter({D}), 0) == 'p'
+        {L} is {L} | any(ROWS) | x.dtype.is_floating_point"""
     ),
     "T": rows(
-        """x | y | z | T | {O}.t | TS[0] | TS[-1] | ({T} + {T}) | ({T} * {I}) | F({T}) | net({T}.float())
-        {O}.method({T}) | helper({T}, *{L}, k={I}, **{D}) | ({T} if {B} else {T}) | torch.rand(3)
-        sum(t * {I} for t in TS) | {T}[index] | {T}.flip(0) | (lambda u={T}: u - y)() | {T}[:]
-        torch.tensor([{I}, 1.5, {I}]) | torch.where({T} > 1, {T}, 0.5) | {T}.clone().add_({I})"""
+        """x | y | z | T | {O}.t | TS[0] | TS[-1] | ({T} + {T}) | ({T} * {I}) | F({T})
+        net({T}.float()) | {O}.method({T}) | helper({T}, *{L}, k={I}, **{D})
+        ({T} if {B} else {T}) | torch.rand(3) | sum(t * {I} for t in TS) | {T}[index]
+        {T}.flip(0) | (lambda u={T}: u - y)() | {T}[:] | torch.tensor([{I}, 1.5, {I}])
+        torch.where({T} > 1, {T}, 0.5) | {T}.clone().add_({I})"""
     ),
     "R": rows(
         """{T} | {I} | {B} | {L} | {D} | ({R}, {R}) | [{R}, {R}] | dict(k={R}) | Record({R}, {R})
-        list({D}.items()) | f'{{{I}}} {{{T}}}' | {L}[1:] | {D}.copy() | vars({O})"""
+        list({D}.items()) | f"{{ {I} }} {{ {T} }}" | {L}[1:] | {D}.copy() | vars({O})"""
     ),
     "S": rows(
         """y = {T} | y = {T} | y = y + {T} | i = {I} | j = {I} | N = {I} | FLAG = {B} | T = {T}
-        {O}.n = {I} | {O}.t = {T} | {O}.double = {I} | {O}.extra = {I} | vars({O}).pop('extra', 0)
-        a.slot = {I} | Base.scale = {I} | put({I}) | V.set({I}) | local.n = {I} | {O}.items = [{I}, {I}]
-        {L}.append({I}); del {L}[3:] | {L}[0] = {I} | {L}.reverse() | {L}.sort() | fresh = [{I}, *{L}][:3]
-        {D}[{K}] = {I} | {D}.pop({K}, 0) | {D}.setdefault({K}, {I}) | {D}.update(p={I}) | ROWS[0] = fresh
-        O.move_to_end(next(iter(O))) | S.add({I}) | S.discard({I}) | Q.append({I}) | G[{K}].clear()
-        LOG.append({R}) | LOG.append({R}) | TS[0] = {T} | {T}.mul_(0.5) | z += 1 | print({R}, {I})
-        x[0] = {I} | warnings.warn('w') | mine = copy.copy({O}) | o = {O} | {O}.items = {L}"""
+        {O}.n = {I} | {O}.t = {T} | {O}.double = {I} | {O}.extra = {I}
+        vars({O}).pop('extra', 0) | a.slot = {I} | Base.scale = {I} | put({I}) | V.set({I})
+        local.n = {I} | {O}.items = [{I}, {I}] | {L}.append({I}); del {L}[3:] | {L}[0] = {I}
+        {L}.reverse() | {L}.sort() | fresh = [{I}, *{L}][:3] | {D}[{K}] = {I}
+        {D}.pop({K}, 0) | {D}.setdefault({K}, {I}) | {D}.update(p={I}) | ROWS[0] = fresh
+        O.move_to_end(next(iter(O))) | S.add({I}) | S.discard({I}) | Q.append({I})
+        G[{K}].clear() | LOG.append({R}) | LOG.append({R}) | TS[0] = {T} | {T}.mul_(0.5)
+        z += 1 | print({R}, {I}) | x[0] = {I} | warnings.warn('w') | mine = copy.copy({O})
+        o = {O} | {O}.items = {L}"""
     ),
     "H": rows(
         """if {B}: | for j in range({I} % 3): | for i in list({L}): | with scope({O}, {I}) as j:
@@ -138,13 +146,15 @@ GRAMMAR = {
     ),
 }
 CHANGES = rows(
-    """F = random.choice([torch.sin, torch.cos, abs, lambda t: t * N]) | net.train(not net.training)
-    Base.method = lambda self, y, k=0: y - k | Child.method.__defaults__ = (5,) | b.__class__ = Base
-    helper.__kwdefaults__['k'] = 3 | net[0].register_forward_hook(lambda m, a, out: out * 2)
-    a.items = L | b = a | b = Base() | TS[1] = TS[0] | T = T.double() | a.t = T | a.t = a.t.flip(0)
-    net[0].weight.data = torch.eye(3) | ROWS[1] = ROWS[0] | ROWS[1] = [0, 5] | N = float(N) | N = 1
-    o = random.choice([a, b, Child()]) | given = random.choice([L, [4, 1], a.items]) | z = x | z = x.clone()
-    x = torch.ones(6)[::2] | z = x[:] | index = torch.tensor([0, 7, 1]) | index = torch.tensor([2, 0, 1])"""
+    """F = random.choice([torch.sin, torch.cos, abs, lambda t: t * N])
+    net.train(not net.training) | Base.method = lambda self, y, k=0: y - k
+    Child.method.__defaults__ = (5,) | b.__class__ = Base | helper.__kwdefaults__['k'] = 3
+    net[0].register_forward_hook(lambda m, a, out: out * 2) | a.items = L | b = a | b = Base()
+    TS[1] = TS[0] | T = T.double() | a.t = T | a.t = a.t.flip(0)
+    net[0].weight.data = torch.eye(3) | ROWS[1] = ROWS[0] | ROWS[1] = [0, 5] | N = float(N)
+    N = 1 | o = random.choice([a, b, Child()]) | given = random.choice([L, [4, 1], a.items])
+    z = x | z = x.clone() | x = torch.ones(6)[::2] | z = x[:]
+    index = torch.tensor([0, 7, 1]) | index = torch.tensor([2, 0, 1])"""
 )
 
 
@@ -207,7 +217,10 @@ def transcript(seed, source, wrap):
     exec("x, z, o, given, index = torch.ones(3), T + 1, a, [3, 1], torch.tensor([0, 2, 1])", world)
     program = wrap(world["program"])
     for call in range(14):
-        with contextlib.redirect_stdout(io.StringIO()) as out, warnings.catch_warnings(record=True) as warned:
+        with (
+            contextlib.redirect_stdout(io.StringIO()) as out,
+            warnings.catch_warnings(record=True) as warned,
+        ):
             warnings.simplefilter("always")
             if call % 3 == 2:
                 change = rng.choice(CHANGES) if rng.random() < 0.5 else expand("S", rng, 1)
@@ -220,7 +233,6 @@ def transcript(seed, source, wrap):
         state = describe((result, eval(STATE, world)), {})
         yield state, out.getvalue(), [(str(w.message), w.lineno) for w in warned]
         world["LOG"].clear()
-    return program
 
 
 def check(seed):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -37,7 +38,7 @@ def _look_up(name: str) -> Compiler:
     from torch._dynamo.exc import InvalidBackend
 
     try:
-        return lookup_backend(name)  # type: ignore[return-value]
+        return lookup_backend(name)
     except InvalidBackend:
         known = ", ".join(list_backends())
         raise ValueError(f"there is no backend named {name!r}. PyTorch knows {known}") from None
@@ -77,7 +78,9 @@ def _compile(compiler: Compiler, graph: Graph, inputs: list[Tensor]) -> Callable
     return _compile_around_python(compiler, as_torch_module(graph))
 
 
-def _checked(compiler: Compiler, gm: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
+def _checked(
+    compiler: Compiler, gm: torch.fx.GraphModule, inputs: list[Tensor]
+) -> Callable[..., Any]:
     for node, tensor in zip(gm.graph.nodes, inputs, strict=False):
         node.meta["example_value"] = torch.empty_strided(
             tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
@@ -101,7 +104,8 @@ def _compile_around_python(compiler: Compiler, gm: torch.fx.GraphModule) -> Call
     from fxx.compiler._support import run_python
 
     stay = (run_python, set_autocast, torch._C._set_grad_enabled)
-    outer, copies = torch.fx.Graph(), {}
+    outer = torch.fx.Graph()
+    copies: dict[torch.fx.Node, torch.fx.Node] = {}
     stretch: list[torch.fx.Node] = []
     for node in gm.graph.nodes:
         unpacks = bool(node.args) and getattr(node.args[0], "target", None) is run_python
@@ -110,8 +114,11 @@ def _compile_around_python(compiler: Compiler, gm: torch.fx.GraphModule) -> Call
             continue
         if stretch:
             piece, inputs, outputs = _cut_out(stretch)
-            call = outer.call_function(_on_first_call(compiler, piece), tuple(copies[n] for n in inputs))
-            copies |= {n: torch.fx.Proxy(call)[i].node for i, n in enumerate(outputs)}
+            call = outer.call_function(
+                _on_first_call(compiler, piece), tuple(copies[n] for n in inputs)
+            )
+            for i, output in enumerate(outputs):
+                copies[output] = outer.call_function(operator.getitem, (call, i))
             stretch = []
         copies[node] = outer.node_copy(node, copies.__getitem__)
     return torch.fx.GraphModule(gm, outer)
@@ -121,7 +128,9 @@ def _cut_out(nodes: list[Any]) -> tuple[torch.fx.GraphModule, list[Any], list[An
     import torch.fx
 
     inside = set(nodes)
-    inputs = list(dict.fromkeys(n for node in nodes for n in node.all_input_nodes if n not in inside))
+    inputs = list(
+        dict.fromkeys(n for node in nodes for n in node.all_input_nodes if n not in inside)
+    )
     outputs = [node for node in nodes if not inside.issuperset(node.users)]
     graph = torch.fx.Graph()
     copies = {node: graph.placeholder(node.name) for node in inputs}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 import types
 import weakref
@@ -24,6 +25,8 @@ class CompiledFunction(_C.Compiled):
     """A callable with a cache of captured calls. Copies and pickles start with an empty one."""
 
     def __init__(self, function: Callable[..., Any], backend: Backend, fullgraph: bool) -> None:
+        # Loading it in the middle of a capture could deadlock with a capture on another thread.
+        importlib.import_module("fxx.compiler._support")
         super().__init__(function, adapt(backend), fullgraph)
         if not isinstance(function, nn.Module):
             functools.update_wrapper(self, function, updated=())
@@ -46,7 +49,7 @@ class CompiledFunction(_C.Compiled):
     def __reduce__(self) -> str | tuple[Any, ...]:
         # As a decorator it has taken the function's name, by which pickle would look for that.
         path = vars(self).get("__qualname__", "")
-        home = sys.modules.get(vars(self).get("__module__") or "")
+        home: Any = sys.modules.get(vars(self).get("__module__") or "")
         if functools.reduce(lambda a, name: getattr(a, name, None), path.split("."), home) is self:
             return str(path)
         return CompiledFunction, (self._fxx_function, *self._fxx_options)

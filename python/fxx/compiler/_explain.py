@@ -67,16 +67,20 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
     If `fn` is compiled already, the report covers its earlier calls too.
     """
     target: Any = fn if isinstance(fn, (CompiledFunction, CompiledModule)) else compile(fn)
-    compiled = target._fxx_call if isinstance(target, CompiledModule) else target
+    compiled: Any = target._fxx_call if isinstance(target, CompiledModule) else target
 
     def call(*args: Any, **kwargs: Any) -> Explanation:
         result = compiled(*args, **kwargs)
         entries, other_reasons, recompiles = compiled._report()
         return Explanation(
             result,
-            graphs=[GraphModule(nn.Module(), graph) for graph, _, _ in entries if graph is not None],
+            graphs=[
+                GraphModule(nn.Module(), graph) for graph, _, _ in entries if graph is not None
+            ],
             guards=[guards for _, guards, reason in entries if reason is None],
-            reasons=list(dict.fromkeys([r for _, _, r in entries if r is not None] + other_reasons)),
+            reasons=list(
+                dict.fromkeys([r for _, _, r in entries if r is not None] + other_reasons)
+            ),
             recompiles=recompiles,
             cached_calls=compiled._hits(),
         )

@@ -9,13 +9,42 @@ from typing import Any
 from torch import nn
 
 _OWN = frozenset(
-    "_orig_mod _fxx_call _fxx_forward _fxx_options forward __call__ __class__ __reduce_ex__ "
-    "__reduce__ __deepcopy__ __copy__".split()
+    [
+        "_orig_mod",
+        "_fxx_call",
+        "_fxx_forward",
+        "_fxx_options",
+        "forward",
+        "__call__",
+        "__class__",
+        "__reduce_ex__",
+        "__reduce__",
+        "__deepcopy__",
+        "__copy__",
+    ]
 )
 # They return the module, which must stay the wrapped one.
 _CHAINING = frozenset(
-    "train eval to to_empty cpu cuda xpu mtia ipu type float double half bfloat16 requires_grad_ "
-    "apply share_memory _apply".split()
+    [
+        "train",
+        "eval",
+        "to",
+        "to_empty",
+        "cpu",
+        "cuda",
+        "xpu",
+        "mtia",
+        "ipu",
+        "type",
+        "float",
+        "double",
+        "half",
+        "bfloat16",
+        "requires_grad_",
+        "apply",
+        "share_memory",
+        "_apply",
+    ]
 )
 
 
@@ -35,7 +64,9 @@ class ModuleProxy(nn.Module):
         forward: Callable[..., Any],
         options: tuple[Any, ...] = (),
     ) -> None:
-        for name, value in zip(ModuleProxy.__slots__, (call, forward, options, module), strict=True):
+        for name, value in zip(
+            ModuleProxy.__slots__, (call, forward, options, module), strict=True
+        ):
             object.__setattr__(self, name, value)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -82,7 +113,8 @@ class ModuleProxy(nn.Module):
         return len(self._orig_mod)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._orig_mod)
+        items: Iterator[Any] = iter(self._orig_mod)
+        return items
 
     def __getitem__(self, key: Any) -> Any:
         return self._orig_mod[key]

@@ -15,7 +15,6 @@ import string
 import sysconfig
 import types
 import warnings
-
 from typing import Any
 
 import torch
@@ -54,7 +53,7 @@ MODULE_GETATTR_CODE = (
     else None
 )
 MODULE_HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
-GLOBAL_HOOKS = tuple(name for name in (f"_global{n}" for n in MODULE_HOOKS))
+GLOBAL_HOOKS = tuple(f"_global{name}" for name in MODULE_HOOKS)
 
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical", "log")
 
@@ -65,7 +64,13 @@ ROLES: dict[str, list[Any]] = {
     "tensor_hook": [Tensor.register_hook],
     "hook_removal": [torch.utils.hooks.RemovableHandle.remove],
     "log": [getattr(owner, name) for owner in (logging, logging.Logger) for name in _LOG_LEVELS],
-    "query": [importlib.import_module, vars(re)["_compile"], logging.getLogger, logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel],
+    "query": [
+        importlib.import_module,
+        vars(re)["_compile"],
+        logging.getLogger,
+        logging.Logger.isEnabledFor,
+        logging.Logger.getEffectiveLevel,
+    ],
     "shows_tensor": [Tensor.__repr__],
     "copy_tensor": [copy.copy, Tensor.__deepcopy__],
     "lazy": [
@@ -105,6 +110,7 @@ FORMATS = (
 )
 TEXT_OPERATORS = {0: operator.add, 6: operator.mod, 13: operator.add, 19: operator.mod}
 
+_PYTHON_KEY = torch._C.DispatchKey.Python
 _INSTRUCTIONS = {
     "LOAD_BUILD_CLASS": "a class statement",
     "LOAD_NAME": "the code of a module or a class",
@@ -213,13 +219,13 @@ def choose(candidates: list[Any], largest: bool) -> Tensor:
     return best
 
 
+def _is_real(value: object) -> bool:
+    return isinstance(value, Tensor) and not torch._C._dispatch_keys(value).has(_PYTHON_KEY)
+
+
 def run_python(index: int, *tensors: Tensor) -> tuple[Tensor, ...]:
     """The node for a call that stays in Python, such as an `autograd.Function`'s."""
-    if torch._C._len_torch_dispatch_stack() > 0 or any(
-        type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        for tensor in tensors
-        if isinstance(tensor, Tensor)
-    ) or not all(isinstance(tensor, Tensor) for tensor in tensors):
+    if torch._C._len_torch_dispatch_stack() > 0 or not all(map(_is_real, tensors)):
         raise NeedsRealTensors("this node calls the user's Python code, and cannot be traced")
     return _C.call_opaque(index, tensors)
 

@@ -12,8 +12,10 @@ void bind_compile(py::module_& module) {
               [](py::handle self, py::object function, py::object backend, bool fullgraph) {
                 Type::of(self).initialize(std::move(function), std::move(backend), fullgraph);
               })
-      .method("__call__", [](py::handle self, const py::args& args,
-                             const py::kwargs& kwargs) { return Type::of(self).call(args, kwargs); })
+      .method("__call__",
+              [](py::handle self, const py::args& args, const py::kwargs& kwargs) {
+                return Type::of(self).call(args, kwargs);
+              })
       .method("_report", [](py::handle self) { return Type::of(self).report(); })
       .method("_hits", [](py::handle self) { return Type::of(self).hits(); })
       .method("_reset", [](py::handle self) { Type::of(self).reset(); });

@@ -87,7 +87,8 @@ py::handle Access::native_attribute(py::handle object, py::handle name) {
   if (PyMethod_Check(object.ptr()) && _PyType_Lookup(&PyMethod_Type, name.ptr()) == nullptr)
     return attribute(PyMethod_GET_FUNCTION(object.ptr()), name);
   if (Py_IS_TYPE(object.ptr(), &Py_GenericAliasType)) attribute(object.attr("__origin__"), name);
-  if (kind == Kind::Opaque && native_base(Py_TYPE(object.ptr()))->tp_getattro != PyObject_GenericGetAttr)
+  if (kind == Kind::Opaque &&
+      native_base(Py_TYPE(object.ptr()))->tp_getattro != PyObject_GenericGetAttr)
     refuse_attribute(object, name);
   warm_up(object, kind, name, tape_);
   const py::handle value = generic_attribute(object, kind, name);
@@ -122,7 +123,8 @@ void Access::type_attribute(py::handle type, py::handle name) {
   heap_.adopt_known(type);
   const py::handle in_metaclass = heap_.class_attribute(py::type::handle_of(type), name);
   if (is_data_descriptor(in_metaclass)) return get_through(in_metaclass, type, name);
-  if (const py::handle value = heap_.class_attribute(type, name)) return get_through(value, {}, name);
+  if (const py::handle value = heap_.class_attribute(type, name))
+    return get_through(value, {}, name);
   if (in_metaclass) get_through(in_metaclass, type, name);
 }
 
@@ -139,10 +141,12 @@ void Access::super_attribute(py::handle start, py::handle self, py::handle name)
 void Access::get_through(py::handle descriptor, py::handle object, py::handle name) {
   static const py::handle get = interned("__get__");
   const PyTypeObject* type = Py_TYPE(descriptor.ptr());
-  if (type == &PyFunction_Type || type == &PyMethodDescr_Type || type->tp_descr_get == nullptr) return;
+  if (type == &PyFunction_Type || type == &PyMethodDescr_Type || type->tp_descr_get == nullptr)
+    return;
   if (is_native_property(descriptor)) {
     if (!applies_to(descriptor, object)) return;
-    if (const PyMemberDef* member = object_member(descriptor); member && text_of(name) != "__dict__")
+    if (const PyMemberDef* member = object_member(descriptor);
+        member && text_of(name) != "__dict__")
       return void(heap_.member(object, member->offset, name));
     return getter(descriptor, object, name);
   }
@@ -163,14 +167,16 @@ void Access::getter(py::handle descriptor, py::handle object, py::handle name) {
   if (text == "__class__") return;
   if (text == "__dict__") {
     if (kind != Kind::Type) return void(heap_.instance_dict(object, kind, /*make=*/true));
-    if (!PyType_HasFeature(as_type(object), Py_TPFLAGS_IMMUTABLETYPE)) heap_.class_dict(object);
-    return;
+    if (!PyType_HasFeature(as_type(object), Py_TPFLAGS_IMMUTABLETYPE))
+      return void(heap_.class_dict(object));
+    // It never changes, and so needs no more guards than a fresh one.
+    return heap_.note_fresh(viewed_dict(py::object(object.attr("__dict__"))));
   }
   if (kind == Kind::Tensor) return tensor_getter(descriptor, object, name);
   if (kind == Kind::Cell) return cell(object, name);
-  const bool is_known = kind == Kind::Opaque
-                            ? heap_.find(object) == nullptr && has_plain_getters(Py_TYPE(object.ptr()))
-                            : text != "__weakref__";
+  const bool is_known = kind == Kind::Opaque ? heap_.find(object) == nullptr &&
+                                                   has_plain_getters(Py_TYPE(object.ptr()))
+                                             : text != "__weakref__";
   if (!is_known) refuse_attribute(object, name);
   if (kind == Kind::Value) return;
   heap_.read(object, kind, name);
@@ -186,7 +192,8 @@ void Access::tensor_getter(py::handle descriptor, py::handle tensor, py::handle 
   const std::string_view text = text_of(PyDescr_NAME(descriptor.ptr()));
   require_tensor(tensor, kTensorSizes.contains(text) ? c10::str('.', text) : "");
   if (text == "grad") {
-    if (heap_.find(tensor) != nullptr && !as_tensor(tensor).is_leaf()) refuse_attribute(tensor, name);
+    if (heap_.find(tensor) != nullptr && !as_tensor(tensor).is_leaf())
+      refuse_attribute(tensor, name);
     heap_.probe(tensor, descriptor);
   } else if (text == "data") {
     if (heap_.phase() != Phase::Program) return;
@@ -203,7 +210,8 @@ void Access::set_attribute(py::handle object, py::handle name, py::handle value)
   static const py::handle remove = interned("__delattr__");
   if (heap_.phase() != Phase::Repeated) heap_.kind_of(object);
   const py::handle own_store = overridden(object, value ? set : remove);
-  if (!own_store || own_store.ptr() == _PyType_Lookup(&PyBaseObject_Type, (value ? set : remove).ptr()))
+  if (!own_store ||
+      own_store.ptr() == _PyType_Lookup(&PyBaseObject_Type, (value ? set : remove).ptr()))
     return set_native_attribute(object, name, value);
   if (PyFunction_Check(own_store.ptr())) return;
   if (!is_dict_method(own_store, Words("__setitem__ __delitem__"))) refuse_attribute(object, name);

@@ -152,20 +152,24 @@ Reg Builder::build_immutable(py::handle object, Kind kind) {
   if (is_type_expression(object)) return heap_.register_of(object);
   if (kind == Kind::Holder) return build_holder(object);
   if (const py::handle dict = viewed_dict(object)) {
-    const char* method = PyDictKeys_Check(object.ptr()) ? "keys" : PyDictValues_Check(object.ptr()) ? "values" : "items";
+    const char* method = PyDictKeys_Check(object.ptr())     ? "keys"
+                         : PyDictValues_Check(object.ptr()) ? "values"
+                                                            : "items";
     const py::object view = as_object(native_base(Py_TYPE(dict.ptr()))).attr(method);
     return emit(actions::call, {Operand::constant({}), Operand::constant(view), operand(dict)});
   }
   if (kind == Kind::Builtin) {
     static const py::handle get_attribute = import_forever("builtins", "getattr");
     if (!PyCFunction_Check(object.ptr()) || !heap_.is_fresh(object)) {
-      const bool holds_objects = std::string_view(Py_TYPE(object.ptr())->tp_name).starts_with("operator.");
+      const bool holds_objects =
+          std::string_view(Py_TYPE(object.ptr())->tp_name).starts_with("operator.");
       if (holds_objects && !heap_.is_constant(object.attr("__reduce__")()[py::int_(1)]))
         cannot_rebuild(object);
       return heap_.register_of(object);
     }
-    return emit(actions::call, {Operand::constant({}), Operand::constant(get_attribute),
-                                operand(object.attr("__self__")), operand(object.attr("__name__"))});
+    return emit(actions::call,
+                {Operand::constant({}), Operand::constant(get_attribute),
+                 operand(object.attr("__self__")), operand(object.attr("__name__"))});
   }
   const Reg items = emit(actions::tuple, operands(contents_of(object, kind)));
   if (PyTuple_CheckExact(object.ptr())) return items;
@@ -205,8 +209,8 @@ Reg Builder::allocate(py::handle object, Kind kind) {
     return emit(actions::function, {operand(PyFunction_GET_CODE(object.ptr())),
                                     operand(PyFunction_GET_GLOBALS(object.ptr()))});
   }
-  const bool is_plain = is_mutable_container(kind) || kind == Kind::Instance || kind == Kind::Cell ||
-                        (kind == Kind::Exception && !was_raised(object));
+  const bool is_plain = is_mutable_container(kind) || kind == Kind::Instance ||
+                        kind == Kind::Cell || (kind == Kind::Exception && !was_raised(object));
   if (!is_plain) cannot_rebuild(object);
   const Reg reg = emit(actions::allocate, {operand(py::type::handle_of(object))});
   if (kind == Kind::Deque) {
@@ -252,15 +256,16 @@ void Builder::catch_up(bool all) {
   // NOLINTNEXTLINE(modernize-loop-convert): it grows on the way.
   for (size_t i = 0; i < followed_.size(); ++i) {
     Followed& followed = followed_[i];
-    const bool needed = inside_ != nullptr ? followed.inside
-                                           : all || !followed.inside || shares_with_inside_;
+    const bool needed =
+        inside_ != nullptr ? followed.inside : all || !followed.inside || shares_with_inside_;
     if (needed) catch_up_with(followed);
   }
 }
 
 void Builder::accept_changes() {
   for (Followed& followed : followed_) {
-    if (followed.inside) followed.contents = state_of(followed.object, followed.kind, followed.offset);
+    if (followed.inside)
+      followed.contents = state_of(followed.object, followed.kind, followed.offset);
   }
 }
 
@@ -274,7 +279,8 @@ std::optional<Reg> Builder::built_register(py::handle object) const {
 }
 
 void Builder::note_stand_in(py::handle stand_in, py::handle callee, Objects arguments) {
-  stand_ins_.emplace(stand_in.ptr(), StandIn{borrow(stand_in), borrow(callee), std::move(arguments)});
+  stand_ins_.emplace(stand_in.ptr(),
+                     StandIn{borrow(stand_in), borrow(callee), std::move(arguments)});
 }
 
 void Builder::fill(Registers& registers) const {

@@ -19,7 +19,8 @@ PyObject* call_through_engine(PyObject* /*module*/, PyObject* const* values, Py_
   return guarded([&] {
     const size_t named = keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0;
     const Stepper::Switch off(false);
-    return engine->perform(Call(values[0], {values + 1, count - 1 + named}, named > 0 ? keywords : nullptr));
+    return engine->perform(
+        Call(values[0], {values + 1, count - 1 + named}, named > 0 ? keywords : nullptr));
   });
 }
 
@@ -28,7 +29,8 @@ bool is_method_wrapper(py::handle callee) {
 }
 
 bool is_descriptor(py::handle callee) {
-  return Py_IS_TYPE(callee.ptr(), &PyMethodDescr_Type) || Py_IS_TYPE(callee.ptr(), &PyWrapperDescr_Type);
+  return Py_IS_TYPE(callee.ptr(), &PyMethodDescr_Type) ||
+         Py_IS_TYPE(callee.ptr(), &PyWrapperDescr_Type);
 }
 
 const Rule* find_method_rule(const PyTypeObject* type, std::string_view name) {
@@ -59,10 +61,17 @@ const Rule* find_function_rule(py::handle callee) {
   }
   if (bound_self(callee)) return find_method_rule(Py_TYPE(self), name);
   const py::handle module = function->m_module;
-  const std::string_view owner = self != nullptr && PyModule_Check(self) ? PyModule_GetName(self)
+  const std::string_view owner = self != nullptr && PyModule_Check(self)   ? PyModule_GetName(self)
                                  : module && PyUnicode_Check(module.ptr()) ? text_of(module)
                                                                            : "";
   return find_rule(owner.starts_with("torch._ops.") ? "torch._ops" : owner, name);
+}
+
+/// As `dict.pop(ordered, key)` does. The journal would repeat it through `OrderedDict`'s own
+/// method.
+bool bypasses_order(py::handle descriptor, py::handle self) {
+  return PyDescr_TYPE(descriptor.ptr()) == &PyDict_Type && PyODict_Check(self.ptr()) &&
+         _PyType_Lookup(&PyODict_Type, PyDescr_NAME(descriptor.ptr())) != descriptor.ptr();
 }
 
 py::object bind(py::handle descriptor, py::handle object, py::handle type) {
@@ -73,7 +82,8 @@ py::object bind(py::handle descriptor, py::handle object, py::handle type) {
 Call spread_partial(const Call& call) {
   const py::tuple leading = call.callee.attr("args");
   const auto named = own<py::dict>(PyDict_Copy(call.callee.attr("keywords").ptr()));
-  for (size_t i = call.count(); i < call.values.size(); ++i) named[call.keyword_of(i)] = call.values[i];
+  for (size_t i = call.count(); i < call.values.size(); ++i)
+    named[call.keyword_of(i)] = call.values[i];
   Call inner(call.callee.attr("func"), items_of(leading));
   inner.values.append(call.values.begin(), call.values.begin() + call.count());
   for (const auto [name, value] : named) inner.values.push_back(borrow(value));
@@ -135,7 +145,9 @@ py::object Engine::perform(Call call) {
     heap.kind_of(callee);
     if (const py::handle method = overridden(callee, call_name)) {
       if (role_of(method) == Role::ModuleCall) next = forward_of(callee);
-      if (!next) next = bind(heap.class_attribute(py::type::handle_of(callee), call_name), callee, py::type::handle_of(callee));
+      if (!next)
+        next = bind(heap.class_attribute(py::type::handle_of(callee), call_name), callee,
+                    py::type::handle_of(callee));
     } else if (is_instance(callee, compiled)) {
       next = borrow(access.attribute(callee, function_name));
     } else if (is_instance(callee, partial)) {
@@ -187,13 +199,17 @@ py::object Engine::perform_native(Call& call) {
   const py::handle callee = call.callee;
   PyObject* raw = callee.ptr();
   const bool is_function = PyCFunction_Check(raw);
-  const py::handle self = is_function ? bound_self(callee) : is_descriptor(callee) ? nullptr : callee;
+  const py::handle self = is_function             ? bound_self(callee)
+                          : is_descriptor(callee) ? nullptr
+                                                  : callee;
   if (self) {
     call.prepend(self);
     call.has_bound_self = true;
   } else if (!is_function && (!call[0] || !PyObject_TypeCheck(call[0].ptr(), PyDescr_TYPE(raw)))) {
     return run(call);  // It raises.
   }
+  if (!self && !is_function && bypasses_order(callee, call[0]))
+    return unknown(*this, call, kNoRule);
   const auto find = [&] {
     if (is_function) return find_function_rule(callee);
     if (self) return find_rule(native_base(Py_TYPE(raw))->tp_name, "__call__");
@@ -219,7 +235,8 @@ py::object Engine::construct(const Call& call) {
   attempt([&] { heap.adopt_known(type); });
   if (!is_python_class(as_type(type))) {
     Call native = call;
-    const Rule* rule = find_rule("new", PyExceptionClass_Check(type.ptr()) ? "BaseException" : as_type(type)->tp_name);
+    const Rule* rule = find_rule(
+        "new", PyExceptionClass_Check(type.ptr()) ? "BaseException" : as_type(type)->tp_name);
     return rule != nullptr ? rule->handler(*this, native, *rule) : unknown(*this, native, kNoRule);
   }
   Call creation = call.to(bind(_PyType_Lookup(as_type(type), new_name.ptr()), {}, type));

@@ -95,8 +95,10 @@ py::object Compiled::call(const py::args& args, const py::kwargs& kwargs) {
     return decline(call, refusal);
   }
   if (const std::shared_ptr<const Entry> latest = entries_.empty() ? nullptr : entries_.front()) {
-    const std::optional<Entry::Miss> miss = latest->check(call.count(), call.keywords, state, registers);
-    if (miss && recompiles_.size() < kMaxCaptures) recompiles_.push_back(latest->describe(*miss, registers));
+    const std::optional<Entry::Miss> miss =
+        latest->check(call.count(), call.keywords, state, registers);
+    if (miss && recompiles_.size() < kMaxCaptures)
+      recompiles_.push_back(latest->describe(*miss, registers));
   }
   registers.clear();
   return capture(call);

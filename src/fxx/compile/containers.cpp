@@ -17,7 +17,8 @@ bool is_python_override(py::handle object, py::handle name) {
 Kind Access::readable_kind(py::handle object) {
   const Kind kind = heap_.kind_of(object);
   if (kind == Kind::Tensor) require_tensor(object);
-  if (heap_.is_deferred(object)) throw Refusal(Reason::ReadsData, "looking into the text of a tensor");
+  if (heap_.is_deferred(object))
+    throw Refusal(Reason::ReadsData, "looking into the text of a tensor");
   if (kind == Kind::Opaque && (heap_.find(object) != nullptr || heap_.is_tainted(object, {})))
     throw Refusal(Reason::OpaqueObject, describe_object(object));
   return kind;
@@ -54,7 +55,8 @@ void Access::inspect(py::handle object, bool addresses, ska::flat_hash_set<const
   if (kind == Kind::Tuple) return void(std::ranges::for_each(items_of(object), inspect_part));
   if (PySlice_Check(object.ptr())) {
     const auto* slice = reinterpret_cast<PySliceObject*>(object.ptr());
-    return void(std::ranges::for_each(std::array{slice->start, slice->stop, slice->step}, inspect_part));
+    return void(
+        std::ranges::for_each(std::array{slice->start, slice->stop, slice->step}, inspect_part));
   }
   if (!seen.insert(object.ptr()).second) return;
   PyTypeObject* base = native_base(Py_TYPE(object.ptr()));
@@ -102,9 +104,10 @@ void Access::truth(py::handle object) {
   const PyTypeObject* type = Py_TYPE(object.ptr());
   const Kind kind = heap_.kind_of(object);
   if (is_container(kind)) return heap_.truth(object, kind);
-  const bool is_always_true = (type->tp_as_number == nullptr || type->tp_as_number->nb_bool == nullptr) &&
-                              (type->tp_as_mapping == nullptr || type->tp_as_mapping->mp_length == nullptr) &&
-                              (type->tp_as_sequence == nullptr || type->tp_as_sequence->sq_length == nullptr);
+  const bool is_always_true =
+      (type->tp_as_number == nullptr || type->tp_as_number->nb_bool == nullptr) &&
+      (type->tp_as_mapping == nullptr || type->tp_as_mapping->mp_length == nullptr) &&
+      (type->tp_as_sequence == nullptr || type->tp_as_sequence->sq_length == nullptr);
   if (!is_always_true) length(object);
 }
 
@@ -112,7 +115,8 @@ void Access::contains(py::handle container, py::handle item) {
   inspect(item);
   const Kind kind = readable_kind(container);
   if (Py_IS_TYPE(container.ptr(), &PyDictProxy_Type)) return contains(viewed_dict(container), item);
-  if (kind == Kind::Dict && heap_.is_simple_key(item)) return void(heap_.has_entry(container, item));
+  if (kind == Kind::Dict && heap_.is_simple_key(item))
+    return void(heap_.has_entry(container, item));
   const bool hashes = kind == Kind::Dict || kind == Kind::Set || kind == Kind::FrozenSet;
   hashes ? heap_.contents(container, kind) : inspect(container);
 }

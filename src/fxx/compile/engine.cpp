@@ -98,9 +98,8 @@ bool Engine::attempt(c10::function_ref<void()> analysis) {
   } catch (...) {
     const py::error_already_set error = as_python_error(std::current_exception());
     if (!error.matches(PyExc_Exception)) throw error;
-    refuse(Reason::UnknownInstruction,
-           c10::str("this, because of ", as_type(error.type())->tp_name, ": ",
-                    std::string(py::str(error.value()))));
+    refuse(Reason::UnknownInstruction, c10::str("this, because of ", as_type(error.type())->tp_name,
+                                                ": ", std::string(py::str(error.value()))));
   }
   return false;
 }
@@ -118,7 +117,8 @@ void Engine::give_up(Reason reason, std::string_view subject) {
     Origin origin;
     for (const Frame& frame : frames()) {
       auto code = describe_code(borrow(frame.code), author_of(frame.code) == Author::User);
-      origin.site = std::make_shared<CallSite>(CallSite{origin.site, std::move(code), frame.offset});
+      origin.site =
+          std::make_shared<CallSite>(CallSite{origin.site, std::move(code), frame.offset});
     }
     refusal_.emplace(reason, subject, origin);
   }
@@ -160,8 +160,8 @@ py::object Engine::run(const Call& call) {
 
 py::object Engine::run_in(Phase phase, Tape::Attention attention, const Call& call) {
   try {
-    const auto resume =
-        c10::make_scope_exit([this, outer = heap.enter_phase(phase), before = tape.attend(attention)] {
+    const auto resume = c10::make_scope_exit(
+        [this, outer = heap.enter_phase(phase), before = tape.attend(attention)] {
           heap.enter_phase(outer);
           tape.attend(before);
         });

@@ -1,8 +1,8 @@
 // Captures one call. The call really runs, on real objects, and the engine watches:
 //
 //   instructions.cpp  sees each instruction before CPython runs it, and tells `Access`
-//   calls.cpp         takes over each call of something that is not Python code, and applies its rule
-//   Tape              sees each operator
+//   calls.cpp         takes over each call of something that is not Python code, and applies its
+//   rule Tape              sees each operator
 //
 // When the engine meets something that it cannot account for, it gives up and the call simply goes
 // on. So the first call is eager's whatever happens, and only later calls depend on the engine.

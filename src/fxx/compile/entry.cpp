@@ -35,9 +35,10 @@ void Pattern::match(py::handle object, Registers& registers, py::list& tensors) 
                                : Objects();
   const bool fits = form == Form::Tensor  ? is_tensor(object)
                     : form == Form::Equal ? same_value(object, expected)
-                    : form == Form::Same  ? object.is(expected)
-                                          : form == Form::Any || (py::type::handle_of(object).is(expected) &&
-                                                                 contents.size() == parts.size());
+                    : form == Form::Same
+                        ? object.is(expected)
+                        : form == Form::Any || (py::type::handle_of(object).is(expected) &&
+                                                contents.size() == parts.size());
   if (!fits) {
     throw std::runtime_error(
         "a function that fxx calls from inside a graph returned something else than when it was "
@@ -71,7 +72,8 @@ std::optional<Entry::Miss> Entry::check(size_t count, py::handle names, const To
                                         Registers& registers) const {
   const bool same_names = names ? keywords && same_value(names, keywords) : !keywords;
   if (count != positional || !same_names) return Miss{kSignature};
-  if (const std::string_view setting = state.difference(now); !setting.empty()) return Miss{setting};
+  if (const std::string_view setting = state.difference(now); !setting.empty())
+    return Miss{setting};
   if (needs_no_handler && is_handling_exception()) return Miss{"the exception being handled"};
   if (const std::optional<size_t> guard = guards.first_failure(registers)) return Miss{{}, guard};
   if (!aliasing.empty() && find_aliasing(registers) != aliasing) return Miss{kAliasing};
@@ -91,7 +93,8 @@ Objects Entry::graph_inputs(const Registers& registers) const {
 }
 
 std::vector<int64_t> Entry::find_aliasing(const Registers& registers) const {
-  ska::flat_hash_map<const c10::StorageImpl*, std::pair<int64_t, int64_t>> first_users(inputs.size());
+  ska::flat_hash_map<const c10::StorageImpl*, std::pair<int64_t, int64_t>> first_users(
+      inputs.size());
   std::vector<int64_t> pattern;
   for (const Operand& input : inputs) {
     const at::Tensor& tensor = as_tensor(input.get(registers, {}));
@@ -105,9 +108,10 @@ std::vector<int64_t> Entry::find_aliasing(const Registers& registers) const {
 
 void Entry::save(Undo& undo, const Registers& registers, size_t count) const {
   for (const Footprint::Change& change : std::span(footprint.changes).first(count)) {
-    std::visit(c10::overloaded([&](size_t i) { undo.save(as_tensor(inputs[i].get(registers, {}))); },
-                               [&](const at::Generator& generator) { undo.save(generator); }),
-               change);
+    std::visit(
+        c10::overloaded([&](size_t i) { undo.save(as_tensor(inputs[i].get(registers, {}))); },
+                        [&](const at::Generator& generator) { undo.save(generator); }),
+        change);
   }
 }
 
@@ -125,7 +129,8 @@ bool Entry::run_natively(Registers& registers, Objects& results) const {
         as_python_error(dynamic_cast<const std::nested_exception&>(failure).nested_ptr());
     const bool all_saved =
         footprint.changes.size() == footprint.changes_before_failure && !footprint.irreversible;
-    if (!may_run_again(error) || !(all_saved || failure.node_id <= footprint.last_fallible)) throw error;
+    if (!may_run_again(error) || !(all_saved || failure.node_id <= footprint.last_fallible))
+      throw error;
     undo.restore();
     return false;
   }
@@ -141,8 +146,9 @@ bool Entry::run_compiled(Registers& registers, Objects& results) const {
   Undo undo;
   save(undo, registers, footprint.last_fallible ? footprint.changes.size() : 0);
   try {
-    const py::tuple given = own(PyObject_Vectorcall(
-        compiled.ptr(), reinterpret_cast<PyObject* const*>(tensors.data()), tensors.size(), nullptr));
+    const py::tuple given =
+        own(PyObject_Vectorcall(compiled.ptr(), reinterpret_cast<PyObject* const*>(tensors.data()),
+                                tensors.size(), nullptr));
     results = contents_of(given, Kind::Tuple);
   } catch (const py::error_already_set& error) {
     state.modes().restore();
@@ -161,7 +167,8 @@ py::object Entry::run(Registers& registers) const {
   Objects results;
   if (graph) {
     const Running running(*this, registers);
-    if (!(compiled ? run_compiled(registers, results) : run_natively(registers, results))) return {};
+    if (!(compiled ? run_compiled(registers, results) : run_natively(registers, results)))
+      return {};
   }
   if (final_modes) final_modes->restore();
   epilogue.run(registers, results);

@@ -29,8 +29,9 @@ std::string show(py::handle value) {
   if (is_container(kind)) return c10::str("a ", type->tp_name, " of ", size_of(value, kind));
   if (kind != Kind::Value) return c10::str("a ", type->tp_name);
   const py::object text = own(native_base(type)->tp_repr(value.ptr()));
-  return py::len(text) > kMaxLength ? std::string(py::str(text[py::slice(0, kMaxLength, 1)])) + "..."
-                                    : std::string(py::str(text));
+  return py::len(text) > kMaxLength
+             ? std::string(py::str(text[py::slice(0, kMaxLength, 1)])) + "..."
+             : std::string(py::str(text));
 }
 
 }  // namespace
@@ -98,7 +99,8 @@ class GuardText {
     if (PyUnicode_CheckExact(key.ptr()) && PyUnicode_IsIdentifier(key.ptr()) != 0) {
       std::string name = py::str(key);
       if (dict.ends_with(".__globals__") || dict.ends_with(".__builtins__")) return name;
-      for (const std::string_view hidden : {".__dict__", "._modules", "._parameters", "._buffers"}) {
+      for (const std::string_view hidden :
+           {".__dict__", "._modules", "._parameters", "._buffers"}) {
         if (dict.ends_with(hidden))
           return c10::str(dict.substr(0, dict.size() - hidden.size()), '.', name);
       }
@@ -124,7 +126,9 @@ class GuardText {
 
 std::string TensorGuard::describe() const {
   if (!is_plain) return "tensor that is not an ordinary strided one";
-  const char* history = !requires_grad ? "" : is_leaf ? ", a leaf that requires grad" : ", requires grad";
+  const char* history = !requires_grad ? ""
+                        : is_leaf      ? ", a leaf that requires grad"
+                                       : ", requires grad";
   return c10::str("tensor of size ", c10::IntArrayRef(sizes), ", strides ",
                   c10::IntArrayRef(strides), ", ", c10::getDtypeNames(dtype.toScalarType()).first,
                   ", on ", device, history,

@@ -66,11 +66,11 @@ TensorGuard::TensorGuard(py::handle tensor)
 bool TensorGuard::matches(py::handle tensor) const {
   const at::Tensor& given = as_tensor(tensor);
   if (given.key_set() != keys) return false;
-  return !is_plain || (given.dtype() == dtype && given.device() == device &&
-                       given.sizes() == c10::IntArrayRef(sizes) &&
-                       given.strides() == c10::IntArrayRef(strides) &&
-                       given.requires_grad() == requires_grad &&
-                       (!requires_grad || given.is_leaf() == is_leaf));
+  return !is_plain ||
+         (given.dtype() == dtype && given.device() == device &&
+          given.sizes() == c10::IntArrayRef(sizes) &&
+          given.strides() == c10::IntArrayRef(strides) && given.requires_grad() == requires_grad &&
+          (!requires_grad || given.is_leaf() == is_leaf));
 }
 
 uint64_t digest_specials(py::handle type, const std::function<void(py::handle)>& each) {

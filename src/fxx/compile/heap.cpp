@@ -102,15 +102,17 @@ Outer& Heap::adopt_known(py::handle object) {
 
 Outer& Heap::adopt_type(py::handle type) {
   if (is_immutable_type(type))
-    return add(type, guards_.load({.code = Command::Constant, .constant = borrow(type)}), Kind::Type);
+    return add(type, guards_.load({.code = Command::Constant, .constant = borrow(type)}),
+               Kind::Type);
   py::object weak = own(PyWeakref_NewRef(type.ptr(), nullptr));
   Outer& outer =
       add(type, guards_.load({.code = Command::Weak, .constant = std::move(weak)}), Kind::Type);
-  guards_.check_specials(outer.reg, digest_specials(type, [this](py::handle method) {
-    const bool is_wrapped = Py_IS_TYPE(method.ptr(), &PyClassMethod_Type) ||
-                            Py_IS_TYPE(method.ptr(), &PyStaticMethod_Type);
-    specials_.insert(is_wrapped ? member_at(method, sizeof(PyObject)) : method.ptr());
-  }));
+  guards_.check_specials(
+      outer.reg, digest_specials(type, [this](py::handle method) {
+        const bool is_wrapped = Py_IS_TYPE(method.ptr(), &PyClassMethod_Type) ||
+                                Py_IS_TYPE(method.ptr(), &PyStaticMethod_Type);
+        specials_.insert(is_wrapped ? member_at(method, sizeof(PyObject)) : method.ptr());
+      }));
   know_type(type);
   return outer;
 }
@@ -195,15 +197,17 @@ Reg Heap::register_of(py::handle object) {
     static const py::handle pack = support("pack");
     static const py::handle make_type = support("make_type");
     const bool is_tuple = PyTuple_CheckExact(object.ptr());
-    const Objects parts = is_tuple ? contents_of(object, Kind::Tuple)
-                                   : Objects{py::getattr(object, "__origin__", py::none()), object.attr("__args__")};
+    const Objects parts =
+        is_tuple ? contents_of(object, Kind::Tuple)
+                 : Objects{py::getattr(object, "__origin__", py::none()), object.attr("__args__")};
     std::vector<Reg> registers;
     for (const py::object& part : parts) registers.push_back(register_of(part));
-    const Reg make = guards_.load({.code = Command::Constant, .constant = borrow(is_tuple ? pack : make_type)});
+    const Reg make =
+        guards_.load({.code = Command::Constant, .constant = borrow(is_tuple ? pack : make_type)});
     return guards_.load_call(make, std::move(registers), {});
   }
-  const bool is_static = kind_of(object) == Kind::Builtin &&
-                         (!PyCFunction_Check(object.ptr()) || !is_fresh(object));
+  const bool is_static =
+      kind_of(object) == Kind::Builtin && (!PyCFunction_Check(object.ptr()) || !is_fresh(object));
   if (!is_static && !is_constant(object))
     throw Refusal(Reason::UnknownObject, describe_object(object));
   return guards_.load({.code = Command::Constant, .constant = borrow(object)});
@@ -285,9 +289,10 @@ Heap::Slot* Heap::entry_slot(py::handle dict, py::handle key) {
   if (outer->writes && outer->writes->places.all) return contents(dict, Kind::Dict), nullptr;
   if (const auto found = slots_.find({dict.ptr(), key.ptr()}); found != slots_.end())
     return &found->second;
-  const Reg reg = is_constant(key)
-                      ? guards_.load({.code = Command::Item, .a = outer->reg, .constant = borrow(key)})
-                      : guards_.load({.code = Command::ItemAt, .a = outer->reg, .b = register_of(key)});
+  const Reg reg =
+      is_constant(key)
+          ? guards_.load({.code = Command::Item, .a = outer->reg, .constant = borrow(key)})
+          : guards_.load({.code = Command::ItemAt, .a = outer->reg, .b = register_of(key)});
   return &slots_.emplace(SlotKey(dict.ptr(), key.ptr()), Slot{reg, false}).first->second;
 }
 
@@ -323,7 +328,8 @@ bool Heap::entry_is_empty(py::handle dict, py::handle key) {
 py::handle Heap::member(py::handle object, Py_ssize_t offset, py::handle name) {
   const py::handle value = member_at(object, offset);
   const Outer* outer = read(object, kind_of(object), py::int_(offset));
-  if (outer != nullptr && slots_.emplace(SlotKey(object.ptr(), &member_at(object, offset)), Slot()).second) {
+  if (outer != nullptr &&
+      slots_.emplace(SlotKey(object.ptr(), &member_at(object, offset)), Slot()).second) {
     adopt(value, guards_.load({.code = Command::Member,
                                .a = outer->reg,
                                .number = offset,
@@ -371,9 +377,11 @@ void Heap::probe(py::handle object, py::handle descriptor) {
   if (outer == nullptr || !slots_.emplace(SlotKey(object.ptr(), descriptor.ptr()), Slot()).second)
     return;
   const descrgetfunc get = Py_TYPE(descriptor.ptr())->tp_descr_get;
-  const auto value = py::reinterpret_steal<py::object>(get(descriptor.ptr(), object.ptr(), nullptr));
+  const auto value =
+      py::reinterpret_steal<py::object>(get(descriptor.ptr(), object.ptr(), nullptr));
   if (!value) return PyErr_Clear();  // The program is about to get the same error.
-  adopt(value, guards_.load({.code = Command::Get, .a = outer->reg, .constant = borrow(descriptor)}));
+  adopt(value,
+        guards_.load({.code = Command::Get, .a = outer->reg, .constant = borrow(descriptor)}));
 }
 
 void Heap::pin(py::handle object) {
@@ -448,15 +456,16 @@ py::handle Heap::instance_dict(py::handle object, Kind kind, bool make) {
 }
 
 void Heap::enter_function(py::handle function) {
-  static const std::array kNames = {interned("__code__"),     interned("__globals__"),
-                                    interned("__builtins__"), interned("__defaults__"),
+  static const std::array kNames = {interned("__code__"),       interned("__globals__"),
+                                    interned("__builtins__"),   interned("__defaults__"),
                                     interned("__kwdefaults__"), interned("__closure__")};
   Outer* outer = find(function);
   if (outer == nullptr) {
     if (is_fresh(function)) return;
     // Otherwise C code called it by itself, as it does signal handlers.
     if (phase_ == Phase::Program && specials_.count(function.ptr()) == 0)
-      throw Refusal(Reason::UnknownObject, py::str(function.attr("__qualname__")).cast<std::string>());
+      throw Refusal(Reason::UnknownObject,
+                    py::str(function.attr("__qualname__")).cast<std::string>());
     outer = &adopt_known(function);
   }
   if (std::exchange(outer->whole, true)) return;
@@ -464,7 +473,8 @@ void Heap::enter_function(py::handle function) {
   member(function, offsetof(PyFunctionObject, func_globals), kNames[1]);
   member(function, offsetof(PyFunctionObject, func_builtins), kNames[2]);
   member(function, offsetof(PyFunctionObject, func_defaults), kNames[3]);
-  if (const py::handle named = member(function, offsetof(PyFunctionObject, func_kwdefaults), kNames[4]))
+  if (const py::handle named =
+          member(function, offsetof(PyFunctionObject, func_kwdefaults), kNames[4]))
     contents(named, Kind::Dict);
   member(function, offsetof(PyFunctionObject, func_closure), kNames[5]);
 }

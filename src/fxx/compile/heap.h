@@ -48,7 +48,7 @@ struct Outer {
   py::object object;
   Reg reg;
   Kind kind;
-  bool whole = false;   ///< Whether all its contents, or all that a function needs, are guarded.
+  bool whole = false;  ///< Whether all its contents, or all that a function needs, are guarded.
   bool sized = false;
   bool pinned = false;
   Outer* attributes = nullptr;

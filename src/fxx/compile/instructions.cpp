@@ -31,7 +31,8 @@ bool Engine::watches(py::handle /*code*/) { return true; }
 
 bool Engine::is_importing(const Frame& frame) {
   if (importer_ == nullptr) return false;
-  for (Frame caller = frame.caller(); frame.raw != importer_ && caller.raw != nullptr; caller = caller.caller()) {
+  for (Frame caller = frame.caller(); frame.raw != importer_ && caller.raw != nullptr;
+       caller = caller.caller()) {
     if (caller.raw == importer_) return true;
   }
   importer_ = nullptr;
@@ -50,8 +51,9 @@ void Engine::before(Step& step) {
   }
   const bool is_idle = instruction.touch == Touch::Nothing && !instruction.starts;
   if (is_idle && active_ && !access.is_awaiting() && ++steps_ < kMaxSteps) return;
-  const bool may_give_text = instruction.touch == Touch::Format || instruction.touch == Touch::Join ||
-                             instruction.touch == Touch::Operands || instruction.touch == Touch::InPlace;
+  const bool may_give_text =
+      instruction.touch == Touch::Format || instruction.touch == Touch::Join ||
+      instruction.touch == Touch::Operands || instruction.touch == Touch::InPlace;
   if (may_give_text && active_ && defer_instruction(*this, *stepper_, step)) return;
   attempt([&] {
     if (steps_ >= kMaxSteps) throw Refusal(Reason::TooLong, "a hundred million");
@@ -97,7 +99,8 @@ void Engine::analyse(Step& step) {
                          items_of(code_of(step)->co_localsplusnames)[instruction.arg]);
     case Touch::LoadAttr: return void(access.attribute(step.peek(), name_of(step)));
     case Touch::LoadSuperAttr:
-      if (!step.peek(2).is(as_object(&PySuper_Type))) throw Refusal(Reason::UnknownCall, "this super");
+      if (!step.peek(2).is(as_object(&PySuper_Type)))
+        throw Refusal(Reason::UnknownCall, "this super");
       return access.super_attribute(step.peek(1), step.peek(0), name_of(step));
     case Touch::LoadItem: return access.item(step.peek(1), step.peek(0));
     case Touch::LoadSlice: return access.item(step.peek(2), slice_of(step));
@@ -109,7 +112,8 @@ void Engine::analyse(Step& step) {
     case Touch::Format: return access.reveal(step.peek(instruction.count - 1));
     case Touch::Join: return;
     case Touch::Keys:
-      for (int pair = 0; pair < instruction.count; ++pair) access.inspect(step.peek((2 * pair) + 1));
+      for (int pair = 0; pair < instruction.count; ++pair)
+        access.inspect(step.peek((2 * pair) + 1));
       return;
     case Touch::Contains:
       access.contains(step.peek(0), step.peek(1));
@@ -135,7 +139,8 @@ void Engine::analyse(Step& step) {
     case Touch::Raise:
       // Raising stores a traceback in the exception.
       for (int depth = 0; depth < instruction.count; ++depth) {
-        if (heap.kind_of(step.peek(depth)) == Kind::Exception) journal.change_unknown(step.peek(depth));
+        if (heap.kind_of(step.peek(depth)) == Kind::Exception)
+          journal.change_unknown(step.peek(depth));
       }
       return;
     case Touch::Return:
@@ -147,7 +152,8 @@ void Engine::analyse(Step& step) {
     case Touch::MatchKeys: return analyse_match(step);
     case Touch::Import: return analyse_import(step);
     case Touch::ImportFrom: return void(access.attribute(step.peek(), name_of(step)));
-    case Touch::Unknown: throw Refusal(Reason::UnknownInstruction, describe_instruction(instruction));
+    case Touch::Unknown:
+      throw Refusal(Reason::UnknownInstruction, describe_instruction(instruction));
     default: return analyse_write(step);
   }
 }
@@ -199,11 +205,13 @@ void Engine::analyse_import(const Step& step) {
     module = py::reinterpret_steal<py::object>(PyImport_ImportModuleLevelObject(
         name.ptr(), globals.ptr(), nullptr, step.peek(0).ptr(), step.peek(1).cast<int>()));
   }
-  if (!module && PyErr_ExceptionMatches(PyExc_ModuleNotFoundError) == 0) throw py::error_already_set();
+  if (!module && PyErr_ExceptionMatches(PyExc_ModuleNotFoundError) == 0)
+    throw py::error_already_set();
   PyErr_Clear();
   importer_ = step.frame().raw;  // The instruction will now find the same, and change nothing.
   if (heap.find(modules) == nullptr)
-    heap.adopt(modules, entry.guards.load({.code = Command::Constant, .constant = borrow(modules)}));
+    heap.adopt(modules,
+               entry.guards.load({.code = Command::Constant, .constant = borrow(modules)}));
   heap.entry(modules, name);
   if (module && !heap.entry(modules, module.attr("__name__")).is(module))
     throw Refusal(Reason::UnknownObject, "the module " + std::string(text_of(name)));
@@ -225,7 +233,8 @@ void Engine::analyse_match(const Step& step) {
   if (!is_instance(subject, type) && Py_IS_TYPE(type.ptr(), &PyType_Type)) return;
   const py::handle names = heap.class_attribute(type, match_args);
   const auto positional = names && PyTuple_Check(names.ptr()) ? items_of(names) : Values();
-  for (const py::handle name : positional.first(std::min<size_t>(positional.size(), step.instruction().arg))) {
+  for (const py::handle name :
+       positional.first(std::min<size_t>(positional.size(), step.instruction().arg))) {
     if (PyUnicode_Check(name.ptr())) access.attribute(subject, name);
   }
   for (const py::handle name : items_of(step.peek(0))) access.attribute(subject, name);

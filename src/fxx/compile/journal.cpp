@@ -60,7 +60,8 @@ void Journal::set_member(py::handle object, Py_ssize_t offset, py::handle name, 
   if (heap_.phase() == Phase::Repeated) return heap_.taint(object, key);
   if (!value && !heap_.member(object, offset, name)) return;
   const Kind kind = heap_.kind_of(object);
-  if (announce(object, kind, key) == nullptr && (heap_.phase() != Phase::Program || !heap_.find(object)))
+  if (announce(object, kind, key) == nullptr &&
+      (heap_.phase() != Phase::Program || !heap_.find(object)))
     return;
   undo_.push_back({actions::set_member, {borrow(object), key, borrow(member_at(object, offset))}});
   pending_.push_back({actions::set_member, {borrow(object), key, borrow(value)}});

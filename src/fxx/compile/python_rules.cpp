@@ -2,6 +2,7 @@
 #include "fxx/compile/rules.h"
 #include "fxx/compile/support.h"
 #include "fxx/compile/texts.h"
+#include "fxx/ir/words.h"
 
 namespace fxx::compile {
 namespace {
@@ -71,11 +72,14 @@ py::object rewrite(Engine& engine, Call& call, const Rule& rule) {
 py::object blind_change(Engine& engine, Call& call, const Rule& rule) {
   if (call.values.size() != rule.least || call.keywords) return engine.run(call);  // It raises.
   bool is_blind = false;
-  engine.attempt([&] { is_blind = !rule.reads.ends_with('d') || engine.heap.is_simple_key(call[1]); });
+  engine.attempt(
+      [&] { is_blind = !rule.reads.ends_with('d') || engine.heap.is_simple_key(call[1]); });
   if (!is_blind) return rewrite(engine, call, rule);
   engine.attempt([&] {
-    const bool matters = engine.heap.find(call[0]) != nullptr || engine.heap.phase() != Phase::Program;
-    if (matters) return engine.journal.change(unbound_method(call), {call.values.begin(), call.values.end()});
+    const bool matters =
+        engine.heap.find(call[0]) != nullptr || engine.heap.phase() != Phase::Program;
+    if (matters)
+      return engine.journal.change(unbound_method(call), {call.values.begin(), call.values.end()});
     engine.heap.read(call[0], engine.heap.kind_of(call[0]));
   });
   return engine.run(call);
@@ -89,7 +93,8 @@ void extend(Engine& engine, Call& call) {
 bool changes_one_entry(Engine& engine, const Call& call) {
   engine.access.entry(call[0], call[1]);
   if (call.values.size() > 3) return false;
-  if (!call.keywords && !is_python_class(Py_TYPE(call[0].ptr())) && engine.heap.is_simple_key(call[1]))
+  if (!call.keywords && !is_python_class(Py_TYPE(call[0].ptr())) &&
+      engine.heap.is_simple_key(call[1]))
     return true;
   engine.journal.rewrite(call[0], Kind::Dict);
   return false;
@@ -122,7 +127,8 @@ void copy_container(Engine& engine, Call& call) {
   static const py::handle name = interned("default_factory");
   engine.access.iterate(call[0]);
   if (is_default_dict(call[0])) engine.access.attribute(call[0], name);
-  if (engine.heap.kind_of(call[0]) == Kind::Deque) engine.access.attribute(call[0], interned("maxlen"));
+  if (engine.heap.kind_of(call[0]) == Kind::Deque)
+    engine.access.attribute(call[0], interned("maxlen"));
 }
 
 // Construction.
@@ -135,7 +141,10 @@ const Rule* constructor_rule(PyTypeObject* type) {
 
 py::object new_partial(Engine& engine, Call& call, const Rule& /*rule*/) {
   // It takes in the arguments of a partial that it is given.
-  engine.attempt([&] { if (call[0] && is_instance(call[0], call.callee)) engine.access.iterate(call[0].attr("keywords")); });
+  engine.attempt([&] {
+    if (call[0] && is_instance(call[0], call.callee))
+      engine.access.iterate(call[0].attr("keywords"));
+  });
   py::object partial = engine.run(call);
   engine.heap.note_fresh(partial.attr("keywords"));
   return partial;
@@ -149,7 +158,8 @@ py::object allocate(Engine& engine, Call& call, const Rule& rule) {
   engine.attempt([&] {
     engine.heap.adopt_known(call[1]);
     const Kind kind = classify(as_type(call[0]));
-    if (!is_mutable_container(kind) && kind != Kind::Instance) read_arguments(engine, call, constructor->reads, 2);
+    if (!is_mutable_container(kind) && kind != Kind::Instance)
+      read_arguments(engine, call, constructor->reads, 2);
   });
   py::object object = engine.run(call);
   if (constructor->handler == new_partial) engine.heap.note_fresh(object.attr("keywords"));
@@ -165,7 +175,8 @@ py::object initialize(Engine& engine, Call& call, const Rule& rule) {
     const Kind kind = engine.heap.kind_of(call[0]);
     if (kind == Kind::Dict) return update_dict(engine, call);
     read_arguments(engine, call, constructor->reads, 1);
-    is_mutable_container(kind) ? engine.journal.rewrite(call[0], kind) : engine.journal.change_unknown(call[0]);
+    is_mutable_container(kind) ? engine.journal.rewrite(call[0], kind)
+                               : engine.journal.change_unknown(call[0]);
   });
   return engine.run(call);
 }
@@ -230,14 +241,16 @@ py::object address(Engine& engine, Call& call, const Rule& /*rule*/) {
   engine.attempt([&] {
     if (engine.is_called_from(only_compare)) return;
     if (PyType_Check(call[0].ptr())) return void(engine.heap.adopt_known(call[0]));
-    engine.heap.find(call[0]) != nullptr ? engine.heap.pin(call[0]) : engine.builder.note_address(number);
+    engine.heap.find(call[0]) != nullptr ? engine.heap.pin(call[0])
+                                         : engine.builder.note_address(number);
   });
   return number;
 }
 
 void hash(Engine& engine, Call& call) {
   engine.access.reveal(call[0]);
-  if (!engine.heap.is_constant(call[0]) && Py_TYPE(call[0].ptr())->tp_hash == PyBaseObject_Type.tp_hash)
+  if (!engine.heap.is_constant(call[0]) &&
+      Py_TYPE(call[0].ptr())->tp_hash == PyBaseObject_Type.tp_hash)
     engine.heap.pin(call[0]);
 }
 
@@ -275,7 +288,8 @@ py::object show(Engine& engine, Call& call, const Rule& rule) {
 py::object format_text(Engine& engine, Call& call, const Rule& rule) {
   static const py::handle looks_inside = support("has_compound_fields");
   engine.attempt([&] {
-    const bool is_plain = std::ranges::all_of(call.values, [&](py::handle v) { return engine.heap.is_constant(v); });
+    const bool is_plain =
+        std::ranges::all_of(call.values, [&](py::handle v) { return engine.heap.is_constant(v); });
     if (!is_plain && looks_inside(call[0]).ptr() == Py_True)
       throw Refusal(Reason::UnknownCall, "a format field with . or [");
   });
@@ -293,20 +307,45 @@ py::object call_getter(Engine& engine, Call& call, const Rule& rule) {
   return engine.perform(Call(stand_in, std::array{name.ptr(), recipe[1].ptr(), call[1].ptr()}));
 }
 
+/// NumPy's arithmetic on plain numbers, as in `np.sqrt(width)`.
+py::object numpy_on_constants(Engine& engine, Call& call, const Rule& rule) {
+  constexpr Words kReductions("prod sum min max mean round clip");
+  const auto is_constant = [&](py::handle value) { return engine.heap.is_constant(value); };
+  bool folds = false;
+  engine.attempt([&] {
+    folds = (std::string_view(Py_TYPE(call.callee.ptr())->tp_name) == "numpy.ufunc" ||
+             kReductions.contains(text_of(py::object(call.callee.attr("__name__"))))) &&
+            std::ranges::all_of(call.arguments(), is_constant);
+  });
+  if (!folds) return unknown(engine, call, rule);
+  py::object result = call.run();
+  engine.attempt([&] {
+    engine.heap.pin(call.callee);
+    if (!is_constant(result)) throw Refusal(Reason::UnknownCall, describe_callee(call));
+  });
+  return result;
+}
+
 // Context variables.
 
 void read_context(Engine& engine, Call& call) {
-  static const py::handle peek = py::cpp_function([](py::handle variable, bool with_default) {
-    PyObject* value = nullptr;
-    check(PyContextVar_Get(variable.ptr(), with_default ? nullptr : Py_NotImplemented, &value));
-    return value != nullptr ? own(value) : borrow(Py_NotImplemented);
-  }, py::name("context_value")).release();
+  static const py::handle peek =
+      py::cpp_function(
+          [](py::handle variable, bool with_default) {
+            PyObject* value = nullptr;
+            check(PyContextVar_Get(variable.ptr(), with_default ? nullptr : Py_NotImplemented,
+                                   &value));
+            return value != nullptr ? own(value) : borrow(Py_NotImplemented);
+          },
+          py::name("context_value"))
+          .release();
   const Outer* outer = engine.heap.read(call[0], Kind::ContextVar);
   if (outer == nullptr || outer->writes || !engine.notes.asked.insert(call[0].ptr()).second) return;
   Guards& guards = engine.heap.guards();
   const Reg callee = guards.load({.code = Command::Constant, .constant = borrow(peek)});
   for (const py::handle with_default : {Py_False, Py_True}) {
-    const Reg reg = guards.load_call(callee, {outer->reg, engine.heap.register_of(with_default)}, {});
+    const Reg reg =
+        guards.load_call(callee, {outer->reg, engine.heap.register_of(with_default)}, {});
     engine.heap.adopt(peek(call[0], with_default), reg);
   }
 }
@@ -322,12 +361,14 @@ py::object write_context(Engine& engine, Call& call, const Rule& /*rule*/) {
 
 /// The program's own exceptions need no guard, but its caller may be handling one.
 py::object handled_exception(Engine& engine, Call& call, const Rule& rule) {
-  return engine.notes.began_in_handler ? unknown(engine, call, rule) : (engine.entry.needs_no_handler = true, engine.run(call));
+  return engine.notes.began_in_handler ? unknown(engine, call, rule)
+                                       : (engine.entry.needs_no_handler = true, engine.run(call));
 }
 
 /// Before Python 3.12, `cached_property` takes a lock to compute its value only once.
 py::object release_lock(Engine& engine, Call& call, const Rule& rule) {
-  return engine.is_called_from(support("LOCK_USERS")) ? engine.run(call) : unknown(engine, call, rule);
+  return engine.is_called_from(support("LOCK_USERS")) ? engine.run(call)
+                                                      : unknown(engine, call, rule);
 }
 
 /// A filter may turn a warning into an exception, which cannot wait for the end of the graph.
@@ -364,14 +405,19 @@ constexpr auto kRules = std::to_array<Rule>({
     {"new", "int float complex bytes range NoneType", pure},
     {"new", "bool", pure, "t"},
     {"new", "str", show, "r"},
-    {"new", "object BaseException slice super method property staticmethod classmethod "
-            "types.SimpleNamespace types.GenericAlias mappingproxy cell "
-            "itertools.repeat operator.itemgetter operator.attrgetter operator.methodcaller "
-            "functools.KeyWrapper", pure, "-"},
-    {"new", "list tuple collections.deque enumerate reversed itertools.islice "
-            "itertools.batched itertools.combinations itertools.combinations_with_replacement "
-            "itertools.permutations itertools.cycle", pure, "id"},
-    {"new", "zip itertools.chain itertools.product itertools.zip_longest itertools.pairwise", pure, "i"},
+    {"new",
+     "object BaseException slice super function method property staticmethod classmethod "
+     "types.SimpleNamespace types.GenericAlias mappingproxy cell "
+     "itertools.repeat operator.itemgetter operator.attrgetter operator.methodcaller "
+     "functools.KeyWrapper",
+     pure, "-"},
+    {"new",
+     "list tuple collections.deque enumerate reversed itertools.islice "
+     "itertools.batched itertools.combinations itertools.combinations_with_replacement "
+     "itertools.permutations itertools.cycle",
+     pure, "id"},
+    {"new", "zip itertools.chain itertools.product itertools.zip_longest itertools.pairwise", pure,
+     "i"},
     {"new", "set frozenset itertools.compress", pure, "c"},
     {"new", "map", pure, "fi"},
     {"new", "filter itertools.filterfalse itertools.takewhile itertools.dropwhile", pure, "kc"},
@@ -402,20 +448,25 @@ constexpr auto kRules = std::to_array<Rule>({
     {"slot", "__call__", forward_call, "", 1},
     {"slot", "__reduce__ __reduce_ex__ __getstate__ __getnewargs__", reduce},
     {"slot", "__iadd__ __isub__ __imul__ __ior__ __iand__ __ixor__", after<extend>},
-    {"slot", "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __add__ __sub__ __mul__ __truediv__ "
-             "__floordiv__ __mod__ __divmod__ __pow__ __and__ __or__ __xor__ __lshift__ __rshift__ "
-             "__radd__ __rsub__ __rmul__ __rtruediv__ __rfloordiv__ __rmod__ __rpow__ __rand__ "
-             "__ror__ __rxor__ __neg__ __pos__ __abs__ __invert__ __int__ __float__ __index__ "
-             "__class_getitem__ __round__ __trunc__ __floor__ __ceil__", pure},
+    {"slot",
+     "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __add__ __sub__ __mul__ __truediv__ "
+     "__floordiv__ __mod__ __divmod__ __pow__ __and__ __or__ __xor__ __lshift__ __rshift__ "
+     "__radd__ __rsub__ __rmul__ __rtruediv__ __rfloordiv__ __rmod__ __rpow__ __rand__ "
+     "__ror__ __rxor__ __neg__ __pos__ __abs__ __invert__ __int__ __float__ __index__ "
+     "__class_getitem__ __round__ __trunc__ __floor__ __ceil__",
+     pure},
 
     {"str", "format format_map", format_text, "r"},
     {"str bytes", "join", show, "dc"},
     {"str bytes int float complex range slice tuple re.Pattern", "*", pure},
     {"re.Match", "group groups groupdict start end span", pure},
     {"re.Pattern", "sub subn", pure, "dkd"},
+    {"code", "replace", pure},
+    {"numpy.ufunc numpy._ArrayFunctionDispatcher", "__call__", numpy_on_constants},
     {"numpy.generic", "item", pure},
     {"generator", "send throw close", pure, "i-"},
-    {"BaseException", "with_traceback add_note", after<[](Engine& e, Call& c) { e.journal.change_unknown(c[0]); }>},
+    {"BaseException", "with_traceback add_note",
+     after<[](Engine& e, Call& c) { e.journal.change_unknown(c[0]); }>},
     {"type", "mro __instancecheck__ __subclasscheck__", after<check_class>, "", 1},
 
     {kSequences, "append appendleft", blind_change, "-", 2},
@@ -427,10 +478,15 @@ constexpr auto kRules = std::to_array<Rule>({
     {kSequences, "extendleft", rewrite, "-i"},
     {kSequences, "remove sort", rewrite},
     {kSequences, "index count", pure},
-    {"set", "pop remove update difference_update intersection_update symmetric_difference_update", rewrite, "ic"},
-    {"set frozenset", "union intersection difference symmetric_difference issubset issuperset isdisjoint", pure, "ic"},
+    {"set", "pop remove update difference_update intersection_update symmetric_difference_update",
+     rewrite, "ic"},
+    {"set frozenset",
+     "union intersection difference symmetric_difference issubset issuperset isdisjoint", pure,
+     "ic"},
     {"dict_keys dict_items", "isdisjoint", pure, "dc"},
-    {"list collections.deque set frozenset dict collections.OrderedDict collections.defaultdict mappingproxy", "copy __copy__", after<copy_container>},
+    {"list collections.deque set frozenset dict collections.OrderedDict collections.defaultdict "
+     "mappingproxy",
+     "copy __copy__", after<copy_container>},
     {"dict", "get", after<with_key<&A::entry>>, "", 2},
     {"dict collections.OrderedDict mappingproxy", "keys values items", pure, "i"},
     {"mappingproxy", "get", pure, "id-"},
@@ -446,7 +502,9 @@ constexpr auto kRules = std::to_array<Rule>({
     {"_operator", "getitem", after<with_key<&A::item>>, "", 2},
     {"_operator", "setitem", after<set_item<&A::set_item, 3>>, "", 3},
     {"_operator", "delitem", after<set_item<&A::set_item, 2>>, "", 2},
-    {"_operator", "iadd iconcat isub imul imatmul itruediv ifloordiv imod ipow ior iand ixor ilshift irshift", after<extend>},
+    {"_operator",
+     "iadd iconcat isub imul imatmul itruediv ifloordiv imod ipow ior iand ixor ilshift irshift",
+     after<extend>},
     {"_operator", "contains", after<with_key<&A::contains>>, "", 2},
     {"_operator", "countOf indexOf", pure, "cd"},
     {"_operator", "is_ is_not", pure, "-"},

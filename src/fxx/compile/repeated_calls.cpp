@@ -39,7 +39,8 @@ py::object repeat_afterwards(Engine& engine, const Call& call, bool located) {
     located ? engine.builder.emit_call(actions::call_from, call, caller_operands(engine))
             : engine.builder.emit_call(actions::call, call);
   });
-  return engine.run_in(Phase::Repeated, in_program ? Tape::Attention::Display : Tape::Attention::Ignore, call);
+  return engine.run_in(Phase::Repeated,
+                       in_program ? Tape::Attention::Display : Tape::Attention::Ignore, call);
 }
 
 Pattern pattern_of(Engine& engine, py::handle result, Stack& tensors) {
@@ -52,7 +53,8 @@ Pattern pattern_of(Engine& engine, py::handle result, Stack& tensors) {
   const Kind kind = engine.heap.kind_of(result);
   const Reg reg = engine.heap.guards().new_register();
   engine.heap.note_fresh(result);
-  const bool is_plain = kind == Kind::Tuple || PyList_CheckExact(result.ptr()) || PyDict_CheckExact(result.ptr());
+  const bool is_plain =
+      kind == Kind::Tuple || PyList_CheckExact(result.ptr()) || PyDict_CheckExact(result.ptr());
   if (!is_plain) {
     engine.builder.note_built(result, reg);
     engine.heap.taint(result);
@@ -72,8 +74,9 @@ Pattern pattern_of(Engine& engine, py::handle result, Stack& tensors) {
 /// Whether a node can name the function itself, so that a backend may look into it.
 bool is_plain_call(Engine& engine, const Call& call, py::handle result) {
   const auto is_plain = [&](py::handle value) { return is_tensor(value) || is_atom(value); };
-  const bool gives_tensors = is_tensor(result) || (PyTuple_CheckExact(result.ptr()) &&
-                                                   std::ranges::all_of(items_of(result), is_tensor));
+  const bool gives_tensors =
+      is_tensor(result) ||
+      (PyTuple_CheckExact(result.ptr()) && std::ranges::all_of(items_of(result), is_tensor));
   return is_allowed_in_graph(call.callee) && engine.heap.find(call.callee) != nullptr &&
          !call.keywords && std::ranges::all_of(call.values, is_plain) && gives_tensors;
 }
@@ -85,14 +88,16 @@ void record_opaque(Engine& engine, const Call& call, py::handle result, Builder:
   if (is_plain_call(engine, call, result)) {
     engine.heap.pin(call.callee);
     for (const py::object& value : call.values) arguments.push_back(to_ivalue(value));
-    return engine.tape.record_opaque(std::make_shared<PythonFunction>(call.callee), arguments, to_ivalue(result));
+    return engine.tape.record_opaque(std::make_shared<PythonFunction>(call.callee), arguments,
+                                     to_ivalue(result));
   }
   engine.builder.accept_changes();
   Stack tensors;
   Pattern pattern = pattern_of(engine, result, tensors);
   arguments.emplace_back(std::ssize(engine.entry.opaque_calls));
   for (const py::object& tensor : inside.tensors) arguments.emplace_back(as_tensor(tensor));
-  engine.entry.opaque_calls.push_back({std::move(inside.script), result_register, std::move(pattern)});
+  engine.entry.opaque_calls.push_back(
+      {std::move(inside.script), result_register, std::move(pattern)});
   auto& target = engine.notes.run_python;
   if (!target) target = std::make_shared<PythonFunction>(borrow(run_python));
   engine.tape.record_opaque(target, arguments, c10::ivalue::Tuple::create(std::move(tensors)));
@@ -109,7 +114,8 @@ py::object query(Engine& engine, Call& call, const Rule& /*rule*/) {
     if (arguments.empty() && !engine.notes.asked.insert(call.callee.ptr()).second) return;
     std::vector<Reg> registers;
     for (const py::object& value : arguments) registers.push_back(engine.heap.register_of(value));
-    engine.heap.adopt(result, engine.heap.guards().load_call(callee, std::move(registers), call.keywords));
+    engine.heap.adopt(result,
+                      engine.heap.guards().load_call(callee, std::move(registers), call.keywords));
   });
   return result;
 }

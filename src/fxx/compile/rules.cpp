@@ -15,9 +15,8 @@ struct Index {
 Index make_index() {
   Index index;
   const auto words = [](std::string_view text) {
-    return std::views::split(text, ' ') | std::views::transform([](auto word) {
-             return std::string(word.begin(), word.end());
-           });
+    return std::views::split(text, ' ') |
+           std::views::transform([](auto word) { return std::string(word.begin(), word.end()); });
   };
   for (const std::span<const Rule> rules : {python_rules(), torch_rules()}) {
     for (const Rule& rule : rules) {
@@ -121,7 +120,8 @@ py::object pure(Engine& engine, Call& call, const Rule& rule) {
 
 py::object unknown(Engine& engine, Call& call, const Rule& /*rule*/) {
   engine.attempt([&] {
-    if (engine.heap.phase() == Phase::Program) throw Refusal(Reason::UnknownCall, describe_callee(call));
+    if (engine.heap.phase() == Phase::Program)
+      throw Refusal(Reason::UnknownCall, describe_callee(call));
     engine.tape.note_fallible(describe_callee(call));
   });
   return engine.run(call);

@@ -5,7 +5,8 @@ namespace fxx::compile {
 py::object actions::call(Values values) {
   PyObject* keywords = values[0];
   const size_t named = keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0;
-  return own(PyObject_Vectorcall(values[1], values.data() + 2, values.size() - 2 - named, keywords));
+  return own(
+      PyObject_Vectorcall(values[1], values.data() + 2, values.size() - 2 - named, keywords));
 }
 
 /// Logging and warnings look at their callers' frames, so each gets a stand-in with its file, line
@@ -53,7 +54,8 @@ py::object actions::set_class_attribute(Values values) {
 }
 
 py::object actions::set_member(Values values) {
-  Py_XDECREF(std::exchange(member_at(values[0], PyLong_AsSsize_t(values[1])), Py_XNewRef(values[2])));
+  Py_XDECREF(
+      std::exchange(member_at(values[0], PyLong_AsSsize_t(values[1])), Py_XNewRef(values[2])));
   return {};
 }
 

@@ -15,7 +15,9 @@ struct Operand {
   static Operand tensor(size_t position) { return {From::Tensor, static_cast<uint32_t>(position)}; }
 
   py::handle get(const Registers& registers, std::span<const py::object> tensors) const {
-    return from == From::Constant ? value : from == From::Register ? registers[index] : tensors[index];
+    return from == From::Constant   ? value
+           : from == From::Register ? registers[index]
+                                    : tensors[index];
   }
 
   From from;

@@ -51,7 +51,8 @@ py::handle equivalent_of(const Step& step) {
 bool would_show_tensors(Engine& engine, std::span<const py::object> values) {
   bool has_tensor = false;
   const auto showable = [&](py::handle value) { return is_showable(engine, value, has_tensor); };
-  return engine.heap.phase() == Phase::Program && std::ranges::all_of(values, showable) && has_tensor;
+  return engine.heap.phase() == Phase::Program && std::ranges::all_of(values, showable) &&
+         has_tensor;
 }
 
 py::object defer_text(Engine& engine, const Call& call) {
@@ -60,6 +61,7 @@ py::object defer_text(Engine& engine, const Call& call) {
     if (!PyUnicode_CheckExact(text.ptr()) || PyUnicode_GET_LENGTH(text.ptr()) == 0)
       throw Refusal(Reason::ReadsData, "the text of a tensor");
     text = unshared(text);
+    engine.journal.flush();
     engine.builder.note_built(text, engine.builder.emit_call(actions::call, call));
     engine.heap.defer(text);
   });
@@ -78,7 +80,8 @@ bool defer_instruction(Engine& engine, Stepper& stepper, Step& step) {
   if (!applies) return false;
   py::object text = defer_text(engine, call);
   // With these operands, each such instruction gives something harmless for the text to replace.
-  for (int depth = 0; depth < count; ++depth) step.put(depth, py::str(depth == count - 1 ? "%s" : ""));
+  for (int depth = 0; depth < count; ++depth)
+    step.put(depth, py::str(depth == count - 1 ? "%s" : ""));
   stepper.after(step, [text = std::move(text)](Step& next) { next.put(0, text); });
   return true;
 }

@@ -23,8 +23,8 @@ bool are_literals(const Engine& engine, const Call& call) {
 }
 
 /// It asks what guards have settled, or converts a tensor that may need no converting.
-py::object tensor_fact(Engine& engine, Call& call, const Rule& /*rule*/) {
-  engine.attempt([&] { read_arguments(engine, call, "d"); });
+py::object tensor_fact(Engine& engine, Call& call, const Rule& rule) {
+  engine.attempt([&] { read_arguments(engine, call, rule.reads); });
   py::object result = engine.run(call);
   if (is_tensor(result) && engine.heap.phase() == Phase::Program)
     engine.attempt([&] { engine.tape.follow_requires_grad(as_tensor(result)); });
@@ -34,7 +34,8 @@ py::object tensor_fact(Engine& engine, Call& call, const Rule& /*rule*/) {
 py::object tensor_size(Engine& engine, Call& call, const Rule& rule) {
   engine.attempt([&] {
     for (const py::object& value : call.values) {
-      if (is_tensor(value) && (!engine.tape.knows(as_tensor(value)) || engine.tape.is_sized_by_data(as_tensor(value))))
+      if (is_tensor(value) &&
+          (!engine.tape.knows(as_tensor(value)) || engine.tape.is_sized_by_data(as_tensor(value))))
         engine.access.require_tensor(value, describe_callee(call));
     }
   });
@@ -84,7 +85,8 @@ py::object nest_autocast(Engine& engine, Call& call, const Rule& /*rule*/) {
 /// The graph cannot enter inference mode, but Python can for it. pybind11 calls the C functions of
 /// a class through their names alone.
 py::object context_method(Engine& engine, Call& call, const Rule& rule) {
-  const bool is_inference = std::string_view(Py_TYPE(call[0].ptr())->tp_name) == "torch._C._InferenceMode";
+  const bool is_inference =
+      std::string_view(Py_TYPE(call[0].ptr())->tp_name) == "torch._C._InferenceMode";
   return is_inference ? opaque(engine, call, rule) : unknown(engine, call, rule);
 }
 
@@ -92,19 +94,28 @@ constexpr std::string_view kBoth = "torch._C.TensorBase torch._C._VariableFuncti
 
 constexpr auto kRules = std::to_array<Rule>({
     {kBoth, "size numel nelement stride is_contiguous is_same_size", tensor_size},
-    {kBoth, "dim ndimension element_size get_device has_names is_floating_point is_complex is_signed "
-            "is_conj is_neg is_inference result_type promote_types can_cast contiguous to type type_as "
-            "cpu cuda xpu float double half bfloat16 int long short char byte bool cfloat cdouble "
-            "requires_grad_ cudnn_is_acceptable", tensor_fact},
+    {kBoth,
+     "dim ndimension element_size get_device has_names is_floating_point is_complex is_signed "
+     "is_conj is_neg is_inference result_type promote_types can_cast contiguous to type type_as "
+     "cpu cuda xpu float double half bfloat16 int long short char byte bool cfloat cdouble "
+     "requires_grad_ cudnn_is_acceptable",
+     tensor_fact},
     {kBoth, "tensor as_tensor asarray new_tensor new", from_data},
     {kBoth, "item tolist __bool__ __int__ __long__ __float__ __index__ __complex__", reads_data},
-    {kBoth, "numpy apply_ map_ map2_ as_subclass _make_subclass _make_wrapper_subclass backward "
-            "from_numpy frombuffer from_file set_ pin_memory record_stream __new__", unknown},
+    {kBoth,
+     "numpy apply_ map_ map2_ as_subclass _make_subclass _make_wrapper_subclass backward "
+     "from_numpy frombuffer from_file set_ pin_memory record_stream __new__",
+     unknown},
     {kBoth, "retain_grad", opaque_change},
     {kBoth, "*", tensor_operation},
+    {"torch._C._PyObjectDispatchFunc", "__call__", tensor_operation, "-d"},
     {"torch._C._nn", "_parse_to", pure},
-    {"torch._C._nn torch._C._fft torch._C._linalg torch._C._special torch._ops", "*", tensor_operation},
-    {"new", "torch.Tensor torch.FloatTensor torch.DoubleTensor torch.LongTensor torch.IntTensor torch.BoolTensor", from_data},
+    {"torch._C._nn torch._C._fft torch._C._linalg torch._C._special torch._ops", "*",
+     tensor_operation},
+    {"new",
+     "torch.Tensor torch.FloatTensor torch.DoubleTensor torch.LongTensor torch.IntTensor "
+     "torch.BoolTensor",
+     from_data},
     {"new", "torch.Size torch.device torch.finfo torch.iinfo", pure, "c"},
     {"torch.Size", "numel", pure},
 
@@ -113,7 +124,8 @@ constexpr auto kRules = std::to_array<Rule>({
      "is_grad_enabled _set_grad_enabled is_inference_mode_enabled get_default_dtype "
      "is_autocast_enabled set_autocast_enabled get_autocast_dtype set_autocast_dtype "
      "is_autocast_cache_enabled set_autocast_cache_enabled clear_autocast_cache "
-     "_is_any_autocast_enabled _is_autocast_available get_autocast_cpu_dtype get_autocast_gpu_dtype "
+     "_is_any_autocast_enabled _is_autocast_available get_autocast_cpu_dtype "
+     "get_autocast_gpu_dtype "
      "is_autocast_cpu_enabled _is_tracing _get_tracing_state _len_torch_function_stack "
      "_len_torch_dispatch_stack _is_torch_function_mode_enabled _is_torch_function_enabled "
      "_are_functorch_transforms_active _has_torch_function_unary _has_torch_function_variadic "
@@ -122,8 +134,9 @@ constexpr auto kRules = std::to_array<Rule>({
     {"torch._C", "_has_torch_function", pure, "i"},
     {"torch._C", "autocast_increment_nesting", nest_autocast<1>},
     {"torch._C", "autocast_decrement_nesting", nest_autocast<-1>},
-    {"torch._C._functorch", "unwrap_if_dead is_functorch_wrapped_tensor is_batchedtensor", pure, "-"},
-    {"torch._C", "_get_* get_num_threads is_anomaly_enabled _cuda_getDeviceCount", query},
+    {"torch._C._functorch", "unwrap_if_dead is_functorch_wrapped_tensor is_batchedtensor", pure,
+     "-"},
+    {"torch._C", "_get_* _is_* get_num_threads is_anomaly_enabled _cuda_getDeviceCount", query},
 
     {"torch._C._FunctionBase", "apply", opaque},
     {"new", "torch._C._InferenceMode", opaque},
@@ -131,16 +144,21 @@ constexpr auto kRules = std::to_array<Rule>({
     {"ScriptFunction torch._C.ScriptMethod", "__call__", opaque},
 });
 
-bool is_number(py::handle value) { return PyLong_CheckExact(value.ptr()) || PyFloat_CheckExact(value.ptr()); }
+bool is_number(py::handle value) {
+  return PyLong_CheckExact(value.ptr()) || PyFloat_CheckExact(value.ptr());
+}
 
 /// Whether every candidate can take the place of `like` without a change of value, size or dtype.
 bool are_alike(const Objects& candidates, const at::Tensor& like) {
   return like.numel() == 1 && std::ranges::all_of(candidates, [&](py::handle candidate) {
-    if (!is_tensor(candidate))
-      return like.is_floating_point() ? is_number(candidate) : PyLong_CheckExact(candidate.ptr()) && like.scalar_type() == at::kLong;
-    const at::Tensor& other = as_tensor(candidate);
-    return other.sizes() == like.sizes() && other.dtype() == like.dtype() && other.device() == like.device();
-  });
+           if (!is_tensor(candidate))
+             return like.is_floating_point()
+                        ? is_number(candidate)
+                        : PyLong_CheckExact(candidate.ptr()) && like.scalar_type() == at::kLong;
+           const at::Tensor& other = as_tensor(candidate);
+           return other.sizes() == like.sizes() && other.dtype() == like.dtype() &&
+                  other.device() == like.device();
+         });
 }
 
 }  // namespace
@@ -151,21 +169,26 @@ py::object select_tensor(Engine& engine, const Call& call, bool largest) {
   static const Operator& alias = Operator::named("aten::alias");
   static const py::handle choose = support("choose");
   if (call.keywords || !call[0] || engine.heap.phase() != Phase::Program) return {};
-  const bool in_sequence = call.count() == 1 && (PyList_CheckExact(call[0].ptr()) || PyTuple_CheckExact(call[0].ptr()));
+  const bool in_sequence =
+      call.count() == 1 && (PyList_CheckExact(call[0].ptr()) || PyTuple_CheckExact(call[0].ptr()));
   const Objects candidates = in_sequence ? contents_of(call[0], Kind::List) : call.arguments();
   const auto first = std::ranges::find_if(candidates, is_tensor);
   if (candidates.size() < 2 || first == candidates.end()) return {};
 
   py::object stand_in;
   engine.attempt([&] {
-    if (engine.tape.is_sized_by_data(as_tensor(*first)) || !are_alike(candidates, as_tensor(*first))) return;
+    if (engine.tape.is_sized_by_data(as_tensor(*first)) ||
+        !are_alike(candidates, as_tensor(*first)))
+      return;
     py::list listed;
     for (const py::object& candidate : candidates) listed.append(candidate);
     const py::object chosen = choose(listed, largest);
     stand_in = chosen;
     {
-      const auto resume = c10::make_scope_exit(
-          [&, before = engine.tape.attend(Tape::Attention::Ignore)] { engine.tape.attend(before); });
+      const auto resume =
+          c10::make_scope_exit([&, before = engine.tape.attend(Tape::Attention::Ignore)] {
+            engine.tape.attend(before);
+          });
       // A view of the winner keeps this call right, even if the program writes to it.
       if (const py::object winner = call.callee(listed); is_tensor(winner))
         stand_in = to_python(as_tensor(winner).alias());
@@ -187,13 +210,17 @@ py::object copy_tensor(Engine& engine, const Call& call) {
   py::object copy;
   engine.attempt([&] {
     engine.access.require_tensor(call[0], "a copy");
-    if (!tensor.is_leaf() || engine.heap.instance_dict(call[0], Kind::Tensor, /*make=*/false)) return;
+    if (!tensor.is_leaf() || engine.heap.instance_dict(call[0], Kind::Tensor, /*make=*/false))
+      return;
     // A deep copy also has the gradient, and shares memory with the copies of its aliases.
-    if (is_deep && (tensor.requires_grad() || !tensor.is_non_overlapping_and_dense() ||
-                    !engine.notes.copied_memory.emplace(call[1].ptr(), tensor.storage().unsafeGetStorageImpl()).second)) {
+    if (is_deep &&
+        (tensor.requires_grad() || !tensor.is_non_overlapping_and_dense() ||
+         !engine.notes.copied_memory.emplace(call[1].ptr(), tensor.storage().unsafeGetStorageImpl())
+              .second)) {
       return;
     }
-    const at::Tensor result = is_deep ? tensor.clone() : tensor.detach().set_requires_grad(tensor.requires_grad());
+    const at::Tensor result =
+        is_deep ? tensor.clone() : tensor.detach().set_requires_grad(tensor.requires_grad());
     engine.tape.follow_requires_grad(result);
     copy = to_python(result);
   });

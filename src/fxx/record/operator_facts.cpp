@@ -25,7 +25,8 @@ constexpr Words kQueries(
 
 /// Besides views, pointwise operators and reductions. An omission costs only time.
 constexpr Words kInfallible(
-    "linear bilinear matmul mm bmm mv dot outer addmm baddbmm einsum tensordot conv1d conv2d conv3d "
+    "linear bilinear matmul mm bmm mv dot outer addmm baddbmm einsum tensordot conv1d conv2d "
+    "conv3d "
     "convolution conv_transpose1d conv_transpose2d conv_transpose3d scaled_dot_product_attention "
     "batch_norm instance_norm layer_norm group_norm rms_norm softmax log_softmax gelu silu glu "
     "relu6 elu leaky_relu prelu hardtanh hardswish hardsigmoid softplus mish dropout "
@@ -81,8 +82,8 @@ OperatorFacts::OperatorFacts(const Operator& of) : op(&of) {
       training_ = i;
     }
   }
-  const bool is_view = written_.empty() && !schema.returns().empty() &&
-                       schema.returns()[0].alias_info() != nullptr;
+  const bool is_view =
+      written_.empty() && !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr;
 
   is_ignored = path.starts_with("profiler.");
   is_literal = among(Words("lift_fresh"));

@@ -21,12 +21,12 @@ struct OperatorFacts {
 
   const Operator* op;
   bool is_aten;
-  bool is_ignored;   ///< It computes nothing, as the profiler's do.
-  bool is_literal;   ///< It announces a tensor that was made from Python's numbers.
-  bool reads_data;   ///< It gives Python something other than tensors, which the data decides.
-  bool is_query;     ///< Likewise, but sizes and dtypes decide.
-  bool is_random;    ///< It may draw from a generator.
-  bool is_unset;     ///< Its result holds whatever the memory held.
+  bool is_ignored;     ///< It computes nothing, as the profiler's do.
+  bool is_literal;     ///< It announces a tensor that was made from Python's numbers.
+  bool reads_data;     ///< It gives Python something other than tensors, which the data decides.
+  bool is_query;       ///< Likewise, but sizes and dtypes decide.
+  bool is_random;      ///< It may draw from a generator.
+  bool is_unset;       ///< Its result holds whatever the memory held.
   bool changes_shape;  ///< Of its first argument.
 
  private:

@@ -84,7 +84,8 @@ void Tape::on_call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, 
     foreign ? run_foreign() : host_.run_operator(/*foreign=*/false, run_whole);
   };
   if (facts.is_ignored) return run();
-  attention_ == Attention::Record ? record_call(facts, stack, run) : observe_call(facts, stack, run);
+  attention_ == Attention::Record ? record_call(facts, stack, run)
+                                  : observe_call(facts, stack, run);
 }
 
 void Tape::attempt(c10::function_ref<void()> work) {
@@ -136,9 +137,8 @@ void Tape::record_call(const OperatorFacts& facts, Stack& stack, c10::function_r
     if (sized_by_data) note_fallible(facts.op->path());
   });
   // A second reference would keep a factory's result from being the tensor that Python gets.
-  const c10::TensorImpl* first = !arguments.empty() && arguments[0].isTensor()
-                                     ? arguments[0].unsafeToTensorImpl()
-                                     : nullptr;
+  const c10::TensorImpl* first =
+      !arguments.empty() && arguments[0].isTensor() ? arguments[0].unsafeToTensorImpl() : nullptr;
   try {
     run();
   } catch (const c10::OutOfMemoryError&) {
@@ -244,7 +244,8 @@ void Tape::note_write(const at::Tensor& tensor, bool reversible) {
   if (const auto found = shown_.find(storage); found != shown_.end()) {
     for (const auto& [shown, output] : found->second) {
       // A copy would print another `grad_fn`.
-      if (!output || shown.requires_grad()) throw Refusal(Reason::OutOfOrder, "a tensor that print, min or max has seen");
+      if (!output || shown.requires_grad())
+        throw Refusal(Reason::OutOfOrder, "a tensor that print, min or max has seen");
       outputs_[*output] = graph_.call(&clone, {node_of(shown)});
     }
     shown_.erase(found);
@@ -282,7 +283,8 @@ void Tape::note_draw(c10::ArrayRef<c10::IValue> arguments) {
 void Tape::note_values(c10::ArrayRef<c10::IValue> tensors, bool literal) {
   if (!literal && literals_.empty()) return;
   for_each_tensor(tensors, [&](const at::Tensor& tensor) {
-    literal ? void(literals_.insert(storage_of(tensor))) : void(literals_.erase(storage_of(tensor)));
+    literal ? void(literals_.insert(storage_of(tensor)))
+            : void(literals_.erase(storage_of(tensor)));
   });
 }
 
@@ -374,7 +376,8 @@ void Tape::bind(Node* node, const c10::IValue& result, bool sized_by_data) {
   }
   if (!result.isTensor() || !result.toTensor().defined()) return;
   const at::Tensor& tensor = result.toTensor();
-  if (!is_plain(tensor)) throw Refusal(Reason::SpecialTensor, "the result of " + qualified_name(node->target()));
+  if (!is_plain(tensor))
+    throw Refusal(Reason::SpecialTensor, "the result of " + qualified_name(node->target()));
   Binding& binding = bindings_
                          .emplace(tensor.unsafeGetTensorImpl(),
                                   Binding{decltype(Binding::pin)(tensor.getIntrusivePtr())})

@@ -1,4 +1,5 @@
-// Lets the dispatcher calls of this thread run on their real tensors, and writes them down as nodes.
+// Lets the dispatcher calls of this thread run on their real tensors, and writes them down as
+// nodes.
 //
 // The graph is right for inputs with the same sizes, strides and dtypes, as long as the program
 // learned nothing else about them. So the tape follows which sizes the data decides, and which

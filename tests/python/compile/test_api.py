@@ -136,7 +136,9 @@ def test_disabled_function_is_never_captured(disable):
     hidden = disable(lambda x: calls.append(fxx.is_compiling()) or x + 1)
     backend = Backend()
     for fn in (lambda x: hidden(x) * 1, hidden):
-        assert_same(thrice(fxx.compile(fn, backend=backend), torch.ones(1)), [torch.ones(1) + 1] * 3)
+        assert_same(
+            thrice(fxx.compile(fn, backend=backend), torch.ones(1)), [torch.ones(1) + 1] * 3
+        )
     assert (calls, backend.graphs) == ([False] * 6, 0)
     refusal(lambda x: hidden(x), torch.ones(1), match="marked with disable")
     layer = disable(nn.Tanh())

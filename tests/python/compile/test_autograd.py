@@ -145,9 +145,10 @@ def test_retained_gradient():
         kept = []
 
         def fn(x):
-            kept.append(x * 2)
-            kept[-1].retain_grad()
-            return kept[-1].sin()
+            y = x * 2
+            y.retain_grad()
+            kept.append(y)
+            return y.sin()
 
         return train(wrap(fn)), [y.grad for y in kept]
 

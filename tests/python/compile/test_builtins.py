@@ -11,6 +11,7 @@ import operator
 import re
 import typing
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -238,13 +239,17 @@ x[x > 0].sum(), x.nonzero().float().mean(0), torch.where(x > 0, x, 0.0), x.maske
 torch.ops.aten.add(x, 1), torch.ops.aten.cosh.default(x), torch.einsum("ab,cb->ac", x, x), x.norm()
 1 - x, 2 / x, -x, +x, ~(x > 0), x**2, (x > 0) & (x < 1), x @ x.T, x == x, x != None, len(x), x.stride()
 x * min(x.sum(), x.mean()) * max(x.sum(), 0) * min([x[0, 0], x[0, 1], 1.5])
+x / np.sqrt(x.shape[1]) * np.prod(x.shape), nn.Softmax(dim=1)(x), nn.MSELoss()(x, x + 1)
+x + torch.cuda.is_available() + torch.backends.mkldnn.enabled + torch.jit.is_tracing()
 max(x.sum(), 0), min(x[0, 0], x[1, 1]), max(0.5, x.mean())
 """.strip().splitlines()  # noqa: E501
 
 
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_expression(expression):
-    check_one_graph(eval(f"lambda x: ({expression})"))
+    modules = (bisect, collections, copy, functools, heapq, itertools, math, operator, re, typing)
+    scope = globals() | {module.__name__: module for module in modules} | {"np": np}
+    check_one_graph(eval(f"lambda x: ({expression})", scope))
 
 
 def test_max_of_tensors_is_the_winner_itself():

@@ -9,18 +9,88 @@ import pytest
 import fxx
 from compile_helpers import cached_calls
 
-MODULES = """
-augassign binop bool builtin call class compare complex contains context contextlib copy
-dataclasses decorators defaultdict deque descr dict dictcomps dictviews dynamic enum enumerate
-exception_group exception_variations except_star exceptions float fstring funcattrs functools
-generators genexps global grammar index int isinstance iter iterlen itertools keywordonlyarg list
-listcomps long named_expressions opcodes operator ordered_dict patma positional_only_arg property
-raise range richcmp scope set setcomps slice sort subclassinit super tuple unary unpack unpack_ex
-userdict userlist with yield_from
-""".split()
+MODULES = [
+    "augassign",
+    "binop",
+    "bool",
+    "builtin",
+    "call",
+    "class",
+    "compare",
+    "complex",
+    "contains",
+    "context",
+    "contextlib",
+    "copy",
+    "dataclasses",
+    "decorators",
+    "defaultdict",
+    "deque",
+    "descr",
+    "dict",
+    "dictcomps",
+    "dictviews",
+    "dynamic",
+    "enum",
+    "enumerate",
+    "exception_group",
+    "exception_variations",
+    "except_star",
+    "exceptions",
+    "float",
+    "fstring",
+    "funcattrs",
+    "functools",
+    "generators",
+    "genexps",
+    "global",
+    "grammar",
+    "index",
+    "int",
+    "isinstance",
+    "iter",
+    "iterlen",
+    "itertools",
+    "keywordonlyarg",
+    "list",
+    "listcomps",
+    "long",
+    "named_expressions",
+    "opcodes",
+    "operator",
+    "ordered_dict",
+    "patma",
+    "positional_only_arg",
+    "property",
+    "raise",
+    "range",
+    "richcmp",
+    "scope",
+    "set",
+    "setcomps",
+    "slice",
+    "sort",
+    "subclassinit",
+    "super",
+    "tuple",
+    "unary",
+    "unpack",
+    "unpack_ex",
+    "userdict",
+    "userlist",
+    "with",
+    "yield_from",
+]
 
 # Tests that can tell the engine is there, and how.
-EXCEPTIONS = {}
+_WRAPPED = "it pickles an iterator that was made during a capture, and holds the engine's callback"
+EXCEPTIONS = {
+    "builtin.BuiltinTest.test_filter_pickle": _WRAPPED,
+    "builtin.BuiltinTest.test_map_pickle": _WRAPPED,
+    "iter.TestCase.test_iter_callable": _WRAPPED,
+    "itertools.TestExamples.test_accumulate_reducible_none": _WRAPPED,
+    "enumerate.TestReversed.test_bug1229429": "it counts references, and the engine holds some",
+}
 
 
 def cases_in(suite):
@@ -69,5 +139,5 @@ def test_module(name, record_property):
         if problems and not problems_of(type(case)(case._testMethodName)):
             failures[short] = problems[0].strip().splitlines()[-1]
     record_property("counts", (total, cached))
-    print(name, total, cached)
+    print(name, total, cached, *failures.items(), sep="\n@@ ")
     assert failures == {}

@@ -185,6 +185,19 @@ def test_text_of_a_tensor_in_output(capsys):
     check_story(story)
 
 
+def test_text_of_a_tensor_comes_after_earlier_writes():
+    def story(wrap):
+        def fn(x, items):
+            items.append(1)
+            del items[1:]
+            return f"{x}", items
+
+        compiled = wrap(fn)
+        return [compiled(torch.randn(1), [0]) for _ in range(3)]
+
+    check_story(story)
+
+
 def test_text_of_a_tensor_is_not_frozen_into_decisions():
     def story(wrap):
         fn = wrap(lambda x: x * len(f"{x.sum()}") + ("-" in str(x)))
@@ -319,6 +332,25 @@ def test_first_call_that_raises_gives_the_users_error():
     assert_same(thrice_cached(fn, torch.ones(2), torch.tensor([1])), [torch.ones(1)] * 3)
 
 
+@BACKENDS
+def test_generator_that_is_passed_in(backend):
+    def story(wrap):
+        fn = wrap(lambda x, generator: x + torch.rand(2, generator=generator))
+        return [thrice(fn, torch.ones(2), torch.Generator().manual_seed(s)) for s in (1, 2)]
+
+    check_story(story, backend=backend)
+
+
+@BACKENDS
+@torch.inference_mode()
+def test_call_in_inference_mode(backend):
+    def story(wrap):
+        fn, x = wrap(lambda x, i: x.add_(1)[i]), torch.zeros(2)
+        return [outcome(fn, x, torch.tensor([i])) for i in (0, 1, 5, 0)], x
+
+    check_story(story, backend=backend)
+
+
 def test_grad_mode_that_is_left_changed():
     def story(wrap):
         fn, seen = wrap(lambda x: (torch.set_grad_enabled(False), x + 1)[1]), []
@@ -377,7 +409,7 @@ UNCAPTURED = {
     "id": (lambda x, s: id(y := [x]) == id(y) and (s.kept.append(id(y)) or 1), "id of"),
     "subclass": (lambda x, s: (x.as_subclass(Logged) + 1).as_subclass(torch.Tensor), "as_subclass"),
     "seed": (lambda x, s: (torch.manual_seed(3), x + torch.rand(3))[1], "."),
-    "field": (lambda x, s: "{0.gain}".format(s), "format field"),  # noqa: UP032
+    "field": (lambda x, s: "{s.gain}".format(s=s), "format field"),  # noqa: UP032
 }
 
 

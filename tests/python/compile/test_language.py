@@ -249,7 +249,7 @@ def stars(x):
         return a * gain + sum(rest) + sum(named.values())
 
     first, *middle, last = (*x.shape, 4, 5)
-    return take(x, *middle, **{"gain": first, "z": last}), x.view(*x.shape[:-1], -1, 1)
+    return take(x, *middle, gain=first, z=last), x.view(*x.shape[:-1], -1, 1)
 
 
 def decorators(x):
@@ -302,6 +302,7 @@ def raw_objects(x):
 def imports(x):
     import math
     import os.path
+
     from torch.nn import functional
 
     try:
@@ -430,9 +431,9 @@ def test_equal_arguments_share_a_graph():
             compiled(
                 {"pair": Pair(torch.randn(2)), "rows": [1, torch.randn(2)]},
                 Frozen(2.0),
-                lambda y, i=torch.tensor(i): y + i,
+                lambda y, shift=shift: y + shift,
             )
-            for i in range(40)
+            for shift in torch.arange(40)
         ]
 
     check_story(story)

@@ -305,9 +305,7 @@ def test_stale_default_dtype():
         fn = wrap(lambda x: (x / 2, torch.tensor([0.1, 0.2])))
         previous = torch.get_default_dtype()
         try:
-            return around(
-                lambda: torch.set_default_dtype(torch.float64), fn, torch.arange(3)
-            )
+            return around(lambda: torch.set_default_dtype(torch.float64), fn, torch.arange(3))
         finally:
             torch.set_default_dtype(previous)
 
