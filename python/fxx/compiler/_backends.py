@@ -45,19 +45,21 @@ def _look_up(name: str) -> Compiler:
 
 
 def as_torch_module(graph: Graph) -> torch.fx.GraphModule:
-    """The graph as Dynamo would spell it, where modes are set by plain calls."""
+    """The graph as Dynamo would spell it, with plain calls for modes and checks."""
     import torch.fx
 
     from fxx.compiler._support import run_python
 
-    setters = {
+    plain_calls = {
         torch.ops.fxx.enter_grad_mode.default: torch._C._set_grad_enabled,
         torch.ops.fxx.enter_autocast.default: set_autocast,
+        torch.ops.aten._assert_tensor_metadata.default: check_result,
     }
     for node in graph.nodes:
         if isinstance(node.target, torch._ops.OpOverload):
-            node.target = setters.get(node.target, node.target)
-    for function in (run_python, set_autocast):
+            node.target = plain_calls.get(node.target, node.target)
+    with_effects: list[Callable[..., Any]] = [run_python, set_autocast, check_result]
+    for function in with_effects:
         torch.fx.node.has_side_effect(function)
     return to_torch(GraphModule(nn.Module(), graph))
 
@@ -67,6 +69,13 @@ def set_autocast(device_type: str, dtype: torch.dtype | None) -> None:
     if dtype is not None:
         torch.set_autocast_dtype(device_type, dtype)
     torch.clear_autocast_cache()
+
+
+def check_result(tensor: Tensor, sizes: list[int], strides: None, dtype: torch.dtype) -> None:
+    """ATen's own check cannot be traced on every supported torch."""
+    torch._check(tensor.dtype == dtype and tensor.dim() == len(sizes))
+    for actual, size in zip(tensor.shape, sizes, strict=True):
+        torch._check(actual == size)
 
 
 def _compile(compiler: Compiler, graph: Graph, inputs: list[Tensor]) -> Callable[..., Any]:

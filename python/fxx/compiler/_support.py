@@ -6,6 +6,7 @@ import copy
 import copyreg
 import functools
 import importlib
+import itertools
 import logging
 import opcode
 import operator
@@ -15,6 +16,7 @@ import string
 import sysconfig
 import types
 import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -101,7 +103,11 @@ COPYREG_FUNCTIONS = tuple(
     for name in ("__newobj__", "__newobj_ex__", "_reconstructor", "_slotnames", "_reduce_ex")
 )
 
-LOCK_USERS = (functools.cached_property.__get__.__code__,)
+# Before Python 3.12 the first takes a lock. The second hides the profiler from tensor subclasses.
+HARMLESS_CONTEXT_USERS = (
+    functools.cached_property.__get__.__code__,
+    torch.profiler.record_function.__exit__.__code__,
+)
 
 # By the conversion of an f-string's field, and by the argument of BINARY_OP.
 FORMATS = (
@@ -132,6 +138,8 @@ def author_of(code: types.CodeType) -> int:
 def describe(callee: Any) -> str:
     owner = getattr(callee, "__self__", None)
     name = getattr(callee, "__qualname__", None) or type(callee).__qualname__
+    if name.startswith("pybind11"):
+        name = f"{callee.__module__}.{callee.__name__}"
     if isinstance(owner, types.ModuleType) and owner.__name__ != "builtins":
         name = f"{owner.__name__}.{name}"
     name = name.replace("_VariableFunctionsClass.", "torch.").replace("TensorBase.", "Tensor.")
@@ -208,6 +216,13 @@ def call_getter(kind: str, keys: tuple[Any, ...], target: Any) -> Any:
         for key in keys
     ]
     return values[0] if len(values) == 1 else tuple(values)
+
+
+def gather_if_tensors(items: Iterator[Any]) -> Iterable[Any]:
+    """The same items, in a list if they are tensors, and otherwise as lazily as before."""
+    first = list(itertools.islice(items, 1))
+    everything = itertools.chain(first, items)
+    return list(everything) if first and isinstance(first[0], Tensor) else everything
 
 
 def choose(candidates: list[Any], largest: bool) -> Tensor:

@@ -132,7 +132,8 @@ void Engine::analyse(Step& step) {
       static const py::handle enter = interned("__enter__");
       heap.kind_of(step.peek());
       const py::handle method = _PyType_Lookup(Py_TYPE(step.peek().ptr()), enter.ptr());
-      if (method && !PyFunction_Check(method.ptr()) && !is_called_from(support("LOCK_USERS")))
+      if (method && !PyFunction_Check(method.ptr()) &&
+          !is_called_from(support("HARMLESS_CONTEXT_USERS")))
         throw Refusal(Reason::UnknownCall, "entering " + describe_object(step.peek()));
       return;
     }

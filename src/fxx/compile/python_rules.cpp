@@ -227,6 +227,11 @@ py::object reduce(Engine& engine, Call& call, const Rule& /*rule*/) {
 py::object extreme(Engine& engine, Call& call, const Rule& /*rule*/) {
   const bool largest = text_of(call.callee.attr("__name__")) == "max";
   engine.attempt([&] { read_arguments(engine, call, call.count() == 1 ? "c" : "d"); });
+  if (call.values.size() == 1 && call[0] && PyIter_Check(call[0].ptr()) != 0) {
+    static const py::handle gather = support("gather_if_tensors");
+    engine.attempt([&] { engine.heap.adopt_known(gather); });
+    call.values[0] = engine.perform(call.to(gather));
+  }
   py::object chosen = select_tensor(engine, call, largest);
   return chosen ? chosen : engine.run(call);
 }
@@ -365,10 +370,10 @@ py::object handled_exception(Engine& engine, Call& call, const Rule& rule) {
                                        : (engine.entry.needs_no_handler = true, engine.run(call));
 }
 
-/// Before Python 3.12, `cached_property` takes a lock to compute its value only once.
-py::object release_lock(Engine& engine, Call& call, const Rule& rule) {
-  return engine.is_called_from(support("LOCK_USERS")) ? engine.run(call)
-                                                      : unknown(engine, call, rule);
+/// A C context manager that a library uses for its own bookkeeping.
+py::object harmless_context(Engine& engine, Call& call, const Rule& rule) {
+  return engine.is_called_from(support("HARMLESS_CONTEXT_USERS")) ? engine.run(call)
+                                                                  : unknown(engine, call, rule);
 }
 
 /// A filter may turn a warning into an exception, which cannot wait for the end of the graph.
@@ -409,7 +414,7 @@ constexpr auto kRules = std::to_array<Rule>({
      "object BaseException slice super function method property staticmethod classmethod "
      "types.SimpleNamespace types.GenericAlias mappingproxy cell "
      "itertools.repeat operator.itemgetter operator.attrgetter operator.methodcaller "
-     "functools.KeyWrapper",
+     "functools.KeyWrapper _thread._local _contextvars.ContextVar",
      pure, "-"},
     {"new",
      "list tuple collections.deque enumerate reversed itertools.islice "
@@ -440,7 +445,7 @@ constexpr auto kRules = std::to_array<Rule>({
     {"slot", "__contains__", after<with_key<&A::contains>>, "", 2},
     {"slot", "__len__", pure, "l"},
     {"slot", "__bool__", pure, "t"},
-    {"slot", "__iter__ __next__ __reversed__", pure, "i"},
+    {"slot", "__iter__ __next__ __reversed__ __length_hint__", pure, "i"},
     {"slot", "__repr__ __str__ __format__", pure, "r"},
     {"slot", "__hash__", after<hash>, "", 1},
     {"slot", "__new__", allocate, "", 2},
@@ -526,7 +531,8 @@ constexpr auto kRules = std::to_array<Rule>({
     {"_contextvars.ContextVar", "get", after<read_context>},
     {"_contextvars.ContextVar", "set reset", write_context, "", 2},
     {"functools._lru_cache_wrapper weakref.ReferenceType", "__call__", query},
-    {"_thread.RLock", "__exit__", release_lock},
+    {"_thread.RLock torch._C.DisableTorchFunctionSubclass", "__exit__", harmless_context},
+    {"new", "torch._C.DisableTorchFunctionSubclass", harmless_context},
     {"sys", "exc_info exception", handled_exception},
     {"sys", "getrecursionlimit", query},
     {"_thread", "get_ident", query},

@@ -76,6 +76,11 @@ py::object from_data(Engine& engine, Call& call, const Rule& rule) {
   return engine.perform(call.to(from_parts));
 }
 
+/// An instance of a subclass would come back from the graph as a plain tensor.
+py::object new_tensor(Engine& engine, Call& call, const Rule& rule) {
+  return call[1].is(tensor_type()) ? from_data(engine, call, rule) : unknown(engine, call, rule);
+}
+
 template <int kChange>
 py::object nest_autocast(Engine& engine, Call& call, const Rule& /*rule*/) {
   if (engine.heap.phase() == Phase::Program) engine.notes.autocast_nesting += kChange;
@@ -104,8 +109,9 @@ constexpr auto kRules = std::to_array<Rule>({
     {kBoth, "item tolist __bool__ __int__ __long__ __float__ __index__ __complex__", reads_data},
     {kBoth,
      "numpy apply_ map_ map2_ as_subclass _make_subclass _make_wrapper_subclass backward "
-     "from_numpy frombuffer from_file set_ pin_memory record_stream __new__",
+     "from_numpy frombuffer from_file set_ pin_memory record_stream",
      unknown},
+    {kBoth, "__new__", new_tensor, "d", 2},
     {kBoth, "retain_grad", opaque_change},
     {kBoth, "*", tensor_operation},
     {"torch._C._PyObjectDispatchFunc", "__call__", tensor_operation, "-d"},
@@ -113,7 +119,7 @@ constexpr auto kRules = std::to_array<Rule>({
     {"torch._C._nn torch._C._fft torch._C._linalg torch._C._special torch._ops", "*",
      tensor_operation},
     {"new",
-     "torch.Tensor torch.FloatTensor torch.DoubleTensor torch.LongTensor torch.IntTensor "
+     "torch.FloatTensor torch.DoubleTensor torch.LongTensor torch.IntTensor "
      "torch.BoolTensor",
      from_data},
     {"new", "torch.Size torch.device torch.finfo torch.iinfo", pure, "c"},
@@ -210,8 +216,9 @@ py::object copy_tensor(Engine& engine, const Call& call) {
   py::object copy;
   engine.attempt([&] {
     engine.access.require_tensor(call[0], "a copy");
-    if (!tensor.is_leaf() || engine.heap.instance_dict(call[0], Kind::Tensor, /*make=*/false))
-      return;
+    const py::handle attributes = engine.heap.instance_dict(call[0], Kind::Tensor, /*make=*/false);
+    if (attributes) engine.access.length(attributes);
+    if (!tensor.is_leaf() || (attributes && py::len(attributes) > 0)) return;
     // A deep copy also has the gradient, and shares memory with the copies of its aliases.
     if (is_deep &&
         (tensor.requires_grad() || !tensor.is_non_overlapping_and_dense() ||

@@ -241,6 +241,7 @@ torch.ops.aten.add(x, 1), torch.ops.aten.cosh.default(x), torch.einsum("ab,cb->a
 x * min(x.sum(), x.mean()) * max(x.sum(), 0) * min([x[0, 0], x[0, 1], 1.5])
 x / np.sqrt(x.shape[1]) * np.prod(x.shape), nn.Softmax(dim=1)(x), nn.MSELoss()(x, x + 1)
 x + torch.cuda.is_available() + torch.backends.mkldnn.enabled + torch.jit.is_tracing()
+x * max(row.sum() for row in x) * min(n for n in x.shape) + torch.Tensor([1, 2, 3])
 max(x.sum(), 0), min(x[0, 0], x[1, 1]), max(0.5, x.mean())
 """.strip().splitlines()  # noqa: E501
 

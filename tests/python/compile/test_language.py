@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import threading
 import types
 import typing
 
@@ -325,6 +326,18 @@ def modes(x):
     return low, high, x @ weight, torch.is_grad_enabled()
 
 
+def profiled(x):
+    with torch.profiler.record_function("step"):
+        return x + 1
+
+
+def new_context(x):
+    variable, local = contextvars.ContextVar("new"), threading.local()
+    variable.set(2)
+    local.y = x * variable.get()
+    return local.y
+
+
 def inference_mode(x):
     with torch.inference_mode():
         y = x * torch.ones(3, requires_grad=True)
@@ -344,7 +357,7 @@ def writes_to_tensors(x):
 PROGRAMS = [
     closures, comprehensions, generators, with_blocks, exceptions, matching, stars, decorators,
     classes, cached_property, records, enums, operators, raw_objects, imports, signatures, modes,
-    inference_mode, writes_to_tensors,
+    inference_mode, profiled, new_context, writes_to_tensors,
 ]  # fmt: skip
 
 
