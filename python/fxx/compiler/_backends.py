@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from fxx.graph_module import GraphModule
 if TYPE_CHECKING:
     import torch.fx
 
+_Graph = TypeVar("_Graph")
 Compiler: TypeAlias = "Callable[[torch.fx.GraphModule, list[Tensor]], Callable[..., Any]]"
 Backend: TypeAlias = "Compiler | str | None"
 
@@ -124,7 +125,8 @@ def _compile_around_python(compiler: Compiler, gm: torch.fx.GraphModule) -> Call
         if stretch:
             piece, inputs, outputs = _cut_out(stretch)
             call = outer.call_function(
-                _on_first_call(compiler, piece), tuple(copies[n] for n in inputs)
+                on_first_call(functools.partial(_checked, compiler), piece),
+                tuple(copies[n] for n in inputs),
             )
             for i, output in enumerate(outputs):
                 copies[output] = outer.call_function(operator.getitem, (call, i))
@@ -149,13 +151,15 @@ def _cut_out(nodes: list[Any]) -> tuple[torch.fx.GraphModule, list[Any], list[An
     return torch.fx.GraphModule(nn.Module(), graph), inputs, outputs
 
 
-def _on_first_call(compiler: Compiler, gm: torch.fx.GraphModule) -> Callable[..., Any]:
-    """Only then are there examples of its inputs."""
+def on_first_call(
+    compiler: Callable[[_Graph, list[Tensor]], Callable[..., Any]], graph: _Graph
+) -> Callable[..., Any]:
+    """Compile a graph only once there are examples of its inputs."""
     compiled: list[Callable[..., Any]] = []
 
-    def piece(*inputs: Tensor) -> Any:
+    def run(*inputs: Tensor) -> Any:
         if not compiled:
-            compiled.append(_checked(compiler, gm, list(inputs)))
+            compiled.append(compiler(graph, list(inputs)))
         return compiled[0](*inputs)
 
-    return piece
+    return run

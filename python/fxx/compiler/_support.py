@@ -24,11 +24,12 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from fxx import _C
+from fxx.compiler._backends import on_first_call
 from fxx.compiler._errors import Abort, CompileError, EagerWarning, NeedsRealTensors
 from fxx.compiler._marks import ALLOWED_IN_GRAPH, is_compiling
 from fxx.export._support import tensor_from_parts
 
-__all__ = ["ALLOWED_IN_GRAPH", "Abort", "CompileError", "tensor_from_parts"]
+__all__ = ["ALLOWED_IN_GRAPH", "Abort", "CompileError", "on_first_call", "tensor_from_parts"]
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _FXX = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -36,6 +36,11 @@ py::list to_list(const Objects& objects) {
 
 /// A backend may run the graph on its example inputs, which are the user's own tensors.
 void hand_to_backend(Entry& entry, py::handle backend, Registers& registers) {
+  // After such a call its inputs may no longer be examples of themselves.
+  if (entry.footprint.irreversible) {
+    entry.compiled = support("on_first_call")(backend, to_python(*entry.graph));
+    return;
+  }
   Undo undo;
   entry.save(undo, registers, entry.footprint.changes.size());
   const ModeStates modes;

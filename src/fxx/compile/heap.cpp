@@ -166,6 +166,9 @@ void Heap::adopt_parts(Outer& outer) {
       for (const auto& [offset, name] : members_of(native_base(Py_TYPE(object.ptr()))))
         member(object, offset, py::str(name));
       return;
+    case Kind::Deque:
+      return probe(object,
+                   py::object(as_object(native_base(Py_TYPE(object.ptr()))).attr("maxlen")));
     case Kind::Value:
       return guards_.check({.code = Command::Equal, .a = outer.reg, .constant = outer.object});
     case Kind::Generator:  // Nodes name it directly.

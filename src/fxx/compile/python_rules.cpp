@@ -127,8 +127,6 @@ void copy_container(Engine& engine, Call& call) {
   static const py::handle name = interned("default_factory");
   engine.access.iterate(call[0]);
   if (is_default_dict(call[0])) engine.access.attribute(call[0], name);
-  if (engine.heap.kind_of(call[0]) == Kind::Deque)
-    engine.access.attribute(call[0], interned("maxlen"));
 }
 
 // Construction.

@@ -303,6 +303,21 @@ def test_backend_gets_a_torch_graph_and_may_run_it():
     check_story(story, backend=backend)
 
 
+def test_backend_sees_an_input_as_it_was_before_the_call_reshaped_it():
+    shapes = []
+
+    def backend(gm, example_inputs):
+        shapes.append(example_inputs[0].shape)
+        return gm
+
+    def story(wrap):
+        fn = wrap(lambda x: x.unsqueeze_(0) + 1)
+        return [fn(torch.ones(2)) for _ in range(3)]
+
+    check_story(story, backend=backend)
+    assert shapes == [(2,)]
+
+
 def test_failing_backend_raises_and_changes_nothing():
     log, x = [], torch.zeros(1)
     fn = fxx.compile(lambda x: log.append(x.add_(1)), backend=lambda gm, inputs: 1 / 0)

@@ -81,6 +81,14 @@ def test_lazy_initialization_happens_once():
     check_story(story)
 
 
+def test_limit_of_a_deque_is_guarded():
+    def story(wrap):
+        fn = wrap(lambda x, queue: queue.append(1) or x * len(queue))
+        return [fn(torch.ones(1), collections.deque([0], maxlen=n)) for n in (1, 1, 2, 2)]
+
+    check_story(story)
+
+
 def test_two_names_for_one_list():
     def story(wrap):
         @wrap
