@@ -25,10 +25,10 @@ test: build-tests
 	$(BUILD)/tests/cpp/fxx_tests --gtest_brief=1
 	$(VENV)/bin/python -m pytest -q
 
-# Each supported Python once, with the oldest, the tested and the newest torch.
-MATRIX ?= 3.11/2.15 3.12/2.13 3.13/2.16
+# Besides the usual setup: the other supported Pythons, with the oldest and the newest torch.
+MATRIX ?= 3.12/2.13 3.13/2.16
 
-test-matrix: $(addprefix test-on-,$(subst /,-torch-,$(MATRIX)))
+test-matrix: test $(addprefix test-on-,$(subst /,-torch-,$(MATRIX)))
 
 test-on-%:
 	$(MAKE) test PYTHON=python$(word 1,$(subst -torch-, ,$*)) TORCH=$(word 2,$(subst -torch-, ,$*)) \

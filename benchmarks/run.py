@@ -50,8 +50,8 @@ TRANSFORMERS = [
 TRACEABLE = [*list(zoo.MODELS)[:8], "lstm_tagger", "dlrm"]
 
 
-# Fewer for a slower peer.
-ROUNDS = {"torch.fx": 15, "torch.export": 5, "torch.compile": 3}
+# Fewer rounds for a slower peer, and then several measurements of fxx in each.
+ROUNDS = {"torch.fx": (15, 1), "torch.export": (5, 1), "torch.compile": (2, 5)}
 
 
 def verdict(what: str, value: float, target: float, *, at_most: bool = False) -> None:
@@ -75,7 +75,9 @@ def compare_captures(
             partial(time_to_capture, c, case.module, case.inputs(2, 16), forget)
             for c in (ours, theirs)
         ]
-        mine, other = interleaved(measures, rounds=ROUNDS[peer])
+        rounds, repeats = ROUNDS[peer]
+        *own, other = interleaved([measures[0]] * repeats + [measures[1]], rounds)
+        mine = median(own)
         ratios[name] = other / mine
         print(f"{name:22}{mine * 1e3:8.1f}{other * 1e3:14.0f}{ratios[name]:8.1f}", flush=True)
     return ratios

@@ -88,7 +88,7 @@ class Engine final : private Observer, private Tape::Host {
   // instructions.cpp
   bool watches(py::handle code) override;
   void before(Step& step) override;
-  bool is_importing(const Frame& frame);
+  bool is_muted(const Frame& frame);
   void start_frame(Step& step);
   void analyse(Step& step);
   void analyse_write(Step& step);
@@ -110,7 +110,7 @@ class Engine final : private Observer, private Tape::Host {
   Frame base_ = Frame::current();
   std::optional<CollectorPause> pause_;
   Stepper* stepper_ = nullptr;
-  const _PyInterpreterFrame* importer_ = nullptr;  ///< The frame that is running an import.
+  const _PyInterpreterFrame* muting_ = nullptr;  ///< What its instruction calls is not watched.
   uint64_t steps_ = 0;
   ska::flat_hash_map<const PyObject*, Author> authors_;
   ska::flat_hash_map<const void*, std::pair<py::object, const Rule*>> rules_;

@@ -21,6 +21,15 @@ py::object slice_of(const Step& step) {
   return own(PySlice_New(step.peek(1).ptr(), step.peek(0).ptr(), nullptr));
 }
 
+/// Once Dynamo has run in a process, it notes each new module in a table of its own.
+bool is_dynamos_tag(py::handle function) {
+  static const py::handle tag = interned("tag");
+  if (!PyFunction_Check(function.ptr())) return false;
+  const auto* code = reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(function.ptr()));
+  return code->co_name == tag.ptr() &&
+         text_of(code->co_filename).ends_with("torch/_dynamo/mutation_guard.py");
+}
+
 std::string describe_instruction(const Instruction& instruction) {
   return py::str(support("describe_opcode")(instruction.opcode));
 }
@@ -29,20 +38,20 @@ std::string describe_instruction(const Instruction& instruction) {
 
 bool Engine::watches(py::handle /*code*/) { return true; }
 
-bool Engine::is_importing(const Frame& frame) {
-  if (importer_ == nullptr) return false;
-  for (Frame caller = frame.caller(); frame.raw != importer_ && caller.raw != nullptr;
+bool Engine::is_muted(const Frame& frame) {
+  if (muting_ == nullptr) return false;
+  for (Frame caller = frame.caller(); frame.raw != muting_ && caller.raw != nullptr;
        caller = caller.caller()) {
-    if (caller.raw == importer_) return true;
+    if (caller.raw == muting_) return true;
   }
-  importer_ = nullptr;
+  muting_ = nullptr;
   return false;
 }
 
 void Engine::before(Step& step) {
   const Instruction& instruction = step.instruction();
   const Phase phase = heap.phase();
-  if (is_importing(step.frame())) return;
+  if (is_muted(step.frame())) return;
   if (phase != Phase::Program && author_of(step.frame().code) == Author::Machinery) return;
   if (phase != Phase::Repeated) {
     for (int depth = std::min(step.height(), 2); depth-- > 0;) {
@@ -185,6 +194,7 @@ void Engine::analyse_call(Step& step) {
     if (step.instruction().touch == Touch::CallSpread) {
       for (const py::handle holder : values) access.iterate(holder);
     }
+    if (is_dynamos_tag(function)) return void(muting_ = step.frame().raw);
     if (PyFunction_Check(function.ptr()) && role_of(function) == Role::None &&
         !is_allowed_in_graph(function)) {
       return heap.enter_function(function);
@@ -209,7 +219,7 @@ void Engine::analyse_import(const Step& step) {
   if (!module && PyErr_ExceptionMatches(PyExc_ModuleNotFoundError) == 0)
     throw py::error_already_set();
   PyErr_Clear();
-  importer_ = step.frame().raw;  // The instruction will now find the same, and change nothing.
+  muting_ = step.frame().raw;  // The instruction will now find the same, and change nothing.
   if (heap.find(modules) == nullptr)
     heap.adopt(modules,
                entry.guards.load({.code = Command::Constant, .constant = borrow(modules)}));

@@ -254,6 +254,12 @@ def test_under_a_debugger_it_warns_once_and_runs_eagerly():
     assert (len(caught), entered.count("<lambda>")) == (1, 3)
 
 
+def test_module_made_in_a_call_after_dynamo_has_run():
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    layers = nn.ModuleList([nn.Tanh(), nn.ReLU()])
+    check_one_graph(lambda x: nn.Sequential(*layers[:1])(x))
+
+
 def test_recursion_and_nesting():
     @fxx.compile
     def power(x, n):
