@@ -21,22 +21,20 @@ py::object slice_of(const Step& step) {
   return own(PySlice_New(step.peek(1).ptr(), step.peek(0).ptr(), nullptr));
 }
 
-/// Once Dynamo has run in a process, it notes each new module in a table of its own.
-bool is_dynamos_tag(py::handle function) {
-  static const py::handle tag = interned("tag");
-  if (!PyFunction_Check(function.ptr())) return false;
-  const auto* code = reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(function.ptr()));
-  return code->co_name == tag.ptr() &&
-         text_of(code->co_filename).ends_with("torch/_dynamo/mutation_guard.py");
-}
-
 std::string describe_instruction(const Instruction& instruction) {
   return py::str(support("describe_opcode")(instruction.opcode));
 }
 
 }  // namespace
 
-bool Engine::watches(py::handle /*code*/) { return true; }
+/// Once Dynamo has run in a process, it notes the birth and the death of each module in a table.
+bool Engine::watches(py::handle code) {
+  const auto* raw = reinterpret_cast<PyCodeObject*>(code.ptr());
+  if (!PyUnicode_IS_ASCII(raw->co_qualname)) return true;
+  const std::string_view name = text_of(raw->co_qualname);
+  return (name != "GenerationTracker.tag" && !name.starts_with("ExactWeakKeyDictionary.")) ||
+         author_of(code) != Author::Machinery;
+}
 
 bool Engine::is_muted(const Frame& frame) {
   if (muting_ == nullptr) return false;
@@ -194,7 +192,6 @@ void Engine::analyse_call(Step& step) {
     if (step.instruction().touch == Touch::CallSpread) {
       for (const py::handle holder : values) access.iterate(holder);
     }
-    if (is_dynamos_tag(function)) return void(muting_ = step.frame().raw);
     if (PyFunction_Check(function.ptr()) && role_of(function) == Role::None &&
         !is_allowed_in_graph(function)) {
       return heap.enter_function(function);
