@@ -10,14 +10,14 @@ import pytest
 import fxx
 from compile_helpers import cached_calls
 
+# Not genexps, setcomps, unpack and unpack_ex, which are all doctests in 3.11.
 MODULES = """
 augassign binop bool builtin call class compare complex contains context contextlib copy dataclasses
 decorators defaultdict deque descr dict dictcomps dictviews dynamic enum enumerate exception_group
-exception_variations except_star exceptions float fstring funcattrs functools generators genexps
-global grammar index int isinstance iter iterlen itertools keywordonlyarg list listcomps long
+exception_variations except_star exceptions float fstring funcattrs functools generators global
+grammar index int isinstance iter iterlen itertools keywordonlyarg list listcomps long
 named_expressions opcodes operator ordered_dict patma positional_only_arg property raise range
-richcmp scope set setcomps slice sort subclassinit super tuple unary unpack unpack_ex userdict
-userlist with yield_from
+richcmp scope set slice sort subclassinit super tuple unary userdict userlist with yield_from
 """.split()  # noqa: SIM905
 # Tests that can tell the engine is there, and how.
 _WRAPPED = "it pickles an iterator that was made during a capture, and holds the engine's callback"
