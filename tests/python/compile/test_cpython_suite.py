@@ -3,7 +3,9 @@
 import collections
 import functools
 import importlib
+import multiprocessing
 import unittest
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -61,11 +63,8 @@ def under_engine(case):
     return [], cached_calls(compiled)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", MODULES)
-def test_module(name):
-    support = pytest.importorskip("test.support", reason="this Python came without its tests")
-    support.use_resources = []
+def run_module(name):
+    importlib.import_module("test.support").use_resources = []
     module = importlib.import_module(f"test.test_{name}")
     counts, failures = collections.Counter(), {}
     for case in cases_in(unittest.defaultTestLoader.loadTestsFromModule(module)):
@@ -78,6 +77,16 @@ def test_module(name):
         counts.update(tests=1, cached=hits > 0, fail_anyway=fails_anyway)
         if problems and not fails_anyway:
             failures[short] = problems[0]
+    return counts, failures
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", MODULES)
+def test_module(name):
+    pytest.importorskip("test.support", reason="this Python came without its tests")
+    # Some start a subinterpreter, after which autograd cannot run in their process.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        counts, failures = pool.submit(run_module, name).result()
     print(name, dict(counts))
     assert counts["tests"] > counts["fail_anyway"]
     assert failures == {}
