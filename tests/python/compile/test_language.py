@@ -326,11 +326,6 @@ def modes(x):
     return low, high, x @ weight, torch.is_grad_enabled()
 
 
-def profiled(x):
-    with torch.profiler.record_function("step"):
-        return x + 1
-
-
 def new_context(x):
     variable, local = contextvars.ContextVar("new"), threading.local()
     variable.set(2)
@@ -357,7 +352,7 @@ def writes_to_tensors(x):
 PROGRAMS = [
     closures, comprehensions, generators, with_blocks, exceptions, matching, stars, decorators,
     classes, cached_property, records, enums, operators, raw_objects, imports, signatures, modes,
-    inference_mode, profiled, new_context, writes_to_tensors,
+    inference_mode, new_context, writes_to_tensors,
 ]  # fmt: skip
 
 
@@ -374,6 +369,15 @@ def test_script_function():
         return x.view(x.size(1), -1) * gain, x.size(0)
 
     check_one_graph(lambda x: scaled(x.sin(), 2.0)[0] + scaled(x, gain=1.0)[1])
+
+
+def test_profiler_range():
+    def profiled(x):
+        with torch.profiler.record_function("step"):
+            return x + 1
+
+    profiled(torch.ones(1))  # In torch 2.13 the first range sets a global that later ones read.
+    check_one_graph(profiled)
 
 
 def test_returned_closure_has_its_own_cells():
