@@ -72,3 +72,10 @@ def rejects(gm, *args, match, **kwargs):
 
 def repickled(thing):
     return pickle.loads(pickle.dumps(thing))
+
+
+def script(module):
+    """`torch.jit.script`. Where torch has none, the rest of the test is skipped."""
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no torch.jit.script")
+    return torch.jit.script(module)

@@ -14,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxx
+from fx_helpers import script
 
 
 def whole(value: float) -> int:
@@ -71,7 +72,7 @@ def test_graph_has_the_nodes_that_torch_fx_gives():
         lambda gm: gm,
         copy.deepcopy,
         lambda gm: pickle.loads(pickle.dumps(gm)),
-        torch.jit.script,
+        script,
     ],
     ids=["itself", "deepcopy", "pickle", "script"],
 )
@@ -168,7 +169,7 @@ def test_autowrapped_function_is_one_scriptable_node():
     tracer = fxx.Tracer(autowrap_functions=(whole,))
     graph = tracer.trace(Halves())
     assert sum(node.target is whole for node in graph.nodes) == 1
-    scripted = torch.jit.script(fxx.GraphModule(tracer.root, graph, "Halves"))
+    scripted = script(fxx.GraphModule(tracer.root, graph, "Halves"))
     assert [len(scripted(torch.ones(n))) for n in (4, 7)] == [2, 3]
 
 
@@ -203,4 +204,4 @@ def test_resnet_in_training_mode():
     expected = model(x)
     assert_close(gm(x), expected)
     assert_close(gm.state_dict(), model.state_dict())
-    assert_close(torch.jit.script(gm)(x), expected)
+    assert_close(script(gm)(x), expected)

@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxx
-from fx_helpers import calls, check, from_source, repickled, rows
+from fx_helpers import calls, check, from_source, repickled, rows, script
 from helpers import run_python
 
 X = torch.randn(2, 3)
@@ -76,7 +76,7 @@ def test_annotations_script():
     def fn(x: torch.Tensor, mask: torch.Tensor | None = None) -> tuple[torch.Tensor, list[int]]:
         return x + 1, [1]
 
-    assert_close(torch.jit.script(fxx.symbolic_trace(fn))(X), fn(X))
+    assert_close(script(fxx.symbolic_trace(fn))(X), fn(X))
 
 
 def test_negative_base():
@@ -105,12 +105,12 @@ def test_odd_names_stay_text(tmp_path):
 
 def test_edits_take_effect_at_recompile_also_in_torchscript():
     gm = fxx.symbolic_trace(lambda x: x + 1)
-    assert_close(torch.jit.script(gm)(X), X + 1)
+    assert_close(script(gm)(X), X + 1)
     gm.graph.output_node().prev.target = operator.sub
     assert_close(gm(X), X + 1)
     gm.recompile()
     assert "x - 1" in gm.code
-    assert_close((gm(X), torch.jit.script(gm)(X)), (X - 1, X - 1))
+    assert_close((gm(X), script(gm)(X)), (X - 1, X - 1))
 
 
 def test_traceback_and_signature_are_real():

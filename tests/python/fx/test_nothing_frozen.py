@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fxx
-from fx_helpers import calls, check, refusal, rejects, repickled, rows
+from fx_helpers import calls, check, refusal, rejects, repickled, rows, script
 from fxx.export import DroppedEffectWarning
 from helpers import Stateful, input_grad
 
@@ -84,7 +84,7 @@ class TestAssumptions:
             assert (rows(ours.graph), ours.code) == (rows(theirs.graph), theirs.code)
 
     def test_script_checks_too(self):
-        scripted = torch.jit.script(fxx.symbolic_trace(Drops()))
+        scripted = script(fxx.symbolic_trace(Drops()))
         with pytest.raises(torch.jit.Error, match="training mode"):
             scripted.eval()(X)
 
@@ -148,7 +148,7 @@ class TestBlocks:
         with torch.set_grad_enabled(traced_with_grad):
             gm = fxx.symbolic_trace(fxx.symbolic_trace(fn))
         gm.graph.eliminate_dead_code()
-        for module in (gm, torch.jit.script(gm), repickled(gm)):
+        for module in (gm, script(gm), repickled(gm)):
             assert_close(input_grad(module, X), input_grad(fn, X))
 
     def test_decorator_and_enable_grad(self):
@@ -220,7 +220,7 @@ class TestAugmentedAssignment:
     )
     def test_equals_eager(self, fn):
         gm = check(fn, *XS)
-        assert_close(torch.jit.script(gm)(X.clone()), fn(X.clone()))
+        assert_close(script(gm)(X.clone()), fn(X.clone()))
 
     def test_is_plain_addition_where_nothing_can_tell(self):
         assert calls(fxx.symbolic_trace(add_wider)) == "mul half double add"

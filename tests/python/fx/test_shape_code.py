@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxx
-from fx_helpers import calls, check, refusal, rejects
+from fx_helpers import calls, check, refusal, rejects, script
 from helpers import Stateful
 
 SHAPES = [torch.randn(4, 6), torch.randn(2, 3, 8)]
@@ -76,7 +76,7 @@ def test_follows_the_sizes(fn):
 
 def test_starred_shape_scripts():
     gm = fxx.symbolic_trace(lambda x: x.view(*x.shape[:-1], 2, -1))
-    assert [torch.jit.script(gm)(x).shape for x in SHAPES] == [(4, 2, 3), (2, 3, 2, 4)]
+    assert [script(gm)(x).shape for x in SHAPES] == [(4, 2, 3), (2, 3, 2, 4)]
 
 
 def test_buffer_takes_traced_sizes():

@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxx
-from fx_helpers import calls, check, refusal, rejects, repickled, rows
+from fx_helpers import calls, check, refusal, rejects, repickled, rows, script
 from helpers import Call
 
 X = torch.randn(2, 3)
@@ -61,7 +61,7 @@ def test_torchscript_function_is_a_node():
     def fold(x):
         return x if bool(x.sum() > 0) else -x
 
-    scripted = torch.jit.script(fold)
+    scripted = script(fold)
     gm = fxx.symbolic_trace(lambda x: scripted(x) + 1)
     assert_close((gm(X), gm(-X)), (fold(X) + 1, fold(-X) + 1))
 
