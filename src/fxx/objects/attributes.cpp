@@ -29,7 +29,9 @@ py::object empty_module(py::handle like) {
   static const py::handle training = interned("training");
   static const py::handle blank = type().attr("__dict__").cast<py::dict>().release();
   py::object module = own(PyBaseObject_Type.tp_new(as_type(type), py::tuple().ptr(), nullptr));
-  const auto attributes = own<py::dict>(PyDict_Copy(blank.ptr()));
+  // Not a new dict: Python 3.13.0 would go on reading the object's inline values.
+  const auto attributes = own<py::dict>(PyObject_GenericGetDict(module.ptr(), nullptr));
+  check(PyDict_Update(attributes.ptr(), blank.ptr()));
   for (const auto [name, value] : borrow<py::dict>(blank)) {
     PyObject* raw = value.ptr();
     if (PyDict_Check(raw))
@@ -37,7 +39,6 @@ py::object empty_module(py::handle like) {
     if (PySet_Check(raw)) attributes[name] = py::set();
   }
   attributes[training] = py::getattr(like, training, py::bool_(true));
-  check(PyObject_GenericSetDict(module.ptr(), attributes.ptr(), nullptr));
   return module;
 }
 

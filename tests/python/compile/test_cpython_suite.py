@@ -12,12 +12,12 @@ import pytest
 import fxx
 from compile_helpers import cached_calls
 
-# Not genexps, setcomps, unpack and unpack_ex, which are all doctests in 3.11.
+# Not genexps, listcomps, setcomps, unpack and unpack_ex, which are all doctests in 3.11.
 MODULES = """
 augassign binop bool builtin call class compare complex contains context contextlib copy dataclasses
 decorators defaultdict deque descr dict dictcomps dictviews dynamic enum enumerate exception_group
 exception_variations except_star exceptions float fstring funcattrs functools generators global
-grammar index int isinstance iter iterlen itertools keywordonlyarg list listcomps long
+grammar index int isinstance iter iterlen itertools keywordonlyarg list long
 named_expressions opcodes operator ordered_dict patma positional_only_arg property raise range
 richcmp scope set slice sort subclassinit super tuple unary userdict userlist with yield_from
 """.split()  # noqa: SIM905
