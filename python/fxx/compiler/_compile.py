@@ -6,6 +6,7 @@ import functools
 import importlib
 import sys
 import types
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
@@ -14,11 +15,23 @@ from torch import nn
 
 from fxx import _C
 from fxx.compiler._backends import Backend, adapt
+from fxx.compiler._errors import EagerWarning
 from fxx.compiler._proxy import ModuleProxy
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _everything: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
+
+
+@functools.cache
+def _engine_knows(version: tuple[Any, ...]) -> bool:
+    """A pre-release loads the same extension as its final release, but has other bytecode."""
+    major, minor, micro, level, _ = version
+    known = (3, 11) <= (major, minor) <= (3, 13) and (level == "final" or micro > 0)
+    if not known:
+        message = f"fxx cannot read the bytecode of Python {major}.{minor}.{micro} ({level})"
+        warnings.warn(f"{message}, so compiled functions run eagerly", EagerWarning, stacklevel=3)
+    return known
 
 
 class CompiledFunction(_C.Compiled):
@@ -123,6 +136,8 @@ def compile(
         model = model._orig_mod
     if isinstance(model, CompiledFunction):
         model = model._fxx_function
+    if not _engine_knows(tuple(sys.version_info)):
+        return model
     kind = CompiledModule if isinstance(model, nn.Module) else CompiledFunction
     return kind(model, backend, bool(fullgraph))
 

@@ -68,6 +68,8 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
     """
     target: Any = fn if isinstance(fn, (CompiledFunction, CompiledModule)) else compile(fn)
     compiled: Any = target._fxx_call if isinstance(target, CompiledModule) else target
+    if not isinstance(compiled, CompiledFunction):
+        raise RuntimeError("nothing is captured on this version of Python, so nothing is explained")
 
     def call(*args: Any, **kwargs: Any) -> Explanation:
         result = compiled(*args, **kwargs)

@@ -239,6 +239,15 @@ def test_interrupt_ends_a_capture():
     assert_same(thrice_cached(fn, torch.ones(1), 3), [torch.ones(1) + 1] * 3)
 
 
+@pytest.mark.parametrize("version", [(3, 13, 0, "beta", 2), (3, 99, 0, "final", 0)])
+def test_on_an_unsupported_python_it_warns_once_and_runs_eagerly(monkeypatch, version):
+    monkeypatch.setattr(sys, "version_info", version)
+    with pytest.warns(EagerWarning, match=f"Python 3.{version[1]}.0") as caught:
+        compiled = [fxx.compile(torch.neg, fullgraph=True) for _ in range(2)]
+    assert (len(caught), caught[0].filename) == (1, __file__)
+    assert compiled == [torch.neg, torch.neg]
+
+
 def test_under_a_debugger_it_warns_once_and_runs_eagerly():
     from fxx.compiler._support import warn_of_debugger
 
