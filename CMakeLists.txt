@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(fxx LANGUAGES CXX)
 
 option(FXX_TESTS "Build the C++ tests" OFF)
+option(FXX_FUZZ "Build the fuzzers, with Clang and its sanitizers" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -15,6 +16,10 @@ string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 # GCC 12 raises these falsely inside std::string and std::variant.
 add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict;-Wno-maybe-uninitialized>")
+if(FXX_FUZZ)
+  add_compile_options(-O1 -gline-tables-only -fsanitize=fuzzer-no-link,address,undefined
+                      -fno-sanitize=vptr -fno-sanitize-recover=all)
+endif()
 
 find_program(CCACHE ccache)
 if(CCACHE)
@@ -25,6 +30,7 @@ endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/torch.cmake)
+include(cmake/json.cmake)
 
 function(fxx_sources result)
   list(TRANSFORM ARGN REPLACE "(.+)" "src/fxx/\\1/*.cpp" OUTPUT_VARIABLE patterns)
@@ -33,10 +39,10 @@ function(fxx_sources result)
 endfunction()
 
 # An object library, because an archive would drop the objects that only register operators.
-fxx_sources(core_sources ir shape record passes runtime)
+fxx_sources(core_sources ir shape record runtime passes archive)
 add_library(fxx_core OBJECT ${core_sources})
 target_include_directories(fxx_core PUBLIC src)
-target_link_libraries(fxx_core PUBLIC torch::cpu)
+target_link_libraries(fxx_core PUBLIC torch::cpu PRIVATE json::headers)
 
 fxx_sources(python_sources cpython export objects codegen trace compile bindings)
 Python_add_library(_C MODULE WITH_SOABI ${python_sources})
@@ -49,4 +55,7 @@ install(FILES ${PROJECT_BINARY_DIR}/_build_info.py DESTINATION fxx)
 if(FXX_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+endif()
+if(FXX_FUZZ)
+  add_subdirectory(tests/fuzz)
 endif()

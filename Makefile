@@ -11,7 +11,7 @@ CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
 INSTALL = $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 INSTALL_FXX = $(INSTALL) --no-build-isolation --no-deps -C build-dir=$(BUILD) --editable .
 
-.PHONY: build build-tests test test-matrix demo bench lint format clean
+.PHONY: build build-tests test test-matrix demo bench fuzz lint format clean
 
 build: $(VENV)/.requirements
 	@echo "Compiling fxx; the first time takes a few minutes."
@@ -39,6 +39,24 @@ demo: build
 
 bench: build
 	$(VENV)/bin/python benchmarks/run.py
+
+# It needs Clang 16 or later with its runtime libraries.
+CLANG ?= clang++
+FUZZ_SECONDS ?= 300
+FUZZ = $(BUILD)/fuzz
+
+fuzz: $(VENV)/.requirements
+	cmake -S . -B $(FUZZ) -G Ninja -DFXX_FUZZ=ON -DCMAKE_CXX_COMPILER=$(CLANG) \
+	  -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
+	cmake --build $(FUZZ) --target archive_fuzzer expression_fuzzer
+	mkdir -p $(FUZZ)/archive $(FUZZ)/expression
+	split -l 1 --filter='tr -d "\n" > $$FILE' tests/fuzz/expressions.txt $(FUZZ)/expression/
+	cp tests/archives/*.pt2 $(FUZZ)/archive
+	for file in tests/archives/*.pt2; do $(VENV)/bin/python -m zipfile -e $$file $(FUZZ)/archive; done
+	for name in archive expression; do \
+	  ASAN_OPTIONS=detect_leaks=0 $(FUZZ)/tests/fuzz/$${name}_fuzzer $(FUZZ)/$$name -max_total_time=$(FUZZ_SECONDS) -timeout=10 \
+	    -artifact_prefix=$(FUZZ)/ || exit; \
+	done
 
 lint: build-tests
 	clang-format --dry-run --Werror $(CXX_FILES)

@@ -1,4 +1,4 @@
-"""Graph modules to and from those of `torch.fx`."""
+"""Graph modules and exported programs to and from PyTorch's."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import copy
 import functools
 import importlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from torch import nn
 
@@ -14,11 +14,14 @@ from fxx._assumptions import with_checks
 from fxx._attributes import attribute_at, free_name
 from fxx._names import describe_function
 from fxx.codegen import CodeGen, is_standard
+from fxx.export import ExportedProgram
+from fxx.export._files import program_from_torch, program_to_torch
 from fxx.graph import Graph
 from fxx.graph_module import GraphModule
 from fxx.node import Node, map_aggregate
 
 if TYPE_CHECKING:
+    import torch.export
     import torch.fx
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -41,15 +44,23 @@ def _lacks_name(target: Any) -> bool:
     return callable(target) and (name.startswith("<") or (is_class_method and name == "apply"))
 
 
-def to_torch(gm: GraphModule) -> torch.fx.GraphModule:
-    """A `torch.fx.GraphModule` with the same nodes and `meta`, and the same tensors and layers.
+@overload
+def to_torch(gm: GraphModule) -> torch.fx.GraphModule: ...
+@overload
+def to_torch(gm: ExportedProgram) -> torch.export.ExportedProgram: ...
+def to_torch(gm: Any) -> Any:
+    """PyTorch's kind of graph module or exported program, with the same tensors and layers.
 
     What the trace assumed is checked by further nodes, which `from_torch` takes out again.
     """
     import torch.fx
 
+    if isinstance(gm, ExportedProgram):
+        return program_to_torch(gm)
     if not isinstance(gm, GraphModule):
-        raise TypeError(f"to_torch needs an fxx.GraphModule, but got a {type(gm).__name__}")
+        raise TypeError(
+            f"to_torch needs an fxx.GraphModule or ExportedProgram, but got a {type(gm).__name__}"
+        )
     holder, graph = _copy_state(gm, nn.Module(), to_torch, GraphModule), torch.fx.Graph()
     copies: dict[Node, Any] = {}
 
@@ -75,12 +86,21 @@ def to_torch(gm: GraphModule) -> torch.fx.GraphModule:
     return _copy_state(holder, torch.fx.GraphModule(holder, graph, type(gm).__name__), None, ())
 
 
-def from_torch(gm: torch.fx.GraphModule) -> GraphModule:
-    """An `fxx.GraphModule` with the same nodes and `meta`, and the same tensors and layers."""
+@overload
+def from_torch(gm: torch.fx.GraphModule) -> GraphModule: ...
+@overload
+def from_torch(gm: torch.export.ExportedProgram) -> ExportedProgram: ...
+def from_torch(gm: Any) -> Any:
+    """fxx's kind of graph module or exported program, with the same tensors and layers."""
+    import torch.export
     import torch.fx
 
+    if isinstance(gm, torch.export.ExportedProgram):
+        return program_from_torch(gm)
     if not isinstance(gm, torch.fx.GraphModule):
-        raise TypeError(f"from_torch needs a torch.fx.GraphModule, but got a {type(gm).__name__}")
+        raise TypeError(
+            f"from_torch needs PyTorch's GraphModule or ExportedProgram, not a {type(gm).__name__}"
+        )
     holder, graph = _copy_state(gm, nn.Module(), from_torch, torch.fx.GraphModule), Graph()
     copies: dict[Any, Any] = {}
     for node in gm.graph.nodes:

@@ -35,6 +35,7 @@ TEST(Expressions, ProductsHaveOneForm) {
 
 TEST(Expressions, AssumptionsDecideConditions) {
   ExprPool pool;
+  pool.on_assumption = [] {};
   const Expr* n = pool.symbol(NumberKind::Int, {.low = 0});
   const auto exceeds = [&](int bound) { return pool.apply(Lt, pool.constant(bound), n); };
   EXPECT_EQ(exceeds(-1)->decide(), true);
@@ -51,35 +52,69 @@ TEST(Expressions, FloatsAreNotEqualToThemselves) {
   EXPECT_EQ(pool.apply(Eq, x, x)->decide(), std::nullopt);
 }
 
-c10::Scalar value_of(const Expr* expr, const std::array<int64_t, 2>& symbols) {
-  if (expr->constant) return *expr->constant;
-  if (!expr->op) return symbols.at(expr->id);
-  return evaluate(*expr->op, value_of(expr->a, symbols),
-                  expr->b != nullptr ? value_of(expr->b, symbols) : 0);
+TEST(Expressions, PaddingGivesAMultiple) {
+  ExprPool pool;
+  const Expr* n = pool.symbol(NumberKind::Int, {.low = 0});
+  const Expr* four = pool.constant(4);
+  const Expr* padded = pool.apply(Add, n, pool.apply(Mod, pool.apply(Neg, n), four));
+  EXPECT_EQ(pool.apply(Mod, padded, four), pool.constant(0));
+  EXPECT_EQ(pool.apply(Mul, pool.apply(FloorDiv, padded, four), four), padded);
+  EXPECT_EQ(pool.apply(Le, pool.apply(FloorDiv, n, four), n)->decide(), true);
+}
+
+TEST(Expressions, AnEqualityReplacesASymbolUntilItsTrialEnds) {
+  ExprPool pool;
+  pool.on_assumption = [] {};
+  const Expr* a = pool.symbol(NumberKind::Int, {.low = 0}, 3);
+  const Expr* b = pool.symbol(NumberKind::Int, {.low = 0}, 4);
+  const Expr* difference = pool.apply(Sub, b, a);
+  {
+    const ExprPool::Trial trial(pool);
+    pool.assume(pool.apply(Eq, b, pool.apply(Add, a, pool.constant(1))));
+    EXPECT_EQ(pool.simplest(difference), pool.constant(1));
+  }
+  EXPECT_EQ(pool.simplest(difference)->str(), "s1 - s0");
+}
+
+TEST(Expressions, FloatsFromBoundedIntegersAreBounded) {
+  ExprPool pool;
+  const Expr* half = pool.apply(TrueDiv, pool.symbol(NumberKind::Int, {1, 9}), pool.constant(2));
+  EXPECT_EQ(pool.apply(Ceil, half)->range, (Range{1, 5}));
+  EXPECT_EQ(pool.apply(Lt, pool.constant(0.0), half)->decide(), true);
 }
 
 TEST(Expressions, SimplificationKeepsValuesAndRangesHoldThem) {
-  constexpr std::array kOps = {Add, Sub, Mul, FloorDiv, Mod, Min, Max, Eq, Ne, Lt, Le};
+  constexpr std::array kOps = {Add, Sub,      Mul, FloorDiv, Mod, Min, Max, Add,
+                               Mul, FloorDiv, Mod, Eq,       Ne,  Lt,  Le};
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   const auto pick = [&](size_t count) { return static_cast<int64_t>(random() % count); };
-  for (int round = 0; round < 3000; ++round) {
+  for (int round = 0; round < 30000; ++round) {
     ExprPool pool;
-    const std::array<int64_t, 2> symbols = {pick(6), pick(9) - 4};
+    pool.on_assumption = [] {};
+    const std::array<int64_t, 3> symbols = {pick(12), pick(9) - 4, pick(4) + 1};
     std::vector<std::pair<const Expr*, int64_t>> made = {
-        {pool.symbol(NumberKind::Int, {.low = 0}), symbols[0]},
-        {pool.symbol(NumberKind::Int, {-4, 4}), symbols[1]}};
-    for (const int64_t constant : {pick(3), pick(9) - 4})
+        {pool.symbol(NumberKind::Int, {.low = 0}, symbols[0]), symbols[0]},
+        {pool.symbol(NumberKind::Int, {-4, 4}, symbols[1]), symbols[1]},
+        {pool.symbol(NumberKind::Int, {.low = 1}, symbols[2]), symbols[2]}};
+    for (const int64_t constant : {pick(3), pick(9) - 4, int64_t{2} << pick(3)})
       made.emplace_back(pool.constant(constant), constant);
-    for (int step = 0; step < 4; ++step) {
+    for (int step = 0; step < 8; ++step) {
       const Builtin op = kOps.at(pick(kOps.size()));
-      const auto [a, x] = made[pick(made.size())];
+      const auto [a, x] = made[pick(2) == 0 ? made.size() - 1 : pick(made.size())];
       const auto [b, y] = made[pick(made.size())];
-      if (y == 0 && (op == FloorDiv || op == Mod)) continue;
+      if ((y == 0 && (op == FloorDiv || op == Mod)) || std::abs(x) > 10000) continue;
       const auto [expr, value] =
           made.emplace_back(pool.apply(op, a, b), evaluate(op, x, y).toLong());
-      ASSERT_EQ(value_of(expr, symbols).toLong(), value) << expr->str();
-      ASSERT_LE(expr->range.low, value) << expr->str();
-      ASSERT_GE(expr->range.high, value) << expr->str();
+      if (expr->kind != NumberKind::Bool || expr->constant) continue;
+      pool.assume(value != 0 ? expr : pool.apply(Not, expr));
+    }
+    for (const auto& [original, value] : made) {
+      for (const Expr* expr : {original, pool.simplest(original)}) {
+        ASSERT_EQ(expr->value([&](const Expr* s) { return symbols.at(s->id); }).toLong(), value)
+            << expr->str();
+        ASSERT_LE(expr->range.low, value) << expr->str();
+        ASSERT_GE(expr->range.high, value) << expr->str();
+      }
     }
   }
 }

@@ -82,7 +82,7 @@ TEST(Rules, CarrySymbolicSizes) {
             .flatten();
       },
       {at::rand({5, 4}), at::rand({6, 4})});
-  EXPECT_EQ(c10::str(c10::SymIntArrayRef(result_of(*graph).value.tensor()->sizes)), "[mul(u0, 4)]");
+  EXPECT_EQ(c10::str(c10::SymIntArrayRef(result_of(*graph).value.tensor()->sizes)), "[4*u0]");
 }
 
 }  // namespace

@@ -1,29 +1,34 @@
-"""Compares export with eager on the sample calls that ship with torch.
+"""Compares export with eager on the sample calls that ship with torch, in `op_db` and `module_db`.
 
-Run as a script, it checks every operator and prints what differs.
+Run as a script, it checks every entry that `torch.export` handles, or those named, statically and
+dynamically. It prints what differs, and the share of entries in which nothing does.
 """
 
 import collections
+import contextlib
+import copy
 import itertools
+import logging
 import sys
 import warnings
 
 import torch
 from torch.testing import assert_close
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.testing._internal.common_modules import module_db
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 import fxx
-from helpers import Call
 
 # Their results are uninitialized memory.
 UNDEFINED_VALUES = ("empty", "new_empty", "resize")
+DTYPES = (torch.float32, torch.int64, torch.bool, torch.bfloat16, torch.complex64)
 
 
 def layout(tensor):
     """Strides along dimensions of one element, or of an empty tensor, mean nothing."""
-    strides = [s for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1]
-    return strides if tensor.numel() else []
+    sizes = [int(n) for n in tensor.shape]
+    return [int(s) for s, n in zip(tensor.stride(), sizes, strict=True) if n > 1 and all(sizes)]
 
 
 def rearranged(tensor):
@@ -33,38 +38,48 @@ def rearranged(tensor):
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def compare(op, arguments):
-    """What is wrong with the export of one call: "refused", "shape", "strides" or None."""
-    leaves, spec = torch.utils._pytree.tree_flatten(arguments)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+def resized(tensor, old, new):
+    """Each dimension of size `old` gets the size `new`, by dropping or repeating slices."""
+    for d in range(tensor.dim()):
+        if tensor.shape[d] == old:
+            tensor = tensor.index_select(d, torch.arange(new) % old)
+    return tensor
 
-    def fn(*inputs):
-        remaining = iter(inputs)
-        args, kwargs = tree_map_only(
-            torch.Tensor, lambda _: next(remaining), spec.unflatten(leaves)
+
+class Sample(torch.nn.Module):
+    """A call whose tensors are the inputs."""
+
+    def __init__(self, callee, arguments):
+        super().__init__()
+        self.callee = callee
+        leaves, spec = tree_flatten(arguments)
+        self.tensors = lambda: tuple(t.detach().clone() for t in leaves if torch.is_tensor(t))
+        self.arguments = lambda given: spec.unflatten(
+            [next(given) if torch.is_tensor(leaf) else leaf for leaf in leaves]
         )
-        return op.op(*args, **kwargs)
 
-    def run(callable):
-        torch.manual_seed(0)
-        return callable(*(tensor.clone() for tensor in tensors))
+    def forward(self, inputs):
+        args, kwargs = self.arguments(iter(inputs))
+        return self.callee(*args, **kwargs)
 
-    try:
-        expected = run(fn)
-    except Exception:
-        return None
-    try:
-        program = fxx.export.export(Call(fn), tuple(tensor.clone() for tensor in tensors))
-    except fxx.export.ExportError:
-        return "refused"
-    actual = run(program.module())
-    if not op.name.startswith(UNDEFINED_VALUES):
-        assert_close(actual, expected, equal_nan=True)
-    for node, real in zip(program.graph.output_node().args[0], tree_leaves(expected), strict=True):
+    def export(self, tool, dynamic):
+        inputs = self.tensors()
+        shapes = (tuple([tool.Dim.AUTO] * t.dim() for t in inputs),) if dynamic else None
+        return tool.export(copy.deepcopy(self), (inputs,), dynamic_shapes=shapes)
+
+
+def run(module, inputs):
+    torch.manual_seed(0)
+    return copy.deepcopy(module)(tuple(tensor.clone() for tensor in inputs))
+
+
+def metadata_differs(program, expected):
+    results = program.graph.output_node().args[0][len(program._program.updates()) :]
+    for node, real in zip(results, tree_leaves(expected), strict=True):
         if isinstance(real, torch.Tensor):
             fake = node.meta["val"]
-            known = [isinstance(n, int) for n in fake.shape]
-            sizes = [list(itertools.compress(t.shape, known)) for t in (fake, real)]
+            known = [isinstance(n, int) or n.node.has_hint() for n in (*fake.shape, *fake.stride())]
+            sizes = [list(map(int, itertools.compress(t.shape, known))) for t in (fake, real)]
             if (fake.dtype, fake.dim(), sizes[0]) != (real.dtype, real.dim(), sizes[1]):
                 return "shape"
             if all(known) and layout(fake) != layout(real):
@@ -72,31 +87,106 @@ def compare(op, arguments):
     return None
 
 
-def outcomes(op, limit=None):
-    """Counts the outcomes over dtypes and layouts."""
-    counts = collections.Counter()
-    for dtype in (torch.float32, torch.int64, torch.bool, torch.bfloat16, torch.complex64):
-        if dtype not in op.supported_dtypes("cpu"):
+def compare(sample, dynamic, has_values=True):
+    """What is amiss with the export of one call: "refused", "shape", "strides" or None.
+
+    A wrong value raises. At other sizes the program may reject the call.
+    """
+    try:
+        expected = run(sample, sample.tensors())
+        # Some kernels read beyond their inputs in other layouts, and differ from run to run.
+        for _ in range(3 if has_values else 0):
+            assert_close(run(sample, sample.tensors()), expected, equal_nan=True)
+    except Exception:
+        return None
+    try:
+        program = sample.export(fxx.export, dynamic)
+    except fxx.export.ExportError:
+        return "refused"
+    actual = run(program.module(), sample.tensors())
+    if has_values:
+        assert_close(actual, expected, equal_nan=True)
+    if problem := metadata_differs(program, expected):
+        return problem
+    sizes = sorted({n for tensor in sample.tensors() for n in tensor.shape if n}) if dynamic else []
+    for old, new in itertools.product(sizes[-2:], (1, 11)):
+        try:
+            inputs = [resized(tensor, old, new) for tensor in sample.tensors()]
+            actual = run(program.module(), inputs)
+        except Exception:
             continue
-        for sample in itertools.islice(op.sample_inputs("cpu", dtype), limit):
-            arguments = (sample.input, *sample.args), sample.kwargs
-            counts[compare(op, arguments)] += 1
+        if has_values:
+            assert_close(actual, run(sample, inputs), equal_nan=True)
+    return None
+
+
+def samples_of(entry, limit=None, dtypes=DTYPES):
+    if entry in module_db:
+        for training in (False, True):
+            given = entry.module_inputs_func(entry, "cpu", torch.float32, False, training)
+            for case in itertools.islice(given, limit):
+                made, call = case.constructor_input, case.forward_input
+                module = entry.module_cls(*made.args, **made.kwargs).train(training)
+                yield Sample(module, (call.args, call.kwargs))
+        return
+    for dtype in set(dtypes) & entry.supported_dtypes("cpu"):
+        for case in itertools.islice(entry.sample_inputs("cpu", dtype), limit):
+            arguments = (case.input, *case.args), case.kwargs
+            callee = lambda *args, **kwargs: entry.op(*args, **kwargs)  # noqa: E731
+            yield Sample(callee, arguments)
             if dtype == torch.float32:
-                counts[compare(op, tree_map_only(torch.Tensor, rearranged, arguments))] += 1
-    return counts
+                yield Sample(callee, tree_map_only(torch.Tensor, rearranged, arguments))
+
+
+def name_of(entry):
+    return entry.name if entry in module_db else entry.full_name
+
+
+def outcomes(entry, limit=None, dynamic=False, dtypes=DTYPES):
+    """Counts the outcomes over dtypes and layouts."""
+    has_values = not entry.name.startswith(UNDEFINED_VALUES)
+    samples = samples_of(entry, limit, dtypes)
+    return collections.Counter(compare(sample, dynamic, has_values) for sample in samples)
+
+
+def torch_handles(sample, dynamic):
+    try:
+        with contextlib.redirect_stderr(None):
+            run(sample.export(torch.export, dynamic).module(), sample.tensors())
+    except Exception:
+        return False
+    return True
+
+
+def problems_of(entry, dynamic):
+    """None if `torch.export` fails on the first sample. It is asked again wherever fxx fails."""
+    samples = list(samples_of(entry, 8, DTYPES[:2]))
+    if not samples or not torch_handles(samples[0], dynamic):
+        return None
+    problems = set()
+    for sample in samples:
+        try:
+            problem = compare(sample, dynamic, not entry.name.startswith(UNDEFINED_VALUES))
+        except AssertionError as error:
+            problems.add(f"WRONG {error!r:.150}")
+            continue
+        except Exception as error:
+            problem = f"{error!r:.150}"
+        if problem and problem not in problems and torch_handles(sample, dynamic):
+            problems.add(problem)
+    return problems
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    total = collections.Counter()
-    for op in op_db:
-        if len(sys.argv) > 1 and op.full_name not in sys.argv[1:]:
-            continue
-        try:
-            counts = outcomes(op, 25)
-            total += counts
-            if set(counts) - {None}:
-                print(op.full_name, dict(counts), flush=True)
-        except Exception as error:
-            print(op.full_name, "FAILED", repr(error)[:200], flush=True)
-    print(dict(total))
+    logging.disable()
+    torch.set_num_threads(1)
+    entries = [e for e in (*op_db, *module_db) if name_of(e) in sys.argv[1:] or not sys.argv[1:]]
+    for dynamic in (True, False):
+        counts = collections.Counter()
+        for entry in entries:
+            if (problems := problems_of(entry, dynamic)) is not None:
+                counts[not problems] += 1
+            if problems:
+                print(name_of(entry), sorted(problems)[:3], flush=True)
+        print(f"{dynamic=}: {counts[True]} of {counts.total()} entries equal eager", flush=True)

@@ -14,7 +14,7 @@ from torch import nn
 
 from fxx import _C
 from fxx._attributes import attribute_at
-from fxx.export._export import compiler_flags, exclusive
+from fxx.export._recording import compiler_flags, exclusive
 from fxx.graph import Graph
 from fxx.node import Node, map_arg
 

@@ -13,7 +13,9 @@ import operator
 import os
 import re
 import string
+import sys
 import sysconfig
+import traceback
 import types
 import warnings
 from collections.abc import Iterable, Iterator
@@ -244,6 +246,22 @@ def run_python(index: int, *tensors: Tensor) -> tuple[Tensor, ...]:
     if torch._C._len_torch_dispatch_stack() > 0 or not all(map(_is_real, tensors)):
         raise NeedsRealTensors("this node calls the user's Python code, and cannot be traced")
     return _C.call_opaque(index, tensors)
+
+
+def is_excused(callee: Any) -> bool:
+    """Whether a strict export lets a call of C code pass although it has no rule.
+
+    Export itself answers for PyTorch's functions, and what PyTorch does for itself, or a module
+    while it is imported, is not the program's doing.
+    """
+    owner = getattr(callee, "__objclass__", None) or getattr(callee, "__self__", None)
+    packages = {str(getattr(x, "__module__", "")).split(".")[0] for x in (callee, owner)}
+    if packages & {"torch", "fxx"} or getattr(callee, "__name__", None) == "intercepted":
+        return True
+    callers = [str(f.f_globals.get("__name__")) for f, _ in traceback.walk_stack(sys._getframe(1))]
+    packages_up = (name.split(".")[0] for name in callers)
+    nearest = next((name for name in packages_up if name not in sys.stdlib_module_names), None)
+    return nearest in ("torch", "fxx") or "importlib._bootstrap" in callers
 
 
 @functools.cache

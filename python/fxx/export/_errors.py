@@ -13,6 +13,12 @@ class InputError(RuntimeError, ValueError):
     __module__ = "fxx.export"
 
 
+class ArchiveError(RuntimeError, ValueError):
+    """A file cannot be loaded. The message names it, and gives the cause."""
+
+    __module__ = "fxx.export"
+
+
 class DroppedEffectWarning(UserWarning):
     """The model changed Python state in a way that the exported program will not repeat."""
 

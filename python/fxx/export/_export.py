@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,6 +11,8 @@ from torch import nn
 
 from fxx import _C
 from fxx.export._errors import DroppedEffectWarning, ExportError
+from fxx.export._recording import compiler_flags, exclusive
+from fxx.export.dynamic_shapes import AdditionalInputs, by_argument
 from fxx.export.exported_program import ExportedProgram
 
 
@@ -25,15 +24,55 @@ def export(
     dynamic_shapes: Any = None,
     strict: bool = False,
     preserve_module_call_signature: tuple[str, ...] = (),
+    prefer_deferred_runtime_asserts_over_guards: bool = False,
 ) -> ExportedProgram:
-    """Capture `mod(*args, **kwargs)` as a graph, for inputs of the same shapes and dtypes.
+    """Capture `mod(*args, **kwargs)` as a graph.
 
-    The model runs once, on tensors without data, and is left as it was. The keyword-only
-    arguments are those of `torch.export.export`; only their defaults are supported.
+    The model runs once, on tensors without data, and is left as it was.
+
+    Args:
+        dynamic_shapes: The sizes that may vary, as a tuple or a dict with an entry such as
+            `{0: Dim("batch")}` for each argument, a `ShapesCollection`, or `AdditionalInputs`.
+        strict: Also refuse calls whose effects fxx does not know, such as `random.random()`, and
+            changes to Python state that the program would not repeat.
+        preserve_module_call_signature: Submodules that keep their own arguments in `unflatten`.
+        prefer_deferred_runtime_asserts_over_guards: Has no effect, since fxx always does.
 
     Raises:
         ExportError: if the model does something that a graph cannot repeat.
     """
+    return _capture(mod, args, kwargs, dynamic_shapes, strict, preserve_module_call_signature)
+
+
+def draft_export(
+    mod: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    strict: bool = False,
+    preserve_module_call_signature: tuple[str, ...] = (),
+    prefer_deferred_runtime_asserts_over_guards: bool = False,
+) -> ExportedProgram:
+    """As `export`, but where the model decides on tensor data, it gets the example's.
+
+    The graph keeps that path, and checks on every call that the data would lead there too.
+    """
+    preserved = preserve_module_call_signature
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
+    with torch.random.fork_rng(devices=devices):
+        return _capture(mod, args, kwargs, dynamic_shapes, strict, preserved, draft=True)
+
+
+def _capture(
+    mod: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    strict: bool,
+    preserved: tuple[str, ...],
+    draft: bool = False,
+) -> ExportedProgram:
     if not isinstance(mod, nn.Module):
         raise TypeError(
             f"export needs an nn.Module, but got a {type(mod).__name__}; wrap it in one"
@@ -43,71 +82,40 @@ def export(
     kwargs = {} if kwargs is None else kwargs
     if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
         raise TypeError("kwargs must be a dict from the names of arguments to their examples")
-    options = {
-        "dynamic_shapes": dynamic_shapes,
-        "strict": strict,
-        "preserve_module_call_signature": preserve_module_call_signature,
-    }
-    for name, value in options.items():
-        if value:
-            raise ExportError(f"fxx does not support the option {name}; export without it")
+    kwargs = dict(kwargs)
+    shapes = by_argument(dynamic_shapes, mod, (args, kwargs))
+    paths = _first_paths(mod, preserved)
 
     with exclusive(), compiler_flags():
         program, state_dict, constants, dropped = _C.capture(
-            mod, args, dict(kwargs), *_positional_names(mod)
+            mod, args, kwargs, shapes, paths, draft, _C.call_strictly if strict else None
         )
     if dropped:
         shown = ", ".join(map(repr, dropped[:5])) + (" and more" if len(dropped) > 5 else "")
-        warnings.warn(
+        message = (
             f"the model changed {shown} in forward, and the exported program will not: each of "
             "its calls behaves like the model's next one. To carry a tensor from call to call, "
-            "give it a first value with register_buffer.",
-            DroppedEffectWarning,
-            stacklevel=2,
+            "give it a first value with register_buffer."
         )
-    return ExportedProgram(program, state_dict, constants, (args, dict(kwargs)), mod.training)
+        if strict:
+            raise ExportError(message)
+        warnings.warn(message, DroppedEffectWarning, stacklevel=3)
+    exported = ExportedProgram(program, state_dict, constants, (args, kwargs))
+    if isinstance(dynamic_shapes, AdditionalInputs):
+        dynamic_shapes.verify(exported)
+    return exported
 
 
-def _positional_names(mod: nn.Module) -> tuple[list[str], str]:
-    """The positional parameters of `forward`, and the name of its `*args`."""
-    try:
-        parameters = list(inspect.signature(mod.forward).parameters.values())
-    except ValueError:  # TorchScript and builtins have no signature.
-        parameters = []
-    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return named, next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+def _first_paths(mod: nn.Module, paths: tuple[str, ...]) -> set[str]:
+    """A module that the model holds in two places goes by the first."""
+    if isinstance(paths, str):
+        raise TypeError(f"preserve_module_call_signature must be a tuple such as ({paths!r},)")
+    modules = dict(mod.named_modules(remove_duplicate=False)) if paths else {}
+    if unknown := [path for path in paths if path not in modules]:
+        raise ValueError(f"preserve_module_call_signature names {unknown}, which the model lacks")
+    return {next(p for p, module in modules.items() if module is modules[path]) for path in paths}
 
 
-_lock = threading.RLock()
-_running = False
-
-
-@contextlib.contextmanager
-def exclusive() -> Iterator[None]:
-    """Exports take turns, since each patches torch and puts fake tensors into its model."""
-    global _running
-    with _lock:
-        if _running:
-            raise ExportError("export was called by a model that is itself being exported")
-        _running = True
-        try:
-            yield
-        finally:
-            _running = False
-
-
-@contextlib.contextmanager
-def compiler_flags() -> Iterator[None]:
-    """Make `is_compiling()` and `is_exporting()` true, so that libraries avoid reading data."""
-    compiler: Any = torch.compiler
-    if hasattr(compiler, "_session_flags"):
-        with compiler._session_flags(compiler._IS_COMPILING, compiler._IS_EXPORTING):
-            yield
-        return
-    # Older versions of torch keep them for the whole process.
-    saved = compiler._is_compiling_flag, compiler._is_exporting_flag
-    compiler._is_compiling_flag = compiler._is_exporting_flag = True
-    try:
-        yield
-    finally:
-        compiler._is_compiling_flag, compiler._is_exporting_flag = saved
+def register_dataclass(cls: type, *, serialized_type_name: str | None = None) -> None:
+    """Let a dataclass keep its type in a file, which `torch.export` can then read too."""
+    torch.utils._pytree.register_dataclass(cls, serialized_type_name=serialized_type_name)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
+import torch
 from torch import nn
 
 from fxx import _C, codegen
@@ -16,6 +17,26 @@ from fxx.graph_module import GraphModule
 
 if TYPE_CHECKING:
     from fxx.export.exported_program import ExportedProgram
+
+
+def add_subgraphs(graph: Graph, module: nn.Module) -> Graph:
+    """Give `module` a child for each branch and loop body that its graph calls."""
+    for name, body, is_condition in _C.subgraphs(graph):
+        if is_condition:
+            body.output_node().args = body.output_node().args[0]
+        holder = nn.Module()
+        module._modules.setdefault(name, GraphModule(holder, add_subgraphs(body, holder)))
+    graph.owning_module = module
+    return graph
+
+
+def require_mode(program: Program, mode: bool) -> None:
+    if program.training() not in (mode, None):
+        exported, wanted = ("eval", "train") if mode else ("training", "eval")
+        raise RuntimeError(
+            f"this module was exported in {exported} mode, which is fixed in its graph. "
+            f"Call {wanted}() on the model and export it again."
+        )
 
 
 class _NativeModule(GraphModule):
@@ -29,8 +50,7 @@ class LiftedModule(_NativeModule):
 
     @cached_property
     def _graph(self) -> Graph:  # type: ignore[override]
-        graph = self._fxx_program.graph()
-        graph.owning_module = self
+        graph = add_subgraphs(self._fxx_program.graph(), self)
         self._fxx_original = graph, graph._version
         return graph
 
@@ -48,10 +68,12 @@ class LiftedModule(_NativeModule):
 class ExportedModule(_NativeModule):
     """Has the model's `state_dict` keys and takes its arguments. Threads may share one."""
 
+    _takes_model_arguments = True
+
     def __init__(self, exported: ExportedProgram) -> None:
         super().__init__(exported._program)
-        self.training = exported._training
-        self._fxx_program.populate(self, exported.state_dict, exported.constants)
+        self.training = bool(exported._program.training())
+        self._fxx_program.populate(self, exported._tensors())
         lifted = vars(exported).get("graph_module")
         if lifted is not None and lifted._is_edited():
             _C.copy_attributes(lifted.graph, lifted, self)
@@ -68,20 +90,22 @@ class ExportedModule(_NativeModule):
             node.op, node.target = "get_attr", path
         for node in reversed(placeholders[len(state) :]):
             graph._root.append(node)
+        output = graph.output_node()
+        for (index, in_place), value in zip(
+            self._fxx_program.updates(), output.args[0], strict=False
+        ):
+            if in_place:
+                with graph.inserting_before(output):
+                    graph.call_function(torch.ops.aten.copy_.default, (placeholders[index], value))
         graph.set_codegen(_ModelCall(self._fxx_program))
-        graph.owning_module = self
-        return graph
+        return add_subgraphs(graph, self)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._fxx_program.call_module(self, args, kwargs)
 
     def train(self, mode: bool = True) -> Self:
-        if mode != self.training:
-            exported, wanted = ("training", "eval") if self.training else ("eval", "train")
-            raise RuntimeError(
-                f"this module was exported in {exported} mode, which is fixed in its graph. "
-                f"Call {wanted}() on the model and export it again."
-            )
+        require_mode(self._fxx_program, mode)
+        self.training = mode
         return self
 
     __str__ = nn.Module.__repr__

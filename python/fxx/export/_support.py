@@ -6,6 +6,8 @@ import contextlib
 import copy
 import enum
 import functools
+import inspect
+import math
 import os
 import sys
 import types
@@ -14,6 +16,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from fxx import _C
 
 CONSTANT_TYPES = (
     types.NoneType,
@@ -42,6 +46,12 @@ LIBRARY_PATHS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     contextlib.__file__,
 )
+
+
+def is_library(file: str) -> bool:
+    """Packages are often installed inside the standard library's folder."""
+    is_standard = file.startswith(os.path.dirname(os.__file__) + os.sep) and "-packages" not in file
+    return is_standard or file.startswith(LIBRARY_PATHS)
 
 
 class Holder(nn.Module):
@@ -73,6 +83,94 @@ def holds_model_state(cls: type) -> bool:
         and not issubclass(cls, (type, types.ModuleType))
         and package not in sys.stdlib_module_names
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def is_plain_class(cls: type) -> bool:
+    """Whether its instances are no more than their attributes, as dataclasses and caches are."""
+    special = (*CONSTANT_TYPES, Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+    if not holds_model_state(cls) or issubclass(cls, special):
+        return False
+    own = [base for base in cls.__mro__ if base not in (object, types.SimpleNamespace)]
+    hidden = ("__new__", "__call__", "__del__")
+    return not any(vars(b).get("__slots__") or any(n in vars(b) for n in hidden) for b in own)
+
+
+ObjectContext = tuple[list[str], dict[str, Any]]
+
+
+def describe_object(instance: object) -> ObjectContext:
+    """The attributes that are its children, and those that are part of what it is."""
+    kinds = (type, types.FunctionType, types.BuiltinFunctionType, torch.dtype, torch.device)
+    fixed = {name: value for name, value in vars(instance).items() if isinstance(value, kinds)}
+    return [name for name in vars(instance) if name not in fixed], fixed
+
+
+def parts_of(tree: Any, context: tuple[Any, ...], is_object: bool) -> list[Any] | None:
+    """The children of an object, or of whatever stands for a record. None if it has others."""
+    keys = context[0]
+    if is_object:
+        names, fixed = describe_object(tree)
+        fits = set(names) == set(keys) and fixed == context[1]
+        return [vars(tree)[key] for key in keys] if fits else None
+    if isinstance(tree, (list, tuple)):
+        return list(tree)
+    parts = tree if isinstance(tree, Mapping) else getattr(tree, "__dict__", {})
+    return [parts[key] for key in keys] if all(key in parts for key in keys) else None
+
+
+def build_object(cls: Any, context: ObjectContext, children: list[Any]) -> Any:
+    instance = cls.__new__(cls)
+    vars(instance).update(zip(context[0], children, strict=True), **context[1])
+    return instance
+
+
+def positional_names(module: nn.Module) -> tuple[list[str], str]:
+    """The positional parameters of `forward`, and the name of its `*args`."""
+    program: _C.Program | None = vars(module).get("_fxx_program")
+    if program is not None and getattr(module, "_takes_model_arguments", False):
+        return program.positional_names()
+    parameters = parameters_of(module)
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return named, next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+
+
+def parameters_of(module: nn.Module) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(module.forward).parameters.values())
+    except ValueError:  # TorchScript and builtins have no signature.
+        return []
+
+
+class FakeContext:
+    """What `torch.library.get_ctx()` gives the function that describes a custom operator."""
+
+    def new_dynamic_size(self, *, min: int = 0, max: int | None = None) -> torch.SymInt:
+        return _C.unknown_size(min, math.inf if max is None else max)
+
+
+class Expression(str):
+    """The `expr` of a symbolic number's node: its text, where PyTorch has a sympy object."""
+
+    node: Any
+
+    def __new__(cls, node: Any) -> Expression:
+        text = super().__new__(cls, str(node))
+        text.node = node
+        return text
+
+
+class ShapeEnvironment:
+    """Answers `guard_or_false`, `statically_known_true` and their kin."""
+
+    @staticmethod
+    def evaluate_sym_node(node: Any, size_oblivious: bool, fallback_value: bool) -> bool:
+        return bool(node.guard_or_true("", 0) if fallback_value else node.guard_or_false("", 0))
+
+    @staticmethod
+    def _maybe_evaluate_static(expression: Expression) -> bool | None:
+        known: bool | None = expression.node.known()
+        return known
 
 
 def describe_fake(tensor: Tensor) -> str:

@@ -2,20 +2,38 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.utils._pytree import TreeSpec
 
 from fxx._C import Program
+from fxx.export import _trees
+from fxx.export._decompositions import finder
 from fxx.export._modules import ExportedModule, LiftedModule
-from fxx.export.graph_signature import ExportGraphSignature, signature_of
+from fxx.export._recording import compiler_flags, exclusive
+from fxx.export.dynamic_shapes import ValueRange
+from fxx.export.graph_signature import (
+    ExportGraphSignature,
+    ModuleCallEntry,
+    module_calls_of,
+    signature_of,
+)
 from fxx.graph import Graph
 from fxx.graph_module import GraphModule
 
 __all__ = ["ExportedModule", "ExportedProgram"]
+
+Examples = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class CallSpec(NamedTuple):
+    in_spec: TreeSpec
+    out_spec: TreeSpec
 
 
 class ExportedProgram:
@@ -29,17 +47,37 @@ class ExportedProgram:
         program: Program,
         state_dict: dict[str, Tensor],
         constants: dict[str, Tensor],
-        example_inputs: tuple[tuple[Any, ...], dict[str, Any]],
-        training: bool,
+        example_inputs: Examples | Callable[[], Examples | None] | None,
     ) -> None:
         self._program = program
-        self._training = training
+        self._examples = example_inputs
         self.state_dict = state_dict
         """Parameters and persistent buffers, by name."""
         self.constants = constants
         """Buffers that are not persistent, and other tensors that the model read."""
-        self.example_inputs = example_inputs
-        self.range_constraints: dict[Any, Any] = {}
+
+    @cached_property
+    def example_inputs(self) -> Examples | None:
+        """None if the program was loaded from a file that has none, or has them pickled."""
+        return self._examples() if callable(self._examples) else self._examples
+
+    @cached_property
+    def range_constraints(self) -> dict[str, ValueRange]:
+        """The bounds of each dynamic size, by its text."""
+        return {
+            text: ValueRange(*(bound if math.isinf(bound) else int(bound) for bound in bounds))
+            for text, bounds in self._program.ranges().items()
+        }
+
+    @cached_property
+    def call_spec(self) -> CallSpec:
+        """The containers around the inputs, as `(args, kwargs)`, and around the results."""
+        signature = self._program.signatures()[None]
+        return CallSpec(*map(_trees.to_spec, (_trees.arguments_tree(signature), signature[3])))
+
+    @cached_property
+    def module_call_graph(self) -> list[ModuleCallEntry]:
+        return module_calls_of(self._program)
 
     @cached_property
     def graph_module(self) -> GraphModule:
@@ -54,9 +92,46 @@ class ExportedProgram:
     def graph_signature(self) -> ExportGraphSignature:
         return signature_of(self._program, self._program.graph())
 
-    def module(self) -> ExportedModule:
-        """A module that is called like the model, and runs the graph on the C++ executor."""
+    def module(self, check_guards: bool = True) -> ExportedModule:
+        """A module that is called like the model, and runs the graph on the C++ executor.
+
+        It checks its inputs whatever `check_guards` is.
+        """
         return ExportedModule(self)
+
+    def run_decompositions(
+        self,
+        decomp_table: Mapping[Any, Callable[..., Any]] | None = None,
+        decompose_custom_triton_ops: bool = False,
+    ) -> ExportedProgram:
+        """A program whose graph writes to nothing, and returns what the model wrote instead.
+
+        Each operator in `decomp_table` is replaced by what its function calls. The default is
+        `default_decompositions()`, which leaves the core ATen operators.
+        """
+        find, current = finder(decomp_table), self._as_edited()
+        with exclusive(), compiler_flags():
+            return current._with(*current._program.decomposed(find))
+
+    def validate(self) -> None:
+        """Raise if edits have left a graph that is not this program's, or cannot run."""
+        self._as_edited()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return self.constants | self.state_dict
+
+    def _with(self, program: Program, constants: dict[str, Tensor]) -> ExportedProgram:
+        examples = vars(self).get("example_inputs", self._examples)
+        return ExportedProgram(program, dict(self.state_dict), self.constants | constants, examples)
+
+    def _as_edited(self, portable: bool = False) -> ExportedProgram:
+        """With the edits to `graph`. A portable one also calls no `autograd.Function`."""
+        lifted = vars(self).get("graph_module")
+        edited = lifted.graph if lifted is not None and lifted._is_edited() else None
+        if edited is None and not (portable and self._program.calls_python()):
+            return self
+        with exclusive(), compiler_flags():
+            return self._with(*self._program.retraced(edited))
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, self.state_dict[name]) for name in self.graph_signature.parameters)
@@ -65,7 +140,7 @@ class ExportedProgram:
         return (tensor for _, tensor in self.named_parameters())
 
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
-        tensors = self.state_dict | self.constants
+        tensors = self._tensors()
         return ((name, tensors[name]) for name in self.graph_signature.buffers)
 
     def buffers(self) -> Iterator[Tensor]:

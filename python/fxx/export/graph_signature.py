@@ -7,8 +7,10 @@ from enum import Enum, auto
 from typing import Any
 
 import torch
+from torch.utils._pytree import TreeSpec
 
 from fxx._C import Node, Program
+from fxx.export import _trees
 from fxx.graph import Graph
 
 
@@ -53,8 +55,9 @@ class InputKind(Enum):
 class OutputKind(Enum):
     USER_OUTPUT = auto()
     BUFFER_MUTATION = auto()
-    """The tensor that the model assigned to a buffer or to a tensor attribute."""
+    """The new value of a buffer or of a tensor attribute."""
     PARAMETER_MUTATION = auto()
+    USER_INPUT_MUTATION = auto()
 
 
 @dataclass
@@ -129,6 +132,10 @@ class ExportGraphSignature:
     def parameters_to_mutate(self) -> dict[str, str]:
         return self._targets(OutputKind.PARAMETER_MUTATION)
 
+    @property
+    def user_inputs_to_mutate(self) -> dict[str, str]:
+        return self._targets(OutputKind.USER_INPUT_MUTATION)
+
     def _targets(self, kind: InputKind | OutputKind) -> dict[str, str]:
         specs: list[InputSpec | OutputSpec] = [*self.input_specs, *self.output_specs]
         return {s.arg.name: s.target for s in specs if s.kind is kind and s.target is not None}
@@ -139,23 +146,61 @@ class ExportGraphSignature:
         return f"\n    # inputs\n{inputs}\n    # outputs\n{outputs}"
 
 
+@dataclass
+class ModuleCallSignature:
+    inputs: list[ArgumentSpec]
+    outputs: list[ArgumentSpec]
+    in_spec: TreeSpec
+    out_spec: TreeSpec
+    forward_arg_names: list[str] | None = None
+
+
+@dataclass
+class ModuleCallEntry:
+    fqn: str
+    signature: ModuleCallSignature | None = None
+    """Only the root and the calls whose signature is preserved have one."""
+
+
+def module_calls_of(program: Program) -> list[ModuleCallEntry]:
+    def specs(values: list[Any]) -> list[ArgumentSpec]:
+        return [TensorArgument(*v) if type(v) is tuple else ConstantArgument("", v) for v in values]
+
+    entries = {path: ModuleCallEntry(path) for path in ("", *program.modules())}
+    calls = program.preserved_calls()
+    for index, signature in program.signatures().items():
+        key, inputs, outputs = ("", [], []) if index is None else calls[index]
+        given, returned = map(_trees.to_spec, (_trees.arguments_tree(signature), signature[3]))
+        names = _trees.identifiers(signature[0])
+        described = ModuleCallSignature(specs(inputs), specs(outputs), given, returned, names)
+        entries[key] = ModuleCallEntry(key, described)
+    return list(entries.values())
+
+
+_MUTATIONS = {
+    InputKind.PARAMETER: OutputKind.PARAMETER_MUTATION,
+    InputKind.USER_INPUT: OutputKind.USER_INPUT_MUTATION,
+}
+
+
 def signature_of(program: Program, graph: Graph) -> ExportGraphSignature:
-    names = [node.name for node in graph.find_nodes(op="placeholder")]
+    placeholders = graph.find_nodes(op="placeholder")
     inputs = [
-        InputSpec(InputKind[kind], TensorArgument(name), path, kept if kind == "BUFFER" else None)
-        for name, (kind, path, kept) in zip(names, program.state(), strict=False)
+        InputSpec(
+            InputKind[kind], TensorArgument(node.name), path, kept if kind == "BUFFER" else None
+        )
+        for node, (kind, path, kept) in zip(placeholders, program.state(), strict=False)
     ]
     constants = program.constant_inputs()
-    for i, name in enumerate(names[len(inputs) :]):
-        arg = ConstantArgument(name, constants[i]) if i in constants else TensorArgument(name)
+    for i, node in enumerate(placeholders[len(inputs) :]):
+        arg = ConstantArgument(node.name, constants[i]) if i in constants else _result_spec(node)
         inputs.append(InputSpec(InputKind.USER_INPUT, arg, None))
 
     results = [_result_spec(result) for result in graph.output_node().args[0]]
     outputs = []
-    for result, index in zip(results, program.rebound, strict=False):
-        is_parameter = inputs[index].kind is InputKind.PARAMETER
-        kind = OutputKind.PARAMETER_MUTATION if is_parameter else OutputKind.BUFFER_MUTATION
-        outputs.append(OutputSpec(kind, result, inputs[index].target))
+    for result, (index, _) in zip(results, program.updates(), strict=False):
+        kind = _MUTATIONS.get(inputs[index].kind, OutputKind.BUFFER_MUTATION)
+        outputs.append(OutputSpec(kind, result, inputs[index].target or inputs[index].arg.name))
     outputs += [OutputSpec(OutputKind.USER_OUTPUT, r, None) for r in results[len(outputs) :]]
     return ExportGraphSignature(inputs, outputs)
 

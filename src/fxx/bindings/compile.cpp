@@ -1,5 +1,6 @@
 #include "fxx/bindings/bindings.h"
 #include "fxx/compile/compiled.h"
+#include "fxx/compile/strict.h"
 
 namespace fxx {
 
@@ -20,6 +21,7 @@ void bind_compile(py::module_& module) {
       .method("_hits", [](py::handle self) { return Type::of(self).hits(); })
       .method("_reset", [](py::handle self) { Type::of(self).reset(); });
   module.attr("Compiled") = type;
+  module.def("call_strictly", compile::call_strictly);
   module.def("call_opaque", compile::call_opaque);
 }
 

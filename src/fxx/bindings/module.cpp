@@ -1,6 +1,8 @@
+#include "fxx/archive/package.h"
 #include "fxx/bindings/bindings.h"
 #include "fxx/export/python_values.h"
 #include "fxx/export/pytree.h"
+#include "fxx/ir/refusal.h"
 
 namespace {
 
@@ -9,6 +11,12 @@ void translate(std::exception_ptr error) {  // NOLINT(performance-unnecessary-va
     std::rethrow_exception(error);
   } catch (const fxx::InputError& input) {
     pybind11::set_error(fxx::import_forever("fxx.export._errors", "InputError"), input.what());
+  } catch (const fxx::Refusal& refusal) {
+    pybind11::set_error(fxx::import_forever("fxx.export._errors", "ExportError"), refusal.what());
+  } catch (const fxx::archive::Error& damage) {
+    // It may quote bytes of the file.
+    const pybind11::object text = pybind11::bytes(damage.what()).attr("decode")("utf-8", "replace");
+    pybind11::set_error(fxx::import_forever("fxx.export._errors", "ArchiveError"), text);
   } catch (const c10::Error&) {
     fxx::as_python_error(error).restore();
   }
@@ -25,5 +33,6 @@ PYBIND11_MODULE(_C, module) {
   fxx::bind_tracing(module);
   fxx::bind_compile(module);
   fxx::bind_program(module);
+  fxx::bind_archive(module);
   fxx::bind_symbolic(module);
 }

@@ -1,7 +1,11 @@
 // torch.SymInt and its kin call methods on their node that torch's own binding of nodes lacks.
 #include "fxx/shape/symbolic.h"
 
+#include <pybind11/stl.h>
+
 #include "fxx/bindings/bindings.h"
+#include "fxx/export/python_values.h"
+#include "fxx/shape/inference.h"
 
 PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
 
@@ -17,8 +21,50 @@ void bind_symbolic(py::module_& module) {
   }
   node.def("pos", &Symbolic::clone);
   node.def("round", [](Symbolic& self, const py::object& digits) {
-    if (!digits.is_none()) self.guard_float(__FILE__, __LINE__);  // Refuses.
-    return self.apply(Builtin::Round);
+    if (digits.is_none()) return self.apply(Builtin::Round);
+    return self.wrap_float(
+        py::float_(self.fix().toDouble()).attr("__round__")(digits).cast<double>());
+  });
+  // Graphs have no nodes for these, so their operands are fixed.
+  for (const auto& [name, method] : {std::pair{"bitwise_and", "__and__"},
+                                     {"bitwise_or", "__or__"},
+                                     {"bitwise_xor", "__xor__"}}) {
+    node.def(name, [method = method](Symbolic& self, Symbolic& other) {
+      return self.wrap_int(py::int_(self.int_()).attr(method)(other.int_()).cast<int64_t>());
+    });
+  }
+  for (const auto& [name, builtin] :
+       {std::pair{"lshift", Builtin::Mul}, {"rshift", Builtin::FloorDiv}}) {
+    node.def(name, [op = builtin](Symbolic& self, const c10::SymNode& bits) {
+      return self.apply(op, self.wrap_int(2)->pow(bits));
+    });
+  }
+  node.def("sym_sum", [](Symbolic& self, const std::vector<c10::SymNode>& terms) {
+    c10::SymNode sum = self.wrap_int(0);
+    for (const c10::SymNode& term : terms) sum = sum->add(term);
+    return sum;
+  });
+  node.def("has_hint", [](const Symbolic& self) { return self.expr()->example.has_value(); });
+  node.def("known", [](const Symbolic& self) { return self.expr()->decide(); });
+  for (const char* name : {"hint", "_hint"}) {
+    node.def_property_readonly(
+        name, [](const Symbolic& self) { return to_python(c10::IValue(self.expr()->example)); });
+  }
+  node.def_property_readonly("constant", [](const Symbolic& self) {
+    return to_python(c10::IValue(self.expr()->constant));
+  });
+  // What `torch.fx.experimental.symbolic_shapes` asks of a node and of its environment.
+  node.def_property_readonly("expr", [](const py::object& self) {
+    static const py::handle expression = import_forever("fxx.export._support", "Expression");
+    return expression(self);
+  });
+  node.def_property_readonly("shape_env", [](const Symbolic&) {
+    static const py::handle environment = import_forever("fxx.export._support", "ShapeEnvironment");
+    return environment;
+  });
+  module.def("unknown_size", [](double low, double high) {
+    if (Inference::current() == nullptr) throw py::value_error("no operator is being recorded");
+    return to_python(c10::IValue(Inference::current()->unknown_size({low, high})));
   });
 }
 

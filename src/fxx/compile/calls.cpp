@@ -110,6 +110,18 @@ void note_changes(Engine& engine, const Call& call) {
 
 }  // namespace
 
+const Rule* native_rule(py::handle callee) {
+  PyObject* raw = callee.ptr();
+  if (PyCFunction_Check(raw)) return find_function_rule(callee);
+  if (PyType_Check(raw))
+    return find_rule("new",
+                     PyExceptionClass_Check(raw) ? "BaseException" : as_type(callee)->tp_name);
+  if (!is_descriptor(callee)) return find_rule(native_base(Py_TYPE(raw))->tp_name, "__call__");
+  const std::string_view name = text_of(PyDescr_NAME(raw));
+  return Py_IS_TYPE(raw, &PyWrapperDescr_Type) ? find_rule("slot", name)
+                                               : find_method_rule(PyDescr_TYPE(raw), name);
+}
+
 py::object diverted(py::handle callee) {
   static PyMethodDef definition = {
       "call", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_through_engine)),
@@ -210,19 +222,12 @@ py::object Engine::perform_native(Call& call) {
   }
   if (!self && !is_function && bypasses_order(callee, call[0]))
     return unknown(*this, call, kNoRule);
-  const auto find = [&] {
-    if (is_function) return find_function_rule(callee);
-    if (self) return find_rule(native_base(Py_TYPE(raw))->tp_name, "__call__");
-    const std::string_view name = text_of(PyDescr_NAME(raw));
-    return Py_IS_TYPE(raw, &PyWrapperDescr_Type) ? find_rule("slot", name)
-                                                 : find_method_rule(PyDescr_TYPE(raw), name);
-  };
   const Rule* rule = nullptr;
   if (self) {
-    rule = find();  // Holding on to the callee would keep `self` alive.
+    rule = native_rule(callee);  // Holding on to the callee would keep `self` alive.
   } else {
     const auto [known, is_new] = rules_.emplace(raw, std::pair(borrow(callee), nullptr));
-    rule = is_new ? known->second.second = find() : known->second.second;
+    rule = is_new ? known->second.second = native_rule(callee) : known->second.second;
   }
   if (rule == nullptr) return unknown(*this, call, kNoRule);
   return call.count() < rule->least ? run(call) : rule->handler(*this, call, *rule);
@@ -235,8 +240,7 @@ py::object Engine::construct(const Call& call) {
   attempt([&] { heap.adopt_known(type); });
   if (!is_python_class(as_type(type))) {
     Call native = call;
-    const Rule* rule = find_rule(
-        "new", PyExceptionClass_Check(type.ptr()) ? "BaseException" : as_type(type)->tp_name);
+    const Rule* rule = native_rule(type);
     return rule != nullptr ? rule->handler(*this, native, *rule) : unknown(*this, native, kNoRule);
   }
   Call creation = call.to(bind(_PyType_Lookup(as_type(type), new_name.ptr()), {}, type));

@@ -28,6 +28,8 @@ struct Rule {
 std::span<const Rule> python_rules();
 std::span<const Rule> torch_rules();
 const Rule* find_rule(std::string_view owner, std::string_view name, bool wildcards = true);
+/// The rule for a function, a method or a class that is written in C, or null.
+const Rule* native_rule(py::handle callee);
 
 /// Applies `reads` to the arguments from `first` on. It may replace some by watched ones.
 void read_arguments(Engine& engine, Call& call, std::string_view reads, size_t first = 0);

@@ -7,7 +7,7 @@ namespace fxx {
 namespace {
 
 // C functions carry no closure, so each patch gets entry points of its own, made by a template.
-constexpr size_t kMaxPatches = 80;
+constexpr size_t kMaxPatches = 88;
 std::array<Patch*, kMaxPatches> patches;
 size_t patch_count = 0;
 
@@ -129,6 +129,41 @@ class AttributePatch final : public Patch {
   py::object stored_;  ///< As the owner holds it, before any descriptor has acted.
 };
 
+/// Replaces the code of a Python function, so that its other names are diverted too.
+class CodePatch final : public Patch {
+ public:
+  CodePatch(py::handle function, const EntryPoints& entries)
+      : function_(borrow(function)),
+        definition_{"intercepted", function_cast<PyCFunction>(entries.any_arguments),
+                    METH_VARARGS | METH_KEYWORDS, nullptr},
+        original_(own(PyFunction_New(PyFunction_GET_CODE(function.ptr()),
+                                     PyFunction_GET_GLOBALS(function.ptr())))) {
+    for (const char* name : {"__defaults__", "__kwdefaults__"})
+      original_.attr(name) = function.attr(name);
+    const py::object module =
+        own(Py_CompileString("lambda *a, **k: 'entry'.__call__(*a, **k)", "<fxx>", Py_eval_input));
+    const py::object code = module.attr("co_consts")[py::int_(0)];
+    py::list constants(code.attr("co_consts"));
+    constants[constants.attr("index")("entry")] = own(PyCFunction_New(&definition_, nullptr));
+    replacement_ = code.attr("replace")(
+        py::arg("co_consts") = py::tuple(constants),
+        py::arg("co_filename") = original_.attr("__code__").attr("co_filename"));
+  }
+
+  void install() override { function_.attr("__code__") = replacement_; }
+  void remove() override { function_.attr("__code__") = original_.attr("__code__"); }
+  py::object call_original(py::handle /*self*/, const py::tuple& args,
+                           py::handle kwargs) const override {
+    return call_python(original_, args, kwargs);
+  }
+
+ private:
+  py::object function_;
+  PyMethodDef definition_;
+  py::object original_;
+  py::object replacement_;
+};
+
 Patch* patch_method(PyMethodDef* method, const EntryPoints& entries) {
   if ((method->ml_flags & (METH_NOARGS | METH_O)) != 0) {
     return new PointerPatch(&method->ml_meth, entries.one_or_no_argument,
@@ -195,6 +230,8 @@ Patch* choose_patch(py::handle owner, std::string name, const EntryPoints& entri
   if (assignment) name.pop_back();
   if (name == "()") return patch_constructor(as_type(owner), entries);
   if (name == "[]") return patch_subscript(as_type(owner)->tp_as_mapping, assignment, entries);
+  if (name.ends_with("{}"))
+    return new CodePatch(owner.attr(name.substr(0, name.size() - 2).c_str()), entries);
   const py::object found = owner.attr("__dict__").attr("get")(name);
   if (found.is_none()) return nullptr;
   const PyTypeObject* type = Py_TYPE(found.ptr());

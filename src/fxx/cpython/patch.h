@@ -33,9 +33,10 @@ class Patch {
  public:
   using Handler = py::object (*)(const Intercepted&);
 
-  /// A patch for `owner.name`, where `()` names the constructor, `[]` subscripts and a final `=`
-  /// assignments. Null if there is no such attribute. It is not installed yet, and it is never
-  /// freed: copies of its entry point may be called at any later time.
+  /// A patch for `owner.name`, where `()` names the constructor, `[]` subscripts, a final `=`
+  /// assignments and a final `{}` the body of a Python function without a closure. Null if there is
+  /// no such attribute. It is not installed yet, and it is never freed: copies of its entry point
+  /// may be called at any later time.
   static Patch* create(py::handle owner, std::string_view name, Handler handler);
 
   virtual ~Patch() = default;

@@ -1,17 +1,22 @@
 #include "fxx/export/capture.h"
 
+#include <pybind11/stl.h>
+
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <cctype>
 
 #include "fxx/cpython/birth_watch.h"
+#include "fxx/export/dimensions.h"
 #include "fxx/export/interceptors.h"
+#include "fxx/export/module_calls.h"
 #include "fxx/export/module_slots.h"
 #include "fxx/export/python_host.h"
 #include "fxx/export/python_values.h"
+#include "fxx/export/rehearsal.h"
 #include "fxx/export/snapshot.h"
 #include "fxx/export/state_changes.h"
-#include "fxx/export/state_table.h"
 #include "fxx/export/whereabouts.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/record/recorder.h"
@@ -28,46 +33,58 @@ void require_plain(py::handle tensor, const std::string& path) {
   if (!is_plain(as_tensor(tensor))) refuse(Reason::UnsupportedTensor, "the tensor '" + path + "'");
 }
 
-[[noreturn]] void refuse_leaf(py::handle leaf, const std::string& path) {
-  refuse(Reason::UnsupportedValue,
-         "'" + path + "', a " + qualified_type_name(py::type::handle_of(leaf)) + ',');
+/// `layers.0.weight` gives `p_layers_0_weight`, and `batch['ids']` gives `batch_ids`.
+std::string placeholder_name(InputKind kind, std::string_view path) {
+  constexpr std::array<const char*, 4> kPrefixes = {"p_", "b_", "c_", ""};
+  std::string name = kPrefixes.at(static_cast<size_t>(kind));
+  for (const char c : path) {
+    if (c != ']' && c != '\'')
+      name += static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  }
+  return name;  // The graph turns the remaining punctuation into underscores.
 }
 
 /// One export. Its members undo what they did to the process and the model, in reverse order.
 class Session final : public PythonHost {
  public:
-  Session(py::handle model, const ModuleTree& tree, Whereabouts& whereabouts, Capture& capture)
+  Session(py::handle model, const CaptureOptions& options, Whereabouts& whereabouts,
+          Capture& capture)
       : model_(model),
-        tree_(tree),
+        options_(options),
+        tree_(model),
         whereabouts_(whereabouts),
         capture_(capture),
-        program_(capture.program),
-        table_(capture),
+        flat_(capture.program.flat),
+        signature_(capture.program.signature),
         graph_(std::make_shared<Graph>()),
         snapshot_(model),
         births_(tensor_type()),
-        recorder_(*graph_, *this) {}
+        recorder_(*graph_, *this),
+        dimensions_(recorder_.pool()),
+        calls_(tree_, options.preserved, recorder_, capture.program) {
+    if (options.draft) rehearsal_.emplace(recorder_);
+  }
 
   void run(const py::tuple& args, const py::dict& kwargs) {
     for (const auto& [path, module] : tree_.modules) {
       if (has_hooks(module, HookKind::Backward))
         refuse(Reason::BackwardHook, path.empty() ? "the model" : "'" + path + "'");
       slots_.speed_up(module);
+      if (!path.empty()) flat_.modules.push_back(path);
     }
     lift_state();
-    const auto [fake_args, fake_kwargs] = lift_arguments(args, kwargs);
-    const py::object result = call_python(model_, fake_args, fake_kwargs);
-    whereabouts_.at({});  // Lets go of the model's frames, and so of its local variables.
-
+    const auto [fake_args, fake_kwargs] = signature_.unbind(lift_arguments(args, kwargs));
+    const Leaves before = leaves_of(fake_args, fake_kwargs);
+    const py::object result = options_.caller.is_none()
+                                  ? call_python(model_, fake_args, fake_kwargs)
+                                  : options_.caller(model_, fake_args, fake_kwargs);
     Stack results = collect_outputs(result);
     recorder_.touch(results);
     const Stack new_state = collect_rebound_state();
     results.insert(results.begin(), new_state.begin(), new_state.end());
     recorder_.finish(results);
-    note_changed_arguments();
-
-    program_.graph = graph_;
-    program_.sensitivity = recorder_.sensitivity();
+    note_changed_arguments(before, fake_args, fake_kwargs);
+    finish(new_state);
   }
 
  private:
@@ -76,27 +93,44 @@ class Session final : public PythonHost {
     return whereabouts_.now();
   }
 
+  void review_assumptions(bool by_program) override {
+    if (!recorder_.is_in_stretch()) dimensions_.review(by_program);
+  }
+
+  bool has_real_values() const override { return rehearsal_.has_value(); }
+  std::optional<c10::IValue> real_value(const Node& node) override {
+    return rehearsal_ ? std::optional(rehearsal_->value_of(node)) : std::nullopt;
+  }
+
   Node* lift_constant(const at::Tensor& real, bool literal, const AddInput& add_input) override {
     const py::gil_scoped_acquire gil;
     const py::handle object = python_object_of(real);
     // A meta tensor has no values that could go stale.
     if (!literal && !real.is_meta() && births_.is_new(object)) refuse(Reason::UnknownOrigin);
     const std::optional<std::string> held = snapshot_.path_of(object);
-    const std::string path =
-        table_.free_path(held ? *held : "lifted_tensor_" + std::to_string(lifted_tensors_++));
-    Node* placeholder = add_input(placeholder_name(StateKind::Constant, path));
-    add_state({StateKind::Constant, false, path, to_python(real)}, placeholder);
+    std::string path = held ? *held : "lifted_tensor_" + std::to_string(lifted_tensors_++);
+    while (is_taken(path)) path += '_';
+    Node* placeholder = add_input(placeholder_name(InputKind::Constant, path));
+    add_state({InputKind::Constant, false, path, to_python(real)}, placeholder);
     return placeholder;
   }
 
+  bool is_taken(const std::string& path) const {
+    return capture_.state_dict.contains(path) || capture_.constants.contains(path) ||
+           std::ranges::count(flat_.modules, path) > 0;
+  }
+
   void add_state(const ModuleTree::Tensor& tensor, const Node* placeholder) {
-    state_of_[tensor.object.ptr()].push_back(program_.state.size());
-    table_.add(tensor, placeholder);
+    state_of_[tensor.object.ptr()].push_back(flat_.inputs.size());
+    flat_.inputs.push_back({tensor.kind, tensor.path, tensor.persistent, placeholder});
+    (tensor.persistent ? capture_.state_dict : capture_.constants)[py::str(tensor.path)] =
+        tensor.object;
+    state_.push_back(tensor.object);
+    if (rehearsal_) rehearsal_->add_input(*placeholder, as_tensor(tensor.object));
   }
 
   void lift_state() {
-    for (const ModuleTree::Tensor& tensor : tree_.tensors) table_.reserve(tensor.path);
-    for (const StateKind kind : {StateKind::Parameter, StateKind::Buffer}) {
+    for (const InputKind kind : {InputKind::Parameter, InputKind::Buffer}) {
       for (const ModuleTree::Tensor& tensor : tree_.tensors) {
         if (tensor.kind != kind) continue;
         require_plain(tensor.object, tensor.path);
@@ -111,53 +145,47 @@ class Session final : public PythonHost {
     });
   }
 
-  std::pair<py::tuple, py::dict> lift_arguments(const py::tuple& args, const py::dict& kwargs) {
-    py::tuple fake_args(args.size());
-    for (size_t i = 0; i < args.size(); ++i) {
-      fake_args[i] = lift_argument(args[i], program_.positional.at(i));
-    }
-    py::dict fake_kwargs;
-    for (const auto [name, value] : kwargs) fake_kwargs[name] = lift_argument(value, py::str(name));
-    return {fake_args, fake_kwargs};
+  Leaves lift_arguments(const py::tuple& args, const py::dict& kwargs) {
+    Leaves leaves = signature_.learn(model_, args, kwargs);
+    Leaves annotations;
+    for (size_t i = 0; i < signature_.arguments.size(); ++i)
+      signature_.arguments[i].distribute(options_.dynamic_shapes[i], annotations);
+    for (size_t i = 0; i < leaves.size(); ++i)
+      leaves[i] = lift_leaf(leaves[i], annotations[i], signature_.leaves[i]);
+    return leaves;
   }
 
-  py::object lift_argument(py::handle example, std::string name) {
-    Leaves leaves;
-    const TreeSpec& spec =
-        program_.arguments.emplace_back(TreeSpec::flatten(example, std::move(name), leaves));
-    std::vector<std::string> paths;
-    spec.append_leaf_paths(paths);
-    for (size_t i = 0; i < leaves.size(); ++i) leaves[i] = lift_leaf(leaves[i], paths[i]);
-    std::span<const py::object> remaining = leaves;
-    py::object fake = spec.unflatten(remaining);
-    fake_arguments_.push_back({fake, std::move(leaves)});
+  py::object lift_leaf(const py::object& example, py::handle annotation, Signature::Leaf& leaf) {
+    if (is_symbolic_number(example)) refuse_leaf(example, leaf.path);
+    if (is_tensor(example)) require_plain(example, leaf.path);
+    const std::string name = placeholder_name(InputKind::User, leaf.path);
+    const Sizes sizes = dimensions_.declare(annotation, example, leaf.path);
+    FlatProgram::Input& input =
+        arguments_.emplace_back(FlatProgram::Input{InputKind::User, leaf.path});
+    py::object fake = example;
+    if (is_tensor(example)) {
+      const at::Tensor tensor = recorder_.add_input(name, as_tensor(example), sizes);
+      input.placeholder = recorder_.node_of(tensor);
+      fake = python_twin(tensor, example);
+    } else if (sizes.empty()) {
+      input.placeholder = recorder_.pass_in(name, to_ivalue(example));
+      input.fixed = to_constant(example);
+    } else {
+      input.placeholder = recorder_.pass_in(name, sizes[0]);
+      leaf.constant = {};
+      fake = to_python(c10::IValue(sizes[0]));
+    }
+    if (rehearsal_) rehearsal_->add_input(*input.placeholder, to_ivalue(example));
     return fake;
   }
 
-  py::object lift_leaf(const py::object& leaf, const std::string& path) {
-    const py::object type = borrow(py::type::handle_of(leaf));
-    if (is_tensor(leaf)) {
-      require_plain(leaf, path);
-      const at::Tensor fake = recorder_.add_input(placeholder_name(path), as_tensor(leaf));
-      program_.inputs.push_back({path, recorder_.node_of(fake), type, {}});
-      return python_twin(fake, leaf);
-    }
-    if (!is_constant(leaf)) refuse_leaf(leaf, path);
-    Node* placeholder = graph_->placeholder(placeholder_name(path));
-    if (const c10::IValue value = to_ivalue(leaf); value.isScalar())
-      placeholder->value = Value(value.toScalar());
-    program_.inputs.push_back({path, placeholder, type, leaf});
-    return leaf;
-  }
-
   Stack collect_outputs(const py::object& result) {
-    Leaves leaves;
-    program_.output = TreeSpec::flatten(result, "output", leaves);
+    signature_.output = TreeSpec::flatten(result, "output", output_leaves_);
     Stack outputs;
-    for (const py::object& leaf : leaves) {
+    for (const py::object& leaf : output_leaves_) {
       if (!is_tensor(leaf) && !is_symbolic_number(leaf) && !is_constant(leaf)) {
         std::vector<std::string> paths;
-        program_.output.append_leaf_paths(paths);
+        signature_.output.append_leaf_paths(paths);
         refuse_leaf(leaf, paths[outputs.size()]);
       }
       outputs.push_back(to_ivalue(leaf));
@@ -176,38 +204,64 @@ class Session final : public PythonHost {
     for (const auto& [path, before, after, everywhere] : changes.assignments) {
       for (const size_t state : state_of_[before.ptr()]) {
         if (!everywhere) refuse(Reason::SharedState, "'" + path + "'");
-        program_.rebound.push_back(state);
+        flat_.updates.push_back({state, /*in_place=*/false});
         values.emplace_back(as_tensor(after));
       }
     }
     return values;
   }
 
-  void note_changed_arguments() {
-    for (size_t i = 0; i < fake_arguments_.size(); ++i) {
-      const std::string& name = program_.arguments[i].path();
-      Leaves now;
-      TreeSpec::flatten(fake_arguments_[i].tree, name, now);
-      const auto same = [](const py::object& a, const py::object& b) { return a.is(b); };
-      if (!std::ranges::equal(now, fake_arguments_[i].leaves, same))
-        capture_.dropped_effects.push_back(name);
+  static Leaves leaves_of(const py::tuple& args, const py::dict& kwargs) {
+    Leaves all;
+    for (const py::handle argument : args + py::tuple(kwargs.attr("values")())) {
+      Leaves leaves;
+      TreeSpec::flatten(argument, "an argument", leaves);
+      all.push_back(py::cast(leaves));
+    }
+    return all;
+  }
+
+  /// A container that the model fills and returns, such as a cache, loses nothing.
+  void note_changed_arguments(const Leaves& before, const py::tuple& args, const py::dict& kwargs) {
+    const Leaves after = leaves_of(args, kwargs);
+    const auto is_returned = [&](const PyObject* leaf) {
+      return std::ranges::any_of(output_leaves_,
+                                 [&](const py::object& output) { return output.ptr() == leaf; });
+    };
+    for (size_t i = 0; i < before.size(); ++i) {
+      const std::span<PyObject* const> now = items_of(after[i]);
+      if (!std::ranges::equal(items_of(before[i]), now) &&
+          (now.empty() || !std::ranges::all_of(now, is_returned)))
+        capture_.dropped_effects.push_back(signature_.arguments[i].path());
     }
   }
 
-  struct FakeArgument {
-    py::object tree;
-    Leaves leaves;
-  };
+  void finish(const Stack& new_state) {
+    calls_.finish([&](size_t input) {
+      const auto update = std::ranges::find(flat_.updates, input, &FlatProgram::Update::input);
+      return update != flat_.updates.end() ? new_state[update - flat_.updates.begin()].toTensor()
+                                           : recorder_.stand_in(as_tensor(state_[input]));
+    });
+    flat_.graph = graph_;
+    flat_.inputs.insert(flat_.inputs.end(), arguments_.begin(), arguments_.end());
+    flat_.dimensions = dimensions_.declared();
+    flat_.sensitivity = recorder_.sensitivity();
+    flat_.training = py::bool_(model_.attr("training"));
+    capture_.program.set_flat(std::exchange(flat_, {}));
+  }
 
   py::handle model_;
-  const ModuleTree& tree_;
+  const CaptureOptions& options_;
+  ModuleTree tree_;
   Whereabouts& whereabouts_;
   Capture& capture_;
-  Program& program_;
-  StateTable table_;
+  FlatProgram& flat_;
+  Signature& signature_;
+  Leaves state_;
   ska::flat_hash_map<const PyObject*, c10::SmallVector<size_t, 1>> state_of_;
   size_t lifted_tensors_ = 0;
-  std::vector<FakeArgument> fake_arguments_;
+  std::vector<FlatProgram::Input> arguments_;
+  Leaves output_leaves_;
   std::shared_ptr<Graph> graph_;
 
   Snapshot snapshot_;
@@ -215,6 +269,9 @@ class Session final : public PythonHost {
   BirthWatch births_;
   Interceptors interceptors_;
   Recorder recorder_;
+  Dimensions dimensions_;
+  ModuleCalls calls_;
+  std::optional<Rehearsal> rehearsal_;
 };
 
 [[noreturn]] void raise_refusal(const Refusal& refusal, const py::error_already_set* cause) {
@@ -233,28 +290,28 @@ class Session final : public PythonHost {
 }  // namespace
 
 Capture capture(py::handle model, const py::tuple& args, const py::dict& kwargs,
-                PositionalNames positional) {
+                const CaptureOptions& options) {
   const CollectorPause pause;
-  std::optional<ModuleTree> tree;
-  std::optional<Whereabouts> whereabouts;
+  Whereabouts whereabouts;
   const RefusalLog log([&] {
     const py::gil_scoped_acquire gil;
-    return whereabouts ? whereabouts->now() : Origin();
+    return whereabouts.now();
   });
   Capture capture;
-  capture.program.positional = std::move(positional);
   const auto restore_modes = c10::make_scope_exit([modes = ModeStates()] { modes.restore(); });
   try {
-    tree.emplace(model);
-    Session(model, *tree, whereabouts.emplace(*tree), capture).run(args, kwargs);
+    Session(model, options, whereabouts, capture).run(args, kwargs);
   } catch (const Refusal& refusal) {
     raise_refusal(log.first().value_or(refusal), nullptr);
+  } catch (const InputError&) {
+    throw;
   } catch (...) {
     const py::error_already_set error = as_python_error(std::current_exception());
     if (!error.matches(PyExc_Exception)) throw error;  // An interrupt outranks any refusal.
     if (log.first()) raise_refusal(*log.first(), &error);
-    if (whereabouts && touched_fake_memory(error)) {
-      raise_refusal(Refusal(Reason::StrayTensor, {}, whereabouts->at(frames_of(error))), &error);
+    if (touched_fake_memory(error)) {
+      raise_refusal(Refusal(Reason::StrayTensor, {}, {whereabouts.site_of(frames_of(error))}),
+                    &error);
     }
     throw error;
   }

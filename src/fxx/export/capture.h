@@ -1,8 +1,18 @@
 #pragma once
 
+#include <set>
+
 #include "fxx/export/program.h"
 
 namespace fxx {
+
+struct CaptureOptions {
+  py::list dynamic_shapes;  ///< An annotation for each argument, the positional ones first.
+  std::set<std::string> preserved;
+  bool draft = false;
+  py::object
+      caller;  ///< Makes the call, given the model and its arguments. None to make it plainly.
+};
 
 struct Capture {
   Program program;
@@ -15,6 +25,6 @@ struct Capture {
 /// Runs `model(*args, **kwargs)` on fake tensors and records it. The model is left as it was.
 /// A refusal is raised as `fxx.export.ExportError`. Only one capture may run at a time.
 Capture capture(py::handle model, const py::tuple& args, const py::dict& kwargs,
-                PositionalNames positional);
+                const CaptureOptions& options);
 
 }  // namespace fxx

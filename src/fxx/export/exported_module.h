@@ -7,8 +7,7 @@
 namespace fxx {
 
 /// Gives `root` the submodules, parameters, buffers and constants of the program.
-void populate(const Program& program, py::handle root, const py::dict& state_dict,
-              const py::dict& constants);
+void populate(const Program& program, py::handle root, const py::dict& tensors);
 
 /// Checks the arguments, runs the graph without the GIL, and rebuilds the model's result.
 py::object call_module(const Program& program, py::handle root, const py::tuple& args,
@@ -18,6 +17,12 @@ py::object call_module(const Program& program, py::handle root, const py::tuple&
 /// the model's result for the graph's results.
 py::list flatten_arguments(const Program& program, const py::tuple& args, const py::dict& kwargs);
 py::object finish_call(const Program& program, py::handle root, const py::tuple& results);
+
+/// The checked values of the program's inputs that are not state.
+Stack bind_inputs(const Program& program, const py::tuple& args, const py::dict& kwargs);
+/// Runs `work` without the GIL. If a node fails, its own exception is raised with its place.
+Stack execute(c10::function_ref<Stack()> work);
+Leaves to_leaves(c10::ArrayRef<c10::IValue> values);
 
 /// Runs the graph on one value for each of its inputs.
 py::tuple call_graph(const Program& program, const py::tuple& inputs);

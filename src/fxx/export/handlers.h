@@ -43,8 +43,19 @@ Handler call_script;
 Handler check_condition;
 Handler assert_condition;
 Handler float_power;
+Handler extreme;
 Handler disabled;
 Handler unsupported;
+
+/// It serves inside an operator, where no recorder listens.
+py::object fake_context(const Intercepted& call);
+
+// control_flow_handlers.cpp
+Handler branch;
+Handler branch_operator;
+Handler loop;
+Handler loop_operator;
+Handler map;
 
 /// Calls an operator through the dispatcher, where the recorder will see it.
 py::object dispatch(std::string_view name, Stack arguments);

@@ -47,6 +47,12 @@ constexpr auto kEntries = std::to_array<Entry>({
     {"torch:Generator", "get_state", with<get_rng_state>},
     {"torch:Generator", "set_state", with<set_rng_state>},
     {"torch._C:_FunctionBase", "apply", with<apply_autograd_function>},
+    {"torch.autograd:", "_engine_run_backward", with<run_backward>},
+    {"torch:", "cond{}", with<branch>},
+    {"torch:", "while_loop{}", with<loop>},
+    {"torch._higher_order_ops.map:", "map{}", with<map>},
+    {"torch._higher_order_ops.cond:CondOp", "__call__", with<branch_operator>},
+    {"torch._higher_order_ops.while_loop:WhileLoopOp", "__call__", with<loop_operator>},
     {"torch:", "_check_with", with<check_condition>},
     {"torch:", "_assert", with<assert_condition>},
     {"torch:no_grad", "__enter__", with<enter_grad_mode>},
@@ -68,11 +74,13 @@ constexpr auto kEntries = std::to_array<Entry>({
     // These need help to work on fake tensors.
     {kTensor, "new new_tensor", with<on_real_prototype>},
     {"torch:FloatTensor.__class__", "__instancecheck__", with<check_legacy_type>},
+    {"builtins:", "min max", with<extreme>},
     {"torch:SymFloat", "__pow__", with<float_power>},
     {"torch._tensor_str:", "_str", with<show>},
     {"torch._C:ScriptFunction", "__call__", with<call_script>},
     {"torch._C:ScriptMethod", "__call__", with<call_script>},
     {"torch.backends.mha:", "get_fastpath_enabled", with<disabled>},
+    {"torch.library:", "get_ctx", fake_context},
     {"torch.nn:RNNBase", "flatten_parameters", with<disabled>},
 
     // These are refused.
@@ -82,8 +90,6 @@ constexpr auto kEntries = std::to_array<Entry>({
     {"torch:Generator", "seed", with<unsupported>},
     {kTensor, "_post_accumulate_grad_hooks=", with<unsupported>},
     {"torch.autograd:", "backward", with<unsupported>},
-    {"torch.autograd:", "_engine_run_backward", with<run_backward>},
-    {"torch:", "cond while_loop", with<unsupported>},
 });
 
 const std::vector<Patch*>& patches() {

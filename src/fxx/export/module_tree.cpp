@@ -53,8 +53,8 @@ ModuleTree::ModuleTree(py::handle root) {
     ancestors.push_back(next.object.ptr());
     const Module& module = modules.emplace_back(std::move(next));
 
-    for (const StateKind kind : {StateKind::Parameter, StateKind::Buffer}) {
-      const bool is_buffer = kind == StateKind::Buffer;
+    for (const InputKind kind : {InputKind::Parameter, InputKind::Buffer}) {
+      const bool is_buffer = kind == InputKind::Buffer;
       for (const auto [name, value] : members(module.object, is_buffer ? buffers : parameters)) {
         if (!is_tensor(value)) continue;
         const bool persistent =

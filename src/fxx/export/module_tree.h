@@ -5,10 +5,9 @@
 #include <vector>
 
 #include "fxx/cpython/python.h"
+#include "fxx/record/flat_program.h"
 
 namespace fxx {
-
-enum class StateKind : uint8_t { Parameter, Buffer, Constant };
 
 enum class HookKind : uint8_t { Backward, Any };
 bool has_hooks(py::handle module, HookKind kind);
@@ -19,7 +18,7 @@ struct ModuleTree {
     py::object object;
   };
   struct Tensor {
-    StateKind kind;
+    InputKind kind;
     bool persistent;  ///< Whether it is in `state_dict()`.
     std::string path;
     py::object object;

@@ -1,67 +1,58 @@
-// An exported program: its graph, and how a module's state and a call's arguments feed it.
-//
-// The graph's inputs are the entries of `state` and then those of `inputs`. Its results are the new
-// values of the state in `rebound`, and then the leaves of `output`.
+// An exported program, with what it takes to call it from Python.
 #pragma once
 
-#include "fxx/export/module_tree.h"
-#include "fxx/export/pytree.h"
-#include "fxx/ir/graph.h"
+#include <map>
+#include <unordered_map>
+
+#include "fxx/export/signature.h"
+#include "fxx/record/flat_program.h"
 #include "fxx/record/modes.h"
-#include "fxx/record/sensitivity.h"
 #include "fxx/runtime/executor.h"
 
 namespace fxx {
 
-/// The names that `forward` gives to positional arguments.
-struct PositionalNames {
-  std::vector<std::string> named;
-  std::string rest;  ///< Of `*args`.
-
-  std::string at(size_t index) const {
-    return index < named.size() ? named[index]
-                                : rest + '[' + std::to_string(index - named.size()) + ']';
-  }
-};
-
-struct Program {
-  /// A submodule that holds state or leads to some. The first is the root; parents come first.
-  struct Owner {
+/// The submodules on the way to some paths. The first is the root, and parents come first.
+class Owners {
+ public:
+  struct Entry {
     size_t parent;
     py::str name;
   };
-  struct State {
-    StateKind kind;
-    bool persistent;
+
+  /// The index of the module at `path`.
+  size_t add(const std::string& path);
+  /// The same for the module that holds what is at `path`.
+  size_t add_holder(const std::string& path);
+  const std::vector<Entry>& entries() const { return entries_; }
+
+ private:
+  std::vector<Entry> entries_ = {{0, py::str()}};
+  std::unordered_map<std::string, size_t> indices_ = {{"", 0}};
+};
+
+struct Program {
+  /// Where a module keeps an input that is state.
+  struct Place {
     py::str path;
     size_t owner;
     py::str name;
-    const Node* placeholder;
-  };
-  /// A leaf of the arguments.
-  struct Input {
-    std::string path;
-    const Node* placeholder;
-    py::object type;
-    py::object constant;  ///< The value that it must have, unless it is a tensor.
   };
 
-  std::shared_ptr<const Graph> graph;
-  std::vector<Owner> owners;
-  std::vector<State> state;
-  std::vector<size_t> rebound;
+  /// Sets `flat`, and all that follows from it.
+  void set_flat(FlatProgram program);
+  /// Gives each input that is state its place among `modules`.
+  std::vector<Place> place_state(Owners& modules) const;
 
-  PositionalNames positional;
-  std::vector<TreeSpec> arguments;  ///< Each has its parameter's name as its path.
-  std::vector<Input> inputs;
-  TreeSpec output;
-
-  Sensitivity sensitivity;
+  FlatProgram flat;
+  Owners owners;
+  std::vector<Place> state;
+  Signature signature;
+  std::map<size_t, Signature> preserved;  ///< By the index of the call.
   ModeStates modes;
 
   /// Made on first use, with the GIL held.
   const Executor& executor() const {
-    if (!lazy_executor) lazy_executor = std::make_shared<Executor>(graph);
+    if (!lazy_executor) lazy_executor = std::make_shared<Executor>(flat.graph);
     return *lazy_executor;
   }
   mutable std::shared_ptr<const Executor> lazy_executor;

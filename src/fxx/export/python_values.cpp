@@ -127,6 +127,16 @@ py::object to_python(const c10::IValue& value) {
   return borrow(value.toPyObject());
 }
 
+py::object constant_to_python(const Argument& constant) {
+  return constant.visit([]<class T>(const T& value) -> py::object {
+    if constexpr (std::is_same_v<T, Node*> || std::is_same_v<T, Sequence>) {
+      throw py::type_error("this argument is no constant");
+    } else {
+      return to_python(value);
+    }
+  });
+}
+
 c10::IValue to_ivalue(py::handle object) {
   PyObject* raw = object.ptr();
   if (is_tensor(object)) return as_tensor(object);
@@ -138,7 +148,12 @@ c10::IValue to_ivalue(py::handle object) {
     const int64_t value = PyLong_AsLongLongAndOverflow(raw, &overflow);
     if (overflow == 0) return value;
   }
-  if (PyUnicode_CheckExact(raw) && PyUnicode_IS_ASCII(raw)) return object.cast<std::string>();
+  if (PyUnicode_CheckExact(raw)) {
+    if (PyUnicode_AsUTF8(raw) != nullptr) return object.cast<std::string>();
+    PyErr_Clear();  // It has a lone surrogate.
+  }
+  if (PyComplex_CheckExact(raw))
+    return c10::complex<double>(PyComplex_RealAsDouble(raw), PyComplex_ImagAsDouble(raw));
   if (PyTuple_CheckExact(raw) || PyList_CheckExact(raw)) return sequence_to_ivalue(object);
   if (torch::is_symint(object)) return object.cast<c10::SymInt>();
   if (torch::is_symfloat(object)) return c10::SymFloat(node_of(object));

@@ -31,6 +31,7 @@ c10::IValue to_ivalue(py::handle object);
 
 /// The same for an argument of a node that is no container.
 Argument to_constant(py::handle object);
+py::object constant_to_python(const Argument& constant);
 
 /// The Python object for a fake tensor, with the class and the attributes of `real`.
 py::object python_twin(const at::Tensor& fake, py::handle real);

@@ -1,5 +1,7 @@
 #include "fxx/export/pytree.h"
 
+#include <algorithm>
+
 namespace fxx {
 namespace {
 
@@ -10,10 +12,7 @@ py::object registered_definition(py::handle type) {
   return borrow(PyDict_GetItem(registry.ptr(), type.ptr()));
 }
 
-bool is_plain_sequence(py::handle tree) {
-  static const py::handle size = import_forever("torch", "Size");
-  return PyTuple_CheckExact(tree.ptr()) || PyList_CheckExact(tree.ptr()) || is_instance(tree, size);
-}
+py::handle support(const char* name) { return import_forever("fxx.export._support", name); }
 
 py::list as_list(py::handle iterable) { return own<py::list>(PySequence_List(iterable.ptr())); }
 
@@ -32,39 +31,63 @@ TreeSpec TreeSpec::flatten(py::handle tree, std::string path, Leaves& leaves, in
     throw py::value_error("'" + path.substr(0, path.find_first_of("[.")) +
                           "' contains itself, or is nested more than 100 levels deep");
   }
+  static const py::handle describe_object = support("describe_object");
   TreeSpec spec;
   spec.path_ = std::move(path);
-  spec.type_ = borrow(py::type::handle_of(tree));
+  spec.set_type(py::type::handle_of(tree));
   std::vector<std::string> labels;
-  if (is_plain_sequence(tree)) {
-    spec.kind_ = Kind::Sequence;
-  } else if (PyDict_CheckExact(tree.ptr())) {
-    spec.kind_ = Kind::Dict;
-    spec.context_ = as_list(tree);
-    for (const py::handle key : spec.context_) labels.push_back('[' + text(key) + ']');
-  } else if (py::object definition = registered_definition(spec.type_)) {
-    spec.kind_ = Kind::Registered;
-    spec.definition_ = std::move(definition);
+  if (spec.kind_ == Kind::Leaf) {
+    leaves.push_back(borrow(tree));
+    return spec;
+  }
+  if (spec.kind_ == Kind::Dict) spec.context_ = as_list(tree);
+  if (spec.kind_ == Kind::Object) spec.context_ = describe_object(tree);
+  if (spec.kind_ == Kind::Record) spec.context_ = py::make_tuple(as_list(tree));
+  if (spec.kind_ == Kind::Registered) {
     spec.context_ = py::tuple(spec.definition_.attr("flatten_fn")(tree))[1];
     if (const py::object with_keys = spec.definition_.attr("flatten_with_keys_fn");
         !with_keys.is_none()) {
       const py::object entries = py::tuple(with_keys(tree))[0];
       for (const py::handle entry : entries) labels.emplace_back(py::str(entry[py::int_(0)]));
     }
-  } else if (PyTuple_Check(tree.ptr()) && py::hasattr(tree, "_fields")) {
-    spec.kind_ = Kind::NamedTuple;
-    for (const py::handle field : tree.attr("_fields"))
-      labels.push_back('.' + std::string(py::str(field)));
-  } else {
-    leaves.push_back(borrow(tree));
-    return spec;
   }
   for (const py::handle child : spec.children_of(tree)) {
     const size_t i = spec.children_.size();
-    const std::string label = i < labels.size() ? labels[i] : '[' + std::to_string(i) + ']';
+    const std::string label = i < labels.size() ? labels[i] : spec.label(i);
     spec.children_.push_back(flatten(child, spec.path_ + label, leaves, depth + 1));
   }
   return spec;
+}
+
+void TreeSpec::set_type(py::handle type) {
+  static const py::handle size = import_forever("torch", "Size");
+  static const py::handle record = import_forever("fxx.export._record", "Record");
+  static const py::handle is_plain_class = support("is_plain_class");
+  type_ = borrow(type);
+  const PyTypeObject* raw = as_type(type);
+  if (raw == &PyTuple_Type || raw == &PyList_Type || type.is(size)) {
+    kind_ = Kind::Sequence;
+  } else if (raw == &PyDict_Type) {
+    kind_ = Kind::Dict;
+  } else if (type.is(record)) {
+    kind_ = Kind::Record;
+  } else if (py::object definition = registered_definition(type)) {
+    kind_ = Kind::Registered;
+    definition_ = std::move(definition);
+  } else if (PyType_IsSubtype(as_type(type), &PyTuple_Type) != 0 && py::hasattr(type, "_fields")) {
+    kind_ = Kind::NamedTuple;
+  } else if (is_plain_class(type).cast<bool>()) {
+    kind_ = Kind::Object;
+  }
+}
+
+std::string TreeSpec::label(size_t child) const {
+  const py::int_ index(child);
+  if (kind_ == Kind::Dict) return '[' + text(context_[index]) + ']';
+  if (kind_ == Kind::NamedTuple) return '.' + std::string(py::str(type_.attr("_fields")[index]));
+  if (kind_ == Kind::Object || kind_ == Kind::Record)
+    return '.' + std::string(py::str(context_[py::int_(0)][index]));
+  return '[' + std::to_string(child) + ']';
 }
 
 py::list TreeSpec::children_of(py::handle tree) const {
@@ -81,6 +104,14 @@ py::list TreeSpec::children_of(py::handle tree) const {
       throw other_keys(as_list(tree));
     return values;
   }
+  if (kind_ == Kind::Object || kind_ == Kind::Record) {
+    static const py::handle parts_of = support("parts_of");
+    const py::object parts = parts_of(tree, context_, kind_ == Kind::Object);
+    if (!parts.is_none()) return parts;
+    throw InputError("'" + path_ +
+                     "' does not have the attributes that the program was exported with, " +
+                     text(context_[py::int_(0)]));
+  }
   if (kind_ != Kind::Registered) return as_list(tree);
   const py::tuple parts = definition_.attr("flatten_fn")(tree);
   if (!context_.equal(parts[1])) throw other_keys(parts[1]);
@@ -89,7 +120,12 @@ py::list TreeSpec::children_of(py::handle tree) const {
 
 void TreeSpec::match(py::handle tree, Leaves& leaves) const {
   if (kind_ == Kind::Leaf) return leaves.push_back(borrow(tree));
-  if (const py::handle type = py::type::handle_of(tree); !type.is(type_)) {
+  // A file cannot hold a class, so a loaded program has a record or a named tuple in its place.
+  const py::handle type = py::type::handle_of(tree);
+  const bool is_alike = kind_ == Kind::Record ||
+                        (kind_ == Kind::NamedTuple &&
+                         py::getattr(type, "_fields", py::none()).equal(type_.attr("_fields")));
+  if (!type.is(type_) && !is_alike) {
     throw InputError("'" + path_ + "' is a " + type_name(type) +
                      ", but the program was exported with a " + type_name(type_));
   }
@@ -109,6 +145,11 @@ py::object TreeSpec::unflatten(std::span<const py::object>& leaves) const {
   switch (kind_) {
     case Kind::NamedTuple: return type_.attr("_make")(children);
     case Kind::Registered: return definition_.attr("unflatten_fn")(children, context_);
+    case Kind::Object: {
+      static const py::handle build_object = support("build_object");
+      return build_object(type_, context_, children);
+    }
+    case Kind::Record: return type_.attr("of")(context_[py::int_(0)], children);
     case Kind::Dict: {
       py::dict dict;
       for (size_t i = 0; i < children_.size(); ++i)
@@ -117,6 +158,57 @@ py::object TreeSpec::unflatten(std::span<const py::object>& leaves) const {
     }
     default: return type_(children);
   }
+}
+
+void TreeSpec::distribute(py::handle annotations, Leaves& leaves) const {
+  if (kind_ == Kind::Leaf) return leaves.push_back(borrow(annotations));
+  Leaves parts(children_.size(), py::none());
+  const auto misfit = [&](const std::string& why) {
+    return InputError("dynamic_shapes does not fit '" + path_ + "', a " + type_name(type_) + ": " +
+                      why);
+  };
+  if (PyDict_Check(annotations.ptr())) {
+    for (const auto [key, part] : borrow<py::dict>(annotations)) {
+      const auto child = std::ranges::find_if(children_, [&, key = key](const TreeSpec& c) {
+        return c.path_ == path_ + '[' + text(key) + ']' ||
+               c.path_ == path_ + '.' + std::string(py::str(key));
+      });
+      if (child == children_.end()) throw misfit("it has no item " + text(key));
+      parts[child - children_.begin()] = borrow(part);
+    }
+  } else if (!annotations.is_none()) {
+    const bool is_sequence = PyList_Check(annotations.ptr()) || PyTuple_Check(annotations.ptr());
+    if (!is_sequence && !py::type::handle_of(annotations).is(type_))
+      throw misfit("give a list or a dict with an entry for each item, not " + text(annotations));
+    const py::list given = is_sequence ? as_list(annotations) : children_of(annotations);
+    if (given.size() != parts.size())
+      throw misfit("it has " + std::to_string(parts.size()) + " items, not " +
+                   std::to_string(given.size()));
+    for (size_t i = 0; i < parts.size(); ++i) parts[i] = given[i];
+  }
+  for (size_t i = 0; i < parts.size(); ++i) children_[i].distribute(parts[i], leaves);
+}
+
+py::object TreeSpec::describe() const {
+  if (kind_ == Kind::Leaf) return py::none();
+  py::list children;
+  for (const TreeSpec& child : children_) children.append(child.describe());
+  return py::make_tuple(type_, context_ ? context_ : py::none(), children);
+}
+
+TreeSpec TreeSpec::described_by(py::handle description, std::string path) {
+  TreeSpec spec;
+  spec.path_ = std::move(path);
+  if (description.is_none()) return spec;
+  const auto parts = description.cast<py::tuple>();
+  spec.set_type(parts[0].cast<py::type>());
+  spec.context_ = spec.kind_ == Kind::Dict ? as_list(parts[1]) : py::object(parts[1]);
+  for (const py::handle child : parts[2])
+    spec.children_.push_back(described_by(child, spec.path_ + spec.label(spec.children_.size())));
+  if (spec.kind_ == Kind::Leaf ||
+      (spec.kind_ == Kind::Dict && py::len(spec.context_) != spec.children_.size()))
+    throw py::value_error("'" + spec.path_ + "' is not a container as described");
+  return spec;
 }
 
 void TreeSpec::append_leaf_paths(std::vector<std::string>& paths) const {

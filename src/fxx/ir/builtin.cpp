@@ -114,7 +114,7 @@ c10::Scalar evaluate_as(Builtin builtin, T a, T b) {
     case Builtin::Ceil: return whole(std::ceil(real));
     case Builtin::Round: return whole(std::nearbyint(real));
     case Builtin::Sqrt: TORCH_CHECK_VALUE(!(real < 0), "math domain error"); return std::sqrt(real);
-    case Builtin::GetItem: break;
+    default: break;
   }
   TORCH_INTERNAL_ASSERT(false, info(builtin).function, " is not arithmetic");
 }

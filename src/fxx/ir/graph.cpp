@@ -244,6 +244,24 @@ void Graph::verify() const {
   }
 }
 
+const Operator* operator_of(const Node& node) {
+  const auto* op = std::get_if<const Operator*>(&node.target());
+  return op != nullptr ? *op : nullptr;
+}
+
+std::optional<Builtin> builtin_of(const Node& node) {
+  const auto* builtin = std::get_if<Builtin>(&node.target());
+  return builtin != nullptr ? std::optional(*builtin) : std::nullopt;
+}
+
+const Arguments& results_of(const Graph& graph) {
+  const Node& output = *graph.last();
+  TORCH_CHECK(output.opcode() == Opcode::Output && output.args().size() == 1 &&
+                  output.args().front().sequence() != nullptr,
+              "the graph must end in an output that returns a tuple");
+  return output.args().front().sequence()->items;
+}
+
 std::vector<const Node*> last_readers(const Graph& graph) {
   std::vector<const Node*> readers(graph.id_limit());
   for (const Node& node : graph.nodes()) {

@@ -244,6 +244,12 @@ class Inserting {
   Graph::InsertionPoint saved_;
 };
 
+/// The operator or the builtin that a node calls, if it calls one.
+const Operator* operator_of(const Node& node);
+std::optional<Builtin> builtin_of(const Node& node);
+/// What a finished graph returns.
+const Arguments& results_of(const Graph& graph);
+
 /// For each node, by id, the node that reads it last. Null if nothing reads it.
 std::vector<const Node*> last_readers(const Graph& graph);
 

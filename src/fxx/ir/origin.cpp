@@ -7,15 +7,22 @@
 
 namespace fxx {
 
+std::string CallSite::describe() const {
+  const SourceLine line = code->line_at(offset);
+  const std::string function = line.function.substr(line.function.rfind('.') + 1);
+  if (!code->belongs_to_user() && function != "forward") return {};
+  return c10::str("File \"", line.file, "\", line ", line.number, ", in ", function, "\n    ",
+                  line.text);
+}
+
+std::string ModuleCall::key() const {
+  return earlier_calls > 0 ? path + '@' + std::to_string(earlier_calls) : path;
+}
+
 std::string Origin::stack_trace() const {
   std::vector<std::string> frames;
   for (const CallSite* at = site.get(); at != nullptr; at = at->caller.get()) {
-    const SourceLine line = at->code->line_at(at->offset);
-    const std::string function = line.function.substr(line.function.rfind('.') + 1);
-    if (at->code->belongs_to_user() || function == "forward") {
-      frames.push_back(c10::str("File \"", line.file, "\", line ", line.number, ", in ", function,
-                                "\n    ", line.text));
-    }
+    if (std::string frame = at->describe(); !frame.empty()) frames.push_back(std::move(frame));
   }
   std::ranges::reverse(frames);
   return c10::Join("\n  ", frames);

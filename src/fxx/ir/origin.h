@@ -27,6 +27,9 @@ struct CallSite {
   std::shared_ptr<const CallSite> caller;
   std::shared_ptr<const Code> code;
   int offset;
+
+  /// As a traceback shows it. Empty unless it is in the user's code or in a `forward`.
+  std::string describe() const;
 };
 
 struct ModuleCall {
@@ -36,6 +39,9 @@ struct ModuleCall {
   int earlier_calls;
   /// The class itself, if the host keeps it.
   std::shared_ptr<const void> host_type;
+
+  /// The path, with `@1` and so on for later calls.
+  std::string key() const;
 };
 
 struct Origin {

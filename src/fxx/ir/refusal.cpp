@@ -15,8 +15,8 @@ struct Explanation {
 
 constexpr auto kExplanations = std::to_array<Explanation>({
     {Reason::BranchOnData, "this branch depends on the values of a tensor",
-     "Write it with torch.where, or decide outside the model and pass the choice in as a bool.\n"
-     "If the condition always holds, state it with torch._check. (torch.cond cannot be exported.)"},
+     "Write it with torch.cond or torch.where, or use draft_export to keep the branch that the\n"
+     "example takes and check it on every call. If it always holds, state it with torch._check."},
     {Reason::NumberFromData, "this needs a Python number that depends on the values of a tensor",
      "Keep it a tensor, or use .item() without int() or float(): its result can be used in\n"
      "arithmetic and passed to tensor operations."},
@@ -39,8 +39,7 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "Only ordinary strided tensors can. Convert it first, with to_dense(), dequantize() or\n"
      "as_subclass(torch.Tensor); run a lazy module once."},
     {Reason::UnsupportedValue, "{} is neither a tensor, a constant nor a container of those",
-     "Use tuples, lists and dicts, or register the type with torch.utils._pytree. For a\n"
-     "transformers model, pass use_cache=False."},
+     "Use tuples, lists, dicts and plain objects, or register the type with torch.utils._pytree."},
     {Reason::UnsupportedCall, "{} cannot be exported", "Call it outside the exported module."},
     {Reason::HiddenInput, "{} uses a tensor that is not among its arguments",
      "Pass every tensor that it reads to apply()."},
@@ -54,6 +53,21 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "Register the tensor as a buffer, or use the operation that returns a new tensor."},
     {Reason::BackwardHook, "{} has a backward hook, which the exported module would not call",
      "Remove the hook for the export, or register it on a tensor or a parameter."},
+    {Reason::FixedDimension, "the model works for only one size of {}",
+     "If that is meant, write Dim.STATIC or Dim.AUTO for it. Otherwise avoid len(), int() and\n"
+     "range() of this size: x.shape[0] and arithmetic on it stay dynamic."},
+    {Reason::NarrowedDimension, "the model decides on a size, so its graph holds only for {}",
+     "Write that Dim instead, or use torch.cond to keep both branches."},
+    {Reason::UnlikeResults, "{} must agree in structure, rank, dtype and device",
+     "Convert or reshape them so that they do. In a loop their sizes must agree too."},
+    {Reason::HiddenBySignature, "{} shares a tensor with its caller outside of its signature",
+     "Pass it as an argument, return it, or keep it in a buffer. Or leave the module out of\n"
+     "preserve_module_call_signature."},
+    {Reason::NotFunctional, "{} changes a tensor in a way that has no functional form",
+     "Use the operation that returns a new tensor, or work on a clone."},
+    {Reason::NotPortable, "{} cannot be written to a .pt2 file",
+     "A file holds only operators, tensors, numbers and strings. Export without it, or wrap it in\n"
+     "torch.library.custom_op."},
 
     {Reason::ReadsData, "{} brings the values of a tensor into Python",
      "Keep them in tensors, with torch.where in place of a branch for example, or do this outside\n"

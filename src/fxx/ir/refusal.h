@@ -29,6 +29,12 @@ enum class Reason : uint8_t {
   SharedState,
   ReshapedOuterTensor,
   BackwardHook,
+  FixedDimension,
+  NarrowedDimension,
+  UnlikeResults,
+  HiddenBySignature,
+  NotFunctional,
+  NotPortable,
 
   // A compiled call that meets one of these runs eagerly.
   ReadsData,

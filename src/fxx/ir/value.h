@@ -16,6 +16,7 @@ class TensorBase;
 
 namespace fxx {
 
+class Graph;
 using Sizes = c10::SymDimVector;
 
 /// Everything about a strided tensor but its data.
@@ -30,10 +31,12 @@ struct TensorSpec {
   static TensorSpec of(const at::TensorBase& tensor);
 };
 
-/// Nothing, a tensor, a number that may be symbolic, or several of these. Copies are cheap.
+/// Nothing, a tensor, a number that may be symbolic, several of these, or a graph. Copies are
+/// cheap.
 class Value {
  public:
-  using Held = std::variant<TensorSpec, c10::Scalar, std::vector<Value>>;
+  using Held =
+      std::variant<TensorSpec, c10::Scalar, std::vector<Value>, std::shared_ptr<const Graph>>;
 
   Value() = default;
   explicit Value(Held held) : held_(std::make_shared<const Held>(std::move(held))) {}
@@ -42,6 +45,9 @@ class Value {
   const TensorSpec* tensor() const { return std::get_if<TensorSpec>(held_.get()); }
   const c10::Scalar* number() const { return std::get_if<c10::Scalar>(held_.get()); }
   const std::vector<Value>* items() const { return std::get_if<std::vector<Value>>(held_.get()); }
+  const std::shared_ptr<const Graph>* graph() const {
+    return std::get_if<std::shared_ptr<const Graph>>(held_.get());
+  }
 
  private:
   std::shared_ptr<const Held> held_;

@@ -22,8 +22,7 @@ py::dict module_stack(const ModuleCall* innermost) {
   if (innermost == nullptr) return {};
   const ModuleCall& call = *innermost;
   py::dict stack = module_stack(call.caller.get());
-  const std::string key =
-      call.path + (call.earlier_calls > 0 ? '@' + std::to_string(call.earlier_calls) : "");
+  const std::string key = call.key();
   if (const auto* type = static_cast<const py::object*>(call.host_type.get())) {
     stack[py::str(key)] = py::make_tuple(call.path, *type);
   } else {

@@ -27,6 +27,7 @@ constexpr Words kNormalize("batch_norm instance_norm native_batch_norm cudnn_bat
 constexpr Words kImmutable(
     "size dim ndimension numel nelement stride item len int float bool isinstance hasattr callable "
     "is_ is_not not_ contains is_floating_point shape ndim dtype device layout sym_size");
+constexpr Words kControlFlow("cond while_loop map_impl");
 /// Python's operators, where ATen has another name.
 constexpr Words kArithmetic("truediv floordiv mod and_ or_ xor invert lshift rshift");
 /// Pure functions without an operator of their name, which may return an input or a part of one.
@@ -110,6 +111,7 @@ Effects effects_of_operation(std::string_view name) {
   if (kOrdered.contains(name)) return {.result = Result::Immutable, .known = true, .ordered = true};
   if (kViews.contains(name)) return {.known = true};
   if (kImmutable.contains(name)) return {.result = Result::Immutable, .known = true};
+  if (kControlFlow.contains(name)) return {.ordered = true};  // Its graphs may write or check.
   if (kArithmetic.contains(name)) return {.result = Result::Fresh, .known = true};
   if (overloads.empty()) return {.known = random, .random = random};
   const bool aliases = kHiddenViews.contains(name) || std::ranges::any_of(overloads, returns_alias);

@@ -11,7 +11,7 @@ size_t input_count(const Graph& graph) {
   return count;
 }
 
-std::span<const Argument> results_of(const Graph& replacement) {
+std::span<const Argument> returned_by(const Graph& replacement) {
   const Node& output = *replacement.last();
   TORCH_CHECK_VALUE(output.opcode() == Opcode::Output && output.args().size() == 1,
                     "the replacement has no output");
@@ -100,9 +100,9 @@ void Rewriter::check_fits(const Graph& replacement) const {
   TORCH_CHECK_VALUE(input_count(replacement) == input_count(pattern_), "the pattern has ",
                     input_count(pattern_), " inputs, but the replacement has ",
                     input_count(replacement));
-  TORCH_CHECK_VALUE(results_of(replacement).size() == pattern_.last()->inputs().size(),
+  TORCH_CHECK_VALUE(returned_by(replacement).size() == pattern_.last()->inputs().size(),
                     "the pattern has ", pattern_.last()->inputs().size(),
-                    " results, but the replacement has ", results_of(replacement).size());
+                    " results, but the replacement has ", returned_by(replacement).size());
 }
 
 std::vector<Node*> Rewriter::replace(Match& match, const Graph& replacement, Copy copy) {
@@ -143,7 +143,7 @@ std::vector<Node*> Rewriter::replace(Match& match, const Graph& replacement, Cop
   const std::span<const Use> results = pattern_.last()->inputs();
   for (size_t i = 0; i < results.size(); ++i) {
     if (results[i].value->opcode() == Opcode::Placeholder) continue;
-    Argument value = results_of(replacement)[i];
+    Argument value = returned_by(replacement)[i];
     value.substitute(value_of);
     const Node* old = match.found_for(*results[i].value)->node();
     graph_.replace_uses(*old, value);

@@ -17,6 +17,7 @@ class Literals {
   void observe(const Operator& op, const Stack& arguments, const Stack& results);
   /// Something unknown may write to `tensor`.
   void forget(const at::Tensor& tensor);
+  void forget_all() { known_.clear(); }
 
   bool all_known(c10::ArrayRef<c10::IValue> values) const;
   /// Calls `op` on the real values of `arguments`, which must all be known.

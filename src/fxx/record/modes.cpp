@@ -95,6 +95,7 @@ int64_t& ModeTracker::expected(Mode mode) {
 void ModeTracker::entered(const void* block, Mode mode) {
   static const Operator& enter_grad_mode = Operator::named("fxx::enter_grad_mode");
   static const Operator& enter_autocast = Operator::named("fxx::enter_autocast");
+  if (muted) return;
   const int64_t state = mode.read();
   Arguments args = device_argument(mode);
   if (mode.autocast_device) {
@@ -107,11 +108,13 @@ void ModeTracker::entered(const void* block, Mode mode) {
 }
 
 void ModeTracker::exited(const void* block) {
+  if (muted) return;
   const auto scope = std::ranges::find(scopes_.rbegin(), scopes_.rend(), block, &Scope::block);
   if (scope != scopes_.rend()) leave(std::prev(scope.base()));
 }
 
 void ModeTracker::sync() {
+  if (muted) return;
   for (const auto& [mode, state] : expected_.states_) {
     const int64_t now = mode.read();
     if (now == state) continue;

@@ -63,6 +63,12 @@ class ModeTracker {
   /// Catches up with changes that nobody announced, such as those of C++ guards.
   void sync();
 
+  /// Takes the present states to be those that the graph is called in.
+  void start_over() { expected_ = {}; }
+
+  /// While it is set, changes leave no trace in the graph.
+  bool muted = false;
+
  private:
   struct Scope {
     const void* block;  ///< Null if it was not announced.

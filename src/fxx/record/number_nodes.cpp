@@ -7,7 +7,28 @@
 
 namespace fxx {
 
+std::pair<Node*, int64_t> find_size(const Node& number, std::span<Node* const> nodes) {
+  // A simpler form may rest on the very check that the number is wanted for.
+  const c10::Scalar* value = number.value.number();
+  const Expr* wanted = value && value->isSymInt() ? original_expr_of(value->toSymInt()) : nullptr;
+  for (Node* node : nodes) {
+    const TensorSpec* spec = wanted != nullptr ? node->value.tensor() : nullptr;
+    for (int64_t d = 0; spec != nullptr && d < std::ssize(spec->sizes); ++d) {
+      if (original_expr_of(spec->sizes[d]) == wanted) return {node, d};
+    }
+  }
+  return {};
+}
+
+Node* read_size(Graph& graph, const Node& number, std::pair<Node*, int64_t> source) {
+  static const Operator& sym_size = Operator::named("aten::sym_size.int");
+  Node* size = graph.call(&sym_size, {source.first, c10::IValue(source.second)});
+  size->value = number.value;
+  return size;
+}
+
 void NumberNodes::bind(const c10::Scalar& number, Node* node) {
+  nodes_.emplace(Symbolic::of(number).original(), node);
   nodes_.emplace(Symbolic::of(number).expr(), node);
 }
 
@@ -21,21 +42,45 @@ void NumberNodes::bind_sizes(c10::SymIntArrayRef sizes, Node* node) {
   }
 }
 
+void NumberNodes::bind_input_sizes(c10::SymIntArrayRef sizes, Node* node) {
+  bind_sizes(sizes, node);
+  for (const c10::SymInt& size : sizes) {
+    const Expr* expr = expr_of(size);
+    const std::optional<Affine> form = expr != nullptr ? Affine::of(*expr) : std::nullopt;
+    if (!form || nodes_.count(form->symbol) > 0) continue;
+    const c10::Scalar symbol = Symbolic::scalar(pool_, form->symbol);
+    Node* scaled = append_(Builtin::Sub, {nodes_.at(expr), c10::IValue(form->offset)});
+    scaled->value = Value(c10::Scalar(size - form->offset));
+    Node* root = append_(Builtin::FloorDiv, {scaled, c10::IValue(form->scale)});
+    root->value = Value(symbol);
+    bind(symbol, root);
+  }
+}
+
+void NumberNodes::forget_from(size_t id) {
+  for (auto entry = nodes_.begin(); entry != nodes_.end();)
+    entry = entry->second->id() >= id ? nodes_.erase(entry) : std::next(entry);
+}
+
 Argument NumberNodes::argument(const c10::Scalar& number) {
-  std::optional<Argument> computed = compute(Symbolic::of(number).expr());
-  if (!computed) refuse(Reason::UnsupportedCall, "a number from another recording");
+  const Symbolic& symbolic = Symbolic::of(number);
+  std::optional<Argument> computed;
+  if (symbolic.pool() == pool_) computed = compute(symbolic.expr());
+  if (!computed) refuse(Reason::UnsupportedCall, "a number that the graph has no way to compute");
   return std::move(*computed);
 }
 
-void NumberNodes::check_assumptions() {
+bool NumberNodes::check_assumptions() {
   static const Operator& assert_scalar = Operator::named("aten::_assert_scalar");
-  for (const Expr* condition : pool_->take_assumptions()) {
+  const std::vector<const Expr*> conditions = pool_->take_assumptions();
+  for (const Expr* condition : conditions) {
     // One about a number that never left its operator is for that operator to check.
     if (std::optional<Argument> truth = compute(condition)) {
       append_(&assert_scalar,
               {std::move(*truth), c10::IValue("Runtime assertion failed: " + condition->str())});
     }
   }
+  return !conditions.empty();
 }
 
 std::optional<std::vector<const Expr*>> NumberNodes::missing_parts(const Expr* expr) const {

@@ -11,6 +11,11 @@
 
 namespace fxx {
 
+/// A tensor among `nodes` that has the value of `number` as a size, and the dimension. Or null.
+std::pair<Node*, int64_t> find_size(const Node& number, std::span<Node* const> nodes);
+/// Adds a node that reads that size.
+Node* read_size(Graph& graph, const Node& number, std::pair<Node*, int64_t> source);
+
 class NumberNodes {
  public:
   using Append = std::function<Node*(Target, Arguments)>;
@@ -22,11 +27,17 @@ class NumberNodes {
   /// Reads from `node` those sizes of its result that nothing else can supply.
   void bind_sizes(c10::SymIntArrayRef sizes, Node* node);
 
+  /// The same for an input, whose sizes may be the only source of a symbol, as in `2 * n + 1`.
+  void bind_input_sizes(c10::SymIntArrayRef sizes, Node* node);
+  /// Forgets the nodes from this id on.
+  void forget_from(size_t id);
+
   /// Refuses a number that the graph cannot compute.
   Argument argument(const c10::Scalar& number);
 
   /// Adds a check for each condition that was assumed since the last call.
-  void check_assumptions();
+  /// Says whether there was any.
+  bool check_assumptions();
 
  private:
   /// The parts of `expr` that lack a node, operands first. Nothing if one of them is a symbol.

@@ -1,15 +1,18 @@
 #include "fxx/record/recorder.h"
 
+#include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DefaultDtype.h>
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 
 #include "fxx/ir/refusal.h"
-#include "fxx/record/call_arguments.h"
+#include "fxx/record/gradients.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/infer.h"
+#include "fxx/shape/strides.h"
 #include "fxx/shape/symbolic.h"
 #include "fxx/shape/tensors.h"
 
@@ -17,7 +20,18 @@ namespace fxx {
 namespace {
 
 /// The operators that are not simply recorded.
-enum class Special : uint8_t { None, Literal, Number, Truth, ModeChange, Seed, Unrecorded };
+enum class Special : uint8_t {
+  None,
+  Literal,
+  Number,
+  Truth,
+  Size,
+  Check,
+  Gradient,
+  ModeChange,
+  Seed,
+  Unrecorded
+};
 
 Special classify(const Operator& op) {
   static const auto kSpecial = [] {
@@ -29,6 +43,10 @@ Special classify(const Operator& op) {
         {"aten::is_nonzero", Truth},
         {"aten::equal", Truth},
         {"aten::allclose", Truth},
+        {"aten::sym_size.int", Size},
+        {"aten::sym_numel", Size},
+        {"aten::_assert_scalar", Check},
+        {"fxx::autograd_grad", Gradient},
         {"fxx::enter_grad_mode", ModeChange},
         {"fxx::exit_grad_mode", ModeChange},
         {"fxx::enter_autocast", ModeChange},
@@ -50,8 +68,25 @@ Stack call_unrecorded(const Operator& op, Stack stack) {
   return stack;
 }
 
-bool is_wrapped_number(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->is_wrapped_number();
+c10::IValue call_recorded(std::string_view name, Stack stack) {
+  Operator::named(name).handle().callBoxed(stack);
+  return stack.front();
+}
+
+/// The answer of `is_nonzero`, `equal` or `allclose`, by way of a number that a graph can check.
+bool ask_data(const Operator& op, const Stack& arguments) {
+  c10::IValue truth = arguments[0];
+  if (arguments.size() == 1) {
+    if (truth.toTensor().scalar_type() != c10::kBool)
+      truth = call_recorded("aten::ne.Scalar", {truth, 0});
+  } else {
+    const bool exact = op.path() == "aten.equal.default";
+    if (exact && !truth.toTensor().sym_sizes().equals(arguments[1].toTensor().sym_sizes()))
+      return false;
+    truth = call_recorded("aten::all",
+                          {call_recorded(exact ? "aten::eq.Tensor" : "aten::isclose", arguments)});
+  }
+  return call_recorded("aten::item", {truth}).toScalar().toBool();
 }
 
 /// Whether a call only asked about sizes or dtypes, as `result_type` does.
@@ -68,16 +103,16 @@ bool sets_memory_format(const Operator& op, const Stack& arguments) {
 }
 
 /// Like `example` in all that autograd can tell, too.
-at::Tensor make_twin(const at::Tensor& example) {
+at::Tensor make_twin(const at::Tensor& example, c10::SymIntArrayRef sizes = {}) {
   if (!is_plain(example)) {
     refuse(Reason::UnsupportedTensor, "a sparse, nested, quantized or subclassed tensor");
   }
-  at::Tensor twin = fake_like(example);
+  at::Tensor twin = sizes.empty() ? fake_like(example) : fake_like(example, sizes);
   if (!example.is_leaf()) {
     const c10::AutoGradMode grad_mode(true);
     make_differentiable(twin.set_requires_grad(false));
   } else if (const at::Tensor& grad = example.grad(); grad.defined() && is_plain(grad)) {
-    twin.mutable_grad() = fake_like(grad);
+    twin.mutable_grad() = sizes.empty() ? fake_like(grad) : fake_like(grad, sizes);
   }
   return twin;
 }
@@ -86,23 +121,25 @@ at::Tensor make_twin(const at::Tensor& example) {
 
 void Host::refuse_foreign_tensor() { refuse(Reason::UnknownOrigin); }
 
-Recorder::Recorder(Graph& graph, Host& host)
+Recorder::Recorder(Graph& graph, Host& host, std::shared_ptr<ExprPool> pool)
     : graph_(graph),
       host_(host),
-
       default_dtype_(c10::get_default_dtype_as_scalartype()),
-      pool_(std::make_shared<ExprPool>()),
+      pool_(std::move(pool)),
+      outer_on_assumption_(std::exchange(pool_->on_assumption, [this] { on_assumption(); })),
       numbers_(pool_,
                [this](Target f, Arguments args) { return append(std::move(f), std::move(args)); }),
       modes_([this](const Operator& op, Arguments args) {
         origin_ = host_.origin();
         return append(&op, std::move(args));
-      }) {
+      }),
+      memo_(*pool_) {
   resume();
 }
 
 Recorder::~Recorder() {
   if (is_listening()) suspend();
+  pool_->on_assumption = std::move(outer_on_assumption_);
 }
 
 void Recorder::suspend() {
@@ -127,7 +164,20 @@ void Recorder::on_call(const c10::OperatorHandle& handle, c10::DispatchKeySet ke
 Stack Recorder::record(const Operator& op, c10::DispatchKeySet keys, Stack arguments) {
   const Special special = classify(op);
   if (special == Special::Unrecorded) return call_unrecorded(op, std::move(arguments));
+  if (special == Special::Size) {
+    const at::Tensor& self = arguments[0].toTensor();
+    return {arguments.size() == 1 ? self.sym_numel() : self.sym_size(arguments[1].toInt())};
+  }
   catch_up();
+  if (std::optional<Stack> results = host_.expand(op, keys, arguments)) return std::move(*results);
+  if (special == Special::Check) {
+    const c10::IValue condition =
+        is_symbolic(arguments[0]) ? host_.unwrap_number(arguments[0]) : arguments[0];
+    const c10::SymBool holds = evaluate_symbolic(Builtin::Ne, condition.toScalar(), 0).toSymBool();
+    TORCH_CHECK(assume(condition.isSymBool() ? condition.toSymBool() : holds),
+                arguments[1].toStringView());
+    return {};
+  }
   if (special == Special::ModeChange) return record_mode_change(op, std::move(arguments));
   if (special == Special::Literal && !is_fake(arguments[0].toTensor())) {
     return record_literal(arguments[0].toTensor());
@@ -144,7 +194,7 @@ Stack Recorder::record(const Operator& op, c10::DispatchKeySet keys, Stack argum
 /// Swaps real tensors for fakes, and says whether a wrapped number is symbolic.
 bool Recorder::prepare_arguments(const Operator& op, Stack& arguments) {
   for (c10::IValue& value : arguments) {
-    if (is_symbolic(value)) value = host_.unwrap_number(value);
+    if (value.isSymFloat() || value.isSymBool()) value = host_.unwrap_number(value);
     if (value.isGenerator() && std::ranges::count(unseeded_, value.toGenerator()) > 0)
       refuse(Reason::FreshGenerator);
   }
@@ -153,7 +203,7 @@ bool Recorder::prepare_arguments(const Operator& op, Stack& arguments) {
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {
     if (is_fake(tensor)) return;
     has_real = has_real || !is_wrapped_number(tensor);
-    has_symbolic = has_symbolic || (is_wrapped_number(tensor) && host_.symbolic_number(tensor));
+    has_symbolic = has_symbolic || (is_wrapped_number(tensor) && symbolic_number(tensor));
   });
   if (has_real) {
     if (op.handle().hasTag(at::Tag::inplace_view) && !is_fake(arguments[0].toTensor())) {
@@ -168,17 +218,34 @@ bool Recorder::prepare_arguments(const Operator& op, Stack& arguments) {
 
 Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, Stack arguments) {
   const bool has_symbolic = prepare_arguments(op, arguments);
-  if (const Special special = classify(op);
-      special == Special::Number || special == Special::Truth) {
+  const Special special = classify(op);
+  if (special == Special::Number || special == Special::Truth) {
     if (literals_.all_known(arguments)) return literals_.evaluate(op, arguments);
-    if (special == Special::Truth) refuse(Reason::BranchOnData);
+    if (special == Special::Truth) return {ask_data(op, arguments)};
   }
 
   // Unknown tensors are refused before any kernel sees them.
   CallArguments call =
       spell_call(op.schema(), arguments, [this](const c10::IValue& v) { return argument(v); });
-  Stack results = memo_.results(op, keys, arguments,
-                                [&] { return infer(op.handle(), keys, arguments, pool_); });
+  bool is_guess = false;
+  const auto infer_results = [&] {
+    if (special == Special::Gradient) return fake_gradients(arguments);
+    Inferred inferred = infer(op, keys, arguments, pool_);
+    is_guess = inferred.is_guess;
+    return std::move(inferred.results);
+  };
+  Stack results;
+  if (host_.has_real_values() && stretches_ == 0 && !op.path().starts_with("aten.")) {
+    try {
+      const RefusalLog unheard([] { return Origin(); });
+      results = infer_results();
+    } catch (const std::exception&) {
+      return record_untyped(op, arguments, std::move(call));
+    }
+  } else {
+    results = memo_.results(op, keys, arguments, infer_results);
+  }
+  if (numbers_.check_assumptions()) host_.review_assumptions(/*by_program=*/false);
   if (is_query(op, results)) {
     sensitivity_.autocast = true;
     return results;
@@ -193,6 +260,7 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
   Node* node = append(&op, std::move(call.args), std::move(call.kwargs));
   if (results.size() == 1) bind(node, results[0]);
   if (results.size() > 1) bind(node, c10::ivalue::Tuple::create(results));
+  if (is_guess) check_sizes(results);
 
   if (has_symbolic) {
     for_each_tensor(results, [&](const at::Tensor& result) { literals_.forget(result); });
@@ -201,6 +269,39 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
   }
   note_sensitivity(op, arguments, results);
   return results;
+}
+
+/// For a custom operator that does not describe its results. Only their ranks are taken on trust.
+Stack Recorder::record_untyped(const Operator& op, const Stack& arguments, CallArguments call) {
+  Node* node = append(&op, std::move(call.args), std::move(call.kwargs));
+  const c10::IValue real = host_.real_value(*node).value_or(c10::IValue());
+  const size_t count = op.schema().returns().size();
+  Stack results = count == 1 ? Stack{real} : count == 0 ? Stack() : elements_of(real).vec();
+  const auto unknown = [&](NumberKind kind, Range range) {
+    return Symbolic::scalar(pool_, pool_->symbol(kind, range));
+  };
+  for (c10::IValue& result : results) {
+    if (result.isScalar()) refuse(Reason::NoShapeRule, op.path());
+    result = map_tensors(result, [&](const at::Tensor& tensor) {
+      Sizes sizes;
+      while (std::ssize(sizes) < tensor.dim())
+        sizes.push_back(unknown(NumberKind::Int, {.low = 0}).toSymInt());
+      return make_fake({sizes, dense_strides(sizes), 0, tensor.scalar_type(), tensor.device()});
+    });
+  }
+  if (count > 0) bind(node, count == 1 ? results[0] : c10::ivalue::Tuple::create(results));
+  check_sizes(results);
+  literals_.observe(op, arguments, results);
+  return results;
+}
+
+void Recorder::check_sizes(const Stack& values) {
+  static const Operator& check = Operator::named("aten::_assert_tensor_metadata");
+  for_each_tensor(values, [&](const at::Tensor& tensor) {
+    Sequence sizes{Sequence::Kind::List, {}};
+    for (const c10::SymInt& size : tensor.sym_sizes()) sizes.items.push_back(argument(size));
+    append(&check, {tensor_argument(tensor), std::move(sizes)});
+  });
 }
 
 /// `torch.tensor(...)` makes a new tensor each time, so the graph must not hand out its own.
@@ -220,7 +321,9 @@ Stack Recorder::record_literal(const at::Tensor& real) {
 Stack Recorder::record_mode_change(const Operator& op, Stack arguments) {
   const Mode mode =
       arguments[0].isString() ? Mode::autocast(arguments[0].toStringRef()) : Mode::grad();
-  Stack results = call_unrecorded(op, std::move(arguments));
+  // A guard that excludes our key would put autocast's keys back with it.
+  Stack results = std::move(arguments);
+  op.handle().callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, results);
   if (results.empty()) {
     modes_.exited(this);
   } else {
@@ -233,7 +336,7 @@ void Recorder::record_call(Target target, const Stack& arguments, const c10::IVa
   catch_up();
   Arguments args;
   for (const c10::IValue& value : arguments) args.push_back(argument(value));
-  bind(append(std::move(target), std::move(args)), result);
+  record_node(std::move(target), std::move(args), result);
   // The callee may have looked at anything, and may write to any of its arguments.
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {
     literals_.forget(tensor);
@@ -241,11 +344,19 @@ void Recorder::record_call(Target target, const Stack& arguments, const c10::IVa
   });
 }
 
-bool Recorder::assume(const c10::SymBool& condition) {
-  catch_up();
-  const bool possible = expect(condition);
+void Recorder::record_node(Target target, Arguments args, const c10::IValue& result) {
+  origin_ = host_.origin();
+  bind(append(std::move(target), std::move(args)), result);
+}
+
+bool Recorder::assume(const c10::SymBool& condition) { return expect(condition); }
+
+/// What an operator assumes is checked once its results are known.
+void Recorder::on_assumption() {
+  if (Inference::current() != nullptr) return;
+  origin_ = host_.origin();
   numbers_.check_assumptions();
-  return possible;
+  host_.review_assumptions(/*by_program=*/true);
 }
 
 void Recorder::touch(const Stack& values) {
@@ -256,14 +367,17 @@ Node* Recorder::finish(const Stack& results) {
   catch_up();
   Arguments outputs;
   for (const c10::IValue& value : results) outputs.push_back(argument(value));
-  return graph_.output(std::move(outputs));
+  Node* output = graph_.output(std::move(outputs));
+  for (Node* size : std::views::reverse(input_sizes_)) {
+    if (size->uses().empty() && !keeps_sizes_) graph_.erase(*size);
+  }
+  return output;
 }
 
 void Recorder::catch_up() {
   if (c10::get_default_dtype_as_scalartype() != default_dtype_) {
     refuse(Reason::GlobalState, "the default dtype");
   }
-  if (has_symbols()) numbers_.check_assumptions();  // They arose at the previous origin.
   modes_.sync();
   origin_ = host_.origin();
 }
@@ -303,17 +417,49 @@ Node* Recorder::add_state(std::string_view name, const at::Tensor& real) {
   const at::Tensor fake = stand_in(real);
   last_lifted_ = graph_.placeholder(name, last_lifted_);
   last_lifted_->value = Value(TensorSpec::of(fake));
-  if (node_of(fake) == nullptr) bind_tensor(fake, last_lifted_);  // Tied weights use the first.
+  if (node_of(fake) == nullptr) bindings_.bind(fake, last_lifted_);  // Tied weights use the first.
   return last_lifted_;
 }
 
-at::Tensor Recorder::add_input(std::string_view name, const at::Tensor& example) {
-  at::Tensor fake = make_twin(example);
-  bind(graph_.placeholder(name), fake);
+at::Tensor Recorder::add_input(std::string_view name, const at::Tensor& example,
+                               c10::SymIntArrayRef sizes) {
+  at::Tensor fake = make_twin(example, sizes);
+  pass_in(name, fake);
   return fake;
 }
 
-void Recorder::pass_in(const at::Tensor& fake) { bind(graph_.placeholder("argument"), fake); }
+Node* Recorder::pass_in(std::string_view name, const c10::IValue& value, bool is_state) {
+  Node* placeholder = graph_.placeholder(name, last_input_ != nullptr ? last_input_ : last_lifted_);
+  (is_state ? last_lifted_ : last_input_) = placeholder;
+  if (value.isTensor() && has_symbolic_shape(value.toTensor())) {
+    // They are read at once, since the program may reshape the input later.
+    origin_ = {};
+    const Node* before = graph_.last();
+    numbers_.bind_input_sizes(value.toTensor().sym_sizes(), placeholder);
+    std::ranges::copy(Region::between(*before, *graph_.root()).nodes,
+                      std::back_inserter(input_sizes_));
+  }
+  if (value.isTensor() || value.isScalar()) bind(placeholder, value);
+  return placeholder;
+}
+
+at::Tensor Recorder::wrap(const c10::Scalar& number) {
+  const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
+  at::Tensor dummy = at::native::wrapped_scalar_tensor(Symbolic::of(number).expr()->typical);
+  wrapped_.emplace(dummy.unsafeGetTensorImpl(), std::pair(dummy, number));
+  return dummy;
+}
+
+c10::Scalar Recorder::unwrap(const at::Tensor& wrapped) {
+  if (const std::optional<c10::Scalar> number = symbolic_number(wrapped)) return *number;
+  const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
+  return wrapped.item();
+}
+
+std::optional<c10::Scalar> Recorder::symbolic_number(const at::Tensor& wrapped) {
+  const auto found = wrapped_.find(wrapped.unsafeGetTensorImpl());
+  return found != wrapped_.end() ? found->second.second : host_.symbolic_number(wrapped);
+}
 
 at::Tensor Recorder::stand_in(const at::Tensor& real) {
   if (is_fake(real)) return real;
@@ -334,11 +480,6 @@ Node* Recorder::lift(const at::Tensor& real, bool literal) {
   return last_lifted_;
 }
 
-Node* Recorder::node_of(const at::Tensor& fake) const {
-  const auto found = bindings_.find(fake.unsafeGetTensorImpl());
-  return found != bindings_.end() ? found->second.node : nullptr;
-}
-
 std::optional<at::Tensor> Recorder::literal_value(const at::Tensor& tensor) {
   static const Operator& clone = Operator::named("aten::clone");
   if (!is_fake(tensor) || !literals_.all_known({tensor})) return std::nullopt;
@@ -350,8 +491,7 @@ Argument Recorder::argument(const c10::IValue& value) {
   if (is_symbolic(value)) return numbers_.argument(value.toScalar());
   if (!value.isList() && !value.isTuple()) return value;
   Sequence sequence{value.isList() ? Sequence::Kind::List : Sequence::Kind::Tuple, {}};
-  const auto items =
-      value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef();
+  const c10::ArrayRef<c10::IValue> items = elements_of(value);
   sequence.items.reserve(items.size());
   for (const c10::IValue& item : items) sequence.items.push_back(argument(item));
   return sequence;
@@ -359,19 +499,13 @@ Argument Recorder::argument(const c10::IValue& value) {
 
 Argument Recorder::tensor_argument(const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
-  if (is_wrapped_number(tensor) && !is_fake(tensor)) {
-    if (const std::optional<c10::Scalar> number = host_.symbolic_number(tensor)) {
-      return argument(*number);
-    }
-    const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
-    return c10::IValue(tensor.item());
-  }
+  if (is_wrapped_number(tensor) && !is_fake(tensor)) return argument(unwrap(tensor));
   const at::Tensor fake = stand_in(tensor);
   if (Node* node = node_of(fake)) return node;
   const auto twin = twins_.find(fake.unsafeGetTensorImpl());
   if (twin == twins_.end()) host_.refuse_foreign_tensor();
   Node* placeholder = lift(at::Tensor(twin->second.real), /*literal=*/false);
-  bind_tensor(fake, placeholder);
+  bindings_.bind(fake, placeholder);
   return placeholder;
 }
 
@@ -380,15 +514,18 @@ void Recorder::bind(Node* node, const c10::IValue& result) {
     const at::Tensor& fake = result.toTensor();
     if (!fake.defined()) return;
     node->value = Value(TensorSpec::of(fake));
-    bind_tensor(fake, node);
-    if (has_symbolic_shape(fake)) numbers_.bind_sizes(fake.sym_sizes(), node);
+    bindings_.bind(fake, node);
+    if (!has_symbolic_shape(fake)) return;
+    numbers_.bind_sizes(fake.sym_sizes(), node);
+    take_examples(*node, result);
   } else if (result.isScalar()) {
     node->value = Value(result.toScalar());
-    if (is_symbolic(result)) numbers_.bind(result.toScalar(), node);
+    if (!is_symbolic(result)) return;
+    numbers_.bind(result.toScalar(), node);
+    take_examples(*node, result);
   } else if (result.isList() || result.isTuple()) {
     std::vector<Value> values;
-    for (const c10::IValue& item :
-         result.isList() ? result.toListRef() : result.toTupleRef().elements().asArrayRef()) {
+    for (const c10::IValue& item : elements_of(result)) {
       Node* element = append(Builtin::GetItem, {node, c10::IValue(std::ssize(values))});
       bind(element, item);
       values.push_back(element->value);
@@ -397,9 +534,58 @@ void Recorder::bind(Node* node, const c10::IValue& result) {
   }
 }
 
-void Recorder::bind_tensor(const at::Tensor& fake, Node* node) {
-  Binding binding{decltype(Binding::pin)(fake.getIntrusivePtr()), node};
-  bindings_.insert_or_assign(fake.unsafeGetTensorImpl(), std::move(binding));
+/// With real values at hand, the program may decide on numbers that come from data.
+void Recorder::take_examples(const Node& node, const c10::IValue& result) {
+  if (!host_.has_real_values() || stretches_ > 0) return;
+  const auto take = [&](const Expr* expr, const auto& read) {
+    if (expr == nullptr || !expr->is_symbol() || expr->example) return;
+    if (const std::optional<c10::IValue> real = host_.real_value(node))
+      pool_->set_example(expr, read(*real));
+  };
+  if (!result.isTensor())
+    return take(Symbolic::of(result.toScalar()).expr(), [](auto& real) { return real.toScalar(); });
+  for (int64_t d = 0; d < result.toTensor().dim(); ++d) {
+    take(expr_of(result.toTensor().sym_size(d)),
+         [&](auto& real) { return real.toTensor().size(d); });
+  }
+}
+
+Recorder::Stretch::Stretch(Recorder& recorder) : recorder_(recorder) {
+  recorder.catch_up();
+  before_ = recorder.graph_.last();
+  first_id_ = recorder.graph_.id_limit();
+  moves_ = recorder.bindings_.move_count();
+  trial_.emplace(*recorder.pool_);
+  recorder.literals_.forget_all();  // The stretch may run any number of times.
+  ++recorder.stretches_;
+}
+
+Recorder::Stretch::~Stretch() {
+  --recorder_.stretches_;
+  if (!trial_) return;
+  recorder_.numbers_.forget_from(first_id_);
+  recorder_.bindings_.move_back(moves_, [](const Node&, const Node&) { return true; });
+  recorder_.literals_.forget_all();
+  recorder_.memo_.clear();
+}
+
+Node* Recorder::Stretch::parameter(const c10::IValue& fake) {
+  Node* node = recorder_.graph_.create(Opcode::GetAttr, {Stem("carried")}, Text("carried"));
+  recorder_.bind(node, fake);
+  return node;
+}
+
+Region Recorder::Stretch::region() {
+  recorder_.modes_.sync();
+  Region region = Region::between(*before_, *recorder_.graph_.root());
+  // A constant that was lifted meanwhile comes after `before_` if that is the last state.
+  std::erase_if(region.nodes, [](Node* node) { return node->opcode() == Opcode::Placeholder; });
+  return region;
+}
+
+void Recorder::Stretch::keep() {
+  if (trial_) trial_->keep();
+  trial_.reset();
 }
 
 }  // namespace fxx

@@ -9,6 +9,9 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "fxx/ir/graph.h"
+#include "fxx/ir/regions.h"
+#include "fxx/record/bindings.h"
+#include "fxx/record/call_arguments.h"
 #include "fxx/record/listener.h"
 #include "fxx/record/literals.h"
 #include "fxx/record/modes.h"
@@ -36,12 +39,26 @@ class Host {
   }
   /// Refuses a fake tensor that this recording did not make.
   [[noreturn]] virtual void refuse_foreign_tensor();
+
+  /// Something was assumed about sizes, by the program or else on behalf of an operator.
+  virtual void review_assumptions(bool /*by_program*/) {}
+  /// What a node gives for the example, if the host runs the graph as it grows.
+  virtual std::optional<c10::IValue> real_value(const Node& /*node*/) { return {}; }
+  virtual bool has_real_values() const { return false; }
+  /// May make other calls in the place of this one, and give their results.
+  virtual std::optional<Stack> expand(const Operator& /*op*/, c10::DispatchKeySet /*keys*/,
+                                      const Stack& /*arguments*/) {
+    return {};
+  }
+  /// Whether a function with a backward of its own is recorded as the operators that it calls.
+  virtual bool opens_functions() const { return false; }
 };
 
 class Recorder final : private Listener {
  public:
   /// Records on this thread until it is destroyed.
-  Recorder(Graph& graph, Host& host);
+  /// One that records part of another's program shares its `pool`.
+  Recorder(Graph& graph, Host& host, std::shared_ptr<ExprPool> pool = std::make_shared<ExprPool>());
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
   ~Recorder() override;
@@ -55,28 +72,70 @@ class Recorder final : private Listener {
 
   /// Makes `real` an input, ahead of the constants. Add all state before any user's input.
   Node* add_state(std::string_view name, const at::Tensor& real);
-  /// Adds an input like `example`, and returns a fake for it that is no other input's.
-  at::Tensor add_input(std::string_view name, const at::Tensor& example);
-  /// Makes a fake tensor of an enclosing recording an input of this one.
-  void pass_in(const at::Tensor& fake);
+  /// Adds an input like `example`, and returns a fake for it that is no other input's. `sizes` may
+  /// take the place of the example's.
+  at::Tensor add_input(std::string_view name, const at::Tensor& example,
+                       c10::SymIntArrayRef sizes = {});
+  /// Makes a fake tensor or any other value an input as it is.
+  Node* pass_in(std::string_view name, const c10::IValue& value, bool is_state = false);
   /// The fake twin of a real tensor. One that is not state becomes a constant if it is ever used.
   at::Tensor stand_in(const at::Tensor& real);
 
+  /// A symbolic number as an argument for which an operator takes a tensor.
+  at::Tensor wrap(const c10::Scalar& number);
+  /// The number in a tensor that is a wrapped one.
+  c10::Scalar unwrap(const at::Tensor& wrapped);
+
   /// Records a call that does not go through the dispatcher, and gives it `result`.
   void record_call(Target target, const Stack& arguments, const c10::IValue& result);
+  void record_node(Target target, Arguments args, const c10::IValue& result);
+  /// Makes the graph check that the tensors among `values` have the sizes that the fakes have.
+  void check_sizes(const Stack& values);
   /// Whether a condition can hold. If that is undecided, the graph checks it at this point.
   bool assume(const c10::SymBool& condition);
   /// Lifts the constants among `values` now, as using them would.
   void touch(const Stack& values);
+  /// Keeps the nodes that read the sizes of inputs, even if no other node reads them.
+  void keep_input_sizes() { keeps_sizes_ = true; }
   /// Ends the graph, which will return `results`.
   Node* finish(const Stack& results);
 
   /// The node that holds a fake tensor now. Null for a constant that was never used.
-  Node* node_of(const at::Tensor& fake) const;
+  Node* node_of(const at::Tensor& fake) const { return bindings_.node_of(fake); }
+  /// How a node would name `value`. It adds what nodes that takes.
+  Argument argument(const c10::IValue& value);
   /// A copy of the real value of a tensor that was computed from literals alone.
   std::optional<at::Tensor> literal_value(const at::Tensor& tensor);
-  bool has_symbols() const { return pool_->has_symbols(); }
+  bool has_symbols() const { return pool_->symbol_count() > 0; }
 
+  /// A stretch of the recording that may not stay in the graph, such as a branch. Unless it is
+  /// kept, later nodes rely on nothing that it computed or assumed.
+  class Stretch {
+   public:
+    explicit Stretch(Recorder& recorder);
+    Stretch(const Stretch&) = delete;
+    Stretch& operator=(const Stretch&) = delete;
+    ~Stretch();
+
+    /// Adds a node that stands for `fake`, and will be an input of the stretch.
+    Node* parameter(const c10::IValue& fake);
+    Region region();
+    void keep();
+
+   private:
+    Recorder& recorder_;
+    const Node* before_;
+    size_t first_id_;
+    size_t moves_;
+    std::optional<ExprPool::Trial> trial_;
+  };
+
+  bool is_in_stretch() const { return stretches_ > 0; }
+
+  Graph& graph() { return graph_; }
+  Host& host() { return host_; }
+  const std::shared_ptr<ExprPool>& pool() const { return pool_; }
+  Bindings& bindings() { return bindings_; }
   ModeTracker& modes() { return modes_; }
   Sensitivity& sensitivity() { return sensitivity_; }
   /// The program made this generator, so it starts afresh on each call. The graph's would not, and
@@ -84,13 +143,6 @@ class Recorder final : private Listener {
   void note_new_generator(at::Generator generator) { unseeded_.push_back(std::move(generator)); }
 
  private:
-  /// A weak reference keeps the address from being reused without keeping the tensor alive.
-  template <class Impl, class Null = c10::detail::intrusive_target_default_null_type<Impl>>
-  using Pin = c10::weak_intrusive_ptr<Impl, Null>;
-  struct Binding {
-    Pin<c10::TensorImpl, c10::UndefinedTensorImpl> pin;
-    Node* node;
-  };
   struct Twin {
     at::Tensor real;
     at::Tensor fake;
@@ -101,17 +153,20 @@ class Recorder final : private Listener {
   Stack record(const Operator& op, c10::DispatchKeySet keys, Stack arguments);
   bool prepare_arguments(const Operator& op, Stack& arguments);
   Stack record_operator(const Operator& op, c10::DispatchKeySet keys, Stack arguments);
+  Stack record_untyped(const Operator& op, const Stack& arguments, CallArguments call);
   Stack record_literal(const at::Tensor& real);
   Stack record_mode_change(const Operator& op, Stack arguments);
   Node* append_operator(const Operator& op, const Stack& arguments);
   Node* append(Target target, Arguments args, Keywords kwargs = {});
   void catch_up();
 
-  Argument argument(const c10::IValue& value);
+  void on_assumption();
+
+  std::optional<c10::Scalar> symbolic_number(const at::Tensor& wrapped);
   Argument tensor_argument(const at::Tensor& tensor);
   Node* lift(const at::Tensor& real, bool literal);
   void bind(Node* node, const c10::IValue& result);
-  void bind_tensor(const at::Tensor& fake, Node* node);
+  void take_examples(const Node& node, const c10::IValue& result);
   void note_sensitivity(const Operator& op, const Stack& arguments, const Stack& results);
 
   Graph& graph_;
@@ -120,15 +175,21 @@ class Recorder final : private Listener {
   Origin origin_;  ///< Of the call being recorded.
 
   std::shared_ptr<ExprPool> pool_;
+  std::function<void()> outer_on_assumption_;
   NumberNodes numbers_;
   ModeTracker modes_;
   Literals literals_;
   ShapeMemo memo_;
 
-  ska::flat_hash_map<const c10::TensorImpl*, Binding> bindings_;
+  Bindings bindings_;
   /// Each pair is here twice: under the real tensor and under the fake.
   ska::flat_hash_map<const c10::TensorImpl*, Twin> twins_;
+  ska::flat_hash_map<const c10::TensorImpl*, std::pair<at::Tensor, c10::Scalar>> wrapped_;
   Node* last_lifted_ = nullptr;
+  Node* last_input_ = nullptr;
+  std::vector<Node*> input_sizes_;
+  bool keeps_sizes_ = false;
+  int stretches_ = 0;
 
   Sensitivity sensitivity_;
   /// Storages for which a change of layout happened to make no copy.

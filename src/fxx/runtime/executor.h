@@ -18,6 +18,14 @@ class NodeError : public std::runtime_error {
   uint32_t node_id;
 };
 
+/// Serves the `get_attr` and `call_module` nodes of a graph.
+class Environment {
+ public:
+  virtual ~Environment() = default;
+  virtual c10::IValue attribute(const Node& node) = 0;
+  virtual c10::IValue call_module(const Node& node, Stack arguments) = 0;
+};
+
 /// Immutable, so any number of threads may run it at once.
 class Executor {
  public:
@@ -28,7 +36,9 @@ class Executor {
 
   /// One input for each placeholder gives one value for each result. An intermediate value is
   /// freed by the call that reads it last.
-  Stack run(const Stack& inputs) const;
+  Stack run(const Stack& inputs, Environment* environment = nullptr) const;
+  /// The same as a part of another run, so grad mode and autocast stay as the graph leaves them.
+  Stack run_within(const Stack& inputs, Environment* environment) const;
 
  private:
   struct Step;

@@ -1,9 +1,10 @@
 #include "fxx/runtime/input_check.h"
 
-#include <ATen/core/TensorBase.h>
+#include <ATen/core/Tensor.h>
 
 #include "fxx/ir/print.h"
 #include "fxx/shape/strides.h"
+#include "fxx/shape/symbolic.h"
 
 namespace fxx {
 namespace {
@@ -16,23 +17,92 @@ std::string differs(const char* what, const T& given, const T& recorded) {
 
 }  // namespace
 
-std::optional<std::string> find_mismatch(const at::TensorBase& tensor, const TensorSpec& recorded,
-                                         bool strides_matter) {
+void InputCheck::observe(const c10::IValue& value, const Value& recorded, std::string_view name) {
+  if (dimensions_.empty()) return;
+  if (const TensorSpec* spec = recorded.tensor(); spec != nullptr && value.isTensor()) {
+    const at::Tensor& tensor = value.toTensor();
+    if (tensor.is_nested() || tensor.dim() != std::ssize(spec->sizes)) return;
+    for (int64_t d = 0; d < tensor.dim(); ++d) observe(tensor.sym_size(d), spec->sizes[d], name);
+  } else if (recorded.number() && recorded.number()->isSymInt() &&
+             (value.isInt() || value.isSymInt())) {
+    observe(value.toSymInt(), recorded.number()->toSymInt(), name);
+  }
+}
+
+void InputCheck::observe(const c10::SymInt& number, const c10::SymInt& recorded,
+                         std::string_view name) {
+  const Expr* expr = original_expr_of(recorded);
+  const std::optional<Affine> form = expr != nullptr ? Affine::of(*expr) : std::nullopt;
+  if (form && find(form->symbol) == nullptr)
+    known_.push_back({form->symbol, (number - form->offset) / form->scale, name});
+}
+
+const InputCheck::Known* InputCheck::find(const Expr* symbol) const {
+  const auto* found = std::ranges::find(known_, symbol, &Known::symbol);
+  return found != known_.end() ? found : nullptr;
+}
+
+/// Nothing if it has a symbol that no input decides.
+std::optional<c10::SymInt> InputCheck::expected(const c10::SymInt& recorded) const {
+  const Expr* expr = original_expr_of(recorded);
+  if (expr == nullptr) return recorded;
+  bool complete = true;
+  const auto value_of = [&](const Expr* symbol) -> c10::Scalar {
+    const Known* known = find(symbol);
+    complete = complete && known != nullptr;
+    return known != nullptr ? known->value : symbol->typical;
+  };
+  const c10::Scalar value = expr->value(value_of, evaluate_symbolic);
+  return complete ? std::optional(value.toSymInt()) : std::nullopt;
+}
+
+InputCheck::Mismatch InputCheck::mismatch(const c10::SymInt& number,
+                                          const c10::SymInt& recorded) const {
+  const std::optional<c10::SymInt> wanted = expected(recorded);
+  const Expr* expr = original_expr_of(recorded);
+  if (expr == nullptr) return number == recorded ? Mismatch() : c10::str("must be ", recorded);
+  const std::optional<Affine> form = Affine::of(*expr);
+  const Known* known = form ? find(form->symbol) : nullptr;
+  if (wanted && number != *wanted) {
+    if (known == nullptr) return c10::str("must be ", expr->str(), ", which is ", *wanted);
+    return c10::str("must be ", expr->str(), ", and '", known->source, "' makes that ", *wanted);
+  }
+  for (const FlatProgram::Dimension& dimension : dimensions_) {
+    if (known == nullptr || original_expr_of(dimension.symbol) != known->symbol) continue;
+    const int64_t least = dimension.admits_small ? 0 : dimension.min;
+    const bool is_low = known->value < least;
+    if (!is_low && known->value <= dimension.max) continue;
+    return c10::str("is ", expr->str(), ", and ", known->symbol->symbol, " must be ",
+                    is_low ? "at least " : "at most ", is_low ? least : dimension.max);
+  }
+  return std::nullopt;
+}
+
+InputCheck::Mismatch InputCheck::mismatch(const at::TensorBase& tensor,
+                                          const TensorSpec& recorded) const {
   using Shape = c10::SymIntArrayRef;
   if (tensor.layout() != c10::kStrided || tensor.is_nested()) return "is not a strided tensor";
-  if (!tensor.sym_sizes().equals(recorded.sizes)) {
-    return differs<Shape>("shape", tensor.sym_sizes(), recorded.sizes);
+  const Shape sizes = tensor.sym_sizes();
+  if (sizes.size() != recorded.sizes.size()) return differs<Shape>("shape", sizes, recorded.sizes);
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (!recorded.sizes[d].is_heap_allocated()) {
+      if (sizes[d] != recorded.sizes[d]) return differs<Shape>("shape", sizes, recorded.sizes);
+    } else if (const Mismatch reason = mismatch(sizes[d], recorded.sizes[d])) {
+      return c10::str("has shape ", sizes, ", but its dimension ", d, ' ', *reason);
+    }
   }
   if (tensor.scalar_type() != recorded.dtype) {
     return differs("dtype", dtype_name(tensor.scalar_type()), dtype_name(recorded.dtype));
   }
   if (tensor.device() != recorded.device)
     return differs("device", tensor.device(), recorded.device);
-  if (strides_matter && !strides_agree(recorded.sizes, tensor.sym_strides(), recorded.strides)) {
-    return differs<Shape>("strides", tensor.sym_strides(), recorded.strides) +
-           ", and the model depends on the layout of its tensors";
-  }
-  return std::nullopt;
+  if (!strides_matter_) return std::nullopt;
+  Sizes strides;
+  for (size_t d = 0; d < sizes.size(); ++d)
+    strides.push_back(expected(recorded.strides[d]).value_or(tensor.sym_strides()[d]));
+  if (strides_agree(sizes, tensor.sym_strides(), strides)) return std::nullopt;
+  return differs<Shape>("strides", tensor.sym_strides(), strides) +
+         ", and the model depends on the layout of its tensors";
 }
 
 }  // namespace fxx

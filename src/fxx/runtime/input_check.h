@@ -1,15 +1,42 @@
+// Whether the inputs of one call fit what a graph was recorded for.
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 
-#include "fxx/ir/value.h"
+#include "fxx/record/flat_program.h"
 
 namespace fxx {
 
-/// How `tensor` differs from the one a graph was recorded with, as the end of a sentence that
-/// starts with its name. Nothing if it fits.
-std::optional<std::string> find_mismatch(const at::TensorBase& tensor, const TensorSpec& recorded,
-                                         bool strides_matter);
+struct Expr;
+
+/// Each answer is the end of a sentence that starts with the input's name, or nothing if it fits.
+class InputCheck {
+ public:
+  using Mismatch = std::optional<std::string>;
+
+  InputCheck(std::span<const FlatProgram::Dimension> dimensions, bool strides_matter)
+      : dimensions_(dimensions), strides_matter_(strides_matter) {}
+
+  /// Learns the symbols that the value decides. Show it every input before asking about any.
+  void observe(const c10::IValue& value, const Value& recorded, std::string_view name);
+  Mismatch mismatch(const at::TensorBase& tensor, const TensorSpec& recorded) const;
+  Mismatch mismatch(const c10::SymInt& number, const c10::SymInt& recorded) const;
+
+ private:
+  struct Known {
+    const Expr* symbol;
+    c10::SymInt value;
+    std::string_view source;
+  };
+  void observe(const c10::SymInt& number, const c10::SymInt& recorded, std::string_view name);
+  const Known* find(const Expr* symbol) const;
+  std::optional<c10::SymInt> expected(const c10::SymInt& recorded) const;
+
+  std::span<const FlatProgram::Dimension> dimensions_;
+  bool strides_matter_;
+  c10::SmallVector<Known, 4> known_;
+};
 
 }  // namespace fxx

@@ -5,105 +5,115 @@
 #include <bit>
 #include <cmath>
 
+#include "fxx/shape/simplifier.h"
+
 namespace fxx {
 namespace {
 
+using enum Builtin;
+
 constexpr Range kFalse{0, 0};
 constexpr Range kTrue{1, 1};
-constexpr Range kEither{0, 1};
 
-// Longer products are left as they are, so that building one takes constant time.
-constexpr size_t kMaxFactors = 16;
+// Deeper expressions are not simplified again, so that nothing recurses without bound.
+constexpr size_t kMaxRefreshedDepth = 64;
 constexpr int kMaxPrintedDepth = 8;
-
-Range widen_inexact(Range range) {
-  constexpr double kExact = 0x1p53;
-  const auto lower = [](double bound) {
-    return bound > -kExact ? std::min(bound, kExact - 1) : -Range::kInfinity;
-  };
-  return {lower(range.low), -lower(-range.high)};
-}
-
-void narrow(const Expr* expr, Range to) {
-  expr->range = {std::max(expr->range.low, to.low), std::min(expr->range.high, to.high)};
-}
-
-Range truth(bool always, bool never) {
-  if (always) return kTrue;
-  return never ? kFalse : kEither;
-}
 
 NumberKind result_kind(Builtin op, const Expr* a, const Expr* b) {
   switch (op) {
-    case Builtin::Eq:
-    case Builtin::Ne:
-    case Builtin::Lt:
-    case Builtin::Le:
-    case Builtin::And:
-    case Builtin::Or:
-    case Builtin::Not: return NumberKind::Bool;
-    case Builtin::TrueDiv:
-    case Builtin::Float:
-    case Builtin::Sqrt: return NumberKind::Float;
-    case Builtin::Trunc:
-    case Builtin::Floor:
-    case Builtin::Ceil:
-    case Builtin::Round: return NumberKind::Int;
+    case Eq:
+    case Ne:
+    case Lt:
+    case Le:
+    case And:
+    case Or:
+    case Not: return NumberKind::Bool;
+    case TrueDiv:
+    case Float:
+    case Sqrt: return NumberKind::Float;
+    case Trunc:
+    case Floor:
+    case Ceil:
+    case Round: return NumberKind::Int;
     default: return std::max({NumberKind::Int, a->kind, b != nullptr ? b->kind : a->kind});
-  }
-}
-
-Range integer_range(Builtin op, Range a, Range b) {
-  const auto times = [](double x, double y) { return x == 0 || y == 0 ? 0 : x * y; };
-  const bool apart = a.high < b.low || b.high < a.low;
-  const bool same = a.low == b.high && a.high == b.low;
-  switch (op) {
-    case Builtin::Add: return {a.low + b.low, a.high + b.high};
-    case Builtin::Sub: return {a.low - b.high, a.high - b.low};
-    case Builtin::Mul: {
-      const auto [low, high] = std::ranges::minmax(std::array{
-          times(a.low, b.low), times(a.low, b.high), times(a.high, b.low), times(a.high, b.high)});
-      return {low, high};
-    }
-    case Builtin::FloorDiv: return a.low >= 0 && b.low >= 0 ? Range{0, a.high} : Range{};
-    case Builtin::Mod: return b.low > 0 ? Range{0, b.high - 1} : Range{};
-    case Builtin::Min:
-    case Builtin::And: return {std::min(a.low, b.low), std::min(a.high, b.high)};
-    case Builtin::Max:
-    case Builtin::Or: return {std::max(a.low, b.low), std::max(a.high, b.high)};
-    case Builtin::Eq: return truth(same, apart);
-    case Builtin::Ne: return truth(apart, same);
-    case Builtin::Lt: return truth(a.high < b.low, a.low >= b.high);
-    case Builtin::Le: return truth(a.high <= b.low, a.low > b.high);
-    case Builtin::Not: return {1 - a.high, 1 - a.low};
-    case Builtin::Neg: return {-a.high, -a.low};
-    case Builtin::Abs: return {0, std::max(-a.low, a.high)};
-    default: return {};
   }
 }
 
 bool is_float(const Expr* expr) { return expr != nullptr && expr->kind == NumberKind::Float; }
 
-bool is(const Expr* expr, int64_t value) {
-  return expr->constant && expr->constant->toLong() == value;
+Range range_of(const Expr& expr) {
+  const Expr* b = expr.b != nullptr ? expr.b : expr.a;
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only applications come here.
+  const Builtin op = *expr.op;
+  if (!is_float(expr.a) && !is_float(b) && !is_float(&expr))
+    return integer_range(op, expr.a->range, b->range);
+  const auto as_float = [](const Expr* operand) {
+    return is_float(operand) ? operand->range : operand->range & Range{-0x1p63, 0x1p63};
+  };
+  return float_range(op, as_float(expr.a), as_float(b));
 }
 
-std::string format(const Expr& expr, int depth) {
+std::optional<c10::Scalar> try_evaluate(Builtin op, const c10::Scalar& a, const c10::Scalar& b) {
+  try {
+    return evaluate(op, a, b);
+  } catch (const c10::Error&) {
+    return std::nullopt;  // The graph will raise it, if it gets there.
+  }
+}
+
+/// The operator of Python's, and how tightly it binds.
+std::pair<std::string_view, int> infix(Builtin op) {
+  constexpr auto kOperators = std::to_array<std::tuple<Builtin, std::string_view, int>>({
+      {Or, " or ", 1},
+      {And, " and ", 2},
+      {Eq, " == ", 3},
+      {Ne, " != ", 3},
+      {Lt, " < ", 3},
+      {Le, " <= ", 3},
+      {Add, " + ", 4},
+      {Sub, " - ", 4},
+      {Mul, "*", 5},
+      {TrueDiv, "/", 5},
+      {FloorDiv, "//", 5},
+      {Mod, " % ", 5},
+  });
+  for (const auto& [builtin, text, binding] : kOperators) {
+    if (builtin == op) return {text, binding};
+  }
+  return {};
+}
+
+std::string format(const Expr& expr, int depth, int context = 0) {
+  if (expr.constant && expr.kind == NumberKind::Bool) return expr.range.low != 0 ? "True" : "False";
   if (expr.constant) {
     return is_float(&expr) ? c10::str(expr.constant->toDouble())
                            : c10::str(expr.constant->toLong());
   }
   if (!expr.op) return expr.symbol;
   if (depth == 0) return "...";
-  return c10::str(info(*expr.op).function, '(', format(*expr.a, depth - 1),
-                  expr.b != nullptr ? ", " + format(*expr.b, depth - 1) : "", ')');
+  const auto [text, binding] = infix(*expr.op);
+  if (text.empty()) {
+    std::string_view name = info(*expr.op).function;
+    if (name.starts_with("sym_")) name.remove_prefix(4);
+    return c10::str(name, '(', format(*expr.a, depth - 1),
+                    expr.b != nullptr ? ", " + format(*expr.b, depth - 1) : "", ')');
+  }
+  const std::string whole =
+      c10::str(format(*expr.a, depth - 1, binding), text, format(*expr.b, depth - 1, binding + 1));
+  return binding < context ? '(' + whole + ')' : whole;
 }
 
-/// The minimum or maximum, if the ranges tell which it is.
-const Expr* known_extreme(Builtin op, const Expr* a, const Expr* b) {
-  if (a == b || a->range.high <= b->range.low) return op == Builtin::Min ? a : b;
-  if (b->range.high <= a->range.low) return op == Builtin::Min ? b : a;
-  return nullptr;
+/// Each part of an expression once, operands first.
+std::vector<const Expr*> parts_of(const Expr* whole) {
+  std::vector<const Expr*> parts = {whole};
+  ska::flat_hash_set<const Expr*> seen;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    for (const Expr* operand : {parts[i]->a, parts[i]->b}) {
+      if (operand != nullptr && seen.insert(operand).second) parts.push_back(operand);
+    }
+  }
+  std::ranges::sort(parts, {}, &Expr::id);
+  return parts;
 }
 
 }  // namespace
@@ -114,16 +124,54 @@ std::optional<bool> Expr::decide() const {
 
 std::string Expr::str() const { return format(*this, kMaxPrintedDepth); }
 
-Expr& ExprPool::add(NumberKind kind, Range range) {
-  Expr& expr = exprs_.emplace_back(Expr{.id = exprs_.size(), .kind = kind});
-  expr.range = kind == NumberKind::Bool ? kEither : Range{};
-  narrow(&expr, widen_inexact(range));
+c10::Scalar Expr::value(Valuation of, Arithmetic apply) const {
+  if (!op) return constant ? *constant : of(this);
+  if (depth <= 4) return apply(*op, a->value(of, apply), b != nullptr ? b->value(of, apply) : 0);
+  ska::flat_hash_map<const Expr*, c10::Scalar> values = {{nullptr, 0}};
+  for (const Expr* part : parts_of(this)) {
+    values.emplace(part, part->op ? apply(*part->op, values.at(part->a), values.at(part->b))
+                                  : part->value(of, apply));
+  }
+  return values.at(this);
+}
+
+void Expr::collect_symbols(std::vector<const Expr*>& symbols) const {
+  for (const Expr* part : parts_of(this)) {
+    if (part->is_symbol() && std::ranges::count(symbols, part) == 0) symbols.push_back(part);
+  }
+}
+
+std::optional<Affine> Affine::of(const Expr& expr) {
+  if (expr.is_symbol()) return Affine{&expr, 1, 0};
+  if (!expr.sum_ || expr.sum_->terms().size() != (expr.sum_->constant() != 0 ? 2 : 1)) return {};
+  const Polynomial::Term& term = expr.sum_->terms().front();
+  if (term.atoms.size() != 1 || !term.atoms[0]->is_symbol() || term.coefficient < 0) return {};
+  return Affine{term.atoms[0], term.coefficient, expr.sum_->constant()};
+}
+
+Expr& ExprPool::add(NumberKind kind) {
+  Expr& expr = exprs_.emplace_back();
+  expr.id = exprs_.size() - 1;
+  expr.kind = kind;
+  if (kind == NumberKind::Bool) expr.range = {0, 1};
   return expr;
 }
 
-const Expr* ExprPool::symbol(NumberKind kind, Range range) {
-  Expr& expr = add(kind, range);
-  expr.symbol = c10::str('u', symbols_++);
+const Expr* ExprPool::symbol(NumberKind kind, Range range,
+                             const std::optional<c10::Scalar>& example, std::string name) {
+  constexpr double kTypicalSize = 16;
+  Expr& expr = add(kind);
+  expr.symbol = name.empty() ? c10::str(example ? 's' : 'u', symbols_) : std::move(name);
+  ++symbols_;
+  expr.example = example;
+  if (kind != NumberKind::Int) {
+    expr.typical = example.value_or(kind == NumberKind::Bool ? c10::Scalar(true) : 1.0);
+    return &expr;
+  }
+  expr.range = range.whole();
+  const double usual = example ? std::max(example->toDouble(), 2.0) : kTypicalSize;
+  expr.typical =
+      static_cast<int64_t>(std::max(expr.range.low, std::min({usual, expr.range.high, 0x1p53})));
   return &expr;
 }
 
@@ -132,131 +180,166 @@ const Expr* ExprPool::constant(const c10::Scalar& value) {
   if (value.isFloatingPoint()) kind = NumberKind::Float;
   const double number = value.toDouble();
   const bool floating = kind == NumberKind::Float;
-  const Expr*& known =
-      constants_[{kind, floating ? std::bit_cast<int64_t>(number) : value.toLong()}];
+  const Expr*& known = constants_.at(
+      static_cast<size_t>(kind))[floating ? std::bit_cast<int64_t>(number) : value.toLong()];
   if (known == nullptr) {
-    Expr& expr = add(kind, floating ? Range{} : Range{number, number});
-    expr.constant = value;
+    Expr& expr = add(kind);
+    const Range range{number, number};
+    expr.range = !floating ? range.whole() : range.is_finite() ? range : Range{};
+    expr.constant = expr.example = expr.typical = value;
     known = &expr;
   }
   return known;
 }
 
 const Expr* ExprPool::apply(Builtin op, const Expr* a, const Expr* b) {
+  a = simplest(a);
+  if (b != nullptr) b = simplest(b);
   if (a->constant && (b == nullptr || b->constant)) {
-    return constant(evaluate(op, *a->constant, b != nullptr ? b->constant.value_or(0) : 0));
+    const c10::Scalar other = b != nullptr ? b->constant.value_or(0) : 0;
+    const std::optional<c10::Scalar> folded = try_evaluate(op, *a->constant, other);
+    return folded ? constant(*folded) : intern(op, a, b);
   }
-  // Floats are never simplified: with NaN about, not even `x == x` holds.
-  if (b != nullptr && a->kind == NumberKind::Int && b->kind == NumberKind::Int) {
-    if (const Expr* simpler = simplify_integers(op, a, b)) return simpler;
+  const Application key(op, a, b);
+  if (const auto found = applied_.find(key);
+      found != applied_.end() && found->second.second == epoch_) {
+    return found->second.first;
   }
-  if (op == Builtin::And || op == Builtin::Or) {
-    const bool neutral = op == Builtin::And;
-    if (a->decide() == neutral) return b;
-    if (b != nullptr && b->decide() == neutral) return a;
-  }
-  return intern(op, a, b);
-}
-
-const Expr* ExprPool::simplify_integers(Builtin op, const Expr* a, const Expr* b) {
-  switch (op) {
-    case Builtin::Add: return is(a, 0) ? b : (is(b, 0) ? a : nullptr);
-    case Builtin::Sub: return a == b ? constant(0) : (is(b, 0) ? a : nullptr);
-    case Builtin::Min:
-    case Builtin::Max: return known_extreme(op, a, b);
-    case Builtin::Eq:
-    case Builtin::Le: return a == b ? constant(true) : nullptr;
-    case Builtin::Ne:
-    case Builtin::Lt: return a == b ? constant(false) : nullptr;
-    case Builtin::Mul: {
-      Product product = factorize(a);
-      const Product other = factorize(b);
-      product.coefficient = evaluate(op, product.coefficient, other.coefficient).toLong();
-      product.factors.insert(product.factors.end(), other.factors.begin(), other.factors.end());
-      return product.factors.size() <= kMaxFactors ? multiply_out(std::move(product)) : nullptr;
-    }
-    case Builtin::FloorDiv:
-    case Builtin::Mod: {
-      // Only a constant is divided out: a symbolic divisor may be zero, which must still raise.
-      Product product = factorize(a);
-      const int64_t divisor = b->constant.value_or(0).toLong();
-      if (divisor <= 0 || product.coefficient % divisor != 0) return nullptr;
-      product.coefficient = op == Builtin::Mod ? 0 : product.coefficient / divisor;
-      return multiply_out(std::move(product));
-    }
-    default: return nullptr;
-  }
-}
-
-ExprPool::Product ExprPool::factorize(const Expr* expr) {
-  Product product;
-  while (expr != nullptr) {
-    const bool more = expr->op == Builtin::Mul && product.factors.size() < kMaxFactors;
-    const Expr* factor = more ? expr->b : expr;
-    if (factor->constant) {
-      product.coefficient = evaluate(Builtin::Mul, product.coefficient, *factor->constant).toLong();
-    } else {
-      product.factors.push_back(factor);
-    }
-    expr = more ? expr->a : nullptr;
-  }
-  return product;
-}
-
-const Expr* ExprPool::multiply_out(Product product) {
-  if (product.coefficient == 0 || product.factors.empty()) return constant(product.coefficient);
-  std::ranges::sort(product.factors, {}, &Expr::id);
-  if (product.coefficient != 1) product.factors.push_back(constant(product.coefficient));
-  const Expr* result = nullptr;
-  for (const Expr* factor : product.factors) {
-    result = result != nullptr ? intern(Builtin::Mul, result, factor) : factor;
-  }
+  const Expr* result = Simplifier(*this).simplify(op, a, b);
+  if (result == nullptr) result = settled(intern(op, a, b));
+  applied_[key] = {result, epoch_};
   return result;
 }
 
-const Expr* ExprPool::intern(Builtin op, const Expr* a, const Expr* b) {
-  const bool symmetric = op == Builtin::Add || op == Builtin::Eq || op == Builtin::Ne;
-  if (symmetric && b != nullptr && (a->constant || (!b->constant && b->id < a->id)))
-    std::swap(a, b);
+const Expr* ExprPool::exact_quotient(const Expr* a, const Expr* b) {
+  return Simplifier(*this).exact_quotient(simplest(a), simplest(b));
+}
 
-  const Expr*& known = applications_[{op, a, b}];
+const Expr* ExprPool::intern(Builtin op, const Expr* a, const Expr* b) {
+  const Expr*& known = interned_[{op, a, b}];
   if (known == nullptr) {
-    Expr& expr = add(result_kind(op, a, b), {});
+    Expr& expr = add(result_kind(op, a, b));
     expr.op = op;
     expr.a = a;
     expr.b = b;
+    expr.depth = 1 + std::max(a->depth, b != nullptr ? b->depth : 0);
+    expr.typical = try_evaluate(op, a->typical, b != nullptr ? b->typical : 0).value_or(1);
     known = &expr;
   }
-  if (is_float(a) || is_float(b) || is_float(known)) return known;
-  // The operands may have narrowed since this expression was first seen.
-  narrow(known, widen_inexact(integer_range(op, a->range, b != nullptr ? b->range : Range{})));
-  if (known->range.low != known->range.high) return known;
-  const auto value = static_cast<int64_t>(known->range.low);
-  return known->kind == NumberKind::Bool ? constant(value != 0) : constant(value);
+  // More may be known of the operands than when this expression was first seen.
+  if (!known->example && a->example && (b == nullptr || b->example))
+    known->example = try_evaluate(op, *a->example, b != nullptr ? b->example.value_or(0) : 0);
+  narrow(known, range_of(*known));
+  return known;
+}
+
+/// A constant or a replacement, if one is known.
+const Expr* ExprPool::settled(const Expr* expr) {
+  if (is_float(expr) || expr->constant) return expr;
+  if (expr->range.low != expr->range.high)
+    return expr->replacement_ != nullptr ? simplest(expr) : expr;
+  const auto value = static_cast<int64_t>(expr->range.low);
+  return expr->kind == NumberKind::Bool ? constant(value != 0) : constant(value);
+}
+
+const Expr* ExprPool::refresh(const Expr* expr) {
+  // Replacements may lead back here, and then this is as simple as it gets.
+  expr->simplified_at_ = epoch_;
+  expr->simplest_ = expr;
+  const Expr* result = expr;
+  if (expr->replacement_ != nullptr) {
+    result = simplest(expr->replacement_);
+  } else if (expr->op && expr->depth <= kMaxRefreshedDepth) {
+    result = apply(*expr->op, expr->a, expr->b);
+  }
+  if (!result->constant) narrow(result, expr->range);
+  return expr->simplest_ = settled(result);
+}
+
+void ExprPool::narrow(const Expr* expr, Range to) {
+  if (is_float(expr) && !to.is_finite()) return;
+  const Range range = expr->range & (is_float(expr) ? to : to.whole());
+  // An empty range would belong to code that never runs.
+  if (range == expr->range || range.low > range.high) return;
+  if (trials_ > 0) trail_.push_back({expr, expr->range, expr->replacement_});
+  expr->range = range;
+}
+
+void ExprPool::set_example(const Expr* symbol, const c10::Scalar& value) {
+  symbol->example = value;
+  ++epoch_;
 }
 
 void ExprPool::assume(const Expr* condition) {
+  if (!on_assumption) return;
   assumptions_.push_back(condition);
-  for (std::vector<const Expr*> facts = {condition}; !facts.empty();) {
+  for (std::vector<const Expr*> facts = {condition}; !facts.empty(); ++epoch_) {
     const Expr* fact = facts.back();
     facts.pop_back();
-    narrow(fact, kTrue);
-    const Expr* a = fact->a;
-    const Expr* b = fact->b;
-    if (!fact->op || is_float(a) || is_float(b)) continue;
-    if (fact->op == Builtin::And) {
-      facts.insert(facts.end(), {a, b});
-    } else if (fact->op == Builtin::Not) {
-      narrow(a, kFalse);
-    } else if (fact->op == Builtin::Eq) {
-      narrow(a, b->range);
-      narrow(b, a->range);
-    } else if (fact->op == Builtin::Lt || fact->op == Builtin::Le) {
-      const double gap = fact->op == Builtin::Lt ? 1 : 0;
-      narrow(a, {.high = b->range.high - gap});
-      narrow(b, {.low = a->range.low + gap});
-    }
+    learn(fact, facts);
   }
+  on_assumption();
+}
+
+// The simplifier leaves one side of each comparison of integers a constant.
+void ExprPool::learn(const Expr* fact, std::vector<const Expr*>& consequences) {
+  narrow(fact, kTrue);
+  const Expr* a = fact->a;
+  const Expr* b = fact->b;
+  if (!fact->op || is_float(a) || is_float(b)) return;
+  if (fact->op == And) {
+    consequences.insert(consequences.end(), {a, b});
+  } else if (fact->op == Not) {
+    narrow(a, kFalse);
+    if (a->op == Or) consequences.insert(consequences.end(), {apply(Not, a->a), apply(Not, a->b)});
+  } else if (fact->op == Eq) {
+    eliminate(a, b);
+    narrow(a, b->range);
+  } else if (fact->op == Ne && b->constant) {
+    narrow(intern(Eq, a, b), kFalse);
+    learn_difference(a, b->constant->toLong(), consequences);
+  } else if (fact->op == Le) {
+    if (!a->constant) narrow(a, {.high = b->range.high});
+    if (!b->constant) narrow(b, {.low = a->range.low});
+    if (a->range.low > 0) learn_difference(b, 0, consequences);
+  }
+}
+
+void ExprPool::learn_difference(const Expr* number, int64_t excluded,
+                                std::vector<const Expr*>& consequences) {
+  const auto value = static_cast<double>(excluded);
+  if (number->range.low == value) narrow(number, {.low = value + 1});
+  if (number->range.high == value) narrow(number, {.high = value - 1});
+  if (excluded != 0 || number->op != Mul) return;
+  for (const Expr* factor : {number->a, number->b})
+    consequences.push_back(apply(Ne, factor, constant(0)));
+}
+
+/// Solves `sum == value` for its youngest atom. Only what the example decides may take the place of
+/// one, since the graph may have no way to compute anything else.
+void ExprPool::eliminate(const Expr* sum, const Expr* value) {
+  const auto [atom, solution] = Simplifier(*this).solve(sum, value);
+  if (atom == nullptr || !solution->example) return;
+  if (trials_ > 0) trail_.push_back({atom, atom->range, atom->replacement_});
+  atom->replacement_ = solution;
+  if (!solution->constant) narrow(solution, atom->range);
+}
+
+ExprPool::Trial::Trial(ExprPool& pool)
+    : pool_(pool), trail_(pool.trail_.size()), assumptions_(pool.assumptions_.size()) {
+  ++pool_.trials_;
+}
+
+ExprPool::Trial::~Trial() {
+  if (!kept_) {
+    for (; pool_.trail_.size() > trail_; pool_.trail_.pop_back(), ++pool_.epoch_) {
+      const auto& [expr, range, replacement] = pool_.trail_.back();
+      expr->range = range;
+      expr->replacement_ = replacement;
+    }
+    if (pool_.assumptions_.size() > assumptions_) pool_.assumptions_.resize(assumptions_);
+  }
+  if (--pool_.trials_ == 0) pool_.trail_.clear();
 }
 
 }  // namespace fxx

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fxx/ir/refusal.h"
+#include "fxx/shape/strides.h"
 #include "fxx/shape/symbolic.h"
 
 namespace fxx {
@@ -45,6 +46,8 @@ void copy_lazy_bits(const at::TensorBase& from, const at::TensorBase& to) {
 }
 
 c10::SymInt bytes_spanned(const TensorSpec& spec) {
+  // Nothing asks for it then, and it would cost as much as the rest of the tensor.
+  if (std::ranges::any_of(spec.sizes, &c10::SymInt::is_heap_allocated)) return 0;
   c10::SymInt elements = spec.storage_offset + 1;
   for (size_t d = 0; d < spec.sizes.size(); ++d) {
     if (known(spec.sizes[d].sym_eq(0))) return 0;
@@ -87,6 +90,28 @@ at::Tensor fake_like(const at::TensorBase& real) {
       make_fake(fake_storage(real.storage().sym_nbytes(), real.device()), TensorSpec::of(real));
   copy_lazy_bits(real, twin);
   return twin;
+}
+
+at::Tensor fake_like(const at::TensorBase& real, c10::SymIntArrayRef sizes) {
+  TensorSpec spec = TensorSpec::of(real);
+  spec.sizes = Sizes(sizes);
+  if (real.is_contiguous()) {
+    spec.strides = dense_strides(sizes);
+  } else if (real.is_non_overlapping_and_dense()) {
+    spec.strides = strides_like(sizes, real.sizes(), real.strides());
+  }
+  at::Tensor twin = make_fake(spec);
+  copy_lazy_bits(real, twin);
+  return twin;
+}
+
+at::Tensor typical(const at::Tensor& tensor) {
+  if (!has_symbolic_shape(tensor)) return tensor;
+  Sizes sizes;
+  Sizes strides;
+  for (const c10::SymInt& size : tensor.sym_sizes()) sizes.emplace_back(typical(size));
+  for (const c10::SymInt& stride : tensor.sym_strides()) strides.emplace_back(typical(stride));
+  return fake_view(tensor, sizes, strides, 0);
 }
 
 at::Tensor fake_view(const at::TensorBase& base, c10::SymIntArrayRef sizes,

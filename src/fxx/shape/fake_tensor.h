@@ -27,6 +27,10 @@ at::Tensor make_fake(const TensorSpec& spec);
 at::Tensor make_fake(c10::Storage storage, const TensorSpec& spec);
 /// A fake twin of a plain tensor.
 at::Tensor fake_like(const at::TensorBase& real);
+/// The same with other sizes, and with the strides that go with them.
+at::Tensor fake_like(const at::TensorBase& real, c10::SymIntArrayRef sizes);
+/// `tensor` if its shape is static, and otherwise a fake with its typical sizes and strides.
+at::Tensor typical(const at::Tensor& tensor);
 /// A view of the fake tensor `base`.
 at::Tensor fake_view(const at::TensorBase& base, c10::SymIntArrayRef sizes,
                      c10::SymIntArrayRef strides, const c10::SymInt& offset);

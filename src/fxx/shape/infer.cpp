@@ -9,6 +9,7 @@
 
 #include "fxx/ir/refusal.h"
 #include "fxx/shape/meta_kernel.h"
+#include "fxx/shape/probe.h"
 #include "fxx/shape/rule.h"
 #include "fxx/shape/tensors.h"
 
@@ -131,6 +132,32 @@ void register_once() {
   }
 }
 
+bool is_for_lack_of_a_number(const Refusal& refusal) {
+  return refusal.reason() == Reason::BranchOnData || refusal.reason() == Reason::NumberFromData;
+}
+
+Stack infer_directly(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                     c10::ArrayRef<c10::IValue> arguments) {
+  for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+    if (is_fake(tensor)) keys = keys.add(kShapeKey);
+  });
+  try {
+    Stack stack = arguments.vec();
+    infer_nested(op, keys, stack);
+    return stack;
+  } catch (const Refusal& refusal) {
+    if (!is_for_lack_of_a_number(refusal)) throw;
+  } catch (const c10::Error& error) {
+    if (!touched_fake_memory(error)) throw;
+  }
+  // A composite kernel wanted data, often only to validate it. On the meta device it knows not to.
+  if (const Rule rule = named_rule(op.operator_name())) {
+    const Results results = rule(Call(op.schema(), arguments));
+    return joined_to_autograd(Stack(results.begin(), results.end()), arguments);
+  }
+  return joined_to_autograd(run_meta_kernel(op, arguments), arguments);
+}
+
 }  // namespace
 
 void infer_nested(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
@@ -154,34 +181,30 @@ void infer_nested(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack
   op.redispatchBoxed(below, &stack);
 }
 
-Stack infer(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-            c10::ArrayRef<c10::IValue> arguments, const std::shared_ptr<ExprPool>& pool) {
+Inferred infer(const Operator& op, c10::DispatchKeySet keys, c10::ArrayRef<c10::IValue> arguments,
+               const std::shared_ptr<ExprPool>& pool) {
   const Inference inference(pool,
                             std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out));
-  bool symbolic = false;
-  for_each_tensor(arguments, [&](const at::Tensor& tensor) {
-    keys = keys | (is_fake(tensor) ? c10::DispatchKeySet(kShapeKey) : c10::DispatchKeySet());
-    symbolic = symbolic || has_symbolic_shape(tensor);
-  });
+  const auto directly = [&](c10::ArrayRef<c10::IValue> values) {
+    return infer_directly(op.handle(), keys, values);
+  };
+  if (!has_symbols(arguments)) return {directly(arguments)};
+
+  const SizeRule size_rule = find_size_rule(op);
   try {
-    Stack stack = arguments.vec();
-    infer_nested(op, keys, stack);
-    return stack;
+    ExprPool::Trial trial(*pool);
+    Stack results = size_rule == nullptr
+                        ? directly(arguments)
+                        : joined_to_autograd(probe_layouts(op, arguments, pool, directly,
+                                                           size_rule(Call(op.schema(), arguments))),
+                                             arguments);
+    trial.keep();
+    return {std::move(results)};
   } catch (const Refusal& refusal) {
-    if (refusal.reason() != Reason::BranchOnData && refusal.reason() != Reason::NumberFromData)
-      throw;
-  } catch (const c10::Error& error) {
-    if (symbolic && error.msg().find("symbolic") != std::string::npos) {
-      refuse(Reason::SizeFromData, Operator::of(op).path());
-    }
-    if (!touched_fake_memory(error)) throw;
+    if (!is_for_lack_of_a_number(refusal)) throw;
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a true error comes again below.
   }
-  // A composite kernel wanted data, often only to validate it. On the meta device it knows not to.
-  if (const Rule rule = named_rule(op.operator_name())) {
-    const Results results = rule(Call(op.schema(), arguments));
-    return joined_to_autograd(Stack(results.begin(), results.end()), arguments);
-  }
-  return joined_to_autograd(run_meta_kernel(op, arguments), arguments);
+  return {joined_to_autograd(probe(op, arguments, pool, directly), arguments), true};
 }
 
 void make_differentiable(const at::Tensor& result) {

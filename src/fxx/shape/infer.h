@@ -3,6 +3,9 @@
 //   1. a native rule (rule.h);
 //   2. the operator's composite kernel, or the C++ shape function of a structured operator;
 //   3. its meta kernel (meta_kernel.h).
+//
+// Those may fail on symbolic sizes. Such a call is probed with static ones (probe.h), and a size
+// rule spares the guessing where an operator is common.
 #pragma once
 
 #include <ATen/core/ivalue.h>
@@ -13,9 +16,14 @@
 
 namespace fxx {
 
+struct Inferred {
+  Stack results;
+  bool is_guess = false;  ///< Whether their sizes must be checked when the graph runs.
+};
+
 /// The fake results of a call that reached `kRecordKey` with the dispatch keys `keys`.
-Stack infer(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-            c10::ArrayRef<c10::IValue> arguments, const std::shared_ptr<ExprPool>& pool);
+Inferred infer(const Operator& op, c10::DispatchKeySet keys, c10::ArrayRef<c10::IValue> arguments,
+               const std::shared_ptr<ExprPool>& pool);
 
 /// Passes on a call that a kernel makes in the course of `infer`.
 void infer_nested(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack);

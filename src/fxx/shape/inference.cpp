@@ -22,8 +22,8 @@ c10::Scalar Inference::unknown_number(NumberKind kind) const {
   return Symbolic::scalar(pool_, pool_->symbol(kind));
 }
 
-c10::SymInt Inference::unknown_size() const {
-  return Symbolic::scalar(pool_, pool_->symbol(NumberKind::Int, {.low = 0})).toSymInt();
+c10::SymInt Inference::unknown_size(Range range) const {
+  return Symbolic::scalar(pool_, pool_->symbol(NumberKind::Int, range)).toSymInt();
 }
 
 }  // namespace fxx

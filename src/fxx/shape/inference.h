@@ -27,7 +27,7 @@ class Inference {
 
   /// A new symbol for a number or a size that only the data decides.
   c10::Scalar unknown_number(NumberKind kind) const;
-  c10::SymInt unknown_size() const;
+  c10::SymInt unknown_size(Range range = {.low = 0}) const;
 
   /// Whether the user passed `out=` tensors, which may have any shape.
   bool has_out_arguments() const { return has_out_arguments_; }

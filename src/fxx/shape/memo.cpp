@@ -11,6 +11,7 @@
 
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/infer.h"
+#include "fxx/shape/symbolic.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx {
@@ -19,8 +20,8 @@ namespace {
 bool is_new_tensor(const Stack& results, c10::ArrayRef<c10::IValue> arguments) {
   if (results.size() != 1 || !results[0].isTensor()) return false;
   const at::Tensor& result = results[0].toTensor();
-  bool is_new = is_fake(result) && !has_symbolic_shape(result) && !result.is_conj() &&
-                !result.is_neg() && !(result.requires_grad() && result.is_leaf());
+  bool is_new = is_fake(result) && !result.is_conj() && !result.is_neg() &&
+                !(result.requires_grad() && result.is_leaf());
   for_each_tensor(arguments, [&](const at::Tensor& t) {
     is_new =
         is_new && result.storage().unsafeGetStorageImpl() != t.storage().unsafeGetStorageImpl();
@@ -41,15 +42,16 @@ Stack ShapeMemo::results(const Operator& op, c10::DispatchKeySet keys,
   key_.clear();
   append(std::bit_cast<intptr_t>(&op));
   append(std::bit_cast<int64_t>(keys.raw_repr()));
-  append(c10::GradMode::is_enabled());
+  append(c10::GradMode::is_enabled() ? 1L : 0L);
   if (!std::ranges::all_of(arguments, [&](const c10::IValue& v) { return describe(v); })) {
     return infer();
   }
   if (const auto known = known_.find(key_); known != known_.end()) {
     return {make_result(*known->second)};
   }
+  const size_t symbols = pool_.symbol_count();
   Stack results = infer();
-  if (is_new_tensor(results, arguments)) {
+  if (pool_.symbol_count() == symbols && is_new_tensor(results, arguments)) {
     known_.emplace(key_, std::make_unique<TensorSpec>(TensorSpec::of(results[0].toTensor())));
   }
   return results;
@@ -81,6 +83,7 @@ bool ShapeMemo::describe(const c10::IValue& value) {
     append(value.isInt() ? value.toInt() : std::bit_cast<int64_t>(value.toDouble()));
     return true;
   }
+  if (value.isSymInt()) return append(value.toSymInt()), true;
   if (value.isString()) {
     key_ += 's';
     append(std::ssize(value.toStringView()));
@@ -94,15 +97,27 @@ bool ShapeMemo::describe(const c10::IValue& value) {
 bool ShapeMemo::describe(const at::Tensor& tensor) {
   key_ += tensor.defined() ? 't' : 'N';
   if (!tensor.defined()) return true;
-  if (has_symbolic_shape(tensor) || tensor._fw_grad(/*level=*/0).defined()) return false;
-  key_ += {static_cast<char>(tensor.scalar_type()), static_cast<char>(tensor.get_device()),
-           static_cast<char>(tensor.requires_grad()), static_cast<char>(tensor.dim()),
-           static_cast<char>(tensor.unsafeGetTensorImpl()->is_wrapped_number())};
+  if (tensor._fw_grad(/*level=*/0).defined()) return false;
+  key_ +=
+      {static_cast<char>(tensor.scalar_type()),      static_cast<char>(tensor.get_device()),
+       static_cast<char>(tensor.requires_grad()),    static_cast<char>(tensor.dim()),
+       static_cast<char>(is_wrapped_number(tensor)), static_cast<char>(has_symbolic_shape(tensor))};
   append(std::bit_cast<int64_t>(tensor.key_set().raw_repr()));
+  if (has_symbolic_shape(tensor)) {
+    for (const c10::SymInt& size : tensor.sym_sizes()) append(size);
+    for (const c10::SymInt& stride : tensor.sym_strides()) append(stride);
+    return true;
+  }
   for (const c10::IntArrayRef numbers : {tensor.sizes(), tensor.strides()}) {
     key_.append(reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t));
   }
   return true;
+}
+
+void ShapeMemo::append(const c10::SymInt& number) {
+  const Expr* expr = expr_of(number);
+  key_ += expr != nullptr ? 'e' : 'i';
+  append(expr != nullptr ? static_cast<int64_t>(expr->id) : typical(number));
 }
 
 void ShapeMemo::append(int64_t word) {

@@ -11,22 +11,28 @@
 
 #include "fxx/ir/target.h"
 #include "fxx/ir/value.h"
+#include "fxx/shape/expr.h"
 
 namespace fxx {
 
-/// It keeps only calls with static shapes whose one result is a new tensor.
+/// It keeps only calls whose one result is a new tensor, with no new symbol in its shape.
 class ShapeMemo {
  public:
+  explicit ShapeMemo(const ExprPool& pool) : pool_(pool) {}
+
   /// What `infer` gives, or new fake tensors like those it gave for the same call before.
   Stack results(const Operator& op, c10::DispatchKeySet keys, c10::ArrayRef<c10::IValue> arguments,
                 c10::function_ref<Stack()> infer);
+  void clear() { known_.clear(); }
 
  private:
   at::Tensor make_result(const TensorSpec& spec);
   bool describe(const c10::IValue& value);
   bool describe(const at::Tensor& tensor);
   void append(int64_t word);
+  void append(const c10::SymInt& number);
 
+  const ExprPool& pool_;
   std::string key_;
   /// Lends its `grad_fn` to results. Nothing runs backward through a recording.
   at::Tensor history_;

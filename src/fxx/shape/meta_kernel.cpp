@@ -57,8 +57,8 @@ class Mirror {
   }
 
   static void copy_geometry(const at::Tensor& from, const at::Tensor& to) {
-    to.unsafeGetTensorImpl()->set_sizes_and_strides(from.sizes(), from.strides(),
-                                                    from.storage_offset());
+    to.unsafeGetTensorImpl()->set_sizes_and_strides(from.sym_sizes(), from.sym_strides(),
+                                                    from.sym_storage_offset());
     to._set_conj(from.is_conj());
     to._set_neg(from.is_neg());
   }
@@ -96,13 +96,9 @@ bool is_device(const c10::Argument& formal) {
 
 Stack run_meta_kernel(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
   const std::string& name = Operator::of(op).path();
-  bool symbolic = std::ranges::any_of(arguments, is_symbolic);
+  if (has_symbols(arguments)) throw Refusal(Reason::NumberFromData);
   bool has_tensors = false;
-  for_each_tensor(arguments, [&](const at::Tensor& tensor) {
-    symbolic = symbolic || has_symbolic_shape(tensor);
-    has_tensors = true;
-  });
-  if (symbolic) refuse(Reason::SizeFromData, name);
+  for_each_tensor(arguments, [&](const at::Tensor&) { has_tensors = true; });
 
   Mirror mirror;
   Stack stack;

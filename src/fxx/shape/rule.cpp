@@ -55,8 +55,7 @@ at::Tensor fresh_strided(const at::Tensor& like, c10::SymIntArrayRef sizes, Size
 }
 
 c10::MemoryFormat suggested_format(const at::Tensor& tensor) {
-  return has_symbolic_shape(tensor) ? c10::MemoryFormat::Contiguous
-                                    : tensor.suggest_memory_format();
+  return typical(tensor).suggest_memory_format();
 }
 
 }  // namespace fxx

@@ -12,6 +12,7 @@
 #include <span>
 #include <string_view>
 
+#include "fxx/ir/target.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/strides.h"
 #include "fxx/shape/symbolic.h"
@@ -67,6 +68,14 @@ Rules view_rules();
 
 /// The rules of all those families, by names such as `aten::select.int`.
 const std::map<std::string, Rule>& rules_by_name();
+
+/// Gives only the sizes of an operator's first results, for calls with symbolic ones. It serves
+/// where the kernel would need their values.
+using SizeRule = std::vector<Sizes> (*)(const Call&);
+SizeRule find_size_rule(const Operator& op);
+
+/// How many windows a pooling fits along each of the last `spatial` dimensions.
+Sizes pooled_sizes(const Call& call, size_t spatial);
 
 /// These two also serve every operator whose tags or schema put it in their family.
 Results pointwise_rule(const Call& call);

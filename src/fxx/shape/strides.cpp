@@ -60,6 +60,22 @@ Order operand_order(c10::IntArrayRef sizes, c10::ArrayRef<at::Tensor> operands) 
   return order;
 }
 
+/// Sizes that are equal in the example are taken to be meant so. One that is 1 there may vary.
+std::optional<c10::SymInt> broadcast_size(const c10::SymInt& x, const c10::SymInt& y) {
+  if (known(y.sym_eq(1)) || known(x.sym_eq(y))) return x;
+  if (known(x.sym_eq(1))) return y;
+  const auto has_example = [](const c10::SymInt& size) {
+    return expr_of(size) == nullptr || expr_of(size)->example;
+  };
+  if (!has_example(x) || !has_example(y)) {
+    if (x.is_symbolic() && y.is_symbolic()) return Inference::current()->unknown_size();
+    return x.is_symbolic() ? y : x;
+  }
+  if (expect(x.sym_eq(y))) return x;
+  if (expect(x.sym_eq(y).sym_or(y.sym_eq(1)))) return x;
+  return expect(x.sym_eq(y).sym_or(x.sym_eq(1))) ? std::optional(y) : std::nullopt;
+}
+
 }  // namespace
 
 Sizes dense_strides(c10::SymIntArrayRef sizes, c10::MemoryFormat format) {
@@ -73,9 +89,20 @@ Sizes dense_strides(c10::SymIntArrayRef sizes, c10::MemoryFormat format) {
   return strides_in(order, sizes, /*empty_counts_as_one=*/false);
 }
 
+Sizes strides_like(c10::SymIntArrayRef sizes, c10::IntArrayRef its_sizes,
+                   c10::IntArrayRef its_strides) {
+  Order order = row_major(sizes.size());
+  std::ranges::stable_sort(order, {},
+                           [&](int64_t d) { return std::pair(its_strides[d], its_sizes[d]); });
+  return strides_in(order, sizes, /*empty_counts_as_one=*/true);
+}
+
 Sizes copy_strides(const at::Tensor& tensor, c10::MemoryFormat format) {
-  if (format != c10::MemoryFormat::Preserve || has_symbolic_shape(tensor)) {
-    return dense_strides(tensor.sym_sizes(), format);
+  if (format != c10::MemoryFormat::Preserve) return dense_strides(tensor.sym_sizes(), format);
+  if (has_symbolic_shape(tensor)) {
+    const at::Tensor usual = typical(tensor);
+    return strides_like(tensor.sym_sizes(), usual.sizes(),
+                        c10::asIntArrayRefUnchecked(copy_strides(usual, format)));
   }
   if (tensor.is_non_overlapping_and_dense()) return Sizes(tensor.sym_strides());
   const std::vector<int64_t> strides = at::infer_dense_strides(tensor.sizes(), tensor.strides());
@@ -84,7 +111,17 @@ Sizes copy_strides(const at::Tensor& tensor, c10::MemoryFormat format) {
 
 Sizes elementwise_strides(c10::SymIntArrayRef sizes, c10::ArrayRef<at::Tensor> operands) {
   const auto all = [&](const auto& holds) { return std::ranges::all_of(operands, holds); };
-  if (!all([](const at::Tensor& t) { return !has_symbolic_shape(t); })) return dense_strides(sizes);
+  if (!all([](const at::Tensor& t) { return !has_symbolic_shape(t); }) ||
+      std::ranges::any_of(sizes, &c10::SymInt::is_heap_allocated)) {
+    c10::DimVector usual_sizes;
+    c10::SmallVector<at::Tensor, 3> usual;
+    for (const c10::SymInt& size : sizes)
+      usual_sizes.push_back(std::max<int64_t>(typical(size), 0));
+    for (const at::Tensor& operand : operands) usual.push_back(typical(operand));
+    const Sizes strides =
+        elementwise_strides(c10::fromIntArrayRefKnownNonNegative(usual_sizes), usual);
+    return strides_like(sizes, usual_sizes, c10::asIntArrayRefUnchecked(strides));
+  }
 
   const c10::IntArrayRef concrete = c10::asIntArrayRefUnchecked(sizes);
   if (all([&](const at::Tensor& t) { return t.sizes() == concrete; })) {
@@ -116,19 +153,10 @@ Sizes broadcast(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
   for (size_t back = 1; back <= result.size(); ++back) {
     const c10::SymInt x = back <= a.size() ? a[a.size() - back] : 1;
     const c10::SymInt y = back <= b.size() ? b[b.size() - back] : 1;
-    c10::SymInt& size = result[result.size() - back];
-    if (known(y.sym_eq(1)) || known(x.sym_eq(y))) {
-      size = x;
-    } else if (known(x.sym_eq(1))) {
-      size = y;
-    } else if (x.is_symbolic() && y.is_symbolic()) {
-      size = Inference::current()->unknown_size();  // Either may turn out to be 1.
-    } else {
-      TORCH_CHECK(x.is_symbolic() || y.is_symbolic(), "The size of tensor a (", x,
-                  ") must match the size of tensor b (", y, ") at non-singleton dimension ",
-                  result.size() - back);
-      size = x.is_symbolic() ? y : x;
-    }
+    const std::optional<c10::SymInt> size = broadcast_size(x, y);
+    TORCH_CHECK(size, "The size of tensor a (", x, ") must match the size of tensor b (", y,
+                ") at non-singleton dimension ", result.size() - back);
+    result[result.size() - back] = *size;
   }
   return result;
 }

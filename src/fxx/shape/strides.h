@@ -1,5 +1,5 @@
 // How eager PyTorch lays out results. Where a symbolic size leaves a choice open, these functions
-// take the layout that is right for most values of it.
+// take the layout that its typical value would give.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,6 +10,10 @@ namespace fxx {
 
 Sizes dense_strides(c10::SymIntArrayRef sizes,
                     c10::MemoryFormat format = c10::MemoryFormat::Contiguous);
+
+/// Dense strides that order the dimensions as those of a static tensor do.
+Sizes strides_like(c10::SymIntArrayRef sizes, c10::IntArrayRef its_sizes,
+                   c10::IntArrayRef its_strides);
 
 /// The strides of a copy of `tensor`. `Preserve` keeps the order of its dimensions in memory.
 Sizes copy_strides(const at::Tensor& tensor, c10::MemoryFormat format);

@@ -1,5 +1,9 @@
 #include "fxx/shape/symbolic.h"
 
+#include <c10/core/Contiguity.h>
+#include <c10/core/MemoryFormat.h>
+#include <c10/util/DimVector.h>
+
 #include "fxx/ir/refusal.h"
 #include "fxx/shape/inference.h"
 
@@ -7,21 +11,40 @@ namespace fxx {
 namespace {
 
 const Symbolic& downcast(const c10::SymNodeImpl* node) {
-  const auto* ours = dynamic_cast<const Symbolic*>(node);
-  if (ours == nullptr) refuse(Reason::UnsupportedCall, "a symbolic number of another tracer");
-  return *ours;
+  if (typeid(*node) != typeid(Symbolic))
+    refuse(Reason::UnsupportedCall, "a symbolic number of another tracer");
+  return static_cast<const Symbolic&>(*node);
 }
 
 const Expr* expr_in(const std::shared_ptr<ExprPool>& pool, const Symbolic& number) {
   if (number.pool() != pool) refuse(Reason::UnsupportedCall, "a number from another recording");
-  return number.expr();
+  return number.original();
 }
 
-[[noreturn]] void undecided(Reason reason) {
-  // Inside an operator this is not final yet: its meta kernel may manage without the value.
+[[noreturn]] void undecided(const Expr& expr) {
+  const Reason reason =
+      expr.kind == NumberKind::Bool ? Reason::BranchOnData : Reason::NumberFromData;
+  // Inside an operator this is not final yet: its results may be found without the value.
   if (Inference::current() != nullptr) throw Refusal(reason);
   refuse(reason);
 }
+
+/// Typical sizes and strides.
+struct Layout {
+  Layout(Symbolic::Nodes size_nodes, Symbolic::Nodes stride_nodes) {
+    for (size_t d = 0; d < size_nodes.size(); ++d) {
+      sizes.push_back(downcast(size_nodes[d].get()).expr()->typical.toLong());
+      strides.push_back(downcast(stride_nodes[d].get()).expr()->typical.toLong());
+    }
+  }
+  template <class F>
+  bool is(const F& test) const {
+    return test(c10::IntArrayRef(sizes), c10::IntArrayRef(strides));
+  }
+
+  c10::DimVector sizes;
+  c10::DimVector strides;
+};
 
 }  // namespace
 
@@ -47,41 +70,113 @@ Symbolic::Node Symbolic::apply(Builtin op, const Node& other) const {
 }
 
 Symbolic::Node Symbolic::sym_ite(const Node& then, const Node& otherwise) {
-  if (expr_->decide() || !then->is_int()) return bool_() ? then : otherwise;
+  if (expr()->decide() || !then->is_int()) return bool_() ? then : otherwise;
   return otherwise->add(then->sub(otherwise)->mul(clone()));
 }
 
-int64_t Symbolic::int_() {
-  if (expr_->constant) return expr_->constant->toLong();
-  if (expr_->range.low != expr_->range.high) undecided(Reason::NumberFromData);
-  return static_cast<int64_t>(expr_->range.low);
+Symbolic::Node Symbolic::divide(Builtin op, const Node& other) const {
+  const Expr* divisor = pool_->simplest(expr_in(pool_, downcast(other.get())));
+  // A kernel sees to a divisor of zero itself. For the program it must still raise.
+  const bool in_kernel = Inference::current() != nullptr;
+  const bool may_cancel = !divisor->constant && (in_kernel || divisor->example);
+  const Expr* quotient = may_cancel ? pool_->exact_quotient(expr_, divisor) : nullptr;
+  if (quotient == nullptr) return apply(op, other);
+  const Node is_usable = with(pool_->apply(Builtin::Ne, divisor, pool_->constant(0)));
+  if (!in_kernel && !is_usable->expect_true(__FILE__, __LINE__)) return apply(op, other);
+  return with(op == Builtin::Mod ? pool_->constant(0) : quotient);
 }
 
-bool Symbolic::bool_() {
-  const std::optional<bool> truth = expr_->decide();
-  if (!truth) undecided(Reason::BranchOnData);
-  return *truth;
+c10::Scalar Symbolic::fix() const {
+  const Expr* now = expr();
+  if (now->constant) return *now->constant;
+  if (!now->example) undecided(*now);
+  const c10::Scalar value = *now->example;
+  if (now->kind != NumberKind::Bool) {
+    const Expr* same = pool_->apply(Builtin::Eq, now, pool_->constant(value));
+    if (same->example && !same->example->toBool()) undecided(*now);  // NaN
+    if (!same->constant) pool_->assume(same);
+  } else {
+    pool_->assume(value.toBool() ? now : pool_->apply(Builtin::Not, now));
+  }
+  return value;
 }
 
-double Symbolic::guard_float(const char* /*file*/, int64_t /*line*/) {
-  if (!expr_->constant) undecided(Reason::NumberFromData);
-  return expr_->constant->toDouble();
+c10::Scalar Symbolic::needed() const {
+  const Expr* now = expr();
+  // Kernels ask this before they divide, as for the -1 of a view.
+  const bool is_not_empty = now->op == Builtin::Ne && now->b->range == Range{0, 0} &&
+                            now->example && now->example->toBool();
+  if (!now->constant && !is_not_empty && Inference::current() != nullptr) undecided(*now);
+  return fix();
 }
 
 bool Symbolic::expect_true(const char* /*file*/, int64_t /*line*/) {
-  if (const std::optional<bool> truth = expr_->decide()) return *truth;
-  pool_->assume(expr_);
+  const Expr* now = expr();
+  if (const std::optional<bool> truth = now->decide()) return *truth;
+  if (now->example && !now->example->toBool()) return false;
+  pool_->assume(now);
   return true;
 }
 
 std::optional<int64_t> Symbolic::constant_int() {
-  if (!expr_->constant || !is_int()) return std::nullopt;
-  return expr_->constant->toLong();
+  const std::optional<c10::Scalar>& value = expr()->constant;
+  return value && is_int() ? std::optional(value->toLong()) : std::nullopt;
 }
 
 std::optional<bool> Symbolic::constant_bool() {
-  if (!expr_->constant || !is_bool()) return std::nullopt;
-  return expr_->constant->toBool();
+  return is_bool() ? expr()->decide() : std::nullopt;
+}
+
+Symbolic::Node Symbolic::is_contiguous(Nodes sizes, Nodes strides) {
+  const Layout layout(sizes, strides);
+  return wrap_bool(c10::_compute_contiguous<int64_t>(layout.sizes, layout.strides, /*numel=*/1));
+}
+
+Symbolic::Node Symbolic::is_channels_last_contiguous_2d(Nodes sizes, Nodes strides) {
+  return wrap_bool(Layout(sizes, strides).is(c10::_compute_channels_last_contiguous_2d<int64_t>));
+}
+
+Symbolic::Node Symbolic::is_channels_last_contiguous_3d(Nodes sizes, Nodes strides) {
+  return wrap_bool(Layout(sizes, strides).is(c10::_compute_channels_last_contiguous_3d<int64_t>));
+}
+
+Symbolic::Node Symbolic::is_channels_last_strides_2d(Nodes sizes, Nodes strides) {
+  const Layout layout(sizes, strides);
+  return wrap_bool(c10::is_channels_last_strides_2d(layout.sizes, layout.strides));
+}
+
+Symbolic::Node Symbolic::is_channels_last_strides_3d(Nodes sizes, Nodes strides) {
+  const Layout layout(sizes, strides);
+  return wrap_bool(c10::is_channels_last_strides_3d(layout.sizes, layout.strides));
+}
+
+Symbolic::Node Symbolic::is_non_overlapping_and_dense(Nodes sizes, Nodes strides) {
+  return wrap_bool(Layout(sizes, strides).is(c10::_compute_non_overlapping_and_dense<int64_t>));
+}
+
+int64_t fixed(const c10::SymInt& number) {
+  if (const std::optional<int64_t> value = number.maybe_as_int()) return *value;
+  return downcast(number.toSymNodeImplUnowned()).fix().toLong();
+}
+
+bool decided(const c10::SymBool& condition) {
+  if (const std::optional<bool> truth = condition.maybe_as_bool()) return *truth;
+  return downcast(condition.toSymNodeImplUnowned()).fix().toBool();
+}
+
+const Expr* expr_of(const c10::SymInt& number) {
+  return number.maybe_as_int() ? nullptr : downcast(number.toSymNodeImplUnowned()).expr();
+}
+
+const Expr* original_expr_of(const c10::SymInt& number) {
+  if (!number.is_heap_allocated()) return nullptr;
+  const c10::SymNodeImpl* node = number.toSymNodeImplUnowned();
+  return typeid(*node) == typeid(Symbolic) ? downcast(node).original() : nullptr;
+}
+
+int64_t typical(const c10::SymInt& number) {
+  const Expr* expr = expr_of(number);
+  return expr != nullptr ? expr->typical.toLong() : number.expect_int();
 }
 
 c10::Scalar evaluate_symbolic(Builtin op, const c10::Scalar& a, const c10::Scalar& b) {

@@ -1,4 +1,8 @@
 // Presents expressions to libtorch as SymInt, SymFloat and SymBool.
+//
+// When the program needs a value that is not known, it gets the example's, and the graph checks
+// that it is the same. A kernel gets none: the real one will decide for itself, so its results are
+// worked out in another way (infer.h), and no call is turned away for the sake of a faster path.
 #pragma once
 
 #include <c10/core/SymNodeImpl.h>
@@ -23,7 +27,11 @@ class Symbolic final : public c10::SymNodeImpl {
   static const Symbolic& of(const c10::Scalar& number);
 
   const std::shared_ptr<ExprPool>& pool() const { return pool_; }
-  const Expr* expr() const { return expr_; }
+  /// The expression as it was made, and as it is after all that has been assumed.
+  const Expr* original() const { return expr_; }
+  const Expr* expr() const { return pool_->simplest(expr_); }
+  /// The value, or else the example's, which is assumed from now on.
+  c10::Scalar fix() const;
 
   Node apply(Builtin op) const;
   Node apply(Builtin op, const Node& other) const;
@@ -36,8 +44,8 @@ class Symbolic final : public c10::SymNodeImpl {
   Node sub(const Node& other) override { return apply(Builtin::Sub, other); }
   Node mul(const Node& other) override { return apply(Builtin::Mul, other); }
   Node truediv(const Node& other) override { return apply(Builtin::TrueDiv, other); }
-  Node floordiv(const Node& other) override { return apply(Builtin::FloorDiv, other); }
-  Node mod(const Node& other) override { return apply(Builtin::Mod, other); }
+  Node floordiv(const Node& other) override { return divide(Builtin::FloorDiv, other); }
+  Node mod(const Node& other) override { return divide(Builtin::Mod, other); }
   Node pow(const Node& other) override { return apply(Builtin::Pow, other); }
   Node sym_min(const Node& other) override { return apply(Builtin::Min, other); }
   Node sym_max(const Node& other) override { return apply(Builtin::Max, other); }
@@ -61,33 +69,36 @@ class Symbolic final : public c10::SymNodeImpl {
   Node wrap_float(double value) override { return with(pool_->constant(value)); }
   Node wrap_bool(bool value) override { return with(pool_->constant(value)); }
 
-  // Kernels ask these to choose a faster path, so "no" is always a safe answer.
-  Node is_contiguous(Nodes, Nodes) override { return wrap_bool(false); }
-  Node is_channels_last_contiguous_2d(Nodes, Nodes) override { return wrap_bool(false); }
-  Node is_channels_last_contiguous_3d(Nodes, Nodes) override { return wrap_bool(false); }
-  Node is_channels_last_strides_2d(Nodes, Nodes) override { return wrap_bool(false); }
-  Node is_channels_last_strides_3d(Nodes, Nodes) override { return wrap_bool(false); }
-  Node is_non_overlapping_and_dense(Nodes, Nodes) override { return wrap_bool(false); }
+  // Kernels ask these to choose a path or a layout, and typical sizes answer.
+  Node is_contiguous(Nodes sizes, Nodes strides) override;
+  Node is_channels_last_contiguous_2d(Nodes sizes, Nodes strides) override;
+  Node is_channels_last_contiguous_3d(Nodes sizes, Nodes strides) override;
+  Node is_channels_last_strides_2d(Nodes sizes, Nodes strides) override;
+  Node is_channels_last_strides_3d(Nodes sizes, Nodes strides) override;
+  Node is_non_overlapping_and_dense(Nodes sizes, Nodes strides) override;
 
-  // These refuse unless the value is known.
-  int64_t int_() override;
-  bool bool_() override;
+  int64_t int_() override { return needed().toLong(); }
+  bool bool_() override { return needed().toBool(); }
   int64_t guard_int(const char*, int64_t) override { return int_(); }
   bool guard_bool(const char*, int64_t) override { return bool_(); }
-  double guard_float(const char*, int64_t) override;
+  double guard_float(const char*, int64_t) override { return needed().toDouble(); }
 
-  bool guard_or_false(const char*, int64_t) override { return expr_->decide().value_or(false); }
-  bool guard_or_true(const char*, int64_t) override { return expr_->decide().value_or(true); }
-  bool statically_known_true(const char*, int64_t) override { return expr_->decide() == true; }
-  /// Assumes the condition unless it is known to be false.
+  // Their callers have a path for the unknown, which suits any value.
+  bool guard_or_false(const char*, int64_t) override { return expr()->decide().value_or(false); }
+  bool guard_or_true(const char*, int64_t) override { return expr()->decide().value_or(true); }
+  bool statically_known_true(const char*, int64_t) override { return expr()->decide() == true; }
+  /// Assumes the condition unless it is false, if only for the example.
   bool expect_true(const char*, int64_t) override;
 
-  bool has_hint() override { return expr_->constant.has_value(); }
+  bool has_hint() override { return expr()->constant.has_value(); }
+  std::optional<int64_t> maybe_as_int() override { return constant_int(); }
   std::optional<int64_t> constant_int() override;
   std::optional<bool> constant_bool() override;
-  std::string str() override { return expr_->str(); }
+  std::string str() override { return expr()->str(); }
 
  private:
+  c10::Scalar needed() const;
+  Node divide(Builtin op, const Node& other) const;
   Node with(const Expr* expr) const { return c10::make_intrusive<Symbolic>(pool_, expr); }
 
   std::shared_ptr<ExprPool> pool_;
@@ -106,5 +117,15 @@ inline bool known(const c10::SymBool& condition) {
 inline bool expect(const c10::SymBool& condition) {
   return condition.expect_true(__FILE__, __LINE__);
 }
+
+/// For a rule whose results cannot be told without the value. It fixes it as the program would.
+int64_t fixed(const c10::SymInt& number);
+bool decided(const c10::SymBool& condition);
+
+/// The simplest expression for a number, or null if it is a plain one.
+const Expr* expr_of(const c10::SymInt& number);
+/// The same as it was made, whatever was assumed later.
+const Expr* original_expr_of(const c10::SymInt& number);
+int64_t typical(const c10::SymInt& number);
 
 }  // namespace fxx

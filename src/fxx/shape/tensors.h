@@ -3,6 +3,8 @@
 
 #include <ATen/core/ivalue.h>
 
+#include <algorithm>
+
 namespace fxx {
 
 inline bool is_tensor_list(const c10::IValue& value) {
@@ -36,6 +38,23 @@ c10::IValue map_tensors(const c10::IValue& value, const F& f) {
 
 inline bool is_symbolic(const c10::IValue& value) {
   return value.isSymInt() || value.isSymFloat() || value.isSymBool();
+}
+
+/// Whether a size or a number among `values` is symbolic.
+inline bool has_symbols(c10::ArrayRef<c10::IValue> values) {
+  return std::ranges::any_of(values, [](const c10::IValue& value) {
+    if (value.isTensor()) return value.unsafeToTensorImpl()->has_symbolic_sizes_strides();
+    return value.isList() ? has_symbols(value.toListRef()) : is_symbolic(value);
+  });
+}
+
+inline bool is_wrapped_number(const at::TensorBase& tensor) {
+  return tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
+
+/// Of a list or a tuple.
+inline c10::ArrayRef<c10::IValue> elements_of(const c10::IValue& value) {
+  return value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef();
 }
 
 }  // namespace fxx

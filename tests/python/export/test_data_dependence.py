@@ -202,9 +202,18 @@ def test_routing_by_masks():
     check(Stateful(fn), torch.randn(5, 3), calls=6)
 
 
-def test_operator_without_a_rule_for_unknown_sizes_is_refused():
-    refusal(lambda x: torch.fft.fft(x[x > 0]), X, match="depends on the values of a tensor")
-    refusal(lambda x: x.long().bincount(), X, match="depends on the values of a tensor")
+def test_operator_without_a_rule_takes_unknown_sizes():
+    check(lambda x: torch.fft.fft(x[x > -1]), X)
+
+
+def test_counting_operators():
+    check(lambda x: (x.abs() * 3).long().flatten().bincount(), X)
+    check(lambda x: (x > 0).unique(dim=0, return_inverse=True, return_counts=True), X)
+    check(lambda x: (x > 0).unique_consecutive(return_counts=True), X)
+
+
+def test_operator_whose_results_only_the_data_counts_is_refused():
+    refusal(lambda x: x[x > 0].unbind(), X, match="depends on the values of a tensor")
 
 
 def test_check_settles_a_branch_and_is_enforced():

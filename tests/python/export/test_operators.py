@@ -1,8 +1,9 @@
 """Shapes, dtypes, strides and replayed values on torch's own samples of its operators."""
 
 import pytest
+import torch
 
-from operator_samples import op_db, outcomes
+from operator_samples import module_db, op_db, outcomes
 
 # At least one for each native rule, and some for the composite kernels and the meta kernels.
 NAMES = [
@@ -123,3 +124,16 @@ OPERATORS = {op.full_name: op for op in op_db}
 @pytest.mark.parametrize("name", NAMES)
 def test_operator(name):
     assert set(outcomes(OPERATORS[name], limit=12)) == {None}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", NAMES)
+def test_operator_with_dynamic_sizes(name):
+    assert set(outcomes(OPERATORS[name], limit=5, dynamic=True, dtypes=[torch.float32])) <= {None}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("entry", module_db[::4], ids=lambda entry: entry.name)
+def test_module(entry, dynamic):
+    assert set(outcomes(entry, limit=2, dynamic=dynamic)) == {None}

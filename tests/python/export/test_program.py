@@ -277,7 +277,7 @@ for _ in range(2):
         ((nn.ReLU(), torch.ones(1)), {}, TypeError, "must be a tuple"),
         ((nn.ReLU(), (), [1]), {}, TypeError, "must be a dict"),
         ((nn.ReLU(), ()), {}, TypeError, "missing 1 required positional argument"),
-        ((nn.ReLU(), (torch.ones(1),)), {"strict": True}, fxx.export.ExportError, "strict"),
+        ((nn.ReLU(), (torch.ones(1),)), {"dynamic_shapes": 1}, fxx.export.InputError, "a dict or"),
         ((nn.Linear(2, 2), (torch.ones(3),)), {}, RuntimeError, "cannot be multiplied"),
         ((nn.LazyLinear(2), (torch.ones(3),)), {}, fxx.export.ExportError, "uninitialized"),
         ((nn.ReLU(), (object(),)), {}, fxx.export.ExportError, "'input', a builtins.object,"),

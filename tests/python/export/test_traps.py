@@ -248,9 +248,13 @@ class TestBypasses:
     def test_backward_in_forward_is_refused(self):
         refusal(Stateful(lambda self, x: (self.w * x).sum().backward()), X, match="'backward'")
 
-    def test_autograd_grad_in_forward_is_refused(self):
-        model = Stateful(lambda self, x: torch.autograd.grad((self.w * x).sum(), self.w))
-        refusal(model, X, match="torch.autograd.grad")
+    def test_autocast_of_an_exported_module_is_exported_again(self):
+        def fn(x):
+            with torch.autocast("cpu", torch.bfloat16):
+                return x @ x
+
+        x = torch.randn(2, 2)
+        assert_same(export(export(fn, x).module(), x).module()(-x), fn(-x))
 
 
 class TestLiterals:

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 import fxx
 import zoo
+from export_helpers import FORMS, assert_leaves_close, saved
 from helpers import assert_same, operators, other_inputs
 
 EXPORTABLE = [name for name in zoo.MODELS if name != "nn_transformer"]
@@ -28,6 +29,25 @@ def test_model_equals_eager_and_has_torch_exports_operators(name):
 
     peer = torch.export.export(case.module, *case.inputs(2, 16))
     assert computing(operators(program)) == computing(peer_operators(peer.graph_module))
+
+
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_dynamic_model_in_every_form(name):
+    case = zoo.MODELS[name]()
+    call, shapes = case.inputs(2, 16), case.dynamic_shapes(fxx.export.Dim)
+    draft = fxx.export.draft_export(case.module, *call, dynamic_shapes=shapes)
+    modules = [draft.module()]
+    program = draft
+    if name in EXPORTABLE:
+        program = fxx.export.export(case.module, *case.inputs(1, 16), dynamic_shapes=shapes)
+    modules += [FORMS[form](program) for form in ("flat", "unflattened", "loaded_unflattened")]
+    theirs = torch.export.load(saved(program))
+    modules += [theirs.module(), fxx.export.load(saved(theirs, torch.export.save)).module()]
+    with torch.no_grad():
+        for args, kwargs in (case.inputs(3, 9), case.inputs(1, 21)):
+            expected = case.module(*args, **kwargs)
+            for module in modules:
+                assert_leaves_close(module(*args, **kwargs), expected, rtol=1e-4, atol=1e-4)
 
 
 def computing(names):

@@ -159,6 +159,30 @@ Results unique(const Call& call) {
           fresh(self, {call.flag("return_counts") ? count : 0}, c10::kLong)};
 }
 
+/// Of whole slices, or of neighbours. What was not asked for has no size to rely on.
+Results unique_slices(const Call& call) {
+  const at::Tensor& self = call.self();
+  const c10::SymInt count = unknown_size();
+  Sizes sizes = {count};
+  Sizes inverse(self.sym_sizes());
+  if (!call["dim"].isNone()) {
+    TORCH_CHECK_INDEX(self.dim() > 0, "a tensor without dimensions has no slices");
+    sizes = Sizes(self.sym_sizes());
+    inverse = {std::exchange(sizes[call.dim("dim")], count)};
+  }
+  return {fresh(self, sizes),
+          fresh(self, call.flag("return_inverse") ? inverse : Sizes{unknown_size()}, c10::kLong),
+          fresh(self, {call.flag("return_counts") ? count : unknown_size()}, c10::kLong)};
+}
+
+Results bincount(const Call& call) {
+  const std::optional<at::Tensor> weights = call.get<at::Tensor>("weights");
+  const bool is_weighted = weights && weights->defined();
+  const c10::ScalarType sums =
+      is_weighted && weights->scalar_type() == c10::kFloat ? c10::kFloat : c10::kDouble;
+  return {fresh(call.self(), {unknown_size()}, is_weighted ? sums : c10::kLong)};
+}
+
 constexpr auto kRules = std::to_array<RuleEntry>({
     {cat, "cat"},
     {index, "index.Tensor _unsafe_index.Tensor"},
@@ -173,6 +197,8 @@ constexpr auto kRules = std::to_array<RuleEntry>({
     {nonzero, "nonzero"},
     {selection, "masked_select repeat_interleave.Tensor"},
     {unique, "_unique2"},
+    {unique_slices, "unique_dim unique_consecutive unique_dim_consecutive"},
+    {bincount, "bincount"},
 });
 
 }  // namespace

@@ -30,7 +30,7 @@ Results with_statistics(const Call& call, const at::Tensor& output, c10::SymIntA
 Results batch_norm(const Call& call) {
   const at::Tensor& input = call.self();
   const bool saved = call.flag("training") || !input.is_cpu();
-  const bool contiguous = !has_symbolic_shape(input) && input.is_contiguous();
+  const bool contiguous = typical(input).is_contiguous();
   return with_statistics(call, contiguous ? fresh(input, input.sym_sizes()) : same_shape(input),
                          {saved ? input.sym_size(1) : 0});
 }
@@ -114,24 +114,7 @@ Results adaptive_pool(const Call& call) {
 template <size_t kSpatial>
 Results max_pool(const Call& call) {
   const at::Tensor& self = call.self();
-  TORCH_CHECK(self.dim() > static_cast<int64_t>(kSpatial), "max_pool: too few dimensions");
-  const auto at = [&](std::string_view name, size_t d) {
-    const Sizes given = call.sizes(call.sizes(name).empty() ? "kernel_size" : name);
-    TORCH_CHECK(given.size() == 1 || given.size() == kSpatial, "max_pool: bad length of ", name);
-    return given[given.size() == 1 ? 0 : d];
-  };
-  Sizes sizes(self.sym_sizes());
-  for (size_t d = 0; d < kSpatial; ++d) {
-    c10::SymInt& size = sizes[sizes.size() - kSpatial + d];
-    const c10::SymInt stride = at("stride", d);
-    const c10::SymInt padding = at("padding", d);
-    const c10::SymInt slack =
-        size + (padding * 2) - (at("dilation", d) * (at("kernel_size", d) - 1)) - 1;
-    const c10::SymInt padded = call.flag("ceil_mode") ? slack + stride - 1 : slack;
-    TORCH_CHECK(stride > 0 && expect(padded.sym_ge(0)), "max_pool: the output would be empty");
-    // No window may start beyond the input.
-    size = (padded / stride + 1).min((size + padding - 1) / stride + 1);
-  }
+  const Sizes sizes = pooled_sizes(call, kSpatial);
   const auto format = self.dim() == 5 ? suggested_format(self) : c10::MemoryFormat::Contiguous;
   Results results = {fresh(self, sizes, std::nullopt, format)};
   if (call.schema().returns().size() == 2)
@@ -201,7 +184,7 @@ Results lstm_layer(const Call& call) {
 }
 
 constexpr auto kRules = std::to_array<RuleEntry>({
-    {batch_norm, "native_batch_norm"},
+    {batch_norm, "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats"},
     {layer_norm, "native_layer_norm"},
     {group_norm, "native_group_norm"},
     {weight_norm, "_weight_norm_interface"},
@@ -220,6 +203,30 @@ constexpr auto kRules = std::to_array<RuleEntry>({
 });
 
 }  // namespace
+
+Sizes pooled_sizes(const Call& call, size_t spatial) {
+  Sizes sizes(call.self().sym_sizes());
+  TORCH_CHECK(sizes.size() > spatial, "pooling: too few dimensions");
+  const auto at = [&](std::string_view name, size_t d) {
+    if (call[name].isNone()) return c10::SymInt(1);  // An average has no dilation.
+    const Sizes given = call.sizes(call.sizes(name).empty() ? "kernel_size" : name);
+    TORCH_CHECK(given.size() == 1 || given.size() == spatial, "pooling: bad length of ", name);
+    return given[given.size() == 1 ? 0 : d];
+  };
+  for (size_t d = 0; d < spatial; ++d) {
+    c10::SymInt& size = sizes[sizes.size() - spatial + d];
+    const c10::SymInt stride = at("stride", d);
+    const c10::SymInt padding = at("padding", d);
+    const c10::SymInt slack =
+        size + (padding * 2) - (at("dilation", d) * (at("kernel_size", d) - 1)) - 1;
+    const c10::SymInt padded = call.flag("ceil_mode") ? slack + stride - 1 : slack;
+    TORCH_CHECK(stride > 0 && expect(padded.sym_ge(0)), "pooling: the output would be empty");
+    const c10::SymInt windows = padded / stride + 1;
+    // No window may start beyond the input.
+    size = call.flag("ceil_mode") ? windows.min((size + padding - 1) / stride + 1) : windows;
+  }
+  return sizes;
+}
 
 Rules layer_rules() { return kRules; }
 

@@ -19,10 +19,6 @@ namespace {
 
 using Dtypes = c10::SmallVector<c10::ScalarType, 2>;
 
-bool is_wrapped_number(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->is_wrapped_number();
-}
-
 /// Everything about the arguments that the result's dtype can depend on.
 std::string promotion_key(const Call& call) {
   std::string key(1, static_cast<char>(c10::get_default_dtype_as_scalartype()));
@@ -126,6 +122,8 @@ Results unknown_truth(const Call& /*call*/) {
   return {Inference::current()->unknown_number(NumberKind::Bool)};
 }
 
+Results nothing(const Call& /*call*/) { return {}; }
+
 constexpr auto kRules = std::to_array<RuleEntry>({
     // PyTorch does not tag these as pointwise.
     {pointwise_rule,
@@ -135,6 +133,7 @@ constexpr auto kRules = std::to_array<RuleEntry>({
     {reversed_pointwise, "rsub.Tensor"},
     {unknown_truth, "equal allclose"},
     {in_place_rule, "copy_"},
+    {nothing, "_assert_tensor_metadata"},
 });
 
 }  // namespace

@@ -53,19 +53,26 @@ Results convolution(const Call& call) {
   const c10::SymInt groups = call["groups"].toSymInt();
   const bool transposed = call.flag("transposed");
 
+  const c10::SymInt channels = transposed ? weight.sym_size(0) : weight.sym_size(1) * groups;
+  expect(input.sym_size(1).sym_eq(channels));
+
   // This also validates the call, with eager's messages.
+  const at::Tensor usual_input = typical(input);
+  const at::Tensor usual_weight = typical(weight);
+  std::optional<at::Tensor> bias = call.get<at::Tensor>("bias");
+  if (bias && bias->defined()) bias = typical(*bias);
   const at::native::ConvBackend backend =
-      at::native::select_conv_backend(input, weight, call.get<at::Tensor>("bias"), stride, padding,
-                                      dilation, transposed, output_padding, groups, std::nullopt);
-  const c10::MemoryFormat format =
-      spatial == 1 || has_symbolic_shape(input)
-          ? c10::MemoryFormat::Contiguous
-          : at::native::_determine_backend_memory_format(input, weight, backend);
+      at::native::select_conv_backend(usual_input, usual_weight, bias, stride, padding, dilation,
+                                      transposed, output_padding, groups, std::nullopt);
+  const c10::MemoryFormat format = spatial == 1 ? c10::MemoryFormat::Contiguous
+                                                : at::native::_determine_backend_memory_format(
+                                                      usual_input, usual_weight, backend);
 
   Sizes sizes = {input.sym_size(0), transposed ? weight.sym_size(1) * groups : weight.sym_size(0)};
   for (size_t d = 0; d < spatial; ++d) {
     const c10::SymInt& size = input.sym_sizes()[d + 2];
     const c10::SymInt reach = dilation[d] * (weight.sym_sizes()[d + 2] - 1) + 1 - padding[d] * 2;
+    if (!transposed) expect(size.sym_ge(reach));
     sizes.push_back(transposed ? (size - 1) * stride[d] + reach + output_padding[d]
                                : (size - reach) / stride[d] + 1);
   }

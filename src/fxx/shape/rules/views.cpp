@@ -107,7 +107,8 @@ Results expand(const Call& call) {
     if (d >= added && known(wanted[d].sym_eq(-1))) continue;
     TORCH_CHECK(expect(wanted[d].sym_ge(0)), "expand: the size ", wanted[d], " is not allowed");
     if (known(wanted[d].sym_eq(view.sizes[d]))) continue;
-    TORCH_CHECK(known(view.sizes[d].sym_eq(1)) || expect(view.sizes[d].sym_eq(wanted[d])),
+    TORCH_CHECK(known(view.sizes[d].sym_eq(1)) || expect(view.sizes[d].sym_eq(wanted[d])) ||
+                    decided(view.sizes[d].sym_eq(1)),
                 "The expanded size of the tensor (", wanted[d], ") must match the existing size (",
                 view.sizes[d], ") at non-singleton dimension ", d);
     if (known(view.sizes[d].sym_eq(1))) view.strides[d] = 0;
@@ -124,7 +125,7 @@ Results squeeze(const Call& call) {
   if (dim.isInt()) chosen.set(call.dim("dim"));
   if (dim.isList()) chosen = at::dim_list_to_bitset(dim.toDimVector(), view.sizes.size());
   for (int64_t d = view.base.dim(); d-- > 0;) {
-    if (chosen.test(d) && view.sizes[d] == 1) view.drop(d);
+    if (chosen.test(d) && decided(view.sizes[d].sym_eq(1))) view.drop(d);
   }
   return view.done();
 }
@@ -153,12 +154,12 @@ Results select(const Call& call) {
   return view.done();
 }
 
-/// A bound of a slice as a position in `[0, size]`. Nothing if even its sign is unknown.
+/// A bound of a slice, counted from the front. Nothing if only the data can tell its sign.
 std::optional<c10::SymInt> position(const c10::SymInt& bound, const c10::SymInt& size) {
   if (known(bound.sym_eq(std::numeric_limits<int64_t>::max()))) return size;
-  if (known(bound.sym_lt(0))) return (bound + size).max(0);
-  if (!known(bound.sym_ge(0))) return std::nullopt;
-  return known(bound.sym_le(size)) ? bound : bound.min(size);
+  const c10::SymBool negative = bound.sym_lt(0);
+  if (!negative.maybe_as_bool() && !expr_of(bound)->example) return std::nullopt;
+  return decided(negative) ? (bound + size).max(0) : bound;
 }
 
 Results slice(const Call& call) {
@@ -171,9 +172,9 @@ Results slice(const Call& call) {
   const auto start = position(call.get<c10::SymInt>("start").value_or(0), size);
   const auto end = position(call.get<c10::SymInt>("end").value_or(size), size);
   if (start && end) {
-    const c10::SymInt span = (*end - *start).max(0);
+    const c10::SymInt span = (end->min(size) - *start).max(0);
+    view.skip((size.is_symbolic() ? *start : start->min(size)) * view.strides[d]);
     size = known(step.sym_eq(1)) || known(span.sym_eq(0)) ? span : (span - 1) / step + 1;
-    view.skip(*start * view.strides[d]);
   } else {
     size = Inference::current()->unknown_size();
   }
@@ -185,7 +186,7 @@ Results unbind(const Call& call) {
   View view(call.self());
   TORCH_CHECK_INDEX(view.base.dim() > 0, "unbind() cannot be applied to a 0-dim tensor.");
   const int64_t d = call.dim("dim");
-  const int64_t count = view.sizes[d].guard_int(__FILE__, __LINE__);
+  const int64_t count = fixed(view.sizes[d]);
   view.drop(d);
   c10::List<at::Tensor> slices;
   for (int64_t i = 0; i < count; ++i) {
@@ -195,13 +196,13 @@ Results unbind(const Call& call) {
   return {slices};
 }
 
-Results split(const Call& call) {
+Results split_into(const Call& call, const Sizes& parts_sizes) {
   View view(call.self());
   TORCH_CHECK(view.base.dim() > 0, "split expects at least a 1-dimensional tensor");
   const int64_t d = call.dim("dim");
   c10::SymInt total = 0;
   c10::List<at::Tensor> parts;
-  for (const c10::SymInt& size : call.sizes("split_sizes")) {
+  for (const c10::SymInt& size : parts_sizes) {
     TORCH_CHECK(expect(size.sym_ge(0)), "split expects sizes that are not negative, but got ",
                 size);
     view.sizes[d] = size;
@@ -213,6 +214,39 @@ Results split(const Call& call) {
               "split expects sizes that sum exactly to ", view.base.sym_size(d),
               ", but they sum to ", total);
   return {parts};
+}
+
+Results split_with_sizes(const Call& call) { return split_into(call, call.sizes("split_sizes")); }
+
+/// The number of parts is part of the graph, so it is fixed, but their sizes are not.
+Results split(const Call& call) {
+  TORCH_CHECK(call.self().dim() > 0, "split expects at least a 1-dimensional tensor");
+  const c10::SymInt whole = call.self().sym_size(call.dim("dim"));
+  const std::optional<int64_t> chunks = call.get<int64_t>("chunks");
+  TORCH_CHECK(chunks.value_or(1) > 0, "chunk expects `chunks` to be greater than 0");
+  const c10::SymInt size = chunks ? (whole + *chunks - 1) / *chunks : call["split_size"].toSymInt();
+  if (known(whole.sym_eq(0))) return split_into(call, Sizes(chunks.value_or(1), 0));
+  TORCH_CHECK(expect(size.sym_gt(0)), "split expects a positive size, but got ", size);
+  Sizes sizes(std::max<int64_t>(fixed((whole + size - 1) / size), 1), size);
+  sizes.back() = whole - size * (std::ssize(sizes) - 1);
+  return split_into(call, sizes);
+}
+
+Results diagonal(const Call& call) {
+  View view(call.self());
+  const int64_t rows = call.dim("dim1");
+  const int64_t columns = call.dim("dim2");
+  TORCH_CHECK(rows != columns, "diagonal dimensions cannot be identical ", rows, ", ", columns);
+  const int64_t down = std::max<int64_t>(-call["offset"].toInt(), 0);
+  const int64_t right = std::max<int64_t>(call["offset"].toInt(), 0);
+  const c10::SymInt length = (view.sizes[rows] - down).min(view.sizes[columns] - right).max(0);
+  if (!known(length.sym_eq(0)))
+    view.skip(view.strides[rows] * down + view.strides[columns] * right);
+  view.sizes.push_back(length);
+  view.strides.push_back(view.strides[rows] + view.strides[columns]);
+  view.drop(std::max(rows, columns));
+  view.drop(std::min(rows, columns));
+  return view.done();
 }
 
 Results unfold(const Call& call) {
@@ -245,7 +279,9 @@ constexpr auto kRules = std::to_array<RuleEntry>({
     {select, "select.int"},
     {slice, "slice.Tensor"},
     {unbind, "unbind.int"},
-    {split, "split_with_sizes"},
+    {split_with_sizes, "split_with_sizes"},
+    {split, "split.Tensor unsafe_split.Tensor chunk unsafe_chunk"},
+    {diagonal, "diagonal"},
     {unfold, "unfold"},
 });
 

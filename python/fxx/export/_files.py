@@ -1,0 +1,201 @@
+"""Programs to and from `.pt2` files, and to and from those of `torch.export`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import io
+import os
+import pickle
+import secrets
+import stat
+from collections.abc import Iterator
+from typing import IO, TYPE_CHECKING, Any
+
+import torch
+
+from fxx._C import Package
+from fxx.export import _trees
+from fxx.export._errors import ArchiveError
+from fxx.export.exported_program import Examples, ExportedProgram
+
+if TYPE_CHECKING:
+    import torch.export
+
+File = str | os.PathLike[str] | IO[bytes]
+
+
+def _pack(exported: ExportedProgram) -> Package:
+    signatures = exported._program.signatures()
+    formats = {
+        index: (_trees.dumps(_trees.arguments_tree(signature)), _trees.dumps(signature[3]))
+        for index, signature in signatures.items()
+    }
+    names = _trees.identifiers(signatures[None][0])
+    return Package(exported._program, exported._tensors(), formats, names)
+
+
+def _unpack(package: Package, tensors: Any, examples: Any) -> ExportedProgram:
+    """`tensors` has the state in order, or by path."""
+    program = package.program(
+        {
+            index: _trees.loads(*formats, package.argument_names if index is None else [])
+            for index, formats in package.formats().items()
+        }
+    )
+    state_dict: dict[str, torch.Tensor] = {}
+    constants: dict[str, torch.Tensor] = {}
+    for i, (_, path, persistent) in enumerate(program.state()):
+        tensor = tensors[i if isinstance(tensors, list) else path]
+        (state_dict if persistent else constants)[path] = tensor
+    return ExportedProgram(program, state_dict, constants, examples)
+
+
+def save(
+    ep: ExportedProgram,
+    f: File,
+    *,
+    extra_files: dict[str, Any] | None = None,
+    opset_version: dict[str, int] | None = None,
+    pickle_protocol: int = 2,
+) -> None:
+    """Write a program to a path or a binary file, in a form that `torch.export.load` reads too.
+
+    A path is replaced only once the new file is whole. `extra_files` maps names to text or bytes.
+    `pickle_protocol` is for the example inputs, and `opset_version` has no effect.
+    """
+    if not isinstance(ep, ExportedProgram):
+        raise TypeError(
+            f"save needs an fxx.export.ExportedProgram, but got a {type(ep).__name__}. "
+            "fxx.from_torch converts one of torch.export's"
+        )
+    package = _pack(ep._as_edited(portable=True))
+    examples = _dump_examples(ep.example_inputs, pickle_protocol)
+    with _replacing(os.fspath(f)) if isinstance(f, (str, os.PathLike)) else _binary(f) as file:
+        package.write(examples, extra_files or {}, functools.partial(_write_all, file))
+
+
+def _binary(file: Any) -> contextlib.nullcontext[IO[bytes]]:
+    if isinstance(file, io.TextIOBase) or not (hasattr(file, "read") or hasattr(file, "write")):
+        raise TypeError(f"f must be a path or a binary file, but is a {type(file).__name__}")
+    return contextlib.nullcontext(file)
+
+
+def _write_all(file: IO[bytes], data: memoryview) -> None:
+    # The memory lasts only for this call, and a file of the user's own making might keep it.
+    rest = data if isinstance(file, (io.BufferedWriter, io.BytesIO)) else bytes(data)
+    while (written := file.write(rest)) is not None and written < len(rest):
+        rest = rest[written:]
+
+
+@contextlib.contextmanager
+def _replacing(path: str) -> Iterator[IO[bytes]]:
+    target = os.path.realpath(path)
+    mode = os.stat(target).st_mode if os.path.exists(target) else None
+    if mode is not None and not stat.S_ISREG(mode):
+        with open(path, "wb") as file:  # A pipe or a device is written to, and a folder raises.
+            yield file
+        return
+    draft = os.path.join(os.path.dirname(target), f".{secrets.token_hex(8)}.pt2.tmp")
+    try:
+        with open(draft, "xb") as file:
+            yield file
+        if mode is not None:
+            os.chmod(draft, stat.S_IMODE(mode))
+        os.replace(draft, target)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, path) from None
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(draft)
+
+
+def _dump_examples(examples: Examples | None, protocol: int) -> bytes:
+    """They are a convenience, so those that only running code could read are left out."""
+    stream = io.BytesIO()
+    try:
+        torch.save(examples, stream, pickle_protocol=protocol)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return b""
+    return stream.getvalue() if examples is not None else b""
+
+
+def _load_examples(data: bytes) -> Examples | None:
+    try:
+        args, kwargs = torch.load(io.BytesIO(data), weights_only=True)
+        return tuple(args), dict(kwargs)
+    except Exception:
+        return None
+
+
+def load(
+    f: File,
+    *,
+    extra_files: dict[str, Any] | None = None,
+    expected_opset_version: dict[str, int] | None = None,
+) -> ExportedProgram:
+    """Read a program that fxx or `torch.export` saved. No code from the file runs.
+
+    The weights of a path are mapped, not copied, and changing them does not change the file.
+    `extra_files` is filled with the file's own, as text where they are UTF-8.
+
+    Raises:
+        ArchiveError: if the file is no `.pt2` archive, is damaged, or is too new or too large.
+    """
+    is_path = isinstance(f, (str, os.PathLike))
+    name = os.fspath(f) if isinstance(f, (str, os.PathLike)) else getattr(f, "name", None)
+    try:
+        with open(f, "rb") if isinstance(f, (str, os.PathLike)) else _binary(f) as file:
+            if is_path and os.path.isfile(str(name)):
+                package = Package.open(os.fsencode(str(name)))
+            else:
+                package = Package.parse(_read_all(file))
+        examples = functools.partial(_load_examples, package.example_inputs())
+        exported = _unpack(package, package.state(), examples)
+    except (ArchiveError, ValueError, RecursionError) as error:
+        shown = repr(name) if isinstance(name, str) else "the archive"
+        raise ArchiveError(f"cannot load {shown}: {error}") from None
+    if extra_files is not None:
+        for key, contents in package.extra_files().items():
+            extra_files[os.fsdecode(key)] = contents
+            with contextlib.suppress(UnicodeDecodeError):
+                extra_files[os.fsdecode(key)] = contents.decode()
+    return exported
+
+
+def _read_all(file: IO[bytes]) -> bytes:
+    data = file.read()
+    if not data and file.seekable():  # It has just been written to.
+        file.seek(0)
+        data = file.read()
+    return data
+
+
+def program_to_torch(ep: ExportedProgram) -> torch.export.ExportedProgram:
+    from torch._export.serde import schema, serialize
+
+    exported = ep._as_edited(portable=True)
+    model = serialize._bytes_to_dataclass(schema.ExportedProgram, _pack(exported).json().encode())
+    theirs = serialize.ExportedProgramDeserializer().deserialize(
+        model, dict(exported.state_dict), dict(exported.constants), exported.example_inputs
+    )
+    root: Any = theirs.module_call_graph[0].signature
+    root.in_spec, root.out_spec = exported.call_spec
+    return theirs
+
+
+def program_from_torch(ep: torch.export.ExportedProgram) -> ExportedProgram:
+    from torch._export.serde import serialize
+
+    # Only the graph is wanted, since the tensors are shared. Older versions serialize all.
+    serializer = serialize.ExportedProgramSerializer()
+    options = [
+        name for name in inspect.signature(serializer.serialize).parameters if "serialize_" in name
+    ]
+    model = serializer.serialize(ep, **dict.fromkeys(options, False)).exported_program
+    try:
+        package = Package.from_json(serialize._to_json_bytes(model))
+        return _unpack(package, ep.constants | ep.state_dict, ep.example_inputs)
+    except ArchiveError as error:
+        raise ArchiveError(f"cannot convert the program: {error}") from None

@@ -1,0 +1,46 @@
+"""What must hold in the process while a graph is recorded."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fxx.export._errors import ExportError
+
+_lock = threading.RLock()
+_running = False
+
+
+@contextlib.contextmanager
+def exclusive() -> Iterator[None]:
+    """Exports take turns, since each patches torch and puts fake tensors into its model."""
+    global _running
+    with _lock:
+        if _running:
+            raise ExportError("export was called by a model that is itself being exported")
+        _running = True
+        try:
+            yield
+        finally:
+            _running = False
+
+
+@contextlib.contextmanager
+def compiler_flags() -> Iterator[None]:
+    """Make `is_compiling()` and `is_exporting()` true, so that libraries avoid reading data."""
+    compiler: Any = torch.compiler
+    if hasattr(compiler, "_session_flags"):
+        with compiler._session_flags(compiler._IS_COMPILING, compiler._IS_EXPORTING):
+            yield
+        return
+    # Older versions of torch keep them for the whole process.
+    saved = compiler._is_compiling_flag, compiler._is_exporting_flag
+    compiler._is_compiling_flag = compiler._is_exporting_flag = True
+    try:
+        yield
+    finally:
+        compiler._is_compiling_flag, compiler._is_exporting_flag = saved

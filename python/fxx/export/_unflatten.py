@@ -1,0 +1,139 @@
+"""The module hierarchy of an exported program."""
+
+from __future__ import annotations
+
+import abc
+from functools import cached_property
+from typing import Any, Self
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+from torch.utils import _pytree as pytree
+
+from fxx._C import Unit
+from fxx.export._errors import InputError
+from fxx.export._modules import add_subgraphs, require_mode
+from fxx.export._support import Holder
+from fxx.export.exported_program import ExportedProgram
+from fxx.graph import Graph
+
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+# With any of these, a parent calls its child through Python.
+OWN_DETOURS = (*(f"_{name}" for name in _HOOKS), "forward", "graph", "_compiled_call_impl")
+GLOBAL_DETOURS = tuple(getattr(torch_module, f"_global_{name}") for name in _HOOKS)
+
+
+class InterpreterModule(Holder):
+    """A submodule. `name@1` has the graph of a later call, and uses the state of `name`."""
+
+    __module__ = "fxx.export"
+    _fxx_unit: Unit
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "_fxx_unit" not in vars(self):
+            raise NotImplementedError("the model did not call this submodule when it was exported")
+        if "graph" in vars(self):
+            self.finalize()
+        return self._fxx_unit.call(self, args, kwargs)
+
+    @cached_property
+    def graph(self) -> Graph:
+        """Edits take effect on the next call."""
+        graph = add_subgraphs(self._fxx_unit.graph(), self)
+        self._fxx_running = graph, graph._version
+        return graph
+
+    def finalize(self) -> None:
+        """Follow the edits to `graph` now."""
+        if "graph" in vars(self) and vars(self).get("_fxx_running") != (
+            self.graph,
+            self.graph._version,
+        ):
+            self._fxx_unit = self._fxx_unit.with_graph(self.graph)
+            self._fxx_running = self.graph, self.graph._version
+
+    def print_readable(self, print_output: bool = True) -> str:
+        """The code of this module, and of each one in it that the model called."""
+        graphs = {
+            path or self._get_name(): module._fxx_unit.graph()
+            for path, module in self.named_modules()
+            if isinstance(module, InterpreterModule) and "_fxx_unit" in vars(module)
+        }
+        text = "\n".join(
+            f"# {path}\n{g.python_code('self').definition}" for path, g in graphs.items()
+        )
+        if print_output:
+            print(text)
+        return text
+
+    def __getattr__(self, name: str) -> Any:
+        owner = vars(self).get("_fxx_owner")
+        if owner is None or name.startswith("_") or name in self._modules:
+            return super().__getattr__(name)
+        return getattr(owner, name)
+
+    def __getitem__(self, key: int | str) -> nn.Module:
+        """For one that was a `Sequential`, a `ModuleList` or a `ModuleDict`."""
+        names = [name for name in self._modules if "@" not in name]
+        return self.get_submodule(names[key] if isinstance(key, int) else key)
+
+    def _get_name(self) -> str:
+        return type(self).__name__
+
+
+class FlatArgsAdapter(abc.ABC):
+    """Turns the leaves of a call into those that the program takes."""
+
+    @abc.abstractmethod
+    def adapt(
+        self,
+        target_spec: pytree.TreeSpec,
+        input_spec: pytree.TreeSpec,
+        input_args: list[Any],
+        metadata: dict[str, Any] | None = None,
+        obj: Any | None = None,
+    ) -> list[Any]: ...
+
+
+class UnflattenedModule(InterpreterModule):
+    """Has the model's submodules and `state_dict` keys, and takes its arguments."""
+
+    __module__ = "fxx.export"
+    _takes_model_arguments = True
+
+    def __init__(
+        self, export_module: ExportedProgram, flat_args_adapter: FlatArgsAdapter | None = None
+    ) -> None:
+        if not isinstance(export_module, ExportedProgram):
+            raise TypeError(
+                f"unflatten needs an fxx.export.ExportedProgram, but got a "
+                f"{type(export_module).__name__}"
+            )
+        super().__init__()
+        exported = export_module._as_edited()
+        self._fxx_program = exported._program
+        self._fxx_in_spec = exported.call_spec.in_spec if flat_args_adapter else None
+        self.flat_args_adapter = flat_args_adapter
+        self.training = bool(exported._program.training())
+        exported._program.unflatten(self, exported._tensors())
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.flat_args_adapter is not None and self._fxx_in_spec is not None:
+            leaves, spec = pytree.tree_flatten((args, kwargs))
+            if spec != self._fxx_in_spec:
+                leaves = self.flat_args_adapter.adapt(self._fxx_in_spec, spec, leaves)
+                if len(leaves) != self._fxx_in_spec.num_leaves:
+                    raise InputError(f"the adapter gave {len(leaves)} leaves, which do not fit")
+                args, kwargs = pytree.tree_unflatten(leaves, self._fxx_in_spec)
+        return super().forward(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> Self:
+        require_mode(self._fxx_program, mode)
+        return super().train(mode)
+
+
+def unflatten(
+    module: ExportedProgram, flat_args_adapter: FlatArgsAdapter | None = None
+) -> UnflattenedModule:
+    """A module with the model's hierarchy, whose submodules can be called, hooked and replaced."""
+    return UnflattenedModule(module, flat_args_adapter)

@@ -1,0 +1,41 @@
+// A graph as PyTorch's JSON.
+#pragma once
+
+#include "fxx/archive/expression_text.h"
+#include "fxx/archive/json_text.h"
+#include "fxx/archive/origin_text.h"
+#include "fxx/ir/regions.h"
+
+namespace fxx::archive {
+
+class GraphWriter {
+ public:
+  /// A bare graph has one result, and no tuple around it.
+  std::string graph(const Graph& graph, bool is_bare = false);
+  /// `declared` is the type in the operator's schema, if there is one.
+  std::string argument(const Argument& argument, const c10::Type* declared = nullptr);
+
+  ExpressionPrinter expressions;
+  OriginPrinter origins;
+
+ private:
+  /// The members of one JSON graph.
+  struct Body {
+    Items nodes;
+    std::array<Items, 4> values;  ///< Tensors, and then numbers by kind.
+  };
+  using Nodes = std::span<Node* const>;
+
+  std::string graph(Nodes inputs, Nodes nodes, const Arguments& results, bool is_bare = false);
+  std::string declare(Body& body, const std::string& name, const Value& value);
+  std::string number(const c10::Scalar& value);
+  std::string list(const Arguments& items, const c10::Type* declared);
+  std::string inputs(const Node& node, const Operator* op);
+  std::string outputs(Body& body, const Node& node);
+  void add_node(Body& body, const Node& node);
+  void add_block(Body& body, const Node& entry, Nodes nodes);
+
+  size_t blocks_ = 0;
+};
+
+}  // namespace fxx::archive

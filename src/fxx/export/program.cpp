@@ -1,0 +1,47 @@
+#include "fxx/export/program.h"
+
+#include <unordered_set>
+
+namespace fxx {
+namespace {
+
+std::string_view parent_of(std::string_view path) {
+  const size_t dot = path.rfind('.');
+  return path.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
+py::str last_part(std::string_view path) { return path.substr(path.rfind('.') + 1); }
+
+}  // namespace
+
+size_t Owners::add(const std::string& path) {
+  if (const auto known = indices_.find(path); known != indices_.end()) return known->second;
+  const Nesting nesting;
+  entries_.push_back({add_holder(path), last_part(path)});
+  return indices_[path] = entries_.size() - 1;
+}
+
+size_t Owners::add_holder(const std::string& path) { return add(std::string(parent_of(path))); }
+
+std::vector<Program::Place> Program::place_state(Owners& modules) const {
+  std::vector<Place> places;
+  for (const FlatProgram::Input& input : std::span(flat.inputs).first(flat.state_count()))
+    places.push_back({py::str(input.path), modules.add_holder(input.path), last_part(input.path)});
+  return places;
+}
+
+void Program::set_flat(FlatProgram program) {
+  flat = std::move(program);
+  lazy_executor.reset();
+  // In the model's order, which is that of its `state_dict()`.
+  std::unordered_set<std::string_view> holders;
+  for (const FlatProgram::Input& input : std::span(flat.inputs).first(flat.state_count()))
+    holders.insert(parent_of(input.path));
+  owners = {};
+  for (const std::string& path : flat.modules) {
+    if (holders.contains(path)) owners.add(path);
+  }
+  state = place_state(owners);
+}
+
+}  // namespace fxx

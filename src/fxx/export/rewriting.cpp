@@ -1,0 +1,200 @@
+#include "fxx/export/rewriting.h"
+
+#include <ATen/core/function_schema.h>
+#include <c10/util/ScopeExit.h>
+
+#include "fxx/export/interceptors.h"
+#include "fxx/export/python_host.h"
+#include "fxx/export/python_values.h"
+#include "fxx/ir/refusal.h"
+#include "fxx/passes/decompose.h"
+#include "fxx/passes/functionalize.h"
+#include "fxx/shape/fake_tensor.h"
+#include "fxx/shape/tensors.h"
+
+namespace fxx {
+namespace {
+
+class PythonTable final : public DecompositionTable {
+ public:
+  explicit PythonTable(py::handle find) : find_(find) {}
+
+  Entry find(const Operator& op) override {
+    const py::gil_scoped_acquire gil;
+    const py::object& function = functions_[&op] = find_(op.path());
+    return function.is_none()          ? Entry::None
+           : function.ptr() == Py_True ? Entry::CompositeKernel
+                                       : Entry::Function;
+  }
+
+  std::optional<Stack> call(const Operator& op, const Stack& arguments) override {
+    const py::gil_scoped_acquire gil;
+    const CallArguments spelled =
+        spell_call(op.schema(), arguments, [](const c10::IValue& value) -> Argument {
+          const bool is_number =
+              value.isTensor() && value.toTensor().defined() && is_wrapped_number(value.toTensor());
+          return is_number ? Recorder::listening()->unwrap(value.toTensor()) : value;
+        });
+    py::list args;
+    const py::dict kwargs;
+    for (const Argument& arg : spelled.args) args.append(constant_to_python(arg));
+    for (const auto& [name, value] : spelled.kwargs)
+      kwargs[py::str(name)] = constant_to_python(value);
+    const py::object result = functions_.at(&op)(*args, **kwargs);
+    if (result.ptr() == Py_NotImplemented) return std::nullopt;
+
+    const std::vector<c10::Argument>& returns = op.schema().returns();
+    Stack results;
+    for (size_t i = 0; i < returns.size(); ++i)
+      results.push_back(
+          as_declared(returns.size() == 1 ? result : result[py::int_(i)], *returns[i].type(), op));
+    return results;
+  }
+
+ private:
+  static c10::IValue as_declared(const py::object& result, const c10::Type& type,
+                                 const Operator& op) {
+    if (type.kind() == c10::TypeKind::ListType) {
+      c10::impl::GenericList list(type.containedType(0));
+      for (const py::handle item : result)
+        list.push_back(as_declared(borrow(item), *type.containedType(0), op));
+      return list;
+    }
+    if (type.kind() != c10::TypeKind::TensorType) return to_ivalue(result);
+    if (!result.is_none() && !is_tensor(result))
+      throw py::type_error("the decomposition of " + op.path() + " gave " + describe_value(result) +
+                           ", not a tensor");
+    return result.is_none() ? at::Tensor() : as_tensor(result);
+  }
+
+  py::handle find_;
+  std::unordered_map<const Operator*, py::object> functions_;
+};
+
+/// Runs passes that record a program anew, in the setting in which it was exported.
+class Rewriter {
+ public:
+  explicit Rewriter(const Program& program) : result_{program, {}} { program.modes.restore(); }
+  Rewriter(const Rewriter&) = delete;
+  Rewriter& operator=(const Rewriter&) = delete;
+  ~Rewriter() { outer_modes_.restore(); }
+
+  const FlatProgram& flat() const { return result_.program.flat; }
+
+  void take(Retraced next) {
+    const size_t first = next.program.state_count() - next.constants.size();
+    for (size_t i = 0; i < next.constants.size(); ++i)
+      result_.constants[py::str(next.program.inputs[first + i].path)] =
+          to_python(next.constants[i]);
+    result_.program.set_flat(std::move(next.program));
+  }
+  Rewritten finish() { return std::move(result_); }
+
+  PythonHost host;
+
+ private:
+  ModeStates outer_modes_;
+  Rewritten result_;
+  Interceptors interceptors_;
+};
+
+/// Nodes are told by their names, which an edit leaves alone.
+FlatProgram moved_to_edited(const FlatProgram& program, const Graph& edited) {
+  edited.verify();
+  TORCH_CHECK_VALUE(results_of(edited).size() == results_of(*program.graph).size(),
+                    "the model has ", results_of(*program.graph).size(),
+                    " results, but the edited graph returns ", results_of(edited).size());
+  std::vector<Argument> copies;
+  const std::shared_ptr<Graph> graph = copy_graph(edited, copies);
+  std::unordered_map<std::string, Node*> by_name;
+  size_t inputs = 0;
+  for (const Node& node : edited.nodes()) {
+    by_name.emplace(node.name().str(), copies[node.id()].node());
+    inputs += node.opcode() == Opcode::Placeholder ? 1 : 0;
+  }
+  TORCH_CHECK_VALUE(inputs == program.inputs.size(),
+                    "the edited graph must keep the program's inputs");
+  const auto find = [&](const Node& old) {
+    const auto found = by_name.find(old.name().str());
+    return found != by_name.end() ? found->second : nullptr;
+  };
+  FlatProgram moved = program.moved_to(
+      graph, [&](const Node& old) { return find(old) ? Argument(find(old)) : Argument(); }, find);
+  // The edit may have put other nodes between the calls.
+  for (FlatProgram::Call& call : moved.calls) {
+    call.after = nullptr;
+    if (!call.preserved) call.inputs = call.outputs = {};
+  }
+  moved.assignments.clear();
+  return moved;
+}
+
+/// Gives the leaves what the file says of them, and checks that there are as many.
+void complete(Signature& signature, const Arguments& inputs, size_t outputs) {
+  std::vector<std::string> paths;
+  signature.output.append_leaf_paths(paths);
+  if (signature.leaves.size() != inputs.size() || paths.size() != outputs)
+    throw archive::Error("the containers around its inputs or results do not fit its graph");
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    Signature::Leaf& leaf = signature.leaves[i];
+    if (inputs[i].node() == nullptr)
+      leaf.type = py::type::of(leaf.constant = constant_to_python(inputs[i]));
+    if (inputs[i].node() != nullptr && inputs[i].node()->value.tensor() == nullptr)
+      leaf.type = py::type::of(py::int_());
+  }
+}
+
+}  // namespace
+
+bool calls_host(const Graph& graph) {
+  for (const Node& node : graph.nodes()) {
+    if (std::holds_alternative<std::shared_ptr<const HostFunction>>(node.target()) ||
+        (node.value.graph() != nullptr && calls_host(**node.value.graph()))) {
+      return true;
+    }
+  }
+  return false;
+}
+
+Rewritten retraced(const Program& program, const Graph* edited) {
+  Rewriter rewriter(program);
+  rewriter.take(retrace(edited != nullptr ? moved_to_edited(program.flat, *edited) : program.flat,
+                        rewriter.host));
+  return rewriter.finish();
+}
+
+Rewritten decomposed(const Program& program, py::handle find) {
+  PythonTable table(find);
+  Rewriter rewriter(program);
+  rewriter.take(decompose(rewriter.flat(), table, rewriter.host));
+  // Each of the two passes may bring in what the other takes out.
+  constexpr int kRounds = 2;
+  for (int round = 0; round < kRounds && has_writes(*rewriter.flat().graph); ++round) {
+    rewriter.take(functionalize(rewriter.flat(), rewriter.host));
+    rewriter.take(decompose(rewriter.flat(), table, rewriter.host));
+  }
+  return rewriter.finish();
+}
+
+Program unpack(const archive::Package& package, const py::dict& signatures) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  Program program;
+  FlatProgram flat = package.program;
+  program.signature = Signature::described_by(signatures[py::none()]);
+  const std::span arguments = std::span(flat.inputs).subspan(flat.state_count());
+  Arguments inputs;
+  for (const FlatProgram::Input& input : arguments)
+    inputs.push_back(input.fixed.value_or(const_cast<Node*>(input.placeholder)));
+  complete(program.signature, inputs, results_of(*flat.graph).size() - flat.updates.size());
+  for (size_t i = 0; i < arguments.size(); ++i)
+    arguments[i].path = program.signature.leaves[i].path;
+  for (const auto& [index, format] : package.preserved) {
+    Signature& signature = program.preserved[index] =
+        Signature::described_by(signatures[py::int_(index)]);
+    complete(signature, flat.calls[index].inputs, flat.calls[index].outputs.size());
+  }
+  program.set_flat(std::move(flat));
+  return program;
+}
+
+}  // namespace fxx

@@ -1,0 +1,26 @@
+// Programs that are made from others, or from files.
+#pragma once
+
+#include "fxx/archive/package.h"
+#include "fxx/export/program.h"
+
+namespace fxx {
+
+struct Rewritten {
+  Program program;
+  py::dict constants;  ///< By path, the tensors that the old program did not have.
+};
+
+/// Whether the graph calls Python, which a file cannot.
+bool calls_host(const Graph& graph);
+/// The program with `edited` in the place of its graph, or else with its own, recorded anew.
+Rewritten retraced(const Program& program, const Graph* edited);
+/// A functional program. `find(op)` gives None to keep an operator, True for its composite kernel,
+/// or a function.
+Rewritten decomposed(const Program& program, py::handle find);
+
+/// `signatures` has what `Signature::describe` gives: under None for the root, and otherwise under
+/// the index of a preserved call.
+Program unpack(const archive::Package& package, const py::dict& signatures);
+
+}  // namespace fxx

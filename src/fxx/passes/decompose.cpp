@@ -1,0 +1,180 @@
+#include "fxx/passes/decompose.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
+
+#include "fxx/ir/refusal.h"
+#include "fxx/ir/words.h"
+#include "fxx/runtime/calls.h"
+#include "fxx/shape/fake_tensor.h"
+#include "fxx/shape/tensors.h"
+
+namespace fxx {
+namespace {
+
+using Entry = DecompositionTable::Entry;
+constexpr auto kComposite = c10::DispatchKey::CompositeImplicitAutograd;
+
+/// Their kernels work on the tensor itself, and call nothing.
+constexpr Words kPrimitive(
+    "aten.set_data.default aten.requires_grad_.default aten.retain_grad.default");
+
+c10::IValue call(std::string_view name, Stack arguments) {
+  return call_function(&Operator::named(name), std::move(arguments));
+}
+
+bool hides_effects(const Operator& op) {
+  return op.schema().hasAnyAliasInfo() || op.handle().hasTag(at::Tag::maybe_aliasing_or_mutating);
+}
+
+/// These say in their schemas whether they update the running statistics.
+Stack honest_batch_norm(Stack arguments) {
+  constexpr size_t kMean = 3;
+  constexpr size_t kTraining = 5;
+  arguments.resize(8);
+  std::string_view name = "aten::_native_batch_norm_legit";
+  if (!arguments[kMean].isTensor() || !arguments[kMean].toTensor().defined()) {
+    name = "aten::_native_batch_norm_legit.no_stats";
+    arguments.erase(arguments.begin() + kMean, arguments.begin() + kTraining);
+  } else if (!arguments[kTraining].toBool()) {
+    name = "aten::_native_batch_norm_legit_no_training";
+    arguments.erase(arguments.begin() + kTraining);
+  }
+  return elements_of(call(name, std::move(arguments))).vec();
+}
+
+/// Cuts off the gradient of what a `no_grad` block reads, so that the block itself can go.
+class Detaching final : public Interpreter {
+ public:
+  void run(const Node& node) override {
+    if (c10::GradMode::is_enabled()) return Interpreter::run(node);
+    std::vector<std::pair<const Node*, c10::IValue>> originals;
+    for (const Use& use : node.inputs()) {
+      const c10::IValue value = (*this)[*use.value];
+      if (!value.isTensor() || without_grad_.count(use.value) > 0) continue;
+      if (!value.toTensor().is_floating_point() && !value.toTensor().is_complex()) continue;
+      originals.emplace_back(use.value, value);
+      (*this)[*use.value] = call("aten::detach", {value});
+    }
+    Interpreter::run(node);
+    without_grad_.insert(&node);
+    for (const auto& [input, value] : originals) {
+      // What was written to in place is still the tensor that it was.
+      const Operator* op = operator_of(node);
+      if (op && op->schema().is_mutable() && (*this)[node].isSameIdentity((*this)[*input])) {
+        (*this)[node] = value;
+        without_grad_.erase(&node);
+      }
+      (*this)[*input] = value;
+    }
+  }
+
+ private:
+  Stack run_subgraph(const Graph& graph, const Stack& inputs) override {
+    return Detaching().run_graph(graph, inputs);
+  }
+
+  ska::flat_hash_set<const Node*> without_grad_;
+};
+
+class Decomposer final : public Retracer {
+ public:
+  Decomposer(const FlatProgram& program, DecompositionTable& table, Host& language)
+      : Retracer(program, language), table_(table) {}
+
+  Retraced run(bool keeps_modes) {
+    recorder().modes().muted = !keeps_modes;
+    Interpreter plain;
+    Detaching detaching;
+    return Retracer::run(keeps_modes ? plain : detaching);
+  }
+
+ private:
+  std::optional<Stack> expand(const Operator& op, c10::DispatchKeySet keys,
+                              const Stack& arguments) override {
+    const std::string& path = op.path();
+    if (path == "fxx.check_layout.default" && !underway_.empty()) return Stack();
+    if (path.starts_with("fxx.") || kPrimitive.contains(path)) return std::nullopt;
+    if (path.starts_with("aten.as_strided")) recorder().sensitivity().strides = true;
+    if (const c10::DispatchKeySet casts = keys & c10::autocast_dispatch_keyset; !casts.empty()) {
+      Stack stack = arguments;
+      op.handle().redispatchBoxed(casts, &stack);
+      return stack;
+    }
+    if (path == "aten.data.default") return Stack{call("aten::detach", arguments)};
+    const Entry entry = std::ranges::count(underway_, &op) > 0 ? Entry::None : entry_for(op);
+    if (entry != Entry::Function &&
+        (path == "aten.batch_norm.default" || path == "aten.native_batch_norm.default")) {
+      Stack results = honest_batch_norm(arguments);
+      results.resize(op.schema().returns().size());
+      return results;
+    }
+    return entry != Entry::None ? attempt(op, entry, arguments) : std::nullopt;
+  }
+
+  Entry entry_for(const Operator& op) {
+    const auto [found, is_new] = entries_.emplace(&op, Entry::None);
+    if (!is_new) return found->second;
+    Entry entry = table_.find(op);
+    if (entry == Entry::None && hides_effects(op)) entry = Entry::CompositeKernel;
+    if (entry == Entry::CompositeKernel && !op.handle().hasKernelForDispatchKey(kComposite))
+      entry = Entry::None;
+    return entries_[&op] = entry;
+  }
+
+  std::optional<Stack> attempt(const Operator& op, Entry entry, const Stack& arguments) {
+    underway_.push_back(&op);
+    const auto done = c10::make_scope_exit([this] { underway_.pop_back(); });
+    const size_t lost = lost_freedom();
+    const Sensitivity sensitivity = recorder().sensitivity();
+    Region abandoned;
+    {
+      const RefusalLog unheard([] { return Origin(); });
+      Recorder::Stretch stretch(recorder());
+      const std::optional<Stack> results =
+          entry == Entry::Function ? table_.call(op, arguments) : run_composite(op, arguments);
+      if (results && !unheard.first() && lost_freedom() == lost && are_recorded(*results)) {
+        stretch.keep();
+        return results;
+      }
+      abandoned = stretch.region();
+    }
+    abandoned.erase(recorder().graph());
+    recorder().sensitivity() = sensitivity;
+    return std::nullopt;
+  }
+
+  /// It fails if it needs data, or the value of a size.
+  static std::optional<Stack> run_composite(const Operator& op, Stack stack) {
+    try {
+      op.handle().callBoxedForDispatchKey(kComposite, stack);
+      return stack;
+    } catch (const std::exception&) {
+      return std::nullopt;
+    }
+  }
+
+  bool are_recorded(const Stack& results) {
+    bool recorded = true;
+    for_each_tensor(results, [&](const at::Tensor& tensor) {
+      recorded = recorded && is_fake(tensor) && recorder().node_of(tensor) != nullptr;
+    });
+    return recorded;
+  }
+
+  DecompositionTable& table_;
+  ska::flat_hash_map<const Operator*, Entry> entries_;
+  std::vector<const Operator*> underway_;
+};
+
+}  // namespace
+
+Retraced decompose(const FlatProgram& program, DecompositionTable& table, Host& language) {
+  // A graph that differentiates needs grad mode as the model set it.
+  bool differentiates = false;
+  for (const Node& node : program.graph->nodes())
+    differentiates |= operator_of(node) == &Operator::named("fxx::autograd_grad");
+  return Decomposer(program, table, language).run(differentiates);
+}
+
+}  // namespace fxx

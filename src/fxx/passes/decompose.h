@@ -1,0 +1,22 @@
+#pragma once
+
+#include "fxx/passes/retrace.h"
+
+namespace fxx {
+
+class DecompositionTable {
+ public:
+  enum class Entry : uint8_t { None, CompositeKernel, Function };
+
+  virtual ~DecompositionTable() = default;
+  virtual Entry find(const Operator& op) = 0;
+  /// Calls the function for an operator. Nothing if it declines.
+  virtual std::optional<Stack> call(const Operator& op, const Stack& arguments) = 0;
+};
+
+/// Replaces the operators of the table, and those that hide whether they alias or write, by the
+/// operators that they call. Autocast becomes casts, and `no_grad` becomes `detach`. An operator
+/// stays if replacing it would fix a dynamic dimension, or rule out a size of 1.
+Retraced decompose(const FlatProgram& program, DecompositionTable& table, Host& language);
+
+}  // namespace fxx

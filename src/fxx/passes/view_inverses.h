@@ -1,0 +1,15 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include "fxx/ir/target.h"
+
+namespace fxx {
+
+/// What the first of `arguments` would be after writing `value` to a view of it. The view is the
+/// `result` of `op` on the arguments, or else its `item`.
+at::Tensor write_through(const Operator& op, const Stack& arguments, const c10::IValue& result,
+                         std::optional<int64_t> item, const at::Tensor& value);
+
+}  // namespace fxx

@@ -1,0 +1,39 @@
+#include "fxx/record/flat_program.h"
+
+#include <algorithm>
+
+namespace fxx {
+
+size_t FlatProgram::state_count() const {
+  return std::ranges::find(inputs, InputKind::User, &Input::kind) - inputs.begin();
+}
+
+FlatProgram FlatProgram::moved_to(std::shared_ptr<const Graph> other,
+                                  c10::function_ref<Argument(const Node&)> value,
+                                  c10::function_ref<const Node*(const Node&)> position) const {
+  FlatProgram moved = *this;
+  moved.graph = std::move(other);
+  for (Input& input : moved.inputs) {
+    const Node* placeholder = value(*input.placeholder).node();
+    TORCH_CHECK(placeholder != nullptr && placeholder->opcode() == Opcode::Placeholder,
+                "the graph has lost its input '", input.placeholder->name().str(), "'");
+    input.placeholder = placeholder;
+  }
+  for (Call& call : moved.calls) {
+    if (call.after != nullptr) call.after = position(*call.after);
+    for (Arguments* values : {&call.inputs, &call.outputs}) {
+      for (Argument& leaf : *values) leaf.substitute([&](Node* node) { return value(*node); });
+      if (!call.preserved) std::erase_if(*values, [](auto& leaf) { return !leaf.node(); });
+    }
+  }
+  for (Assignment& assignment : moved.assignments) {
+    assignment.value = value(*assignment.value).node();
+    assignment.after = position(*assignment.after);
+  }
+  // Without one of them, the others would give the state a wrong history.
+  if (std::ranges::any_of(moved.assignments, [](auto& a) { return !a.value || !a.after; }))
+    moved.assignments.clear();
+  return moved;
+}
+
+}  // namespace fxx

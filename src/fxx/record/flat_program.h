@@ -1,0 +1,73 @@
+// An exported program, without anything that belongs to the language it was written in.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include "fxx/ir/graph.h"
+#include "fxx/record/sensitivity.h"
+
+namespace fxx {
+
+enum class InputKind : uint8_t { Parameter, Buffer, Constant, User };
+
+struct FlatProgram {
+  struct Input {
+    InputKind kind;
+    std::string path;  ///< Of state in the module, or of a leaf among the arguments.
+    bool persistent;   ///< Whether it is in `state_dict()`.
+    const Node* placeholder;
+    std::optional<Argument> fixed;  ///< The value that it must have, if it may not vary.
+  };
+  /// A result that is the new value of an input.
+  struct Update {
+    size_t input;
+    bool in_place;  ///< Otherwise the module holds another tensor from then on.
+  };
+  /// A symbol among the sizes of the inputs, and the values that a call may give it.
+  struct Dimension {
+    c10::SymInt symbol;
+    int64_t min = 0;
+    int64_t max = std::numeric_limits<int64_t>::max();
+    bool admits_small = false;  ///< Whether 0 and 1 pass all the same, as PyTorch lets them.
+  };
+  /// What went into a call of a submodule, and what came out.
+  struct Call {
+    std::shared_ptr<const ModuleCall> module;
+    const Node* after;  ///< The node before it. Null if that is not known.
+    Arguments inputs;
+    Arguments outputs;
+    /// If so, those are all leaves of its arguments and its result. Otherwise they are the tensors.
+    bool preserved = false;
+  };
+  /// The model gave a buffer another tensor.
+  struct Assignment {
+    size_t input;
+    const Node* value;
+    const Node* after;
+    std::shared_ptr<const ModuleCall> module;
+    size_t calls_before;
+  };
+
+  /// It returns one value for each update, and then the leaves of the model's result.
+  std::shared_ptr<const Graph> graph;
+  std::vector<Input> inputs;  ///< State comes first.
+  std::vector<Update> updates;
+  std::vector<Dimension> dimensions;
+
+  std::vector<std::string> modules;  ///< The paths of the submodules, parents first.
+  std::vector<Call> calls;           ///< In the order in which they began.
+  std::vector<Assignment> assignments;
+
+  Sensitivity sensitivity;
+  std::optional<bool> training;
+
+  size_t state_count() const;
+
+  /// The same program on a graph that was made from this one. `value` gives what has taken the
+  /// place of a node, or None, and `position` the last node that came from it or before it.
+  FlatProgram moved_to(std::shared_ptr<const Graph> other,
+                       c10::function_ref<Argument(const Node&)> value,
+                       c10::function_ref<const Node*(const Node&)> position) const;
+};
+
+}  // namespace fxx

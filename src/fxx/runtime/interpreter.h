@@ -1,0 +1,32 @@
+// Runs a graph one node at a time and keeps every value, for whoever needs to look or to step in.
+#pragma once
+
+#include "fxx/ir/graph.h"
+
+namespace fxx {
+
+class Interpreter {
+ public:
+  Interpreter() = default;
+  Interpreter(const Interpreter&) = delete;
+  Interpreter& operator=(const Interpreter&) = delete;
+  virtual ~Interpreter() = default;
+
+  /// The value of a node. A placeholder's is for the caller to set.
+  c10::IValue& operator[](const Node& node);
+  /// The arguments of a node. For an operator they are as its schema lists them.
+  virtual Stack operands(const Node& node);
+
+  virtual void run(const Node& node);
+  /// Runs a whole graph, with one of `inputs` for each placeholder.
+  Stack run_graph(const Graph& graph, const Stack& inputs);
+
+ protected:
+  /// Runs a branch or the body of a loop.
+  virtual Stack run_subgraph(const Graph& graph, const Stack& inputs);
+
+ private:
+  Stack slots_;
+};
+
+}  // namespace fxx

@@ -1,0 +1,5 @@
+foreach(name archive_fuzzer expression_fuzzer)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE fxx_core)
+  target_link_options(${name} PRIVATE -fsanitize=fuzzer,address,undefined)
+endforeach()

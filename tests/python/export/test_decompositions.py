@@ -1,0 +1,176 @@
+"""`run_decompositions`: functional graphs, and tables."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import fxx
+from export_helpers import FORMS, export_dynamic
+from fxx.export import Dim, ExportError, InputError
+from helpers import Stateful, export, input_grad, operators
+
+aten = torch.ops.aten
+
+
+def targets(program):
+    return [n.target for n in program.graph.nodes if isinstance(n.target, torch._ops.OpOverload)]
+
+
+def through_views(x):
+    y = x * 2
+    row, column = y[1], y.T[2]
+    row.add_(1)
+    y.view(-1)[::5] = 7
+    a, b = y.chunk(2, 1)
+    b.mul_(a)
+    y.diagonal().neg_()
+    y.permute(1, 0).unsqueeze(0).unbind(1)[3].sub_(2)
+    return y, row + 0, column
+
+
+def with_out(x):
+    y, index = x.new_empty(0), x.new_empty(0, dtype=torch.long)
+    torch.max(x, 1, out=(y, index))
+    return torch.add(y, index, out=y)
+
+
+def into_the_input(x):
+    x[0] += x[1]
+    x.clamp_(-1, 1)
+    return x.sum(0)
+
+
+WRITES = {
+    "through_views": through_views,
+    "with_out": with_out,
+    "into_the_input": into_the_input,
+    "other_dtype": lambda x: x.half().add_(x),
+    "by_mask": lambda x: (y := x + 0, y.__setitem__(x > 0, 3), y.masked_fill_(x < -1, 0))[0],
+    "reshaped": lambda x: (x + 1).t_().unsqueeze_(0).mul_(2),
+    "transposed_base": lambda x: (y := x.T + 1, y.T.view(-1)[:3].zero_())[0],
+    "several": lambda x: (ys := [x + 1, x + 2], torch._foreach_mul_(ys, 3))[0],
+    "logic": lambda x: (x > 0).__iand__(x < 1),
+    "complex": lambda x: (z := x * 1j, z.real.add_(1))[0],
+}
+
+
+@pytest.mark.parametrize("table", [{}, None], ids=["functional", "core"])
+@pytest.mark.parametrize("shapes", [None, ({0: Dim("n", min=3)},)], ids=["static", "dynamic"])
+@pytest.mark.parametrize("name", WRITES)
+def test_writes_become_values(name, shapes, table):
+    program = export_dynamic(WRITES[name], torch.randn(3, 4), shapes=shapes)
+    program = program.run_decompositions(table)
+    assert not [target for target in targets(program) if target._schema.is_mutable]
+    x = torch.randn(6 if shapes else 3, 4)
+    twin = x.clone()
+    assert_close((program.module()(x), x), (WRITES[name](twin), twin))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_mutations_are_in_the_signature(form):
+    def step(self, x):
+        self.total += x.mul_(2)
+        self.count = self.count + 1
+        with torch.no_grad():
+            self.w.mul_(0.5)
+        return self.norm(x[None] * self.w + self.total * torch.arange(2.0)[:, None]) * self.count
+
+    model = Stateful(step, total=torch.zeros(3), count=torch.zeros(()))
+    model.norm = nn.BatchNorm1d(3)
+    twin = copy.deepcopy(model)
+    program = export(model, torch.ones(3)).run_decompositions()
+    signature = program.graph_signature
+    statistics = {f"norm.{name}" for name, _ in model.norm.named_buffers()}
+    assert set(signature.buffers_to_mutate.values()) == {"total", "count", *statistics}
+    assert list(signature.parameters_to_mutate.values()) == ["w"]
+    assert list(signature.user_inputs_to_mutate.values()) == ["x"]
+    module = FORMS[form](program)
+    with torch.no_grad():
+        for x in torch.randn(3, 3):
+            other = x.clone()
+            assert_close((module(x), x), (twin(other), other))
+    assert_close(dict(module.state_dict()), dict(twin.state_dict()))
+
+
+def test_input_that_shares_memory_with_a_written_one_is_rejected():
+    program = export(lambda x, y: x.add_(1) + y, torch.ones(2), torch.ones(2))
+    x = torch.ones(2)
+    assert_close(program.module()(x, x), torch.full((2,), 4.0))
+    with pytest.raises(InputError, match="shares its memory"):
+        program.run_decompositions().module()(x, x)
+
+
+def test_default_table_leaves_core_operators():
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.SiLU(inplace=True), nn.Flatten(2), nn.Linear(4, 4)
+    ).eval()
+    model.append(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval())
+    program = export_dynamic(model, torch.randn(2, 3, 4, 4), shapes=({0: Dim("n")},))
+    core = program.run_decompositions()
+    others = {t for t in targets(core) if torch.Tag.core not in t.tags}
+    assert others <= {aten._assert_scalar.default, aten._assert_tensor_metadata.default}
+    for size in (1, 5):
+        x = torch.randn(size, 3, 4, 4)
+        assert_close(core.module()(x), model(x), rtol=1e-4, atol=1e-4)
+    assert "linear" in operators(program)
+
+
+@pytest.mark.parametrize("defaults", [fxx.export, torch.export])
+def test_table_decides_what_stays(defaults):
+    table = defaults.default_decompositions()
+    del table[aten.linear.default]
+    table[aten.gelu.default] = lambda x, approximate="none": x * (x * 1.702).sigmoid()
+    model = nn.Sequential(nn.Linear(2, 2), nn.GELU(), nn.Softmax(1))
+    program = export(model, torch.ones(1, 2)).run_decompositions(table)
+    assert operators(program) == ["linear", "mul.Tensor", "sigmoid", "mul.Tensor", "_softmax"]
+
+
+def test_error_in_a_users_decomposition_is_raised():
+    with pytest.raises(ZeroDivisionError):
+        export(torch.sin, torch.ones(1)).run_decompositions({aten.sin.default: lambda x: 1 / 0})
+    assert torch.ones(1).sin().item() > 0
+
+
+def test_blocks_become_casts_and_detach():
+    def fn(x):
+        with torch.no_grad():
+            scale = x.square().sum()
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.linear(x, x) * scale
+
+    program = export(fn, torch.randn(2, 2)).run_decompositions()
+    assert not [name for name in operators(program) if name.startswith("fxx.")]
+    x = torch.randn(2, 2)
+    assert_close(program.module()(x), fn(x))
+    assert_close(input_grad(program.module(), x), input_grad(fn, x))
+
+
+def test_custom_operator_writes_to_a_clone():
+    @torch.library.custom_op("functional_test::bump", mutates_args=["x"])
+    def bump(x: torch.Tensor) -> None:
+        x.add_(1)
+
+    program = export(lambda x: (bump(x[0]), x * 2)[1], torch.ones(2, 2)).run_decompositions()
+    assert list(program.graph_signature.user_inputs_to_mutate.values()) == ["args_0"]
+    x = torch.zeros(2, 2)
+    assert (program.module()(x).sum(), x.sum()) == (4, 2)
+
+
+def test_write_without_a_functional_form_is_refused():
+    program = export(lambda x: x.unfold(0, 2, 2).add_(1), torch.ones(4))
+    with pytest.raises(ExportError, match=r"unfold.*no functional form"):
+        program.run_decompositions({})
+
+
+def test_edits_to_the_graph_carry_over():
+    program = export(nn.Sequential(nn.ReLU(), nn.Tanh()), torch.ones(2))
+    program.graph.find_nodes(op="call_function", target=aten.relu.default)[
+        0
+    ].target = aten.neg.default
+    x = torch.randn(2)
+    for form in FORMS.values():
+        assert_close(form(program)(x), (-x).tanh())
