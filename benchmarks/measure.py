@@ -51,6 +51,32 @@ def time_to_capture(
     return seconds + sum(calls[:3]) - sum(calls[3:])
 
 
+class ProgramSteps:
+    """Times what `tool`, which is `fxx.export` or `torch.export`, does with its own program."""
+
+    def __init__(self, tool: Any, model: nn.Module, inputs: Inputs, folder: str) -> None:
+        self.tool, self.model, self.inputs = tool, model, inputs
+        self.program = tool.export(model, *inputs)
+        self.path = f"{folder}/{tool.__name__}.pt2"
+
+    def unflatten(self) -> float:
+        """As the time to capture, so that work which is put off still counts."""
+        return time_to_capture(
+            lambda *_: self.tool.unflatten(self.program), self.model, self.inputs
+        )
+
+    def save(self) -> float:
+        return cpu_seconds(lambda: self.tool.save(self.program, self.path))
+
+    def load(self) -> float:
+        """Up to a program. Its results are checked afterwards."""
+        loaded = []
+        gc.collect()
+        seconds = cpu_seconds(lambda: loaded.append(self.tool.load(self.path)))
+        check_against_eager(loaded[0].module(), self.model, self.inputs)
+        return seconds
+
+
 def interleaved(measures: Sequence[Callable[[], float]], rounds: int) -> list[float]:
     """The median of each measure. They take turns, after one round to warm up."""
     table = [[measure() for measure in measures] for _ in range(rounds + 1)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -12,6 +13,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from time import process_time
 from timeit import timeit
+from typing import Any
 
 import torch
 import torch.fx
@@ -22,6 +24,7 @@ import large_graph
 import zoo
 from measure import (
     Capture,
+    ProgramSteps,
     call_times,
     check_against_eager,
     interleaved,
@@ -51,7 +54,12 @@ TRACEABLE = [*list(zoo.MODELS)[:8], "lstm_tagger", "dlrm"]
 
 
 # Fewer rounds for a slower peer, and then several measurements of fxx in each.
-ROUNDS = {"torch.fx": (15, 1), "torch.export": (5, 1), "torch.compile": (2, 5)}
+ROUNDS = {
+    "torch.fx": (15, 1),
+    "torch.export": (5, 1),
+    "dynamic export": (2, 5),
+    "torch.compile": (2, 5),
+}
 
 
 def verdict(what: str, value: float, target: float, *, at_most: bool = False) -> None:
@@ -66,8 +74,10 @@ def compare_captures(
     theirs: Capture,
     names: Iterable[str],
     forget: Callable[[], None] = lambda: None,
+    header: bool = True,
 ) -> dict[str, float]:
-    print(f"{'time to capture, ms':22}{'fxx':>8}{peer:>14}{'ratio':>8}")
+    if header:
+        print(f"{'time to capture, ms':22}{'fxx':>8}{peer:>14}{'ratio':>8}")
     ratios = {}
     for name in names:
         case = zoo.MODELS[name]()
@@ -93,13 +103,54 @@ def export() -> None:
     verdict(f"worst model, {worst}", ratios[worst], 30)
 
 
+def dynamic() -> None:
+    ratios = {}
+    for name in MODELS:
+        case = MODELS[name]()
+
+        def capture(tool: Any, *call: Any, case: zoo.Case = case) -> nn.Module:
+            shapes = case.dynamic_shapes(lambda _: tool.Dim.AUTO)
+            return tool.export(*call, dynamic_shapes=shapes).module()
+
+        ours, theirs = partial(capture, fxx.export), partial(capture, torch.export)
+        ratios |= compare_captures("dynamic export", ours, theirs, [name], header=not ratios)
+    summarize(ratios, 100)
+
+
+def summarize(ratios: dict[str, float], target: float, what: str = "geometric mean") -> None:
+    worst = min(ratios, key=ratios.__getitem__)
+    mean = geometric_mean(ratios.values())
+    verdict(f"{what} (worst: {worst}, {ratios[worst]:.2f})", mean, target)
+
+
+def programs() -> None:
+    steps = {"unflatten": 30, "save": 10, "load": 10}
+    print(f"{'ms, fxx and torch':22}{''.join(f'{step:>16}' for step in steps)}{'eager / call':>14}")
+    ratios: dict[str, dict[str, float]] = {step: {} for step in (*steps, "call")}
+    for name, build in MODELS.items():
+        case = build()
+        inputs = case.inputs(2, 16)
+        with tempfile.TemporaryDirectory() as folder:
+            tools = [
+                ProgramSteps(t, case.module, inputs, folder) for t in (fxx.export, torch.export)
+            ]
+            row = ""
+            for step in steps:
+                ours, theirs = (getattr(tool, step) for tool in tools)
+                *own, other = interleaved([ours] * 3 + [theirs], 2)
+                ratios[step][name] = other / median(own)
+                row += f"{median(own) * 1e3:9.1f}{other * 1e3:7.0f}"
+        mine, eager = call_times([fxx.export.unflatten(tools[0].program), case.module], inputs, 15)
+        ratios["call"][name] = eager / mine
+        print(f"{name:22}{row}{eager / mine:14.2f}", flush=True)
+    for step, target in {**steps, "call": 1}.items():
+        summarize(ratios[step], target, step)
+
+
 def trace() -> None:
     ours, theirs = (lambda model, *_, fx=fx: fx.symbolic_trace(model) for fx in (fxx, torch.fx))
     ratios = compare_captures("torch.fx", ours, theirs, TRACEABLE)
-    worst = min(ratios, key=ratios.__getitem__)
-    verdict(
-        f"geometric mean (worst: {worst}, {ratios[worst]:.1f})", geometric_mean(ratios.values()), 5
-    )
+    summarize(ratios, 5)
 
 
 def compile() -> None:
@@ -110,12 +161,7 @@ def compile() -> None:
         return torch.compile(model, backend="eager")
 
     ratios = compare_captures("torch.compile", ours, theirs, MODELS, torch.compiler.reset)
-    worst = min(ratios, key=ratios.__getitem__)
-    verdict(
-        f"geometric mean (worst: {worst}, {ratios[worst]:.0f})",
-        geometric_mean(ratios.values()),
-        100,
-    )
+    summarize(ratios, 100)
 
 
 def steady() -> None:
@@ -220,7 +266,8 @@ def startup() -> None:
 
 
 SECTIONS: dict[str, Callable[[], None]] = {
-    f.__name__: f for f in (export, run, scaling, startup, trace, edit, compile, steady)
+    f.__name__: f
+    for f in (export, dynamic, programs, run, scaling, startup, trace, edit, compile, steady)
 }
 
 if __name__ == "__main__":
