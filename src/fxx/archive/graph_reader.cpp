@@ -165,7 +165,7 @@ Node* GraphReader::add_input(const Json& input, const std::string& name) {
   const std::string* own = name_in(input);
   Node* node = graph_.placeholder(own != nullptr ? *own : name);
   node->value = value_of(input);
-  if (own != nullptr) define(*own, node);
+  define(own != nullptr ? *own : node->name().str(), node);
   return node;
 }
 

@@ -1,5 +1,6 @@
 #include "fxx/archive/graph_writer.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/function_schema.h>
 #include <c10/util/overloaded.h>
 
@@ -41,7 +42,9 @@ std::string input(std::string_view name, std::string_view argument, bool by_keyw
 }
 
 std::string constant(const c10::IValue& value) {
-  if (value.isNone()) return std::string(kNone);
+  const bool is_default =
+      value.isGenerator() && value.toGenerator() == at::detail::getDefaultCPUGenerator();
+  if (value.isNone() || is_default) return std::string(kNone);
   if (value.isString()) return tagged("as_string", quote(value.toStringView()));
   if (value.isDevice()) return tagged("as_device", spell(value.toDevice()));
   if (value.isComplexDouble()) {
@@ -60,6 +63,20 @@ const c10::Type* item_type(const c10::Type* type) {
   return type;
 }
 
+/// For each result of `whole`, the node that picks it, or null.
+std::vector<const Node*> pickers_of(const Node* whole, size_t count) {
+  std::vector<const Node*> pickers(count);
+  if (whole == nullptr) return pickers;
+  for (const Use& use : whole->uses()) {
+    const c10::IValue* index =
+        builtin_of(*use.user) == Builtin::GetItem ? use.user->args()[1].constant() : nullptr;
+    if (index == nullptr || std::exchange(pickers.at(index->toInt()), use.user) != nullptr)
+      refuse(Reason::NotPortable,
+             "a use of all the results of '" + whole->name().str() + "' at once");
+  }
+  return pickers;
+}
+
 /// PyTorch lacks these operators. It gets the nearest that it has, for the leading arguments.
 struct StandIn {
   std::string_view of;
@@ -73,13 +90,18 @@ constexpr auto kStandIns = std::to_array<StandIn>({
 
 }  // namespace
 
+bool is_left_out(const Node& node) {
+  const Operator* op = operator_of(node);
+  return op != nullptr && op->path() == "fxx.get_rng_state.default" && node.uses().empty();
+}
+
 std::string GraphWriter::number(const c10::Scalar& value) {
   const Expr* expr = value.isSymbolic() ? Symbolic::of(value).expr() : nullptr;
-  if (expr == nullptr || expr->constant)
-    return tagged_number(expr != nullptr ? *expr->constant : value);
+  if (expr == nullptr) return tagged_number(value);
+  if (expr->constant) return tagged_number(*expr->constant);
   const bool has_hint = expr->example && expressions.has_only_inputs(expr);
   return join(R"({"as_expr":{"expr_str":")", expressions.print(expr), R"(","hint":)",
-              has_hint ? tagged_number(*expr->example) : "null", "}}");
+              has_hint ? tagged_number(expr->example.value_or(0)) : "null", "}}");
 }
 
 std::string GraphWriter::argument(const Argument& argument, const c10::Type* declared) {
@@ -167,45 +189,37 @@ std::string GraphWriter::inputs(const Node& node, const Operator* op) {
 }
 
 /// Each of several results has a name, which is that of the node that picks it.
+std::string GraphWriter::items(Body& body, const Node* whole, const std::string& stem,
+                               const std::vector<Value>& parts, bool is_list) {
+  const std::vector<const Node*> pickers = pickers_of(whole, parts.size());
+  Items items;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const std::string name =
+        pickers[i] != nullptr ? pickers[i]->name().str() : c10::str(stem, "_unused_", i);
+    if (const std::vector<Value>* nested = parts[i].items()) {
+      items.add(this->items(body, pickers[i], name, *nested, true));
+    } else {
+      const std::string declared = declare(body, name, parts[i]);
+      items.add(is_list ? named(name) : declared);
+    }
+  }
+  return is_list ? tagged("as_tensors", items.list()) : items.list();
+}
+
 std::string GraphWriter::outputs(Body& body, const Node& node) {
   const std::vector<Value>* values = node.value.items();
   const Operator* op = operator_of(node);
   if (op != nullptr && op->schema().returns().empty()) return "[]";
   if (values == nullptr) return join("[", declare(body, node.name().str(), node.value), "]");
-
-  const auto items_of = [&](const Node* whole, const std::string& stem,
-                            const std::vector<Value>& parts, bool is_list,
-                            const auto& recurse) -> std::string {
-    std::vector<const Node*> pickers(parts.size());
-    for (const Use& use :
-         whole != nullptr ? whole->uses() : Chain<const Use, &Use::next>(nullptr, nullptr)) {
-      const c10::IValue* index =
-          builtin_of(*use.user) == Builtin::GetItem ? use.user->args()[1].constant() : nullptr;
-      if (index == nullptr || std::exchange(pickers.at(index->toInt()), use.user) != nullptr)
-        refuse(Reason::NotPortable, "a use of all the results of '" + stem + "' at once");
-    }
-    Items items;
-    for (size_t i = 0; i < parts.size(); ++i) {
-      const std::string name =
-          pickers[i] != nullptr ? pickers[i]->name().str() : c10::str(stem, "_unused_", i);
-      if (const std::vector<Value>* nested = parts[i].items()) {
-        items.add(recurse(pickers[i], name, *nested, true, recurse));
-      } else {
-        const std::string declared = declare(body, name, parts[i]);
-        items.add(is_list ? named(name) : declared);
-      }
-    }
-    return is_list ? tagged("as_tensors", items.list()) : items.list();
-  };
   const bool is_list = op != nullptr && op->schema().returns().size() == 1;
-  const std::string text = items_of(&node, node.name().str(), *values, is_list, items_of);
+  const std::string text = items(body, &node, node.name().str(), *values, is_list);
   return is_list ? join("[", text, "]") : text;
 }
 
 void GraphWriter::add_node(Body& body, const Node& node) {
   const Operator* op = operator_of(node);
   const std::optional<Builtin> builtin = builtin_of(node);
-  if (node.value.graph() != nullptr || builtin == Builtin::GetItem) return;
+  if (node.value.graph() != nullptr || builtin == Builtin::GetItem || is_left_out(node)) return;
   const RefusalLog where([&] { return node.origin; });
   if (op == nullptr && !builtin)
     refuse(Reason::NotPortable, "the call of " + qualified_name(node.target()));
@@ -271,10 +285,9 @@ void GraphWriter::add_block(Body& body, const Node& entry, Nodes nodes) {
 std::string GraphWriter::graph(Nodes inputs, Nodes nodes, const Arguments& results, bool is_bare) {
   Body body;
   const std::string declared = list_of(inputs, [&](const Node* node) {
-    const c10::Scalar* fixed = node->value.number();
-    const bool is_fixed = node->opcode() == Opcode::Placeholder && node->uses().empty() && fixed &&
-                          !fixed->isSymbolic();
-    return is_fixed ? tagged_number(*fixed) : declare(body, node->name().str(), node->value);
+    const auto fixed = constants.find(node);
+    return fixed != constants.end() ? argument(fixed->second)
+                                    : declare(body, node->name().str(), node->value);
   });
   for (size_t i = 0; i < nodes.size(); ++i) {
     const Node& node = *nodes[i];

@@ -8,6 +8,9 @@
 
 namespace fxx::archive {
 
+/// Checkpointing saves the random state, for a backward pass that the graph does not have.
+bool is_left_out(const Node& node);
+
 class GraphWriter {
  public:
   /// A bare graph has one result, and no tuple around it.
@@ -15,6 +18,7 @@ class GraphWriter {
   /// `declared` is the type in the operator's schema, if there is one.
   std::string argument(const Argument& argument, const c10::Type* declared = nullptr);
 
+  std::unordered_map<const Node*, Argument> constants;  ///< The inputs that may not vary.
   ExpressionPrinter expressions;
   OriginPrinter origins;
 
@@ -31,6 +35,8 @@ class GraphWriter {
   std::string number(const c10::Scalar& value);
   std::string list(const Arguments& items, const c10::Type* declared);
   std::string inputs(const Node& node, const Operator* op);
+  std::string items(Body& body, const Node* whole, const std::string& stem,
+                    const std::vector<Value>& parts, bool is_list);
   std::string outputs(Body& body, const Node& node);
   void add_node(Body& body, const Node& node);
   void add_block(Body& body, const Node& entry, Nodes nodes);

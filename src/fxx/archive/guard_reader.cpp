@@ -44,14 +44,14 @@ class Inputs final : public Scope {
   }
 
   const Expr* input(Path path) override {
-    const auto* name = path.empty() ? nullptr : std::get_if<std::string>(&path[0]);
+    const auto* name = path.empty() ? nullptr : std::get_if<std::string>(path.data());
     if (name == nullptr) return nullptr;
     const std::vector<std::string>& names = package_.argument_names;
     auto found = std::ranges::find(names, *name);
     path = path.subspan(1);
     if (found == names.end() && !path.empty()) {
       // One of `*args` or of `**kwargs`.
-      const auto* index = std::get_if<int64_t>(&path[0]);
+      const auto* index = std::get_if<int64_t>(path.data());
       found = std::ranges::find(
           names, index ? c10::str(*name, '_', *index) : std::get<std::string>(path[0]));
       path = path.subspan(1);

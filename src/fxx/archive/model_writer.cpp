@@ -17,6 +17,13 @@ class ModelWriter {
   explicit ModelWriter(const Package& package) : package_(package), program_(package.program) {
     for (const FlatProgram::Dimension& dimension : program_.dimensions)
       writer_.expressions.declare_input(original_expr_of(dimension.symbol));
+    for (const FlatProgram::Input& input : program_.inputs) {
+      if (input.fixed) writer_.constants.emplace(input.placeholder, *input.fixed);
+    }
+    for (const Node& node : program_.graph->nodes()) {
+      const ModuleCall* call = writer_.origins.root == nullptr ? node.origin.module.get() : nullptr;
+      for (; call != nullptr; call = call->caller.get()) writer_.origins.root = call;
+    }
   }
 
   std::string write() {
@@ -158,7 +165,7 @@ class ModelWriter {
     // Only tensors and numbers have names in the file. The reader passes over the rest again.
     const auto position = [](const Node* after) {
       while (after && after->is_call() &&
-             (after->value.items() || (!after->value.tensor() && !after->value.number())))
+             (is_left_out(*after) || (!after->value.tensor() && !after->value.number())))
         after = after->previous();
       return after != nullptr && after->opcode() != Opcode::Root ? name_of(after) : "null";
     };

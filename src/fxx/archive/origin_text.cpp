@@ -53,7 +53,7 @@ std::string OriginPrinter::metadata(const Origin& origin) {
     if (!frame->second.empty()) trace = join(frame->second, trace.empty() ? "" : "\\n  ", trace);
   }
   return join(R"({"stack_trace":")", trace, R"(","nn_module_stack":)",
-              module_stack(origin.module.get()), "}");
+              module_stack(origin.module ? origin.module.get() : root), "}");
 }
 
 const std::string& OriginPrinter::module_stack(const ModuleCall* call) {

@@ -17,6 +17,9 @@ class OriginPrinter {
   /// As a JSON string.
   const std::string& module_stack(const ModuleCall* call);
 
+  /// For nodes of no module, since PyTorch's unflatten needs one for each.
+  const ModuleCall* root = nullptr;
+
  private:
   std::map<std::pair<const Code*, int>, std::string> frames_;
   std::unordered_map<const ModuleCall*, std::string> stacks_;

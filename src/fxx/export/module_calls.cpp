@@ -46,6 +46,7 @@ ModuleCalls::ModuleCalls(const ModuleTree& tree, std::set<std::string> preserved
   active = this;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has looked up both statics.
 ModuleCalls::~ModuleCalls() {
   active = nullptr;
   for (const auto& [type, held] : types_) {

@@ -106,7 +106,7 @@ py::list TreeSpec::children_of(py::handle tree) const {
   }
   if (kind_ == Kind::Object || kind_ == Kind::Record) {
     static const py::handle parts_of = support("parts_of");
-    const py::object parts = parts_of(tree, context_, kind_ == Kind::Object);
+    py::object parts = parts_of(tree, context_, kind_ == Kind::Object);
     if (!parts.is_none()) return parts;
     throw InputError("'" + path_ +
                      "' does not have the attributes that the program was exported with, " +

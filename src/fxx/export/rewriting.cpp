@@ -7,6 +7,7 @@
 #include "fxx/export/python_host.h"
 #include "fxx/export/python_values.h"
 #include "fxx/ir/refusal.h"
+#include "fxx/ir/subgraphs.h"
 #include "fxx/passes/decompose.h"
 #include "fxx/passes/functionalize.h"
 #include "fxx/shape/fake_tensor.h"
@@ -147,13 +148,9 @@ void complete(Signature& signature, const Arguments& inputs, size_t outputs) {
 }  // namespace
 
 bool calls_host(const Graph& graph) {
-  for (const Node& node : graph.nodes()) {
-    if (std::holds_alternative<std::shared_ptr<const HostFunction>>(node.target()) ||
-        (node.value.graph() != nullptr && calls_host(**node.value.graph()))) {
-      return true;
-    }
-  }
-  return false;
+  return any_node(graph, [](const Node& node) {
+    return std::holds_alternative<std::shared_ptr<const HostFunction>>(node.target());
+  });
 }
 
 Rewritten retraced(const Program& program, const Graph* edited) {

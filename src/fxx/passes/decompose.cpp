@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "fxx/ir/refusal.h"
+#include "fxx/ir/subgraphs.h"
 #include "fxx/ir/words.h"
 #include "fxx/runtime/calls.h"
 #include "fxx/shape/fake_tensor.h"
@@ -171,9 +172,9 @@ class Decomposer final : public Retracer {
 
 Retraced decompose(const FlatProgram& program, DecompositionTable& table, Host& language) {
   // A graph that differentiates needs grad mode as the model set it.
-  bool differentiates = false;
-  for (const Node& node : program.graph->nodes())
-    differentiates |= operator_of(node) == &Operator::named("fxx::autograd_grad");
+  const Operator* gradient = &Operator::named("fxx::autograd_grad");
+  const bool differentiates =
+      any_node(*program.graph, [&](const Node& node) { return operator_of(node) == gradient; });
   return Decomposer(program, table, language).run(differentiates);
 }
 

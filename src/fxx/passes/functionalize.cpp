@@ -5,6 +5,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "fxx/ir/refusal.h"
+#include "fxx/ir/subgraphs.h"
 #include "fxx/passes/view_inverses.h"
 #include "fxx/runtime/calls.h"
 #include "fxx/shape/strides.h"
@@ -88,7 +89,7 @@ class Functionalizer final : public Interpreter {
       if (const Node* same = found->second.at(operands(node)[1].toInt())) return alias(node, *same);
     }
     Interpreter::run(node);
-    if (is_item ? views_.count(first) > 0 : first && shares_memory((*this)[node], (*this)[*first]))
+    if (is_item ? views_.contains(first) : first && shares_memory((*this)[node], (*this)[*first]))
       add_view(node, *first, node.target());
   }
 
@@ -115,7 +116,7 @@ class Functionalizer final : public Interpreter {
   size_t version_of(const Node& base) const { return has_changed(base) ? versions_.at(&base) : 0; }
 
   void add_view(const Node& node, const Node& parent, std::optional<Target> target) {
-    const Node* base = views_.count(&parent) > 0 ? views_.at(&parent).base : &parent;
+    const Node* base = views_.contains(&parent) ? views_.at(&parent).base : &parent;
     views_.emplace(&node, View{&parent, base, std::move(target), version_of(*base)});
   }
 
@@ -222,13 +223,7 @@ class Functionalizer final : public Interpreter {
 
 }  // namespace
 
-bool has_writes(const Graph& graph) {
-  for (const Node& node : graph.nodes()) {
-    if (writes(node) || (node.value.graph() != nullptr && has_writes(**node.value.graph())))
-      return true;
-  }
-  return false;
-}
+bool has_writes(const Graph& graph) { return any_node(graph, writes); }
 
 Retraced functionalize(const FlatProgram& program, Host& language) {
   Functionalizer values;

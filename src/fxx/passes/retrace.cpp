@@ -147,7 +147,8 @@ Retraced Retracer::assemble(std::vector<FlatProgram::Update> updates) {
   program.sensitivity.include(recorder_.sensitivity());
 
   const size_t state = source_.state_count();
-  program.inputs.insert(program.inputs.begin() + state, new_state_.begin(), new_state_.end());
+  program.inputs.insert(program.inputs.begin() + static_cast<ptrdiff_t>(state), new_state_.begin(),
+                        new_state_.end());
   for (FlatProgram::Update& update : program.updates) {
     if (update.input >= state) update.input += new_state_.size();
   }

@@ -85,8 +85,8 @@ constexpr auto kInverses = std::to_array<Inverse>({
     {permute, Words("permute")},
     {scatter, Words("select.int slice.Tensor diagonal as_strided")},
     {unbind, Words("unbind.int")},
-    {split,
-     Words("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes chunk")},
+    {split, Words("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes chunk "
+                  "unsafe_chunk")},
     {reinterpret, Words("view.dtype view_as_real view_as_complex")},
 });
 

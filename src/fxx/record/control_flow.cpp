@@ -54,10 +54,11 @@ Arguments outline(Recorder& recorder,
   for (const auto& [name, function] : functions)
     function->region.collect_inputs(function->outputs, operands);
   // PyTorch's files take only tensors as operands, so sizes are read from those where they can be.
-  const auto sizes = std::ranges::stable_partition(operands, [all = operands](const Node* node) {
-    return find_size(*node, all).first == nullptr;
-  });
-  const std::vector<Node*> passed(operands.begin(), sizes.begin());
+  std::vector<Node*> passed = operands;
+  std::erase_if(passed,
+                [&](const Node* node) { return find_size(*node, operands).first != nullptr; });
+  std::erase_if(operands, [&](const Node* node) { return std::ranges::count(passed, node) > 0; });
+  operands.insert(operands.begin(), passed.begin(), passed.end());
   Arguments args;
   for (const auto& [name, function] : functions) {
     std::vector<Node*> inputs = function->parameters;

@@ -1,5 +1,5 @@
 // Operators for what Python programs do to tensors and generators without the dispatcher.
-#include <ATen/core/Generator.h>
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/Tensor.h>
 #include <torch/library.h>
 
@@ -10,7 +10,7 @@ namespace {
 
 template <class F>
 auto with_lock(std::optional<at::Generator> generator, const F& f) {
-  TORCH_CHECK(generator, "this operator needs a generator");
+  if (!generator) generator = at::detail::getDefaultCPUGenerator();
   const std::scoped_lock lock(generator->mutex());
   return f(*generator);
 }

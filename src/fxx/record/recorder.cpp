@@ -349,7 +349,10 @@ void Recorder::record_node(Target target, Arguments args, const c10::IValue& res
   bind(append(std::move(target), std::move(args)), result);
 }
 
-bool Recorder::assume(const c10::SymBool& condition) { return expect(condition); }
+bool Recorder::assume(const c10::SymBool& condition) {
+  catch_up();
+  return expect(condition);
+}
 
 /// What an operator assumes is checked once its results are known.
 void Recorder::on_assumption() {

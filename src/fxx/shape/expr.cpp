@@ -297,7 +297,7 @@ void ExprPool::learn(const Expr* fact, std::vector<const Expr*>& consequences) {
     narrow(a, b->range);
   } else if (fact->op == Ne && b->constant) {
     narrow(intern(Eq, a, b), kFalse);
-    learn_difference(a, b->constant->toLong(), consequences);
+    learn_difference(a, b->typical.toLong(), consequences);
   } else if (fact->op == Le) {
     if (!a->constant) narrow(a, {.high = b->range.high});
     if (!b->constant) narrow(b, {.low = a->range.low});

@@ -15,6 +15,10 @@ constexpr size_t kMaxDegree = 16;
 // Two of them add up without overflow.
 constexpr int64_t kMaxCoefficient = int64_t{1} << 61;
 
+// NOLINTNEXTLINE(bugprone-std-exception-baseclass): it is no error, and never leaves the
+// simplifier.
+[[noreturn]] void too_large() { throw Polynomial::TooLarge(); }
+
 bool is_younger(const Expr* a, const Expr* b) { return a->id > b->id; }
 
 /// Multiplication keeps this order, as long division needs.
@@ -24,8 +28,7 @@ bool precedes(const Term& a, const Term& b) {
 
 Term product(const Term& a, const Term& b) {
   Term term;
-  if (__builtin_mul_overflow(a.coefficient, b.coefficient, &term.coefficient))
-    throw Polynomial::TooLarge();
+  if (__builtin_mul_overflow(a.coefficient, b.coefficient, &term.coefficient)) too_large();
   std::ranges::merge(a.atoms, b.atoms, std::back_inserter(term.atoms), is_younger);
   return term;
 }
@@ -46,7 +49,7 @@ void Polynomial::add(Term term) {
   const auto require_fit = [](const Term& t) {
     if (t.coefficient > kMaxCoefficient || t.coefficient < -kMaxCoefficient ||
         t.atoms.size() > kMaxDegree) {
-      throw TooLarge();
+      too_large();
     }
   };
   require_fit(term);
@@ -58,7 +61,7 @@ void Polynomial::add(Term term) {
     place = terms_.insert(place, std::move(term));
   }
   if (place->coefficient == 0) terms_.erase(place);
-  if (terms_.size() > kMaxTerms) throw TooLarge();
+  if (terms_.size() > kMaxTerms) too_large();
 }
 
 int64_t Polynomial::constant() const {

@@ -219,10 +219,9 @@ class Prober {
     TensorSpec spec = TensorSpec::of(model);
     spec.sizes = sizes;
     spec.strides = strides_of(index, sizes);
-    const at::Tensor result =
-        base != first.arguments.end()
-            ? make_fake(originals[base - first.arguments.begin()].storage(), spec)
-            : make_fake(spec);
+    at::Tensor result = base != first.arguments.end()
+                            ? make_fake(originals[base - first.arguments.begin()].storage(), spec)
+                            : make_fake(spec);
     result._set_conj(model.is_conj());
     result._set_neg(model.is_neg());
     if (same == first.arguments.end()) return result;

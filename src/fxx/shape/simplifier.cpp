@@ -116,7 +116,7 @@ const Expr* Simplifier::build_term(Term term) {
 const Expr* Simplifier::build(const Polynomial& sum) {
   if (sum.terms().empty()) return pool_.constant(0);
   c10::SmallVector<Term, 4> terms(sum.terms().rbegin(), sum.terms().rend());
-  if (terms.front().atoms.empty()) std::rotate(terms.begin(), terms.begin() + 1, terms.end());
+  if (terms.front().atoms.empty()) std::ranges::rotate(terms, terms.begin() + 1);
   auto* positive =
       std::ranges::find_if(terms, [](auto& t) { return t.coefficient > 0 && !t.atoms.empty(); });
   if (positive != terms.end()) std::rotate(terms.begin(), positive, positive + 1);

@@ -92,8 +92,8 @@ Sizes dense_strides(c10::SymIntArrayRef sizes, c10::MemoryFormat format) {
 Sizes strides_like(c10::SymIntArrayRef sizes, c10::IntArrayRef its_sizes,
                    c10::IntArrayRef its_strides) {
   Order order = row_major(sizes.size());
-  std::ranges::stable_sort(order, {},
-                           [&](int64_t d) { return std::pair(its_strides[d], its_sizes[d]); });
+  std::ranges::sort(order, {},
+                    [&](int64_t d) { return std::tuple(its_strides[d], its_sizes[d], -d); });
   return strides_in(order, sizes, /*empty_counts_as_one=*/true);
 }
 

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fxx
 import zoo
@@ -199,6 +200,29 @@ def test_gradient_through_a_saved_function_is_an_error():
         assert_close(FORMS[form](program)(x), model(x))
         with pytest.raises(RuntimeError, match="lost_custom_backward"):
             input_grad(FORMS[form](program), x)
+
+
+@pytest.mark.parametrize("form", ["loaded_unflattened", "read_by_torch"])
+def test_checkpointed_layer(form):
+    model = Stateful(lambda self, x: self.last(checkpoint(self.first, x, use_reentrant=False)))
+    model.first, model.last, x = nn.Linear(2, 2), nn.Tanh(), torch.randn(2)
+    assert_close(FORMS[form](export(model, torch.ones(2)))(x), model(x))
+
+
+def test_pytorch_unflattens_a_dynamic_program():
+    model, x = nn.Sequential(Call(lambda x: x.view(x.shape[0], 2, 2)), nn.Tanh()), torch.ones(5, 4)
+    program = export_dynamic(model, torch.ones(3, 4), shapes=({0: Dim("n")},))
+    assert_close(torch.export.unflatten(fxx.to_torch(program))(x), model(x))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_constant_arguments_are_checked(form):
+    model = Call(lambda x, word, nothing: model.last(x))
+    model.last = nn.Tanh()
+    module, x = FORMS[form](export(model, torch.ones(2), "yes", None)), torch.randn(2)
+    assert_close(module(x, "yes", None), x.tanh())
+    with pytest.raises((RuntimeError, AssertionError), match="yes"):
+        module(x, "no", None)
 
 
 def rewritten(changes, compression=zipfile.ZIP_STORED):

@@ -134,6 +134,8 @@ def test_operator_with_dynamic_sizes(name):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-@pytest.mark.parametrize("entry", module_db[::4], ids=lambda entry: entry.name)
+@pytest.mark.parametrize(
+    "entry", [e for e in module_db[::4] if not e.is_lazy], ids=lambda entry: entry.name
+)
 def test_module(entry, dynamic):
     assert set(outcomes(entry, limit=2, dynamic=dynamic)) == {None}

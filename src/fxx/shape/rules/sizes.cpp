@@ -14,7 +14,8 @@ Shapes same(const Call& call) { return {Sizes(call.self().sym_sizes())}; }
 /// Values, and perhaps their indices.
 template <size_t kSpatial>
 Shapes pool(const Call& call) {
-  return Shapes(2, pooled_sizes(call, kSpatial));
+  const Sizes sizes = pooled_sizes(call, kSpatial);
+  return {sizes, sizes};
 }
 
 /// Pooling and interpolation to a given size, or by given factors.
@@ -34,7 +35,7 @@ Shapes resample(const Call& call) {
   }
   TORCH_CHECK(last.size() < sizes.size(), "the input has too few dimensions");
   std::ranges::copy_backward(last, sizes.end());
-  return Shapes(2, sizes);
+  return {sizes, sizes};
 }
 
 Shapes attention(const Call& call) {
