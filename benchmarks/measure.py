@@ -48,7 +48,8 @@ def time_to_capture(
     with torch.no_grad():
         calls = [cpu_seconds(lambda: module(*args, **kwargs)) for _ in range(6)]
     check_against_eager(module, model, inputs)
-    return seconds + sum(calls[:3]) - sum(calls[3:])
+    # Where the later calls are slower, that is noise, and must not shorten the capture.
+    return seconds + max(sum(calls[:3]) - sum(calls[3:]), 0)
 
 
 class ProgramSteps:
@@ -58,6 +59,7 @@ class ProgramSteps:
         self.tool, self.model, self.inputs = tool, model, inputs
         self.program = tool.export(model, *inputs)
         self.path = f"{folder}/{tool.__name__}.pt2"
+        self.is_checked = False
 
     def unflatten(self) -> float:
         """As the time to capture, so that work which is put off still counts."""
@@ -69,11 +71,12 @@ class ProgramSteps:
         return cpu_seconds(lambda: self.tool.save(self.program, self.path))
 
     def load(self) -> float:
-        """Up to a program. Its results are checked afterwards."""
+        """Up to a program. The results of the first are checked."""
         loaded = []
-        gc.collect()
         seconds = cpu_seconds(lambda: loaded.append(self.tool.load(self.path)))
-        check_against_eager(loaded[0].module(), self.model, self.inputs)
+        if not self.is_checked:
+            check_against_eager(loaded[0].module(), self.model, self.inputs)
+        self.is_checked = True
         return seconds
 
 

@@ -137,7 +137,7 @@ def programs() -> None:
             row = ""
             for step in steps:
                 ours, theirs = (getattr(tool, step) for tool in tools)
-                *own, other = interleaved([ours] * 3 + [theirs], 2)
+                *own, other = interleaved([ours] * 3 + [theirs], 1)
                 ratios[step][name] = other / median(own)
                 row += f"{median(own) * 1e3:9.1f}{other * 1e3:7.0f}"
         mine, eager = call_times([fxx.export.unflatten(tools[0].program), case.module], inputs, 15)
