@@ -15,8 +15,7 @@ constexpr size_t kMaxDegree = 16;
 // Two of them add up without overflow.
 constexpr int64_t kMaxCoefficient = int64_t{1} << 61;
 
-// NOLINTNEXTLINE(bugprone-std-exception-baseclass): it is no error, and never leaves the
-// simplifier.
+// NOLINTNEXTLINE(bugprone-std-exception-baseclass): it never leaves the simplifier.
 [[noreturn]] void too_large() { throw Polynomial::TooLarge(); }
 
 bool is_younger(const Expr* a, const Expr* b) { return a->id > b->id; }
