@@ -7,6 +7,7 @@ dynamically. It prints what differs, and the share of entries in which nothing d
 import collections
 import contextlib
 import copy
+import io
 import itertools
 import logging
 import sys
@@ -151,7 +152,7 @@ def outcomes(entry, limit=None, dynamic=False, dtypes=DTYPES):
 
 def torch_handles(sample, dynamic):
     try:
-        with contextlib.redirect_stderr(None):
+        with contextlib.redirect_stderr(io.StringIO()):
             run(sample.export(torch.export, dynamic).module(), sample.tensors())
     except Exception:
         return False

@@ -117,6 +117,9 @@ NAMES = [
     "repeat_interleave",
     "linalg.inv",
 ]
+MODULES = [
+    e for i, e in enumerate(module_db) if (i % 4 == 0 or "Margin" in e.name) and not e.is_lazy
+]
 OPERATORS = {op.full_name: op for op in op_db}
 
 
@@ -134,8 +137,8 @@ def test_operator_with_dynamic_sizes(name):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-@pytest.mark.parametrize(
-    "entry", [e for e in module_db[::4] if not e.is_lazy], ids=lambda entry: entry.name
-)
+@pytest.mark.parametrize("entry", MODULES, ids=lambda entry: entry.name)
 def test_module(entry, dynamic):
-    assert set(outcomes(entry, limit=2, dynamic=dynamic)) == {None}
+    assert set(outcomes(entry, limit=None if "Margin" in entry.name else 2, dynamic=dynamic)) == {
+        None
+    }

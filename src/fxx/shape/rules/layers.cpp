@@ -176,6 +176,15 @@ Results embedding_bag(const Call& call) {
           fresh(offsets, mode == kMax ? output : Sizes{bags})};
 }
 
+/// Its meta kernel gives a batch of one where there is no batch.
+Results multilabel_loss(const Call& call) {
+  constexpr int64_t kNoReduction = 0;
+  const at::Tensor& self = call.self();
+  const bool per_row = call["reduction"].toInt() == kNoReduction && self.dim() == 2;
+  return {fresh(self, per_row ? Sizes{self.sym_size(0)} : Sizes()),
+          fresh(self, call.tensor("target").sym_sizes())};
+}
+
 Results lstm_layer(const Call& call) {
   const at::Tensor& input = call.self();
   return {fresh(input, {input.sym_size(0), input.sym_size(1), call["hidden_size"].toSymInt()}),
@@ -199,6 +208,7 @@ constexpr auto kRules = std::to_array<RuleEntry>({
     {attention, "_scaled_dot_product_flash_attention_for_cpu"},
     {embedding, "embedding"},
     {embedding_bag, "_embedding_bag _embedding_bag_forward_only"},
+    {multilabel_loss, "multilabel_margin_loss_forward"},
     {lstm_layer, "mkldnn_rnn_layer"},
 });
 
