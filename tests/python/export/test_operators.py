@@ -116,6 +116,11 @@ NAMES = [
     "masked_select",
     "repeat_interleave",
     "linalg.inv",
+    "linalg.eig",
+    "nn.functional.max_unpool2d",
+    "normal",
+    "ldexp",
+    "nn.functional.conv1d",
 ]
 MODULES = [
     e for i, e in enumerate(module_db) if (i % 4 == 0 or "Margin" in e.name) and not e.is_lazy

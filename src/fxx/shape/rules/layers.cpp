@@ -4,6 +4,7 @@
 #include <array>
 
 #include "fxx/shape/rule.h"
+#include "fxx/shape/tensors.h"
 
 namespace fxx {
 namespace {
@@ -176,6 +177,36 @@ Results embedding_bag(const Call& call) {
           fresh(offsets, mode == kMax ? output : Sizes{bags})};
 }
 
+// The meta kernels of the next three lay out their results in another way than the real ones.
+
+Results normal(const Call& call) {
+  Sizes sizes;
+  for_each_tensor(call.arguments(),
+                  [&](const at::Tensor& t) { sizes = broadcast(sizes, t.sym_sizes()); });
+  return {fresh(call.arguments()[call.arguments()[0].isTensor() ? 0 : 1].toTensor(), sizes)};
+}
+
+Results max_unpool(const Call& call) {
+  const at::Tensor& self = call.self();
+  const Sizes output = call.sizes("output_size");
+  TORCH_CHECK(output.size() == 2 && (self.dim() == 3 || self.dim() == 4),
+              "max_unpool2d needs 3 or 4 dimensions, and 2 sizes");
+  Sizes sizes(self.sym_sizes());
+  std::ranges::copy_backward(output, sizes.end());
+  return {fresh(self, sizes, std::nullopt, suggested_format(self))};
+}
+
+Results eig(const Call& call) {
+  const at::Tensor& self = call.self();
+  TORCH_CHECK(self.dim() >= 2 && expect(self.sym_size(-1).sym_eq(self.sym_size(-2))),
+              "linalg.eig: A must be batches of square matrices");
+  const c10::ScalarType dtype = c10::toComplexType(self.scalar_type());
+  Sizes strides = dense_strides(self.sym_sizes());
+  std::swap(strides.end()[-1], strides.end()[-2]);
+  return {fresh(self, self.sym_sizes().slice(0, self.dim() - 1), dtype),
+          fresh_strided(self, self.sym_sizes(), strides, dtype)};
+}
+
 /// Its meta kernel gives a batch of one where there is no batch.
 Results multilabel_loss(const Call& call) {
   constexpr int64_t kNoReduction = 0;
@@ -209,6 +240,9 @@ constexpr auto kRules = std::to_array<RuleEntry>({
     {embedding, "embedding"},
     {embedding_bag, "_embedding_bag _embedding_bag_forward_only"},
     {multilabel_loss, "multilabel_margin_loss_forward"},
+    {normal, "normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor"},
+    {max_unpool, "max_unpool2d"},
+    {eig, "linalg_eig"},
     {lstm_layer, "mkldnn_rnn_layer"},
 });
 

@@ -117,6 +117,13 @@ Results reversed_pointwise(const Call& call) {
   return make_results(call, operands, elementwise_strides(operands.sizes, operands.tensors));
 }
 
+/// `ldexp(a, b)` is `a * 2**b`, and that power is contiguous.
+Results ldexp(const Call& call) {
+  Operands operands(call);
+  operands.tensors.back() = fresh(operands.tensors.back(), operands.tensors.back().sym_sizes());
+  return make_results(call, operands, elementwise_strides(operands.sizes, operands.tensors));
+}
+
 /// For a call whose arguments are numbers or tensors, and whose answer only the data decides.
 Results unknown_truth(const Call& /*call*/) {
   return {Inference::current()->unknown_number(NumberKind::Bool)};
@@ -131,6 +138,7 @@ constexpr auto kRules = std::to_array<RuleEntry>({
      "leaky_relu softplus hardtanh hardshrink softshrink threshold mish silu celu"},
     {contiguous_pointwise, "masked_fill.Scalar pow.Scalar"},
     {reversed_pointwise, "rsub.Tensor"},
+    {ldexp, "ldexp.Tensor"},
     {unknown_truth, "equal allclose"},
     {in_place_rule, "copy_"},
     {nothing, "_assert_tensor_metadata"},

@@ -64,9 +64,16 @@ Results convolution(const Call& call) {
   const at::native::ConvBackend backend =
       at::native::select_conv_backend(usual_input, usual_weight, bias, stride, padding, dilation,
                                       transposed, output_padding, groups, std::nullopt);
-  const c10::MemoryFormat format = spatial == 1 ? c10::MemoryFormat::Contiguous
-                                                : at::native::_determine_backend_memory_format(
-                                                      usual_input, usual_weight, backend);
+  // One dimension is computed as two, on a contiguous input.
+  const auto planar = [&](const at::Tensor& t) {
+    if (spatial != 1) return t;
+    const c10::SymIntArrayRef n = t.sym_sizes();
+    const c10::SymIntArrayRef s = t.sym_strides();
+    return fake_view(t, {n[0], n[1], 1, n[2]}, {s[0], s[1], n[2] * s[2], s[2]}, 0);
+  };
+  const at::Tensor given = spatial == 1 ? fresh(input, usual_input.sym_sizes()) : usual_input;
+  const c10::MemoryFormat format =
+      at::native::_determine_backend_memory_format(planar(given), planar(usual_weight), backend);
 
   Sizes sizes = {input.sym_size(0), transposed ? weight.sym_size(1) * groups : weight.sym_size(0)};
   for (size_t d = 0; d < spatial; ++d) {
@@ -76,6 +83,8 @@ Results convolution(const Call& call) {
     sizes.push_back(transposed ? (size - 1) * stride[d] + reach + output_padding[d]
                                : (size - reach) / stride[d] + 1);
   }
+  if (spatial == 1 && format != c10::MemoryFormat::Contiguous)
+    return {fresh_strided(input, sizes, {sizes[1] * sizes[2], 1, sizes[1]})};
   return {fresh(input, sizes, std::nullopt, format)};
 }
 
