@@ -9,8 +9,9 @@ namespace fxx {
 const std::map<std::string, Rule>& rules_by_name() {
   static const auto kRules = [] {
     std::map<std::string, Rule> rules;
-    for (const Rules family : {factory_rules(), indexing_rules(), layer_rules(), pointwise_rules(),
-                               product_rules(), reduction_rules(), view_rules()}) {
+    for (const Rules family :
+         {factory_rules(), fourier_rules(), indexing_rules(), layer_rules(), pointwise_rules(),
+          product_rules(), reduction_rules(), view_rules()}) {
       for (const auto& [rule, operators] : family) {
         for (const auto& name : std::views::split(operators, ' ')) {
           rules.emplace("aten::" + std::string(name.begin(), name.end()), rule);

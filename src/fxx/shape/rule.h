@@ -59,6 +59,7 @@ struct RuleEntry {
 using Rules = std::span<const RuleEntry>;
 
 Rules factory_rules();
+Rules fourier_rules();
 Rules indexing_rules();
 Rules layer_rules();
 Rules pointwise_rules();

@@ -28,12 +28,22 @@ Results with_statistics(const Call& call, const at::Tensor& output, c10::SymIntA
   return {output, fresh(output, sizes, dtype), fresh(output, sizes, dtype)};
 }
 
-Results batch_norm(const Call& call) {
+Results batch_norm_results(const Call& call, bool training) {
   const at::Tensor& input = call.self();
-  const bool saved = call.flag("training") || !input.is_cpu();
+  const bool saved = training || !input.is_cpu();
   const bool contiguous = typical(input).is_contiguous();
   return with_statistics(call, contiguous ? fresh(input, input.sym_sizes()) : same_shape(input),
                          {saved ? input.sym_size(1) : 0});
+}
+
+Results batch_norm(const Call& call) { return batch_norm_results(call, call.flag("training")); }
+
+/// The last result is a workspace, which only cuDNN fills.
+template <bool kTraining>
+Results batch_norm_with_reserve(const Call& call) {
+  Results results = batch_norm_results(call, kTraining);
+  results.emplace_back(fresh(call.self(), {0}, c10::kByte));
+  return results;
 }
 
 Results layer_norm(const Call& call) {
@@ -225,6 +235,8 @@ Results lstm_layer(const Call& call) {
 
 constexpr auto kRules = std::to_array<RuleEntry>({
     {batch_norm, "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats"},
+    {batch_norm_with_reserve<true>, "_batch_norm_with_update"},
+    {batch_norm_with_reserve<false>, "_batch_norm_no_update"},
     {layer_norm, "native_layer_norm"},
     {group_norm, "native_group_norm"},
     {weight_norm, "_weight_norm_interface"},

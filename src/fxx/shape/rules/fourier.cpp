@@ -1,0 +1,89 @@
+// Fourier transforms. Their meta kernels give the layouts of CUDA whatever the device.
+#include <ATen/Context.h>
+#include <c10/core/WrapDimMinimal.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "fxx/shape/meta_kernel.h"
+#include "fxx/shape/rule.h"
+
+namespace fxx {
+namespace {
+
+c10::DimVector transformed_dims(const Call& call) {
+  c10::DimVector dims;
+  for (const c10::SymInt& dim : call.sizes("dim"))
+    dims.push_back(c10::maybe_wrap_dim(fixed(dim), call.self().dim()));
+  return dims;
+}
+
+/// The dimension along which one side of a real transform holds only half of the spectrum.
+int64_t halved_dim(const Call& call) {
+  const c10::DimVector dims = transformed_dims(call);
+  TORCH_CHECK(!dims.empty(), call.schema().name(), " must transform at least one dimension");
+  return dims.back();
+}
+
+/// With MKL each signal is one block of memory, and the halved dimension is innermost in it.
+/// Otherwise the dimensions keep the order that they have in the input.
+Results transform(const Call& call, const Sizes& sizes, c10::ScalarType dtype,
+                  std::optional<int64_t> halved) {
+  const at::Tensor& self = call.self();
+  if (!at::hasMKL()) return {fresh(self, sizes, dtype)};
+
+  const c10::DimVector signal = transformed_dims(call);
+  c10::DimVector innermost_first(sizes.size());
+  std::iota(innermost_first.begin(), innermost_first.end(), 0);
+  std::ranges::sort(innermost_first, {}, [&](int64_t d) {
+    const auto* place = std::ranges::find(signal, d);
+    const bool is_batch = place == signal.end();
+    return std::tuple(is_batch, d != halved, typical(self.sym_stride(d)), signal.end() - place, -d);
+  });
+
+  Sizes strides(sizes.size());
+  c10::SymInt step = 1;
+  for (const int64_t d : innermost_first) {
+    strides[d] = step;
+    step *= sizes[d];
+  }
+  return {fresh_strided(self, sizes, strides, dtype)};
+}
+
+Results real_to_complex(const Call& call) {
+  const int64_t halved = halved_dim(call);
+  Sizes sizes(call.self().sym_sizes());
+  if (call.flag("onesided")) sizes[halved] = sizes[halved] / 2 + 1;
+  return transform(call, sizes, c10::toComplexType(call.self().scalar_type()), halved);
+}
+
+Results complex_to_real(const Call& call) {
+  const int64_t halved = halved_dim(call);
+  Sizes sizes(call.self().sym_sizes());
+  sizes[halved] = call["last_dim_size"].toSymInt();
+  return transform(call, sizes, c10::toRealValueType(call.self().scalar_type()), halved);
+}
+
+Results complex_to_complex(const Call& call) {
+  if (call.sizes("dim").empty()) return {call.self().clone()};
+  return transform(call, Sizes(call.self().sym_sizes()), call.self().scalar_type(), std::nullopt);
+}
+
+template <Rule kRule>
+Results on_cpu(const Call& call) {
+  if (call.self().is_cpu()) return kRule(call);
+  return {run_meta_kernel(Operator::named(call.schema().name()).handle(), call.arguments())[0]};
+}
+
+constexpr auto kRules = std::to_array<RuleEntry>({
+    {on_cpu<real_to_complex>, "_fft_r2c"},
+    {on_cpu<complex_to_real>, "_fft_c2r"},
+    {on_cpu<complex_to_complex>, "_fft_c2c"},
+});
+
+}  // namespace
+
+Rules fourier_rules() { return kRules; }
+
+}  // namespace fxx
