@@ -7,6 +7,7 @@
 
 #include "fxx/export/handlers.h"
 #include "fxx/export/python_values.h"
+#include "fxx/ir/dispatch.h"
 
 namespace fxx {
 namespace {
@@ -121,8 +122,7 @@ Interceptors::~Interceptors() {
 }
 
 py::object handlers::dispatch(std::string_view name, Stack arguments) {
-  Operator::named(name).handle().callBoxed(arguments);
-  return arguments.empty() ? py::none() : to_python(arguments.front());
+  return to_python(call_operator(name, std::move(arguments)));
 }
 
 py::object handlers::support(const char* name) {

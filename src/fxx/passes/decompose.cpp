@@ -3,10 +3,10 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
 
+#include "fxx/ir/dispatch.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/ir/subgraphs.h"
 #include "fxx/ir/words.h"
-#include "fxx/runtime/calls.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/tensors.h"
 
@@ -19,10 +19,6 @@ constexpr auto kComposite = c10::DispatchKey::CompositeImplicitAutograd;
 /// Their kernels work on the tensor itself, and call nothing.
 constexpr Words kPrimitive(
     "aten.set_data.default aten.requires_grad_.default aten.retain_grad.default");
-
-c10::IValue call(std::string_view name, Stack arguments) {
-  return call_function(&Operator::named(name), std::move(arguments));
-}
 
 bool hides_effects(const Operator& op) {
   return op.schema().hasAnyAliasInfo() || op.handle().hasTag(at::Tag::maybe_aliasing_or_mutating);
@@ -41,7 +37,7 @@ Stack honest_batch_norm(Stack arguments) {
     name = "aten::_native_batch_norm_legit_no_training";
     arguments.erase(arguments.begin() + kTraining);
   }
-  return elements_of(call(name, std::move(arguments))).vec();
+  return elements_of(call_operator(name, std::move(arguments))).vec();
 }
 
 /// Cuts off the gradient of what a `no_grad` block reads, so that the block itself can go.
@@ -55,7 +51,7 @@ class Detaching final : public Interpreter {
       if (!value.isTensor() || without_grad_.count(use.value) > 0) continue;
       if (!value.toTensor().is_floating_point() && !value.toTensor().is_complex()) continue;
       originals.emplace_back(use.value, value);
-      (*this)[*use.value] = call("aten::detach", {value});
+      (*this)[*use.value] = call_operator("aten::detach", {value});
     }
     Interpreter::run(node);
     without_grad_.insert(&node);
@@ -102,7 +98,7 @@ class Decomposer final : public Retracer {
       op.handle().redispatchBoxed(casts, &stack);
       return stack;
     }
-    if (path == "aten.data.default") return Stack{call("aten::detach", arguments)};
+    if (path == "aten.data.default") return Stack{call_operator("aten::detach", arguments)};
     const Entry entry = std::ranges::count(underway_, &op) > 0 ? Entry::None : entry_for(op);
     if (entry != Entry::Function &&
         (path == "aten.batch_norm.default" || path == "aten.native_batch_norm.default")) {

@@ -4,6 +4,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "fxx/ir/dispatch.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/ir/subgraphs.h"
 #include "fxx/passes/view_inverses.h"
@@ -47,12 +48,6 @@ const Operator* functional_twin(const Operator& op) {
   return nullptr;
 }
 
-std::vector<at::Tensor> tensors_in(const c10::IValue& value) {
-  std::vector<at::Tensor> tensors;
-  for_each_tensor(value, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
-  return tensors;
-}
-
 bool shares_memory(const c10::IValue& result, const c10::IValue& base) {
   const std::vector<at::Tensor> parts = tensors_in(result);
   return base.isTensor() && !parts.empty() &&
@@ -69,7 +64,7 @@ at::Tensor conformed(const at::Tensor& value, const at::Tensor& old, bool may_re
   bool alike = value.dim() == old.dim();
   for (int64_t d = 0; alike && d < old.dim(); ++d)
     alike = agree(old.sym_size(d), 1) || agree(value.sym_stride(d), old.sym_stride(d));
-  if (!alike) return call_function(&Operator::named("aten::copy"), {old, value, false}).toTensor();
+  if (!alike) return call_operator("aten::copy", {old, value, false}).toTensor();
   return value.dtype() == old.dtype() ? value : value.to(old.scalar_type());
 }
 

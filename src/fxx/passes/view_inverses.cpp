@@ -2,9 +2,9 @@
 
 #include <array>
 
+#include "fxx/ir/dispatch.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/ir/words.h"
-#include "fxx/runtime/calls.h"
 #include "fxx/shape/rule.h"
 #include "fxx/shape/tensors.h"
 
@@ -20,10 +20,6 @@ struct Write {
   std::string name() const { return view.schema().name(); }
 };
 
-at::Tensor call(std::string_view name, Stack arguments) {
-  return call_function(&Operator::named(name), std::move(arguments)).toTensor();
-}
-
 at::Tensor same(const Write& write) { return write.value; }
 
 at::Tensor reshape(const Write& write) {
@@ -34,7 +30,8 @@ at::Tensor reshape(const Write& write) {
 at::Tensor again(const Write& write) {
   Stack arguments = write.view.arguments().vec();
   arguments[0] = write.value;
-  return call(c10::toString(write.view.schema().operator_name()), std::move(arguments));
+  return call_operator(c10::toString(write.view.schema().operator_name()), std::move(arguments))
+      .toTensor();
 }
 
 at::Tensor permute(const Write& write) {
@@ -48,7 +45,7 @@ at::Tensor permute(const Write& write) {
 at::Tensor scatter(const Write& write) {
   Stack arguments = write.view.arguments().vec();
   arguments.insert(arguments.begin() + 1, write.value);
-  return call(write.name() + "_scatter", std::move(arguments));
+  return call_operator(write.name() + "_scatter", std::move(arguments)).toTensor();
 }
 
 at::Tensor unbind(const Write& write) {
@@ -67,8 +64,9 @@ at::Tensor split(const Write& write) {
 at::Tensor reinterpret(const Write& write) {
   if (write.name() == "aten::view") return write.value.view(write.view.self().scalar_type());
   const bool was_complex = write.view.self().is_complex();
-  return call(was_complex ? "aten::view_as_complex" : "aten::view_as_real",
-              {write.value.contiguous()});
+  return call_operator(was_complex ? "aten::view_as_complex" : "aten::view_as_real",
+                       {write.value.contiguous()})
+      .toTensor();
 }
 
 struct Inverse {

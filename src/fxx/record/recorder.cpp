@@ -8,6 +8,7 @@
 #include <array>
 #include <ranges>
 
+#include "fxx/ir/dispatch.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/record/gradients.h"
 #include "fxx/shape/fake_tensor.h"
@@ -68,25 +69,20 @@ Stack call_unrecorded(const Operator& op, Stack stack) {
   return stack;
 }
 
-c10::IValue call_recorded(std::string_view name, Stack stack) {
-  Operator::named(name).handle().callBoxed(stack);
-  return stack.front();
-}
-
 /// The answer of `is_nonzero`, `equal` or `allclose`, by way of a number that a graph can check.
 bool ask_data(const Operator& op, const Stack& arguments) {
   c10::IValue truth = arguments[0];
   if (arguments.size() == 1) {
     if (truth.toTensor().scalar_type() != c10::kBool)
-      truth = call_recorded("aten::ne.Scalar", {truth, 0});
+      truth = call_operator("aten::ne.Scalar", {truth, 0});
   } else {
     const bool exact = op.path() == "aten.equal.default";
     if (exact && !truth.toTensor().sym_sizes().equals(arguments[1].toTensor().sym_sizes()))
       return false;
-    truth = call_recorded("aten::all",
-                          {call_recorded(exact ? "aten::eq.Tensor" : "aten::isclose", arguments)});
+    truth = call_operator("aten::all",
+                          {call_operator(exact ? "aten::eq.Tensor" : "aten::isclose", arguments)});
   }
-  return call_recorded("aten::item", {truth}).toScalar().toBool();
+  return call_operator("aten::item", {truth}).toScalar().toBool();
 }
 
 /// Whether a call only asked about sizes or dtypes, as `result_type` does.

@@ -15,12 +15,6 @@ namespace {
 
 using Tensors = std::vector<at::Tensor>;
 
-Tensors tensors_in(c10::ArrayRef<c10::IValue> values) {
-  Tensors tensors;
-  for_each_tensor(values, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
-  return tensors;
-}
-
 /// One call with static sizes.
 struct Sample {
   ska::flat_hash_map<const Expr*, int64_t> moved;  ///< Other symbols are as in the example.

@@ -4,6 +4,7 @@
 #include <ATen/core/ivalue.h>
 
 #include <algorithm>
+#include <vector>
 
 namespace fxx {
 
@@ -23,6 +24,12 @@ void for_each_tensor(c10::ArrayRef<c10::IValue> values, const F& f) {
       for_each_tensor(value.toListRef(), f);
     }
   }
+}
+
+inline std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
+  std::vector<at::Tensor> tensors;
+  for_each_tensor(values, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
+  return tensors;
 }
 
 /// `value` with each defined tensor replaced by `f` of it. Lists are copied, never changed.
