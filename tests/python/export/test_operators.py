@@ -121,6 +121,17 @@ NAMES = [
     "normal",
     "ldexp",
     "nn.functional.conv1d",
+    "nn.functional.conv_transpose3d",
+    "_batch_norm_with_update",
+    "fft.fftn",
+    "fft.hfft",
+    "fft.hfft2",
+    "fft.hfftn",
+    "fft.irfft",
+    "fft.irfft2",
+    "fft.irfftn",
+    "fft.rfft2",
+    "fft.rfftn",
 ]
 MODULES = [
     e for i, e in enumerate(module_db) if (i % 4 == 0 or "Margin" in e.name) and not e.is_lazy

@@ -39,6 +39,20 @@ Sizes per_dimension(const Call& call, std::string_view name, size_t count) {
   return given.size() == count ? given : Sizes(count, given[0]);
 }
 
+bool is_one_in_example(const c10::SymInt& size) {
+  const Expr* expr = expr_of(size);
+  return expr != nullptr && expr->example && expr->example->toLong() == 1;
+}
+
+/// Strides in the format `lone` for a batch of one, and in `usual` for a larger one.
+Sizes strides_by_batch(const Sizes& sizes, c10::MemoryFormat lone, c10::MemoryFormat usual) {
+  const c10::SymInt is_larger = sizes[0].max(1).min(2) - 1;
+  const Sizes if_larger = dense_strides(sizes, usual);
+  Sizes strides = dense_strides(sizes, lone);
+  for (size_t d = 1; d < strides.size(); ++d) strides[d] += (if_larger[d] - strides[d]) * is_larger;
+  return strides;
+}
+
 Results convolution(const Call& call) {
   const at::Tensor& input = call.tensor("input");
   const at::Tensor& weight = call.tensor("weight");
@@ -56,14 +70,10 @@ Results convolution(const Call& call) {
   const c10::SymInt channels = transposed ? weight.sym_size(0) : weight.sym_size(1) * groups;
   expect(input.sym_size(1).sym_eq(channels));
 
-  // This also validates the call, with eager's messages.
   const at::Tensor usual_input = typical(input);
   const at::Tensor usual_weight = typical(weight);
   std::optional<at::Tensor> bias = call.get<at::Tensor>("bias");
   if (bias && bias->defined()) bias = typical(*bias);
-  const at::native::ConvBackend backend =
-      at::native::select_conv_backend(usual_input, usual_weight, bias, stride, padding, dilation,
-                                      transposed, output_padding, groups, std::nullopt);
   // One dimension is computed as two, on a contiguous input.
   const auto planar = [&](const at::Tensor& t) {
     if (spatial != 1) return t;
@@ -71,9 +81,16 @@ Results convolution(const Call& call) {
     const c10::SymIntArrayRef s = t.sym_strides();
     return fake_view(t, {n[0], n[1], 1, n[2]}, {s[0], s[1], n[2] * s[2], s[2]}, 0);
   };
-  const at::Tensor given = spatial == 1 ? fresh(input, usual_input.sym_sizes()) : usual_input;
-  const c10::MemoryFormat format =
-      at::native::_determine_backend_memory_format(planar(given), planar(usual_weight), backend);
+  // This also validates the call, with eager's messages.
+  const auto format_for = [&](const at::Tensor& batch) {
+    const at::native::ConvBackend backend =
+        at::native::select_conv_backend(batch, usual_weight, bias, stride, padding, dilation,
+                                        transposed, output_padding, groups, std::nullopt);
+    const at::Tensor given = spatial == 1 ? fresh(input, batch.sym_sizes()) : batch;
+    return at::native::_determine_backend_memory_format(planar(given), planar(usual_weight),
+                                                        backend);
+  };
+  const c10::MemoryFormat format = format_for(usual_input);
 
   Sizes sizes = {input.sym_size(0), transposed ? weight.sym_size(1) * groups : weight.sym_size(0)};
   for (size_t d = 0; d < spatial; ++d) {
@@ -85,6 +102,14 @@ Results convolution(const Call& call) {
   }
   if (spatial == 1 && format != c10::MemoryFormat::Contiguous)
     return {fresh_strided(input, sizes, {sizes[1] * sizes[2], 1, sizes[1]})};
+  if (spatial == 3 && is_one_in_example(sizes[0])) {
+    // A single small volume goes to another backend, which knows only one memory format.
+    Sizes single(usual_input.sym_sizes());
+    single[0] = 1;
+    const c10::MemoryFormat lone =
+        format_for(fake_view(input, single, usual_input.sym_strides(), 0));
+    if (lone != format) return {fresh_strided(input, sizes, strides_by_batch(sizes, lone, format))};
+  }
   return {fresh(input, sizes, std::nullopt, format)};
 }
 
