@@ -30,6 +30,34 @@ class PythonTable final : public DecompositionTable {
 
   std::optional<Stack> call(const Operator& op, const Stack& arguments) override {
     const py::gil_scoped_acquire gil;
+    std::optional<Stack> results;
+    try {
+      results = call_entry(op, arguments);
+    } catch (const std::exception&) {
+      if (!failure_) failure_ = as_python_error(std::current_exception());
+    }
+    raise_any_failure();
+    return results;
+  }
+
+  void raise_if_fatal(const std::exception_ptr& error) override {
+    const py::gil_scoped_acquire gil;
+    if (const py::error_already_set raised = as_python_error(error);
+        !raised.matches(PyExc_Exception))
+      failure_ = raised;
+    raise_any_failure();
+  }
+
+ private:
+  /// It may have been raised before, which an `error_already_set` allows only once.
+  void raise_any_failure() const {
+    if (!failure_) return;
+    PyErr_Restore(failure_->type().inc_ref().ptr(), failure_->value().inc_ref().ptr(),
+                  failure_->trace().inc_ref().ptr());
+    throw py::error_already_set();
+  }
+
+  std::optional<Stack> call_entry(const Operator& op, const Stack& arguments) {
     const CallArguments spelled =
         spell_call(op.schema(), arguments, [](const c10::IValue& value) -> Argument {
           const bool is_number =
@@ -52,7 +80,6 @@ class PythonTable final : public DecompositionTable {
     return results;
   }
 
- private:
   static c10::IValue as_declared(const py::object& result, const c10::Type& type,
                                  const Operator& op) {
     if (type.kind() == c10::TypeKind::ListType) {
@@ -70,6 +97,8 @@ class PythonTable final : public DecompositionTable {
 
   py::handle find_;
   std::unordered_map<const Operator*, py::object> functions_;
+  /// It stands even if a kernel, or one of PyTorch's decompositions, catches it.
+  std::optional<py::error_already_set> failure_;
 };
 
 /// Runs passes that record a program anew, in the setting in which it was exported.

@@ -142,11 +142,12 @@ class Decomposer final : public Retracer {
   }
 
   /// It fails if it needs data, or the value of a size.
-  static std::optional<Stack> run_composite(const Operator& op, Stack stack) {
+  std::optional<Stack> run_composite(const Operator& op, Stack stack) {
     try {
       op.handle().callBoxedForDispatchKey(kComposite, stack);
       return stack;
     } catch (const std::exception&) {
+      table_.raise_if_fatal(std::current_exception());
       return std::nullopt;
     }
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <exception>
+
 #include "fxx/passes/retrace.h"
 
 namespace fxx {
@@ -12,6 +14,8 @@ class DecompositionTable {
   virtual Entry find(const Operator& op) = 0;
   /// Calls the function for an operator. Nothing if it declines.
   virtual std::optional<Stack> call(const Operator& op, const Stack& arguments) = 0;
+  /// Takes the error of a kernel. It throws if that is an interrupt, or if a function has failed.
+  virtual void raise_if_fatal(const std::exception_ptr& error) = 0;
 };
 
 /// Replaces the operators of the table, and those that hide whether they alias or write, by the

@@ -135,6 +135,58 @@ def test_error_in_a_users_decomposition_is_raised():
     assert torch.ones(1).sin().item() > 0
 
 
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+@pytest.mark.parametrize(
+    ("fn", "inner"),
+    [(torch.square, aten.pow.Tensor_Scalar), (F.silu, aten.sigmoid.default)],
+    ids=["composite kernel", "torch's decomposition"],
+)
+def test_error_in_a_nested_decomposition_is_raised(fn, inner, error):
+    def fail(*args):
+        raise error
+
+    table = fxx.export.default_decompositions()
+    table[inner] = fail
+    with pytest.raises(error) as raised:
+        export(fn, torch.ones(2)).run_decompositions(table)
+    assert raised.traceback[-1].name == "fail"
+
+
+def test_interrupt_in_a_kernel_is_raised_and_an_error_keeps_the_operator():
+    errors = []
+
+    def kernel(x):
+        if errors:
+            raise errors[0]
+        return x.sin()
+
+    library = torch.library.Library("fxx_interrupted", "DEF")
+    library.define("wave(Tensor x) -> Tensor")
+    library.impl("wave", lambda x: torch.empty_like(x), "Meta")
+    library.impl("wave", kernel, "CompositeImplicitAutograd")
+    wave = torch.ops.fxx_interrupted.wave.default
+    program = export(lambda x: wave(x), torch.ones(2))
+    table = {wave: wave.decompose}
+    assert targets(program.run_decompositions(table)) == [aten.sin.default]
+    errors[:] = [ValueError]
+    assert targets(program.run_decompositions(table)) == [wave]
+    errors[:] = [KeyboardInterrupt]
+    with pytest.raises(KeyboardInterrupt):
+        program.run_decompositions(table)
+
+
+@pytest.mark.parametrize("layer", [nn.Conv3d, nn.ConvTranspose3d])
+@pytest.mark.parametrize("form", FORMS)
+def test_layout_of_a_convolution_follows_the_batch(layer, form):
+    def volumes(count):
+        return torch.randn(count, 4, 5, 5, 5).contiguous(memory_format=torch.channels_last_3d)
+
+    model = nn.Sequential(layer(4, 8, 3), nn.Flatten())
+    module = FORMS[form](export_dynamic(model, volumes(1), shapes=({0: Dim("n")},)))
+    for x in (volumes(1), volumes(3)):
+        assert_close(module(x), model(x))
+
+
 def test_blocks_become_casts_and_detach():
     def fn(x):
         with torch.no_grad():
