@@ -7,7 +7,16 @@ import fxx._torch_check  # noqa: F401
 from fxx import compiler, export, passes
 from fxx._conversion import from_torch, to_torch
 from fxx._symbolic_trace import PH, Tracer, symbolic_trace, wrap
-from fxx.compiler import allow_in_graph, compile, disable, explain, is_compiling, reset
+from fxx.compiler import (
+    allow_in_graph,
+    compile,
+    disable,
+    explain,
+    is_compiling,
+    mark_dynamic,
+    mark_static,
+    reset,
+)
 from fxx.graph import CodeGen, Graph
 from fxx.graph_module import GraphModule
 from fxx.interpreter import Interpreter, Transformer
@@ -37,6 +46,8 @@ __all__ = [
     "map_arg",
     "passes",
     "replace_pattern",
+    "mark_dynamic",
+    "mark_static",
     "reset",
     "symbolic_trace",
     "to_torch",

@@ -14,6 +14,8 @@ class TapeTest : public ::testing::Test, public Tape::Host {
  public:
   void give_up(Reason reason, std::string_view /*subject*/) override { reasons.push_back(reason); }
   void run_operator(bool /*foreign*/, c10::function_ref<void()> run) override { run(); }
+  std::optional<Tape::Number> unbox(const c10::IValue& /*value*/) override { return {}; }
+  void fix_sizes() override {}
 
   std::vector<Reason> reasons;
   std::shared_ptr<Graph> graph = std::make_shared<Graph>();

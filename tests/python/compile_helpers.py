@@ -5,6 +5,7 @@ Most are a `story(wrap)` that builds its own state and returns all it saw. It is
 """
 
 import collections
+import copy
 import dataclasses
 import math
 import random
@@ -130,3 +131,71 @@ def outcome(fn, *args):
         return fn(*args)
     except Exception as error:
         return type(error).__name__, str(error)
+
+
+def operators_in_graphs(fn, *calls, warm_up=3, **options):
+    """The share of a warm call's operators that run inside graphs, and the compiled function.
+
+    Each of `calls` is a tuple of arguments. The profiler counts the operators.
+    """
+
+    def backend(gm, example_inputs):
+        def run(*args):
+            with torch.profiler.record_function("graph"):
+                return gm(*args)
+
+        return run
+
+    compiled = fxx.compile(fn, backend=backend, **options)
+    for args in calls * warm_up:
+        compiled(*args)
+    with torch.profiler.profile(acc_events=True) as profiler:
+        for args in calls:
+            compiled(*args)
+
+    def names_above(event):
+        while (event := event.cpu_parent) is not None:
+            yield event.name
+
+    # A graph reads its sizes through operators, which eager code does not.
+    outermost = [
+        set(names_above(event))
+        for event in profiler.events()
+        if event.name.startswith("aten::")
+        and not event.name.startswith("aten::sym_")
+        and not any(name.startswith("aten::") for name in names_above(event))
+    ]
+    return sum("graph" in above for above in outermost) / len(outermost), compiled
+
+
+def check_segments(fn, *calls, outside=0.5, **options):
+    """Require eager's outcomes, a last round from the cache alone, and most operators in graphs."""
+    compiled = fxx.compile(fn, **options)
+    for round_number in range(5):
+        before = cached_calls(compiled)
+        for args in calls:
+            outcomes = []
+            for version in (compiled, fn):
+                torch.manual_seed(round_number)
+                random.seed(round_number)
+                given = copy.deepcopy(args)
+                outcomes.append((outcome(version, *given), given))
+            assert_same(*outcomes)
+    assert cached_calls(compiled) == before + len(calls), fxx.explain(compiled)(*calls[0])
+    assert operators_in_graphs(fn, *copy.deepcopy(calls), **options)[0] >= 1 - outside
+    return compiled
+
+
+def check_dynamic(fn, *calls, graphs=2, **options):
+    """Require eager's outcomes from so many whole graphs, with the executor and with a backend."""
+    backend = Backend()
+    versions = [fxx.compile(fn, fullgraph=True, backend=b, **options) for b in (None, backend)]
+    for args in calls * 2:
+        outcomes = []
+        for version in (*versions, fn):
+            given = copy.deepcopy(args)
+            outcomes.append((outcome(version, *given), given))
+        assert_same(outcomes[0], outcomes[2])
+        assert_same(outcomes[1], outcomes[2])
+    assert 1 <= backend.graphs <= graphs, fxx.explain(versions[0])(*calls[0]).recompiles
+    assert cached_calls(versions[0]) >= len(calls)

@@ -3,7 +3,7 @@
 from fxx.compiler._compile import CompiledFunction, CompiledModule, compile, reset
 from fxx.compiler._errors import CompileError, EagerWarning
 from fxx.compiler._explain import Explanation, explain
-from fxx.compiler._marks import allow_in_graph, disable, is_compiling
+from fxx.compiler._marks import allow_in_graph, disable, is_compiling, mark_dynamic, mark_static
 
 __all__ = [
     "CompileError",
@@ -16,5 +16,7 @@ __all__ = [
     "disable",
     "explain",
     "is_compiling",
+    "mark_dynamic",
+    "mark_static",
     "reset",
 ]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fxx._conversion import to_torch
-from fxx.compiler._errors import NeedsRealTensors
+from fxx.compiler._errors import NeedsRealTensors, WrongGuess
 from fxx.graph import Graph
 from fxx.graph_module import GraphModule
 
@@ -54,12 +54,22 @@ def as_torch_module(graph: Graph) -> torch.fx.GraphModule:
     plain_calls = {
         torch.ops.fxx.enter_grad_mode.default: torch._C._set_grad_enabled,
         torch.ops.fxx.enter_autocast.default: set_autocast,
+        torch.ops.fxx.expect.default: expect,
+        torch.ops.fxx.expect_rank.default: expect_rank,
+        torch.ops.fxx.expect_count.default: expect_count,
         torch.ops.aten._assert_tensor_metadata.default: check_result,
     }
     for node in graph.nodes:
         if isinstance(node.target, torch._ops.OpOverload):
             node.target = plain_calls.get(node.target, node.target)
-    with_effects: list[Callable[..., Any]] = [run_python, set_autocast, check_result]
+    with_effects: list[Callable[..., Any]] = [
+        run_python,
+        set_autocast,
+        check_result,
+        expect,
+        expect_rank,
+        expect_count,
+    ]
     for function in with_effects:
         torch.fx.node.has_side_effect(function)
     return to_torch(GraphModule(nn.Module(), graph))
@@ -72,6 +82,19 @@ def set_autocast(device_type: str, dtype: torch.dtype | None) -> None:
     torch.clear_autocast_cache()
 
 
+def expect(holds: bool) -> None:
+    if not holds:
+        raise WrongGuess("this graph was captured for other sizes")
+
+
+def expect_rank(tensor: Tensor, rank: int) -> None:
+    expect(tensor.dim() == rank)
+
+
+def expect_count(tensors: list[Tensor], count: int) -> None:
+    expect(len(tensors) == count)
+
+
 def check_result(tensor: Tensor, sizes: list[int], strides: None, dtype: torch.dtype) -> None:
     """ATen's own check cannot be traced on every supported torch."""
     torch._check(tensor.dtype == dtype and tensor.dim() == len(sizes))
@@ -79,7 +102,9 @@ def check_result(tensor: Tensor, sizes: list[int], strides: None, dtype: torch.d
         torch._check(actual == size)
 
 
-def _compile(compiler: Compiler, graph: Graph, inputs: list[Tensor]) -> Callable[..., Any]:
+def _compile(
+    compiler: Compiler, graph: Graph, inputs: list[Tensor], varying: Any
+) -> Callable[..., Any]:
     try:
         return _checked(compiler, as_torch_module(graph), inputs)
     except Exception as error:
@@ -92,6 +117,8 @@ def _checked(
     compiler: Compiler, gm: torch.fx.GraphModule, inputs: list[Tensor]
 ) -> Callable[..., Any]:
     for node, tensor in zip(gm.graph.nodes, inputs, strict=False):
+        if not isinstance(tensor, Tensor):
+            continue
         node.meta["example_value"] = torch.empty_strided(
             tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
         )
@@ -152,14 +179,14 @@ def _cut_out(nodes: list[Any]) -> tuple[torch.fx.GraphModule, list[Any], list[An
 
 
 def on_first_call(
-    compiler: Callable[[_Graph, list[Tensor]], Callable[..., Any]], graph: _Graph
+    compiler: Callable[[_Graph, list[Tensor]], Callable[..., Any]], graph: _Graph, *more: Any
 ) -> Callable[..., Any]:
     """Compile a graph only once there are examples of its inputs."""
     compiled: list[Callable[..., Any]] = []
 
     def run(*inputs: Tensor) -> Any:
         if not compiled:
-            compiled.append(compiler(graph, list(inputs)))
+            compiled.append(compiler(graph, list(inputs), *more))
         return compiled[0](*inputs)
 
     return run

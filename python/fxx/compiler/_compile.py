@@ -37,14 +37,20 @@ def _engine_knows(version: tuple[Any, ...]) -> bool:
 class CompiledFunction(_C.Compiled):
     """A callable with a cache of captured calls. Copies and pickles start with an empty one."""
 
-    def __init__(self, function: Callable[..., Any], backend: Backend, fullgraph: bool) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        backend: Backend,
+        fullgraph: bool,
+        dynamic: bool | None = None,
+    ) -> None:
         # Loading it in the middle of a capture could deadlock with a capture on another thread.
         importlib.import_module("fxx.compiler._support")
-        super().__init__(function, adapt(backend), fullgraph)
+        super().__init__(function, adapt(backend), fullgraph, dynamic)
         if not isinstance(function, nn.Module):
             functools.update_wrapper(self, function, updated=())
         self._fxx_function = function
-        self._fxx_options = (backend, fullgraph)
+        self._fxx_options = (backend, fullgraph, dynamic)
         _everything.add(self)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -73,8 +79,10 @@ class CompiledModule(ModuleProxy):
 
     __slots__ = ()
 
-    def __init__(self, module: nn.Module, backend: Backend, fullgraph: bool) -> None:
-        options = (backend, fullgraph)
+    def __init__(
+        self, module: nn.Module, backend: Backend, fullgraph: bool, dynamic: bool | None = None
+    ) -> None:
+        options = (backend, fullgraph, dynamic)
         forward = CompiledFunction(_Forward(module), *options)
         super().__init__(module, CompiledFunction(module, *options), forward, options)
 
@@ -123,8 +131,9 @@ def compile(
         backend: None for fxx's executor, a name that PyTorch knows such as "inductor", or a
             callable `(torch.fx.GraphModule, example_inputs) -> callable`.
         fullgraph: Raise `CompileError` for a call that does not fit one graph. Otherwise such a
-            call runs eagerly.
-        dynamic: Accepted as `torch.compile` accepts it. Each new size gets its own graph.
+            call is split into several.
+        dynamic: Whether one graph serves all sizes and numbers. With None, each becomes dynamic
+            when it first changes. With True, those of the arguments are from the start.
     """
     if dynamic is not None and not isinstance(dynamic, bool):
         raise TypeError(f"dynamic must be None, True or False, but got {dynamic!r}")
@@ -139,7 +148,7 @@ def compile(
     if not _engine_knows(tuple(sys.version_info)):
         return model
     kind = CompiledModule if isinstance(model, nn.Module) else CompiledFunction
-    return kind(model, backend, bool(fullgraph))
+    return kind(model, backend, bool(fullgraph), dynamic)
 
 
 def reset() -> None:

@@ -14,7 +14,11 @@ class EagerWarning(UserWarning):
 
 
 class Abort(BaseException):
-    """Ends a call that `fullgraph=True` refuses. The program's `except Exception` lets it pass."""
+    """Unwinds the frames of a capture that has ended. The program's `except Exception` lets it pass."""
+
+
+class WrongGuess(RuntimeError):
+    """A graph was captured for other sizes. The engine then tries another."""
 
 
 class NeedsRealTensors(RuntimeError):

@@ -23,17 +23,23 @@ class Explanation:
     """What the call returned."""
     graphs: list[GraphModule]
     guards: list[list[str]]
-    """For each captured call, what must hold for it to be reused."""
+    """For each captured segment, what must hold for it to be reused."""
     reasons: list[str]
-    """Why calls run eagerly: each has the cause, the line and a remedy."""
+    """Why code runs outside the graphs: each has the cause, the line and a remedy."""
     recompiles: list[str]
     """For each capture after the first, the guard that failed."""
     cached_calls: int
-    """How many calls have run from the cache."""
+    """How many calls have run from the cache, in all their segments."""
+    breaks: list[str] = field(default_factory=list)
+    """Those of `reasons` after which capture resumes at once."""
 
     @property
     def graph_count(self) -> int:
         return len(self.graphs)
+
+    @property
+    def graph_break_count(self) -> int:
+        return len(self.breaks)
 
     @property
     def op_count(self) -> int:
@@ -42,6 +48,7 @@ class Explanation:
     def __str__(self) -> str:
         lines = [
             f"Graphs: {self.graph_count}, with {self.op_count} operators. "
+            f"Breaks: {self.graph_break_count}. "
             f"Calls from the cache: {self.cached_calls}."
         ]
 
@@ -49,7 +56,7 @@ class Explanation:
             lines.extend(("", title, textwrap.indent(body.strip(), "  ")))
 
         for reason in self.reasons:
-            section("Runs eagerly:", reason)
+            section("Break:" if reason in self.breaks else "Runs eagerly:", reason)
         for guard in self.recompiles:
             section("Captured again, because this guard failed:", guard)
         for number, gm in enumerate(self.graphs, start=1):
@@ -73,16 +80,15 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
 
     def call(*args: Any, **kwargs: Any) -> Explanation:
         result = compiled(*args, **kwargs)
-        entries, other_reasons, recompiles = compiled._report()
+        entries, eager_runs, late_breaks, recompiles = compiled._report()
+        graphs, guards, refusals, breaks = ([row[i] for row in entries] for i in range(4))
+        breaks = list(dict.fromkeys(filter(None, breaks + late_breaks)))
         return Explanation(
             result,
-            graphs=[
-                GraphModule(nn.Module(), graph) for graph, _, _ in entries if graph is not None
-            ],
-            guards=[guards for _, guards, reason in entries if reason is None],
-            reasons=list(
-                dict.fromkeys([r for _, _, r in entries if r is not None] + other_reasons)
-            ),
+            graphs=[GraphModule(nn.Module(), graph) for graph in graphs if graph is not None],
+            guards=[each for each, refusal in zip(guards, refusals, strict=True) if not refusal],
+            reasons=list(dict.fromkeys(filter(None, breaks + refusals + eager_runs))),
+            breaks=breaks,
             recompiles=recompiles,
             cached_calls=compiled._hits(),
         )

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast, overload
 
-from torch import nn
+from torch import Tensor, nn
 
 from fxx.compiler._proxy import ModuleProxy
 
@@ -20,6 +21,36 @@ ALLOWED_IN_GRAPH: dict[int, object] = {}
 def is_compiling() -> bool:
     """Whether this code is being captured. The graph keeps what it does with the answer."""
     return False  # The engine answers in its place.
+
+
+def mark_dynamic(
+    t: Tensor, index: int | Iterable[int], *, min: int | None = None, max: int | None = None
+) -> None:
+    """Let these dimensions of a tensor vary from the first call that is given it.
+
+    `min` and `max` are accepted as Dynamo accepts them. A graph is right for any size.
+    """
+    _mark(t, index, "_dynamo_dynamic_indices", "_dynamo_static_indices")
+
+
+def mark_static(t: Tensor, index: int | Iterable[int] | None = None) -> None:
+    """Give each size in these dimensions of a tensor, or in all, a graph of its own."""
+    _mark(t, index, "_dynamo_static_indices", "_dynamo_dynamic_indices")
+
+
+def _mark(tensor: Tensor, index: int | Iterable[int] | None, mark: str, opposite: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"only a tensor can be marked, but got a {type(tensor).__name__}")
+    rank = tensor.dim()
+    given = range(rank) if index is None else [index] if isinstance(index, int) else list(index)
+    for dim in given:
+        if not -rank <= operator.index(dim) < rank:
+            raise IndexError(
+                f"there is no dimension {dim} in a tensor of size {list(tensor.shape)}"
+            )
+    dims = {dim % rank for dim in given}
+    vars(tensor)[mark] = {*vars(tensor).get(mark, ()), *dims}
+    vars(tensor).get(opposite, set()).difference_update(dims)
 
 
 def allow_in_graph(fn: _F) -> _F:

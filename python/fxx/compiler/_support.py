@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import copyreg
 import functools
@@ -11,6 +12,7 @@ import logging
 import opcode
 import operator
 import os
+import random
 import re
 import string
 import sys
@@ -27,11 +29,18 @@ from torch import Tensor, nn
 
 from fxx import _C
 from fxx.compiler._backends import on_first_call
-from fxx.compiler._errors import Abort, CompileError, EagerWarning, NeedsRealTensors
+from fxx.compiler._errors import Abort, CompileError, EagerWarning, NeedsRealTensors, WrongGuess
 from fxx.compiler._marks import ALLOWED_IN_GRAPH, is_compiling
 from fxx.export._support import tensor_from_parts
 
-__all__ = ["ALLOWED_IN_GRAPH", "Abort", "CompileError", "on_first_call", "tensor_from_parts"]
+__all__ = [
+    "ALLOWED_IN_GRAPH",
+    "Abort",
+    "CompileError",
+    "WrongGuess",
+    "on_first_call",
+    "tensor_from_parts",
+]
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _FXX = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -40,6 +49,9 @@ _MACHINERY = tuple(
     _STANDARD + name
     for name in ("logging", "warnings", "threading", "contextlib", "weakref", "inspect", "uuid")
 )
+_NUMPY = sys.modules.get("numpy")  # Torch has imported it, if it is installed.
+if _NUMPY is not None:
+    _MACHINERY += (os.path.dirname(str(_NUMPY.__file__)) + os.sep,)
 
 
 def _is_pytorchs_own(function: Any, name: str) -> bool:
@@ -78,6 +90,16 @@ ROLES: dict[str, list[Any]] = {
     ],
     "shows_tensor": [Tensor.__repr__],
     "copy_tensor": [copy.copy, Tensor.__deepcopy__],
+    "check": [torch._check, torch._assert],
+    # Each would break somewhere inside. Breaking before it names the call that the user wrote.
+    "eager": [
+        Tensor.backward,
+        torch.autograd.backward,
+        torch.autograd.grad,
+        torch.manual_seed,
+        *(f for f in vars(random.Random).values() if isinstance(f, types.FunctionType)),
+    ],
+    "numpy": [getattr(_NUMPY, name, None) for name in ("ones", "full", "eye", "identity")],
     "lazy": [
         vars(torch).get("__getattr__"),
         type(torch.ops).__getattr__,
@@ -118,6 +140,22 @@ FORMATS = (
     *(lambda value, spec="", f=f: format(f(value), spec) for f in (str, repr, ascii)),
 )
 TEXT_OPERATORS = {0: operator.add, 6: operator.mod, 13: operator.add, 19: operator.mod}
+
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
+# The method that a function of `operator` calls on its left operand, and else on its right one.
+_METHODS = {
+    **{f"__{i}{name}__": f"__r{name}__" for name in _ARITHMETIC for i in ("", "i")},
+    **{f"__{name}__": f"__{mirror}__" for name, mirror in _MIRRORED.items()},
+}
+TENSOR_OPERATORS = {getattr(operator, left): (left, right) for left, right in _METHODS.items()}
+OPERATOR_METHODS = (
+    *_METHODS,
+    *(f"__{name}__" for name in ("neg", "pos", "invert", "contains", "getitem", "setitem")),
+)
+
+# With dynamic=True, the sizes and numbers in these still vary only once they have changed.
+STATE_HOLDERS = (nn.Module, nn.Parameter, torch.optim.Optimizer)
 
 _PYTHON_KEY = torch._C.DispatchKey.Python
 _INSTRUCTIONS = {
@@ -228,6 +266,32 @@ def gather_if_tensors(items: Iterator[Any]) -> Iterable[Any]:
     return list(everything) if first and isinstance(first[0], Tensor) else everything
 
 
+def reduce_iterator(iterator: Iterator[Any]) -> Any:
+    if type(iterator).__module__ != "itertools":
+        return iterator.__reduce__()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return iterator.__reduce__()
+
+
+def restore_iterator(make: Any, arguments: tuple[Any, ...], state: Any = None) -> Any:
+    iterator = make(*arguments)
+    if state is not None and make.__module__ == "itertools":
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            iterator.__setstate__(state)
+    elif state is not None:
+        iterator.__setstate__(state)
+    return iterator
+
+
+def iterate_over_dict(table: dict[Any, Any], view: str, backwards: bool, left: int) -> Any:
+    base = collections.OrderedDict if isinstance(table, collections.OrderedDict) else dict
+    entries = getattr(base, view)(table)
+    iterator = reversed(entries) if backwards else iter(entries)
+    skipped = dict.__len__(table) - left
+    next(itertools.islice(iterator, skipped, skipped), None)
+    return iterator
+
+
 def choose(candidates: list[Any], largest: bool) -> Tensor:
     """`max` or `min` by Python's rule, which keeps the earlier one unless the later beats it."""
     like = next(each for each in candidates if isinstance(each, Tensor))
@@ -238,14 +302,16 @@ def choose(candidates: list[Any], largest: bool) -> Tensor:
 
 
 def _is_real(value: object) -> bool:
+    if isinstance(value, (int, float)):
+        return True
     return isinstance(value, Tensor) and not torch._C._dispatch_keys(value).has(_PYTHON_KEY)
 
 
-def run_python(index: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+def run_python(index: int, *values: Tensor | float) -> tuple[Tensor, ...]:
     """The node for a call that stays in Python, such as an `autograd.Function`'s."""
-    if torch._C._len_torch_dispatch_stack() > 0 or not all(map(_is_real, tensors)):
+    if torch._C._len_torch_dispatch_stack() > 0 or not all(map(_is_real, values)):
         raise NeedsRealTensors("this node calls the user's Python code, and cannot be traced")
-    return _C.call_opaque(index, tensors)
+    return _C.call_opaque(index, values)
 
 
 def is_excused(callee: Any) -> bool:

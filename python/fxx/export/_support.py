@@ -240,7 +240,7 @@ def tensor_from_parts(
         elif isinstance(part, Tensor):
             yield part.dtype
         else:
-            kinds = {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}
+            kinds = {torch.SymBool: False, torch.SymInt: 0, int: 0, torch.SymFloat: 0.0, float: 0.0}
             yield torch.result_type(kinds.get(type(part), part), False)
 
     def build(part: Any) -> Tensor:

@@ -1,3 +1,5 @@
+#include <pybind11/stl.h>
+
 #include "fxx/bindings/bindings.h"
 #include "fxx/compile/compiled.h"
 #include "fxx/compile/strict.h"
@@ -10,8 +12,10 @@ void bind_compile(py::module_& module) {
   const py::handle type = Type::define("fxx._C.Compiled", "A function and its captured calls.");
   Members(type)
       .method("__init__",
-              [](py::handle self, py::object function, py::object backend, bool fullgraph) {
-                Type::of(self).initialize(std::move(function), std::move(backend), fullgraph);
+              [](py::handle self, py::object function, py::object backend, bool fullgraph,
+                 std::optional<bool> dynamic) {
+                Type::of(self).initialize(std::move(function),
+                                          {std::move(backend), fullgraph, dynamic});
               })
       .method("__call__",
               [](py::handle self, const py::args& args, const py::kwargs& kwargs) {

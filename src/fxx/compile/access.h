@@ -34,7 +34,9 @@ class Access {
 
   /// Reads all that `==`, `hash` or arithmetic may reach.
   void inspect(py::handle object);
-  /// Likewise, and the addresses that `repr` or `hash` would reveal.
+  /// Likewise, but a tracked number is left alone, also among the items of a tuple or a list.
+  void inspect_but_numbers(py::handle object);
+  /// As `inspect`, and the addresses that `repr` or `hash` would reveal.
   void reveal(py::handle object);
   void iterate(py::handle iterable);
   void length(py::handle object);
@@ -48,7 +50,8 @@ class Access {
   void set_native_item(py::handle container, py::handle key, py::handle value);
   /// `target += operand` and its like.
   void update(py::handle target, py::handle operand);
-  /// Refuses a tensor that operators cannot be recorded for, or whose size is needed and unknown.
+  /// Refuses a tensor that operators cannot be recorded for. If its sizes are needed, it fixes
+  /// them, or refuses those that the data decides.
   void require_tensor(py::handle tensor, std::string_view needs_size_for = {});
 
   bool is_awaiting() const { return static_cast<bool>(awaiting_); }
@@ -62,6 +65,7 @@ class Access {
   void type_attribute(py::handle type, py::handle name);
   void fallback_attribute(py::handle object, py::handle name);
   void getter(py::handle descriptor, py::handle object, py::handle name);
+  void track_shape(py::handle tensor, py::handle result);
   void tensor_getter(py::handle descriptor, py::handle tensor, py::handle name);
 
   void inspect(py::handle object, bool addresses, ska::flat_hash_set<const PyObject*>& seen);

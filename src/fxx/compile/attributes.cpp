@@ -7,7 +7,6 @@
 #include "fxx/compile/support.h"
 #include "fxx/export/python_values.h"
 #include "fxx/ir/words.h"
-#include "fxx/record/tape.h"
 
 namespace fxx::compile {
 namespace {
@@ -17,7 +16,6 @@ constexpr Words kTensorFacts(
     "dtype device layout ndim requires_grad is_leaf grad_fn is_cpu is_cuda is_xpu is_mps is_xla "
     "is_mtia is_ipu is_maia is_vulkan is_meta is_sparse is_sparse_csr is_mkldnn is_quantized "
     "is_nested itemsize T H mT mH real imag");
-constexpr Words kTensorSizes("shape nbytes");
 
 bool is_data_descriptor(py::handle object) {
   return object && Py_TYPE(object.ptr())->tp_descr_get != nullptr &&
@@ -178,7 +176,7 @@ void Access::getter(py::handle descriptor, py::handle object, py::handle name) {
                                                    has_plain_getters(Py_TYPE(object.ptr()))
                                              : text != "__weakref__";
   if (!is_known) refuse_attribute(object, name);
-  if (kind == Kind::Value) return;
+  if (kind == Kind::Value) return heap_.settle(object);
   heap_.read(object, kind, name);
   heap_.probe(object, descriptor);
   // Some getters make their dict when first asked.
@@ -187,11 +185,20 @@ void Access::getter(py::handle descriptor, py::handle object, py::handle name) {
   }
 }
 
+void Access::track_shape(py::handle tensor, py::handle result) {
+  if (PyBool_Check(result.ptr())) return;  // It was `hasattr`.
+  if (!is_shape(result)) return require_tensor(tensor, ".shape");
+  heap_.numbers().track_sizes(tensor, result);
+}
+
 void Access::tensor_getter(py::handle descriptor, py::handle tensor, py::handle name) {
   static const Operator& data = Operator::named("aten::data");
   const std::string_view text = text_of(PyDescr_NAME(descriptor.ptr()));
-  require_tensor(tensor, kTensorSizes.contains(text) ? c10::str('.', text) : "");
-  if (text == "grad") {
+  require_tensor(tensor, text == "nbytes" ? ".nbytes" : "");
+  if (text == "shape") {
+    if (heap_.phase() == Phase::Program && tape_.sizing_of(as_tensor(tensor)) != Sizing::Fixed)
+      awaiting_ = [this, held = borrow(tensor)](py::handle result) { track_shape(held, result); };
+  } else if (text == "grad") {
     if (heap_.find(tensor) != nullptr && !as_tensor(tensor).is_leaf())
       refuse_attribute(tensor, name);
     heap_.probe(tensor, descriptor);
@@ -200,7 +207,7 @@ void Access::tensor_getter(py::handle descriptor, py::handle tensor, py::handle 
     awaiting_ = [this, source = borrow(tensor)](py::handle result) {
       if (is_tensor(result)) tape_.record(data, {as_tensor(source)}, as_tensor(result));
     };
-  } else if (!kTensorSizes.contains(text) && !kTensorFacts.contains(text)) {
+  } else if (text != "nbytes" && !kTensorFacts.contains(text)) {
     refuse_attribute(tensor, name);
   }
 }
@@ -268,6 +275,7 @@ void Access::set_through(py::handle descriptor, py::handle object, py::handle na
     };
     return require_tensor(object);
   }
+  if (value) heap_.settle(value);
   journal_.change_unknown(object);
 }
 

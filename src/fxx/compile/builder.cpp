@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
+#include "fxx/compile/iterators.h"
 #include "fxx/compile/support.h"
+#include "fxx/cpython/generators.h"
 #include "fxx/export/python_values.h"
-#include "fxx/record/tape.h"
 
 namespace fxx::compile {
 namespace {
@@ -77,6 +78,13 @@ Operand Builder::operand(py::handle object) {
     shares_with_inside_ |= inside_ == nullptr && found->second.inside;
     return Operand::in(found->second.reg);
   }
+  if (Term* term = heap_.numbers().find(object)) return number_operand(*term);
+  if (const Deferred* text = heap_.find_deferred(object); text != nullptr && text->recipe) {
+    const Call& call = *text->recipe;
+    const Operand callee = call.is_helper ? Operand::constant(call.callee) : operand(call.callee);
+    return Operand::in(emit(
+        actions::call, operands(call.arguments(), {Operand::constant(call.keywords), callee})));
+  }
   if (!addresses_.empty() && PyLong_CheckExact(object.ptr()) && addresses_.contains(object))
     throw Refusal(Reason::CannotRebuild, "the id of a new object");
   const Nesting nesting;
@@ -89,6 +97,14 @@ Operand Builder::operand(py::handle object) {
   if (const Outer* outer = heap_.find(object)) return Operand::in(outer->reg);
   heap_.read(object, kind);
   return build(object, kind);
+}
+
+Operand Builder::number_operand(Term& term) {
+  if (term.source == Term::Source::Guard) return Operand::in(term.reg);
+  Objects& values = inside_ != nullptr ? inside_->tensors : results_;
+  values.push_back(term.value);
+  if (inside_ == nullptr) tape_.output(term.node);
+  return Operand::tensor(values.size() - 1);
 }
 
 Operand Builder::tensor_operand(py::handle tensor) {
@@ -129,7 +145,28 @@ Operand Builder::operand_as_it_is(py::handle object) {
   return Operand::tensor(tape_.output_as_it_is(as_tensor(object)));
 }
 
+Reg Builder::build_iterator(py::handle iterator) {
+  if (PyGen_CheckExact(iterator.ptr())) {
+    const Reg reg = emit(actions::generator, {Operand::constant(code_of_generator(iterator))});
+    note_built(iterator, reg);
+    catch_up_with(
+        followed_.emplace_back(borrow(iterator), reg, Kind::Frame, kWhole, false, Objects()));
+    return reg;
+  }
+  const auto [function, arguments] = recipe_of_iterator(iterator);
+  for (const py::handle argument : items_of(arguments)) heap_.note_if_fresh(argument);
+  const Reg reg =
+      emit(actions::call, operands(contents_of(arguments, Kind::Tuple),
+                                   {Operand::constant({}), Operand::constant(function)}));
+  // Through a cycle, it would have been made before its source was filled.
+  if (built_register(iterator)) cannot_rebuild(iterator);
+  note_built(iterator, reg);
+  return reg;
+}
+
 Operand Builder::build(py::handle object, Kind kind) {
+  if (kind == Kind::Opaque && allows_iterators_ && is_known_iterator(object))
+    return Operand::in(build_iterator(object));
   const bool is_immutable = kind == Kind::Tuple || kind == Kind::FrozenSet ||
                             kind == Kind::Holder || kind == Kind::Builtin || viewed_dict(object);
   const Reg reg = is_immutable ? build_immutable(object, kind) : allocate(object, kind);
@@ -246,6 +283,7 @@ void Builder::catch_up_with(Followed& followed) {
   const auto same = [](const py::object& a, const py::object& b) { return a.is(b); };
   if (followed.contents && std::ranges::equal(now, *followed.contents, same)) return;
   followed.contents = now;
+  ++changes_;
   const bool whole = followed.offset == kWhole;
   const py::int_ detail(whole ? static_cast<Py_ssize_t>(followed.kind) : followed.offset);
   emit(whole ? actions::refill : actions::set_member,
@@ -258,7 +296,7 @@ void Builder::catch_up(bool all) {
     Followed& followed = followed_[i];
     const bool needed =
         inside_ != nullptr ? followed.inside : all || !followed.inside || shares_with_inside_;
-    if (needed) catch_up_with(followed);
+    if (needed && (followed.kind != Kind::Frame || allows_iterators_)) catch_up_with(followed);
   }
 }
 

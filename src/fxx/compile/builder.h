@@ -15,7 +15,8 @@ namespace fxx::compile {
 
 class Builder {
  public:
-  /// Steps for a script that runs inside the graph, and the tensors that it takes from there.
+  /// Steps for a script that runs inside the graph, and the tensors and numbers that it takes
+  /// from there.
   struct Inside {
     Script script;
     Objects tensors;
@@ -28,6 +29,12 @@ class Builder {
   Script& epilogue() { return epilogue_; }
   /// The graph's results as the capture saw them.
   const Objects& results() const { return results_; }
+
+  /// It grows with anything that a failure would leave half done.
+  size_t size() const { return built_.size() + changes_; }
+  /// An iterator cannot be followed, so it can be built only once the program has stopped and all
+  /// that it iterates over is final.
+  void allow_iterators() { allows_iterators_ = true; }
 
   Operand operand(py::handle object);
   Reg emit(Action action, Operands operands);
@@ -77,6 +84,8 @@ class Builder {
   Operand operand_as_it_is(py::handle object);
   void freeze_tensors_in(py::handle object, int depth);
   Operand tensor_operand(py::handle tensor);
+  Operand number_operand(Term& term);
+  Reg build_iterator(py::handle iterator);
   Operand build(py::handle object, Kind kind);
   Reg build_immutable(py::handle object, Kind kind);
   Reg build_holder(py::handle object);
@@ -95,6 +104,8 @@ class Builder {
   std::deque<Followed> followed_;
   /// Whether the epilogue has used something that was built inside the graph.
   bool shares_with_inside_ = false;
+  bool allows_iterators_ = false;
+  size_t changes_ = 0;
   std::unordered_map<const PyObject*, StandIn> stand_ins_;
   bool used_stand_in_ = false;
   py::set addresses_;

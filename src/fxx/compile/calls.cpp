@@ -1,5 +1,6 @@
 // Finds what a callee really is, and the rule for it.
 #include "fxx/compile/engine.h"
+#include "fxx/compile/numpy.h"
 #include "fxx/compile/rules.h"
 #include "fxx/compile/support.h"
 #include "fxx/export/python_values.h"
@@ -135,7 +136,7 @@ py::object Engine::perform(Call call) {
   static const py::handle partial = import_forever("functools", "partial");
   static const py::handle compiled = import_forever("fxx._C", "Compiled");
   static const py::handle function_name = interned("_fxx_function");
-  if (!active_) return call.run();
+  if (!is_recording()) return call.run();
   const py::object callee = call.callee;
   PyObject* raw = callee.ptr();
   if (PyMethod_Check(raw)) {
@@ -197,17 +198,24 @@ py::object Engine::perform_function(Call& call) {
     case Role::Opaque: return opaque(*this, call, kNoRule);
     case Role::Log: return located_effect(*this, call, kNoRule);
     case Role::Query: return query(*this, call, kNoRule);
+    case Role::Eager: return unknown(*this, call, kNoRule);
+    case Role::NumPy: return call_numpy(*this, call, kNoRule);
     case Role::ShowsTensor: refuse(Reason::ReadsData, "the text of a tensor"); break;
     case Role::CopyTensor:
       if (py::object copy = in_program ? copy_tensor(*this, call) : py::object()) return copy;
       break;
     default: break;
   }
-  attempt([&] { heap.enter_function(call.callee); });
+  attempt([&] {
+    heap.enter_function(call.callee);
+    refuse_if_disabled(call.callee);
+  });
+  if (is_direct_) segmenter.link(Frame::current(), call.callee);
   return run(call);
 }
 
 py::object Engine::perform_native(Call& call) {
+  is_direct_ = false;
   const py::handle callee = call.callee;
   PyObject* raw = callee.ptr();
   const bool is_function = PyCFunction_Check(raw);
@@ -230,18 +238,22 @@ py::object Engine::perform_native(Call& call) {
     rule = is_new ? known->second.second = native_rule(callee) : known->second.second;
   }
   if (rule == nullptr) return unknown(*this, call, kNoRule);
-  return call.count() < rule->least ? run(call) : rule->handler(*this, call, *rule);
+  py::object result = call.count() < rule->least ? run(call) : rule->handler(*this, call, *rule);
+  return note_result(result), result;
 }
 
 py::object Engine::construct(const Call& call) {
   static const py::handle new_name = interned("__new__");
   static const py::handle init_name = interned("__init__");
   const py::handle type = call.callee;
+  is_direct_ = false;
   attempt([&] { heap.adopt_known(type); });
   if (!is_python_class(as_type(type))) {
     Call native = call;
     const Rule* rule = native_rule(type);
-    return rule != nullptr ? rule->handler(*this, native, *rule) : unknown(*this, native, kNoRule);
+    if (rule == nullptr) return unknown(*this, native, kNoRule);
+    py::object object = rule->handler(*this, native, *rule);
+    return note_result(object), object;
   }
   Call creation = call.to(bind(_PyType_Lookup(as_type(type), new_name.ptr()), {}, type));
   creation.prepend(type);

@@ -4,11 +4,9 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include <algorithm>
-
 #include "fxx/compile/engine.h"
 #include "fxx/compile/support.h"
-#include "fxx/objects/graph_object.h"
+#include "fxx/cpython/thawed.h"
 #include "fxx/record/recorder.h"
 
 namespace fxx::compile {
@@ -22,35 +20,24 @@ namespace {
   throw py::error_already_set();
 }
 
-py::object to_python(const Graph& graph) {
-  py::object copy = new_graph();
-  GraphObject::of(copy).copy_all(graph, nullptr);
-  return copy;
-}
-
-py::list to_list(const Objects& objects) {
-  py::list list;
-  for (const py::object& object : objects) list.append(object);
-  return list;
-}
-
 /// A backend may run the graph on its example inputs, which are the user's own tensors.
 void hand_to_backend(Entry& entry, py::handle backend, Registers& registers) {
+  const py::object graph = graph_object(*entry.graph);
   // After such a call its inputs may no longer be examples of themselves.
   if (entry.footprint.irreversible) {
-    entry.compiled = support("on_first_call")(backend, to_python(*entry.graph));
+    entry.compiled = support("on_first_call")(backend, graph, entry.varying_inputs);
     return;
   }
   Undo undo;
   entry.save(undo, registers, entry.footprint.changes.size());
-  const ModeStates modes;
+  const TorchState state;
   const auto restore = c10::make_scope_exit([&] {
     undo.restore();
-    modes.restore();
+    state.restore_modes();
   });
-  entry.state.modes().restore();
+  entry.state.restore_modes();
   const Entry::Running running(entry, registers);
-  entry.compiled = backend(to_python(*entry.graph), to_list(entry.graph_inputs(registers)));
+  entry.compiled = backend(graph, entry.graph_inputs(registers), entry.varying_inputs);
 }
 
 /// Whether the same reads are sure to end in the same refusal.
@@ -59,12 +46,170 @@ bool is_lasting(Reason reason) {
          reason != Reason::OutOfOrder;
 }
 
+/// One call of a compiled function.
+class Run {
+ public:
+  Run(Call& call, const Compiled::Options& options, std::shared_ptr<Cache> cache)
+      : call_(call), options_(options), cache_(std::move(cache)) {}
+
+  py::object finish() {
+    at_.slots.push_back(call_.callee);
+    at_.slots.append(call_.values.begin(), call_.values.end());
+    Next next = run_segment();
+    if (next == Next::Eagerly && at_.place == nullptr) return at_.slots.clear(), call_.run();
+    while (next != Next::Return && run_frames(next)) next = run_segment();
+    if (is_all_cached_) ++cache_->hits;
+    return std::move(at_.slots.front());
+  }
+
+ private:
+  /// What is to be done with the frames. After `Return`, the only slot has the result.
+  enum class Next : uint8_t { Return, Break, Abandon, Segment, Eagerly, Raise };
+
+  Next after(const Entry& entry) const {
+    return at_.place == nullptr ? Next::Return : entry.abandons_frame ? Next::Abandon : Next::Break;
+  }
+
+  /// Takes the frames to where a segment can begin, and says whether any are left.
+  bool run_frames(Next next) {
+    Thawed frames(cache_->places, at_);
+    at_.slots.clear();
+    if (next == Next::Break) frames.step();
+    if (next == Next::Eagerly || next == Next::Abandon) frames.finish_frame();
+    if (error_) frames.raise(*std::exchange(error_, {}));
+    frames.settle();
+    if (!is_all_cached_) TorchState::drop_stray_key();
+    at_ = frames.is_done() ? Continuation{nullptr, {frames.take_result()}} : frames.freeze();
+    return at_.place != nullptr;
+  }
+
+  Next run_segment() {
+    const size_t given = at_.slots.size();
+    std::optional<Next> next;
+    try {
+      next = run_from_cache();
+    } catch (...) {
+      next = raise_in_frames();
+    }
+    if (next == Next::Return || next == Next::Break || next == Next::Abandon) return *next;
+    is_all_cached_ = false;
+    at_.slots.resize(given);
+    return next ? *next : capture();
+  }
+
+  /// The program's frames must hear of an error of ours, if only for their `finally` blocks.
+  Next raise_in_frames() {
+    if (at_.place == nullptr) throw;
+    error_ = as_python_error(std::current_exception());
+    return Next::Raise;
+  }
+
+  size_t positional() const { return at_.place == nullptr ? call_.count() : 0; }
+  py::handle keywords() const { return at_.place == nullptr ? call_.keywords : py::handle(); }
+
+  /// Nothing if the segment should be captured.
+  std::optional<Next> run_from_cache() {
+    if (const std::string_view observer = TorchState::observer(); !observer.empty())
+      return decline(Refusal(Reason::ActiveMode, observer));
+    const TorchState state;
+    auto& entries = cache_->site_at(at_.place).entries;
+    for (size_t i = 0; i < entries.size(); ++i) {
+      const std::shared_ptr<const Entry> entry = entries[i];
+      if (entry->check(positional(), keywords(), state, at_.slots)) continue;
+      const Entry::Outcome outcome = entry->run(at_);
+      if (outcome == Entry::Outcome::WrongGuess) continue;
+      if (i > 0 && i < entries.size()) std::swap(entries[0], entries[i]);
+      if (outcome == Entry::Outcome::Eagerly) return Next::Eagerly;
+      return after(*entry);
+    }
+
+    if (Stepper::under_debugger()) return support("warn_of_debugger")(), Next::Eagerly;
+    if (!cache_->has_room_for(at_.place)) {
+      const Refusal full(Reason::CacheFull, std::to_string(Site::kMaxCaptures));
+      if (!options_.fullgraph && cache_->note_eager_run(full.what()))
+        support("warn_of_full_cache")(call_.callee, full.what());
+      return decline(full);
+    }
+    if (const std::shared_ptr<const Entry> latest = entries.empty() ? nullptr : entries.front()) {
+      if (const auto miss = latest->check(positional(), keywords(), state, at_.slots))
+        cache_->note_recapture(latest->describe(*miss, at_.slots));
+    }
+    return std::nullopt;
+  }
+
+  Next decline(const Refusal& refusal) {
+    if (options_.fullgraph) raise_refusal(refusal.what());
+    cache_->note_eager_run(refusal.what());
+    return Next::Eagerly;
+  }
+
+  Next capture() {
+    static const py::handle abort = support("Abort");
+    const auto entry = std::make_shared<Entry>(positional(), borrow(keywords()), at_.slots.size());
+    const bool has_backend = !options_.backend.is_none();
+    Undo undo;
+    Registers registers;
+    Engine engine(*entry, *cache_,
+                  {options_.fullgraph, options_.fullgraph || has_backend ? &undo : nullptr});
+    // An error of fxx's own leaves everything as it was before the segment.
+    const auto take_back = [&] {
+      engine.journal.roll_back();
+      undo.restore();
+      entry->state.restore_modes();
+    };
+
+    Continuation end;
+    py::object traceback;
+    try {
+      end =
+          at_.place == nullptr ? engine.capture(call_, registers) : engine.capture(at_, registers);
+    } catch (const py::error_already_set& error) {
+      if (!options_.fullgraph || !error.matches(abort)) throw;
+      traceback = error.trace();
+    }
+    const std::optional<Refusal>& refusal = engine.refusal();
+    if (refusal && options_.fullgraph) take_back(), raise_refusal(refusal->what(), traceback);
+    try {
+      if (entry->graph && has_backend) hand_to_backend(*entry, options_.backend, registers);
+    } catch (const py::error_already_set&) {
+      take_back();
+      return raise_in_frames();
+    }
+    if (entry->graph && !has_backend) entry->executor.emplace(entry->graph);
+    keep(entry, engine);
+    at_ = std::move(end);
+    return at_.place == nullptr || engine.stands_at_break() ? after(*entry) : Next::Segment;
+  }
+
+  void keep(const std::shared_ptr<Entry>& entry, const Engine& engine) {
+    Site& site = cache_->site_at(at_.place);
+    if (site.captures >= Site::kMaxCaptures) return;  // Another thread took the last place.
+    ++site.captures;
+    const std::optional<Refusal>& refusal = engine.refusal();
+    if (!refusal) return cache_->add(at_.place, entry);
+    bool will_differ = false;
+    for (const Place* place : engine.late_breaks())
+      will_differ |= cache_->add(LateBreak{place, *refusal});
+    if (will_differ) return;
+    entry->refusal = refusal->what();
+    is_lasting(refusal->reason()) ? cache_->add(at_.place, entry)
+                                  : void(cache_->note_eager_run(refusal->what()));
+  }
+
+  Call& call_;
+  const Compiled::Options& options_;
+  std::shared_ptr<Cache> cache_;
+  /// Before the first segment, its slots are the callee and the arguments.
+  Continuation at_;
+  std::optional<py::error_already_set> error_;
+  bool is_all_cached_ = true;
+};
+
 }  // namespace
 
-void Compiled::initialize(py::object function, py::object backend, bool fullgraph) {
+void Compiled::initialize(py::object function, Options options) {
   function_ = std::move(function);
-  backend_ = std::move(backend);
-  fullgraph_ = fullgraph;
+  options_ = std::move(options);
   reset();
 }
 
@@ -77,128 +222,30 @@ py::object Compiled::call(const py::args& args, const py::kwargs& kwargs) {
   if (Engine::current() != nullptr || Stepper::is_on() || Recorder::listening() != nullptr)
     return call.run();
   if (Stepper::under_debugger()) return support("warn_of_debugger")(), call.run();
-  if (const std::string_view observer = TorchState::observer(); !observer.empty())
-    return decline(call, Refusal(Reason::ActiveMode, observer).what());
-
-  const TorchState state;
-  Registers registers = {function_};
-  registers.append(call.values.begin(), call.values.end());
-  for (size_t i = 0; i < entries_.size(); ++i) {
-    const std::shared_ptr<const Entry> entry = entries_[i];
-    if (entry->check(call.count(), call.keywords, state, registers)) continue;
-    if (i > 0 && i < entries_.size()) std::swap(entries_[0], entries_[i]);
-    py::object result = entry->run(registers);
-    if (!result) return registers.clear(), call.run();
-    ++hits_;
-    return result;
-  }
-
-  if (!has_room()) {
-    const std::string refusal = Refusal(Reason::CacheFull, std::to_string(kMaxCaptures)).what();
-    if (!fullgraph_ && std::ranges::count(other_refusals_, refusal) == 0)
-      support("warn_of_full_cache")(function_, refusal);
-    return decline(call, refusal);
-  }
-  if (const std::shared_ptr<const Entry> latest = entries_.empty() ? nullptr : entries_.front()) {
-    const std::optional<Entry::Miss> miss =
-        latest->check(call.count(), call.keywords, state, registers);
-    if (miss && recompiles_.size() < kMaxCaptures)
-      recompiles_.push_back(latest->describe(*miss, registers));
-  }
-  registers.clear();
-  return capture(call);
+  return Run(call, options_, cache_).finish();
 }
 
-py::object Compiled::decline(const Call& call, const std::string& refusal) {
-  if (fullgraph_) raise_refusal(refusal);
-  if (std::ranges::count(other_refusals_, refusal) == 0) other_refusals_.push_back(refusal);
-  return call.run();
-}
+py::tuple Compiled::report() const { return cache_ ? cache_->report() : Cache({}).report(); }
 
-bool Compiled::has_room() {
-  if (captures_ >= kMaxCaptures)
-    captures_ -= std::erase_if(entries_, [](const auto& entry) { return entry->guards.is_dead(); });
-  return captures_ < kMaxCaptures;
-}
-
-py::object Compiled::capture(const Call& call) {
-  static const py::handle abort = support("Abort");
-  const auto entry = std::make_shared<Entry>(call.count(), call.keywords, call.values.size() + 1);
-  const bool has_backend = !backend_.is_none();
-  Undo undo;
-  Registers registers;
-  Engine engine(*entry, {fullgraph_, fullgraph_ || has_backend ? &undo : nullptr});
-  // An error of fxx's own leaves everything as it was before the call.
-  const auto take_back = [&] {
-    engine.journal.roll_back();
-    undo.restore();
-    entry->state.modes().restore();
-  };
-
-  py::object result;
-  py::object traceback;
-  try {
-    result = engine.capture(call, registers);
-  } catch (const py::error_already_set& error) {
-    if (!error.matches(abort)) throw;
-    traceback = error.trace();
-  }
-  const std::optional<Refusal>& refusal = engine.refusal();
-  if (refusal) {
-    if (fullgraph_) take_back(), raise_refusal(refusal->what(), traceback);
-    entry->refusal = refusal->what();
-  } else if (entry->graph && has_backend) {
-    try {
-      hand_to_backend(*entry, backend_, registers);
-    } catch (const py::error_already_set&) {
-      take_back();
-      throw;
-    }
-  } else if (entry->graph) {
-    entry->executor.emplace(entry->graph);
-  }
-
-  if (captures_ >= kMaxCaptures) return result;  // Another thread took the last place.
-  entry->number = ++captures_;
-  if (!refusal || is_lasting(refusal->reason())) {
-    entries_.insert(entries_.begin(), entry);
-  } else if (std::ranges::count(other_refusals_, refusal->what()) == 0) {
-    other_refusals_.emplace_back(refusal->what());
-  }
-  return result;
-}
-
-py::tuple Compiled::report() const {
-  std::vector<std::shared_ptr<const Entry>> entries = entries_;
-  std::ranges::sort(entries, {}, &Entry::number);
-  py::list rows;
-  for (const auto& entry : entries) {
-    rows.append(py::make_tuple(entry->graph ? to_python(*entry->graph) : py::none(),
-                               entry->guards.describe_all(), entry->refusal));
-  }
-  return py::make_tuple(rows, other_refusals_, recompiles_);
-}
+size_t Compiled::hits() const { return cache_ ? cache_->hits : 0; }
 
 void Compiled::reset() {
-  const auto dropped = std::exchange(entries_, {});  // Their destructors may run Python code.
-  captures_ = 0;
-  hits_ = 0;
-  recompiles_.clear();
-  other_refusals_.clear();
+  // The destructors of entries may run Python code.
+  const auto dropped = std::exchange(cache_, std::make_shared<Cache>(options_.dynamic));
 }
 
 void Compiled::clear() {
   reset();
   std::exchange(function_, {});
-  std::exchange(backend_, {});
+  std::exchange(options_.backend, py::none());
 }
 
 void Compiled::for_each_compiled(const std::function<void(py::handle)>& f) const {
-  for (const auto& entry : entries_) f(entry->compiled);
+  if (cache_) cache_->for_each_compiled(f);
 }
 
-py::tuple call_opaque(size_t index, const py::tuple& tensors) {
-  return Entry::Running::call_opaque(index, tensors);
+py::tuple call_opaque(size_t index, const py::tuple& values) {
+  return Entry::Running::call_opaque(index, values);
 }
 
 }  // namespace fxx::compile

@@ -1,54 +1,53 @@
-// What stands behind a compiled function or module: its cache of entries.
+// What stands behind a compiled function or module.
+//
+// A call is a chain of segments. Each comes from the cache or is captured, and ends in the result
+// or at a break. There its frames are thawed, run that one instruction for real, and are frozen
+// again as the inputs of the next segment.
 #pragma once
+
+#include <optional>
 
 #include "fxx/cpython/native_type.h"
 
 namespace fxx::compile {
 
-struct Call;
-struct Entry;
+class Cache;
 
 class Compiled {
  public:
-  /// How many times a function may be captured before further calls run eagerly.
-  static constexpr size_t kMaxCaptures = 32;
+  struct Options {
+    /// It takes an `fxx.Graph`, example inputs, and the dimensions that vary in each. It is None
+    /// for the executor.
+    py::object backend;
+    bool fullgraph = false;
+    std::optional<bool> dynamic;
+  };
 
-  /// `backend` takes an `fxx.Graph` and example inputs. It is None for the executor.
-  void initialize(py::object function, py::object backend, bool fullgraph);
+  void initialize(py::object function, Options options);
   py::object call(const py::args& args, const py::kwargs& kwargs);
 
-  /// The graphs, guards and refusals of the entries, oldest first, and the cause of each recapture.
+  /// See `Cache`.
   py::tuple report() const;
-  /// How many calls have run from the cache.
-  size_t hits() const { return hits_; }
+  size_t hits() const;
   void reset();
 
   template <class F>
   void references(const F& f) const {
     f(function_);
-    f(backend_);
+    f(options_.backend);
     for_each_compiled(f);
   }
   void clear();
 
  private:
-  py::object capture(const Call& call);
-  py::object decline(const Call& call, const std::string& refusal);
-  bool has_room();
   void for_each_compiled(const std::function<void(py::handle)>& f) const;
 
   py::object function_;
-  py::object backend_;
-  bool fullgraph_ = false;
-  /// The one that was used last comes first. Calls on other threads hold their own references.
-  std::vector<std::shared_ptr<const Entry>> entries_;
-  size_t captures_ = 0;
-  size_t hits_ = 0;
-  std::vector<std::string> recompiles_;
-  std::vector<std::string> other_refusals_;
+  Options options_;
+  std::shared_ptr<Cache> cache_;  ///< A call keeps its own reference, since `reset` may come.
 };
 
 /// For the node `run_python` of the graph that is running.
-py::tuple call_opaque(size_t index, const py::tuple& tensors);
+py::tuple call_opaque(size_t index, const py::tuple& values);
 
 }  // namespace fxx::compile

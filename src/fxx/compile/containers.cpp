@@ -1,8 +1,8 @@
 // Subscripts, iteration, comparison and arithmetic, as the built-in types do them.
 #include "fxx/compile/access.h"
 #include "fxx/compile/support.h"
+#include "fxx/cpython/generators.h"
 #include "fxx/export/python_values.h"
-#include "fxx/record/tape.h"
 
 namespace fxx::compile {
 namespace {
@@ -12,15 +12,25 @@ bool is_python_override(py::handle object, py::handle name) {
   return method && PyFunction_Check(method.ptr());
 }
 
+/// Those of libraries hold names and the like, which would be guarded on each turn.
+bool is_users_generator(py::handle object) {
+  static const py::handle author_of = support("author_of");
+  return PyGen_CheckExact(object.ptr()) && author_of(code_of_generator(object)).cast<int>() == 0;
+}
+
 }  // namespace
 
 Kind Access::readable_kind(py::handle object) {
   const Kind kind = heap_.kind_of(object);
   if (kind == Kind::Tensor) require_tensor(object);
-  if (heap_.is_deferred(object))
-    throw Refusal(Reason::ReadsData, "looking into the text of a tensor");
-  if (kind == Kind::Opaque && (heap_.find(object) != nullptr || heap_.is_tainted(object, {})))
+  if (kind == Kind::Value) heap_.settle(object);
+  if (kind != Kind::Opaque) return kind;
+  const Outer* outer = heap_.find(object);
+  if (outer != nullptr && heap_.phase() == Phase::Program && is_users_generator(object))
+    journal_.open_generator(object);
+  if (heap_.is_tainted(object, {}) || (outer != nullptr && outer->kind == Kind::Opaque))
     throw Refusal(Reason::OpaqueObject, describe_object(object));
+  if (outer != nullptr) heap_.read(object, outer->kind);
   return kind;
 }
 
@@ -30,8 +40,19 @@ void Access::require_tensor(py::handle tensor, std::string_view needs_size_for) 
     throw heap_.find(tensor) != nullptr ? Refusal(Reason::SpecialTensor, describe_object(tensor))
                                         : Refusal(Reason::UnknownObject, "a tensor");
   }
-  if (!needs_size_for.empty() && tape_.is_sized_by_data(as_tensor(tensor)))
-    throw Refusal(Reason::ReadsDataDependentSize, needs_size_for);
+  if (needs_size_for.empty()) return;
+  const Sizing sizing = tape_.sizing_of(as_tensor(tensor));
+  if (sizing == Sizing::ByData) throw Refusal(Reason::ReadsDataDependentSize, needs_size_for);
+  if (sizing == Sizing::Varying) heap_.numbers().pin_inputs();
+}
+
+void Access::inspect_but_numbers(py::handle object) {
+  const auto inspect_part = [&](py::handle part) {
+    if (heap_.numbers().find(part) == nullptr) inspect(part);
+  };
+  if (!PyList_Check(object.ptr()) && !PyTuple_Check(object.ptr())) return inspect_part(object);
+  iterate(object);
+  std::ranges::for_each(contents_of(object, Kind::List), inspect_part);
 }
 
 void Access::inspect(py::handle object) {
@@ -101,8 +122,16 @@ void Access::length(py::handle object) {
 }
 
 void Access::truth(py::handle object) {
+  static const py::handle negate = import_forever("operator", "not_");
   const PyTypeObject* type = Py_TYPE(object.ptr());
   const Kind kind = heap_.kind_of(object);
+  if (heap_.phase() == Phase::Program) {
+    if (heap_.numbers().find(object) != nullptr)
+      return void(heap_.numbers().apply(negate, {borrow(object)}, {}));
+    if (kind == Kind::Tensor && tape_.knows(as_tensor(object)) &&
+        !tape_.is_literal(as_tensor(object)))
+      throw Refusal(Reason::ReadsData, "this branch");
+  }
   if (is_container(kind)) return heap_.truth(object, kind);
   const bool is_always_true =
       (type->tp_as_number == nullptr || type->tp_as_number->nb_bool == nullptr) &&
@@ -162,7 +191,7 @@ void Access::missing_entry(py::handle dict) {
 }
 
 void Access::tensor_index(py::handle tensor, py::handle index, int depth) {
-  if (is_atom(index)) return;
+  if (is_atom(index)) return inspect(index);
   if (PySlice_Check(index.ptr())) {
     // PyTorch leaves out a slice that happens to cover everything.
     const bool is_bounded = reinterpret_cast<PySliceObject*>(index.ptr())->stop != Py_None;
@@ -195,6 +224,8 @@ void Access::set_native_item(py::handle container, py::handle key, py::handle va
   if (kind == Kind::Tensor) {
     native_item(container, key);
     if (value) inspect(value);
+    if (value && is_tensor(value) && tape_.sizing_of(as_tensor(value)) == Sizing::Varying)
+      heap_.numbers().pin_inputs();
     if (value && !is_tensor(value) && holds_tensor(value))
       throw Refusal(Reason::ReadsData, "assigning a list of tensors");
     return;

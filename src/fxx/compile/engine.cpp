@@ -2,7 +2,9 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "fxx/compile/boxes.h"
 #include "fxx/compile/support.h"
+#include "fxx/cpython/thawed.h"
 #include "fxx/export/python_values.h"
 
 namespace fxx::compile {
@@ -10,32 +12,54 @@ namespace {
 
 thread_local Engine* running = nullptr;
 
-/// An opaque call runs again each time, so it may do what the engine cannot follow.
-bool matters_in_opaque_call(Reason reason) {
-  return reason == Reason::OutOfOrder || reason == Reason::CannotUndo || reason == Reason::TooLong;
-}
-
 }  // namespace
 
-Engine::Engine(Entry& entry, Options options)
+Engine::Engine(Entry& entry, Cache& cache, Options options)
     : entry(entry),
       tape(*graph, *this, options.undo),
-      heap(entry.guards, tape),
+      numbers(entry.guards, tape),
+      heap(entry.guards, tape, numbers, cache.profile),
       builder(heap, tape),
       journal(heap, builder, tape),
       access(heap, journal, tape),
+      segmenter(cache.places, heap, journal),
+      cache_(cache),
       options_(options),
       outer_(std::exchange(running, this)) {}
 
 Engine::~Engine() { running = outer_; }
 
-Engine* Engine::current() { return running != nullptr && running->active_ ? running : nullptr; }
+Engine* Engine::current() {
+  return running != nullptr && running->is_recording() ? running : nullptr;
+}
 
-py::object Engine::capture(const Call& call, Registers& registers) {
+Continuation Engine::capture(Call call, Registers& registers) {
+  return watch(registers, [&] {
+    attempt([&] { adopt_arguments(call); });
+    is_direct_ = true;
+    return perform(std::move(call));
+  });
+}
+
+Continuation Engine::capture(const Continuation& start, Registers& registers) {
+  return watch(registers, [&] {
+    Thawed frames(cache_.places, start);
+    segmenter.begin_at(start);
+    for (; !frames.is_done(); segmenter.leave()) {
+      attempt([&] { segmenter.enter(frames.innermost()); });
+      const Stepper::Switch on(true);
+      frames.finish_frame();
+      if (stage_ == Stage::Unwinding) return py::object();
+    }
+    return frames.take_result();
+  });
+}
+
+Continuation Engine::watch(Registers& registers, c10::function_ref<py::object()> program) {
   // Finalizers of unrelated garbage would pass for part of the program.
   pause_.emplace();
-  py::object result;
-  {
+  Continuation end;
+  try {
     Stepper stepper(*this);
     const Stepper::Switch off(false);
     stepper_ = &stepper;
@@ -43,110 +67,83 @@ py::object Engine::capture(const Call& call, Registers& registers) {
       stepper_ = nullptr;
       tape.close();
     });
-    attempt([&] { adopt_arguments(call); });
-    result = perform(call);
+    end.slots.push_back(program());
+  } catch (const py::error_already_set&) {
+    if (stage_ != Stage::Unwinding) throw;
   }
-  if (!refusal_) attempt([&] { finish(result, registers); });
+  segmenter.forget_operands();
+  if (stage_ == Stage::Unwinding) end = std::move(rest_);
+  if (!refusal_) {
+    stage_ = Stage::Recording;
+    if (!attempt([&] { finish(end, registers); })) {
+      for (const auto& [object, place] : doubtful_) {
+        if (Py_REFCNT(object.ptr()) > 1) late_breaks_.push_back(place);
+      }
+    }
+  }
   stop();
-  return result;
+  entry.guards.seal();
+  return end;
 }
 
-void Engine::adopt_arguments(const Call& call) {
+void Engine::adopt_arguments(Call& call) {
   static const py::handle name_arguments = support("name_arguments");
   const py::object keywords = call.keywords ? call.keywords : py::tuple();
   const py::tuple names = name_arguments(call.callee, call.count(), keywords);
-  for (Reg reg = 0; reg <= call.values.size(); ++reg) entry.guards.label(reg, names[reg]);
+  for (Reg reg = 0; reg <= call.values.size(); ++reg) {
+    const Path path = Path().child(py::hash(names[reg]));
+    entry.guards.name(reg, {path.hash, reg == 0 ? Path::Root::State : Path::Root::Argument},
+                      names[reg]);
+  }
   heap.adopt(call.callee, 0);
-  for (Reg i = 0; i < call.values.size(); ++i) heap.adopt(call.values[i], i + 1);
+  for (Reg i = 0; i < call.values.size(); ++i) call.values[i] = heap.take(call.values[i], i + 1);
 }
 
-void Engine::finish(py::object& result, Registers& registers) {
+void Engine::finish(Continuation& end, Registers& registers) {
   const TorchState state;
-  const std::string_view changed = entry.state.difference(state, /*modes=*/false);
-  if (!changed.empty() || notes.autocast_nesting != 0)
-    throw Refusal(Reason::GlobalState, changed.empty() ? "autocast" : changed);
+  if (const std::string_view changed = entry.state.difference(state, /*modes=*/false);
+      !changed.empty()) {
+    throw Refusal(Reason::GlobalState, changed);
+  }
   journal.flush(/*all=*/true);
   const size_t first_step_for_result = builder.epilogue().size();
-  entry.result = builder.operand(result);
+  if (end.place != nullptr) builder.allow_iterators();
+  for (Reg slot = 0; slot < end.slots.size(); ++slot) {
+    const bool is_handed_on = end.place != nullptr && segmenter.is_handed_on(slot);
+    entry.results.push_back(is_handed_on ? Operand::in(slot) : builder.operand(end.slots[slot]));
+  }
+  const size_t end_of_result = builder.epilogue().size();
+  builder.allow_iterators();
+  builder.catch_up(/*all=*/true);
   tape.finish();
 
+  entry.exit = end.place;
   entry.footprint = tape.footprint();
-  if (entry.footprint.changes_modes || state.modes() != entry.state.modes())
-    entry.final_modes = state.modes();
-  for (const auto& [tensor, source] : tape.inputs())
+  if (entry.footprint.changes_modes || !entry.state.difference(state).empty())
+    entry.final_state = state;
+  for (const auto& [tensor, source] : tape.inputs()) {
     entry.inputs.push_back(source ? Operand::in(*source) : Operand::constant(to_python(tensor)));
+    entry.varying_inputs.push_back(tensor.defined() ? numbers.varying_sizes(tensor) : 0);
+  }
   if (graph->node_count() > 1) entry.graph = graph;
   entry.epilogue = std::move(builder.epilogue());
   heap.fill(registers);
+  numbers.fill(registers);
   builder.fill(registers);
   const auto is_write = [](const Footprint::Change& change) { return change.index() == 0; };
   if (std::ranges::any_of(entry.footprint.changes, is_write))
     entry.aliasing = entry.find_aliasing(registers);
-  if (builder.used_stand_in()) {
-    entry.epilogue.run(registers, builder.results(), first_step_for_result);
-    result = borrow(entry.result.get(registers, builder.results()));
+  if (builder.used_stand_in() && end.place == nullptr) {
+    entry.epilogue.run(registers, builder.results(), first_step_for_result, end_of_result);
+    end.slots[0] = borrow(entry.results[0].get(registers, builder.results()));
   }
-}
-
-bool Engine::attempt(c10::function_ref<void()> analysis) {
-  if (!active_) return end_if_refused(), false;
-  try {
-    analysis();
-    return true;
-  } catch (const Refusal& refusal) {
-    refuse(refusal.reason(), refusal.subject());
-  } catch (...) {
-    const py::error_already_set error = as_python_error(std::current_exception());
-    if (!error.matches(PyExc_Exception)) throw error;
-    refuse(Reason::UnknownInstruction, c10::str("this, because of ", as_type(error.type())->tp_name,
-                                                ": ", std::string(py::str(error.value()))));
-  }
-  return false;
-}
-
-void Engine::refuse(Reason reason, std::string_view subject) {
-  if (heap.phase() == Phase::Program || matters_in_opaque_call(reason)) give_up(reason, subject);
-  end_if_refused();
-}
-
-void Engine::give_up(Reason reason, std::string_view subject) {
-  const py::gil_scoped_acquire gil;
-  const Stepper::Switch off(false);
-  if (!active_) return;
-  if (!refusal_) {
-    Origin origin;
-    for (const Frame& frame : frames()) {
-      auto code = describe_code(borrow(frame.code), author_of(frame.code) == Author::User);
-      origin.site =
-          std::make_shared<CallSite>(CallSite{origin.site, std::move(code), frame.offset});
-    }
-    refusal_.emplace(reason, subject, origin);
-  }
-  // If nothing catches the operator's error, the user should get that, and not this refusal.
-  if (options_.fullgraph && reason == Reason::CaughtOperatorError) return;
-  tape.stop();
-  active_ = false;
-  must_end_ = options_.fullgraph;
-  if (!must_end_) stop();
-}
-
-void Engine::stop() {
-  active_ = false;
-  pause_.reset();
-  if (stepper_ != nullptr) stepper_->stop();
-}
-
-void Engine::end_if_refused() {
-  static const py::handle abort = support("Abort");
-  if (!std::exchange(must_end_, false)) return;
-  stop();
-  PyErr_SetNone(abort.ptr());
-  throw py::error_already_set();
 }
 
 py::object Engine::run(const Call& call) {
+  note_progress();
   py::object result;
   {
+    const auto done = c10::make_scope_exit([this] { note_progress(); });
     const Stepper::Switch on(true);
     result = call.run();
   }
@@ -160,11 +157,9 @@ py::object Engine::run(const Call& call) {
 
 py::object Engine::run_in(Phase phase, Tape::Attention attention, const Call& call) {
   try {
-    const auto resume = c10::make_scope_exit(
-        [this, outer = heap.enter_phase(phase), before = tape.attend(attention)] {
-          heap.enter_phase(outer);
-          tape.attend(before);
-        });
+    const auto resume =
+        c10::make_scope_exit([this, outer = heap.enter_phase(phase)] { heap.enter_phase(outer); });
+    const Tape::Attending attending(tape, attention);
     return run(call);
   } catch (const py::error_already_set&) {
     if (heap.phase() == Phase::Program)
@@ -182,22 +177,45 @@ void Engine::run_operator(bool foreign, c10::function_ref<void()> run) {
   run();
 }
 
-std::vector<Frame> Engine::frames() const {
-  std::vector<Frame> frames;
-  frames_below(base_, frames);
-  return frames;
+std::optional<Tape::Number> Engine::unbox(const c10::IValue& value) {
+  Term* term = term_in_box(value);
+  if (term == nullptr) return std::nullopt;
+  const py::gil_scoped_acquire gil;
+  Tape::Number number{nullptr, to_ivalue(term->value).toScalar(),
+                      term->source == Term::Source::Data};
+  attempt_within_call([&] { number.node = numbers.node_of(*term); });
+  return number;
+}
+
+void Engine::fix_sizes() {
+  const py::gil_scoped_acquire gil;
+  numbers.pin_inputs();
+}
+
+void Engine::substitute(Step& step, int depth, py::object deputy) {
+  segmenter.save_operand(step, depth);
+  step.put(depth, std::move(deputy));
+  is_substituted_ = true;
+}
+
+void Engine::replace_result(const Step& step, py::object result) {
+  stepper_->after(step, [result = std::move(result)](Step& next) { next.put(0, result); });
 }
 
 bool Engine::is_called_from(py::handle codes) const {
   const Frame caller = Frame::current();
-  return caller.raw != base_.raw && std::ranges::count(items_of(codes), caller.code.ptr()) > 0;
+  return !segmenter.is_base(caller) && std::ranges::count(items_of(codes), caller.code.ptr()) > 0;
+}
+
+bool Engine::is_called_by_user() {
+  const Frame caller = Frame::current();
+  return caller.raw == nullptr || author_of(caller.code) == Author::User;
 }
 
 Engine::Author Engine::author_of(py::handle code) {
   static const py::handle author = support("author_of");
-  const auto [known, is_new] = authors_.emplace(code.ptr(), Author::User);
-  if (is_new) known->second = static_cast<Author>(author(code).cast<int>());
-  return known->second;
+  if (const auto known = authors_.find(code.ptr()); known != authors_.end()) return known->second;
+  return authors_[code.ptr()] = static_cast<Author>(author(code).cast<int>());
 }
 
 }  // namespace fxx::compile

@@ -1,19 +1,16 @@
-// Captures one call. The call really runs, on real objects, and the engine watches:
+// Captures one segment of a call. It really runs, on real objects, and the engine watches:
 //
 //   instructions.cpp  sees each instruction before CPython runs it, and tells `Access`
-//   calls.cpp         takes over each call of something that is not Python code, and applies its
-//   rule Tape              sees each operator
-//
-// When the engine meets something that it cannot account for, it gives up and the call simply goes
-// on. So the first call is eager's whatever happens, and only later calls depend on the engine.
+//   calls.cpp         takes over each call of something that is not Python code, under its `Rule`
+//   Tape              sees each operator
+//   breaks.cpp        ends the segment where the engine meets something that it cannot account for
 #pragma once
 
 #include <set>
 
 #include "fxx/compile/access.h"
 #include "fxx/compile/call.h"
-#include "fxx/compile/entry.h"
-#include "fxx/cpython/stepper.h"
+#include "fxx/compile/segmenter.h"
 
 namespace fxx::compile {
 
@@ -22,21 +19,28 @@ struct Rule;
 class Engine final : private Observer, private Tape::Host {
  public:
   struct Options {
-    bool fullgraph;  ///< Whether giving up also ends the call.
+    bool fullgraph;  ///< Whether a break ends the call.
     Undo* undo;      ///< Where to save tensors and generators before they change, or null.
   };
 
-  Engine(Entry& entry, Options options);
+  Engine(Entry& entry, Cache& cache, Options options);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine() override;
 
-  /// The engine of this thread, unless it has given up.
+  /// The engine of this thread, unless its segment has ended.
   static Engine* current();
 
-  /// Makes the call, and fills in the entry. `registers` gets what a later call would find.
-  py::object capture(const Call& call, Registers& registers);
+  /// Runs a segment and fills in the entry. `registers` gets what a later call would find. It gives
+  /// the frames that are left, or else the result as its only slot.
+  Continuation capture(Call call, Registers& registers);
+  Continuation capture(const Continuation& start, Registers& registers);
+  /// Why the entry cannot be used.
   const std::optional<Refusal>& refusal() const { return refusal_; }
+  /// Where breaking would have avoided that.
+  const std::vector<const Place*>& late_breaks() const { return late_breaks_; }
+  /// Whether the frames that are left stand before the instruction that broke, and not after it.
+  bool stands_at_break() const { return entry.break_cause.has_value(); }
 
   // The rest is for rules.
 
@@ -44,30 +48,41 @@ class Engine final : private Observer, private Tape::Host {
   py::object perform(Call call);
   /// Makes a call as it is, and watches the Python code that it runs.
   py::object run(const Call& call);
-  /// Likewise in another phase. If it raises, the capture ends.
+  /// Likewise in another phase. If it raises, the segment ends.
   py::object run_in(Phase phase, Tape::Attention attention, const Call& call);
 
-  /// Runs part of the analysis, and says whether it succeeded. If not, the engine has given up.
+  /// Runs part of the analysis, and says whether it succeeded. If not, the segment has ended, and
+  /// this may throw to unwind the program's frames.
   bool attempt(c10::function_ref<void()> analysis);
+  /// The same from inside PyTorch, through which nothing may be thrown.
+  void attempt_within_call(c10::function_ref<void()> analysis);
   void refuse(Reason reason, std::string_view subject);
-  /// The frames of the call so far, outermost first.
-  std::vector<Frame> frames() const;
+  /// The instruction under way has had effects, so it is too late to break before it.
+  void note_progress() { can_break_ = is_direct_ = false; }
+
+  /// Puts an object on the stack that will call `perform` before anything else happens.
+  void substitute(Step& step, int depth, py::object deputy);
+  void replace_result(const Step& step, py::object result);
+
   /// Whether the running function is one of a set in `_support.py`.
   bool is_called_from(py::handle codes) const;
+  bool is_called_by_user();
 
   Entry& entry;
   std::shared_ptr<Graph> graph = std::make_shared<Graph>();
   Tape tape;
+  Numbers numbers;
   Heap heap;
   Builder builder;
   Journal journal;
   Access access;
+  Segmenter segmenter;
 
   /// What rules remember about the call.
   struct Notes {
-    int autocast_nesting = 0;
     bool has_effects = false;
     bool began_in_handler = is_handling_exception();
+    std::optional<bool> asserted;  ///< See `Numbers::Caution`. It is for the next computation.
     std::shared_ptr<const HostFunction> run_python;
     std::set<std::pair<const void*, const void*>> copied_memory;  ///< With the copy's memo.
     ska::flat_hash_set<const PyObject*> asked;
@@ -75,15 +90,33 @@ class Engine final : private Observer, private Tape::Host {
 
  private:
   enum class Author : uint8_t { User, Library, Machinery };
+  enum class Stage : uint8_t {
+    Recording,
+    Draining,   ///< It waits for the instruction that broke to end.
+    Unwinding,  ///< It has a continuation, and gets rid of the real frames.
+    Stopped,
+  };
 
   // engine.cpp
-  void give_up(Reason reason, std::string_view subject) override;
   void run_operator(bool foreign, c10::function_ref<void()> run) override;
-  void stop();
-  void end_if_refused();
-  void adopt_arguments(const Call& call);
-  void finish(py::object& result, Registers& registers);
+  std::optional<Tape::Number> unbox(const c10::IValue& value) override;
+  void fix_sizes() override;
+  Continuation watch(Registers& registers, c10::function_ref<py::object()> program);
+  void adopt_arguments(Call& call);
+  void finish(Continuation& end, Registers& registers);
   Author author_of(py::handle code);
+  bool is_recording() const { return stage_ == Stage::Recording; }
+
+  // breaks.cpp
+  void give_up(Reason reason, std::string_view subject) override;
+  void break_off(Reason reason, std::string_view subject);
+  Refusal locate(Reason reason, std::string_view subject);
+  void unwind(Continuation rest);
+  void carry_on(const Step& step);
+  void break_if_known(const Step& step);
+  void note_result(py::handle result);
+  void stop();
+  void abort_if_due();
 
   // instructions.cpp
   bool watches(py::handle code) override;
@@ -92,7 +125,10 @@ class Engine final : private Observer, private Tape::Host {
   void start_frame(Step& step);
   void analyse(Step& step);
   void analyse_write(Step& step);
+  void analyse_display(const Step& step);
+  void analyse_operands(Step& step);
   void analyse_call(Step& step);
+  void analyse_return(const Step& step);
   void analyse_import(const Step& step);
   void analyse_match(const Step& step);
 
@@ -102,12 +138,20 @@ class Engine final : private Observer, private Tape::Host {
   py::object construct(const Call& call);
   py::object forward_of(py::handle module);
 
+  Cache& cache_;
   Options options_;
   Engine* outer_;
-  bool active_ = true;
-  bool must_end_ = false;
+  Stage stage_ = Stage::Recording;
+  bool must_abort_ = false;
+  bool can_break_ = false;  ///< Whether the instruction under way has done nothing yet.
+  bool is_direct_ = false;  ///< Whether the call in `perform` gives that instruction its result.
+  bool is_substituted_ = false;
   std::optional<Refusal> refusal_;
-  Frame base_ = Frame::current();
+  std::vector<const Place*> late_breaks_;
+  /// Results of C calls that might prove impossible to make again, and where they came from.
+  std::vector<std::pair<py::object, const Place*>> doubtful_;
+  std::vector<const _PyInterpreterFrame*> awaited_;
+  Continuation rest_;
   std::optional<CollectorPause> pause_;
   Stepper* stepper_ = nullptr;
   const _PyInterpreterFrame* muting_ = nullptr;  ///< What its instruction calls is not watched.

@@ -1,15 +1,19 @@
 #include "fxx/compile/entry.h"
 
 #include <ATen/SavedTensorHooks.h>
+#include <ATen/autocast_mode.h>
 #include <c10/util/overloaded.h>
 
+#include "fxx/compile/support.h"
 #include "fxx/export/python_values.h"
+#include "fxx/record/guesses.h"
 
 namespace fxx::compile {
 namespace {
 
 constexpr std::string_view kSignature = "the number or the names of the arguments";
 constexpr std::string_view kAliasing = "which inputs share their memory";
+constexpr std::string_view kGuess = "the outcome of a decision on a size";
 
 thread_local Entry::Running* running = nullptr;
 
@@ -20,6 +24,16 @@ bool may_run_again(const py::error_already_set& error) {
                          is_python_class(as_type(error.type())) &&
                          !error.matches(PyExc_RuntimeError);
   return error.matches(PyExc_Exception) && !from_hook;
+}
+
+bool is_wrong_guess(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const WrongGuess&) {
+    return true;
+  } catch (...) {
+    return false;
+  }
 }
 
 }  // namespace
@@ -77,12 +91,29 @@ std::optional<Entry::Miss> Entry::check(size_t count, py::handle names, const To
   if (needs_no_handler && is_handling_exception()) return Miss{"the exception being handled"};
   if (const std::optional<size_t> guard = guards.first_failure(registers)) return Miss{{}, guard};
   if (!aliasing.empty() && find_aliasing(registers) != aliasing) return Miss{kAliasing};
+  if (!misses_.empty() && misses_.count(signature(registers)) > 0) return Miss{kGuess};
   return std::nullopt;
 }
 
 std::string Entry::describe(const Miss& miss, const Registers& registers) const {
   return miss.guard ? guards.describe_failure(*miss.guard, registers)
                     : c10::str(miss.setting, " changed");
+}
+
+uint64_t Entry::signature(const Registers& registers) const {
+  Path digest;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!varying_inputs[i]) continue;
+    const py::handle input = inputs[i].get(registers, {});
+    if (!is_tensor(input)) {
+      digest = digest.child(bits_of(input));
+      continue;
+    }
+    for (const c10::IntArrayRef numbers : {as_tensor(input).sizes(), as_tensor(input).strides()}) {
+      for (const int64_t number : numbers) digest = digest.child(number);
+    }
+  }
+  return digest.hash;
 }
 
 Objects Entry::graph_inputs(const Registers& registers) const {
@@ -97,6 +128,7 @@ std::vector<int64_t> Entry::find_aliasing(const Registers& registers) const {
       inputs.size());
   std::vector<int64_t> pattern;
   for (const Operand& input : inputs) {
+    if (!is_tensor(input.get(registers, {}))) continue;
     const at::Tensor& tensor = as_tensor(input.get(registers, {}));
     const std::pair own(std::ssize(pattern), tensor.storage_offset());
     const auto [user, offset] =
@@ -116,63 +148,79 @@ void Entry::save(Undo& undo, const Registers& registers, size_t count) const {
 }
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): a graph has an executor unless it is compiled.
-bool Entry::run_natively(Registers& registers, Objects& results) const {
+Entry::Outcome Entry::run_natively(Registers& registers, Objects& values) const {
   Stack stack;
   stack.reserve(inputs.size());
-  for (const Operand& input : inputs) stack.emplace_back(as_tensor(input.get(registers, {})));
+  for (const Operand& input : inputs) stack.push_back(to_ivalue(input.get(registers, {})));
   Undo undo;
   save(undo, registers, footprint.changes_before_failure);
   try {
     run_without_gil([&] { stack = executor->run(stack); });
   } catch (const NodeError& failure) {
-    const py::error_already_set error =
-        as_python_error(dynamic_cast<const std::nested_exception&>(failure).nested_ptr());
+    const std::exception_ptr cause =
+        dynamic_cast<const std::nested_exception&>(failure).nested_ptr();
+    if (is_wrong_guess(cause)) return undo.restore(), Outcome::WrongGuess;
+    const py::error_already_set error = as_python_error(cause);
     const bool all_saved =
         footprint.changes.size() == footprint.changes_before_failure && !footprint.irreversible;
     if (!may_run_again(error) || !(all_saved || failure.node_id <= footprint.last_fallible))
       throw error;
-    undo.restore();
-    return false;
+    return undo.restore(), Outcome::Eagerly;
   }
-  results.reserve(stack.size());
-  for (const c10::IValue& tensor : stack) results.push_back(to_python(tensor.toTensor()));
-  return true;
+  values.reserve(stack.size());
+  for (const c10::IValue& value : stack) values.push_back(to_python(value));
+  return Outcome::Done;
 }
 // NOLINTEND(bugprone-unchecked-optional-access)
 
 /// A backend may reorder the graph, and does not tell which node failed.
-bool Entry::run_compiled(Registers& registers, Objects& results) const {
-  const Objects tensors = graph_inputs(registers);
+Entry::Outcome Entry::run_compiled(Registers& registers, Objects& values) const {
+  static const py::handle wrong_guess = support("WrongGuess");
+  const Objects given = graph_inputs(registers);
   Undo undo;
   save(undo, registers, footprint.last_fallible ? footprint.changes.size() : 0);
   try {
-    const py::tuple given =
-        own(PyObject_Vectorcall(compiled.ptr(), reinterpret_cast<PyObject* const*>(tensors.data()),
-                                tensors.size(), nullptr));
-    results = contents_of(given, Kind::Tuple);
+    const py::tuple returned =
+        own(PyObject_Vectorcall(compiled.ptr(), pointers_to(given).data(), given.size(), nullptr));
+    values = contents_of(returned, Kind::Tuple);
   } catch (const py::error_already_set& error) {
-    state.modes().restore();
+    state.restore_modes();
     if (!footprint.last_fallible || !may_run_again(error)) throw;
     undo.restore();
-    return false;
+    return error.matches(wrong_guess) ? Outcome::WrongGuess : Outcome::Eagerly;
   }
   const size_t expected = graph->last()->args()[0].sequence()->items.size();
-  TORCH_CHECK_TYPE(results.size() == expected, "the graph has ", expected,
-                   " results, but what the backend made of it returned ", results.size());
-  return true;
+  TORCH_CHECK_TYPE(values.size() == expected, "the graph has ", expected,
+                   " results, but what the backend made of it returned ", values.size());
+  return Outcome::Done;
 }
 
-py::object Entry::run(Registers& registers) const {
-  if (refusal) return {};
-  Objects results;
+Entry::Outcome Entry::run(Continuation& at) const {
+  constexpr size_t kMaxMisses = 1024;
+  if (refusal) return Outcome::Eagerly;
+  Registers& registers = at.slots;
+  Objects values;
   if (graph) {
     const Running running(*this, registers);
-    if (!(compiled ? run_compiled(registers, results) : run_natively(registers, results)))
-      return {};
+    const Outcome outcome =
+        compiled ? run_compiled(registers, values) : run_natively(registers, values);
+    if (outcome == Outcome::WrongGuess) {
+      if (misses_.size() == kMaxMisses) misses_.clear();
+      misses_.insert(signature(registers));
+    }
+    if (outcome != Outcome::Done) return outcome;
   }
-  if (final_modes) final_modes->restore();
-  epilogue.run(registers, results);
-  return borrow(result.get(registers, results));
+  if (final_state) final_state->restore_modes();
+  for (int i = 0; i < std::abs(autocast_nesting); ++i) {
+    const int nesting = autocast_nesting > 0 ? at::autocast::increment_nesting()
+                                             : at::autocast::decrement_nesting();
+    if (nesting == 0) clear_autocast_cache();
+  }
+  epilogue.run(registers, values);
+  Slots slots;
+  for (const Operand& result : results) slots.push_back(borrow(result.get(registers, values)));
+  at = {exit, std::move(slots)};
+  return Outcome::Done;
 }
 
 }  // namespace fxx::compile

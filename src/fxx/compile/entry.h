@@ -1,8 +1,8 @@
-// One captured call. A later call checks its guards, runs its graph, and then runs its epilogue.
+// One captured segment. A later call checks its guards, runs its graph, and then runs its epilogue.
 //
 // No Python object changes until the graph has finished. So if an operator fails, the entry takes
-// back what the graph did to tensors and generators, and the call runs again eagerly. The user then
-// gets eager's own exception, traceback, handlers and effects.
+// back what the graph did to tensors and generators, and the segment runs again eagerly. The user
+// then gets eager's own exception, traceback, handlers and effects.
 #pragma once
 
 #include <memory>
@@ -58,8 +58,9 @@ struct Entry {
   std::optional<Miss> check(size_t count, py::handle names, const TorchState& now,
                             Registers& registers) const;
   std::string describe(const Miss& miss, const Registers& registers) const;
-  /// Null if the call must run eagerly.
-  py::object run(Registers& registers) const;
+  enum class Outcome : uint8_t { Done, Eagerly, WrongGuess };
+  /// `at` has the registers as its slots. If it is done, it becomes what `Engine::capture` gives.
+  Outcome run(Continuation& at) const;
 
   Objects graph_inputs(const Registers& registers) const;
   /// Which inputs share their memory, and how they lie in it.
@@ -91,22 +92,34 @@ struct Entry {
   Guards guards;
   std::vector<int64_t> aliasing;  ///< Empty unless the graph writes to an input.
 
-  /// If it is set, calls that pass the guards run eagerly, and nothing below is.
+  /// If it is set, the frame of a call that passes the guards runs eagerly, and nothing below is.
   std::optional<std::string> refusal;
 
   std::shared_ptr<const Graph> graph;  ///< Null if the call has no operators.
   std::optional<Executor> executor;
   py::object compiled;  ///< What a backend made of the graph, in place of the executor.
   Operands inputs;
+  /// The dimensions that vary in each. Nothing for a tensor whose strides are fixed too.
+  std::vector<std::optional<Dimensions>> varying_inputs;
   Footprint footprint;
   std::vector<OpaqueCall> opaque_calls;
-  std::optional<ModeStates> final_modes;
+  std::optional<TorchState> final_state;
+  int autocast_nesting = 0;  ///< How many more blocks of autocast it begins than it ends.
   Script epilogue;
-  Operand result = Operand::constant({});
+
+  const Place* exit = nullptr;  ///< Where it breaks, unless it returns.
+  std::optional<std::string> break_cause;
+  bool abandons_frame = false;  ///< Whether the rest of that frame runs eagerly.
+  Operands results;             ///< The slots there, or the one result.
 
  private:
-  bool run_natively(Registers& registers, Objects& results) const;
-  bool run_compiled(Registers& registers, Objects& results) const;
+  Outcome run_natively(Registers& registers, Objects& values) const;
+  Outcome run_compiled(Registers& registers, Objects& values) const;
+  /// A digest of the sizes and numbers that vary.
+  uint64_t signature(const Registers& registers) const;
+
+  /// The signatures for which a guess has failed, so that the graph is not begun in vain again.
+  mutable ska::flat_hash_set<uint64_t> misses_;
 };
 
 }  // namespace fxx::compile

@@ -70,6 +70,7 @@ class GuardText {
       case Command::EmptyDict: return a + " is empty";
       case Command::NoAttributes: return a + " has no attributes";
       case Command::Tensor: return a + " is a " + guards_.tensors_[command.number].describe();
+      case Command::Number: return a + " is any " + name_of(command.constant);
       default: return {};
     }
   }
@@ -89,6 +90,9 @@ class GuardText {
       case Command::ItemAt: return a + '[' + path(load.b) + ']';
       case Command::Index: return c10::str(a, '[', load.number, ']');
       case Command::Contents: return content_path(a, load, reg - load.out);
+      case Command::Size:
+        return load.number == kAllDimensions ? a + ".numel()"
+                                             : c10::str(a, ".shape[", load.number, ']');
       case Command::Call: return call_path(a, load);
       default: return a + ".__dict__";
     }
@@ -129,9 +133,12 @@ std::string TensorGuard::describe() const {
   const char* history = !requires_grad ? ""
                         : is_leaf      ? ", a leaf that requires grad"
                                        : ", requires grad";
-  return c10::str("tensor of size ", c10::IntArrayRef(sizes), ", strides ",
-                  c10::IntArrayRef(strides), ", ", c10::getDtypeNames(dtype.toScalarType()).first,
-                  ", on ", device, history,
+  std::vector<std::string> shown;
+  for (size_t d = 0; d < sizes.size(); ++d)
+    shown.push_back(varying && (*varying >> d) % 2 == 1 ? "*" : std::to_string(sizes[d]));
+  return c10::str("tensor of size [", c10::Join(", ", shown), "], ",
+                  varying ? "any strides" : c10::str("strides ", c10::IntArrayRef(strides)), ", ",
+                  c10::getDtypeNames(dtype.toScalarType()).first, ", on ", device, history,
                   keys.has(c10::DispatchKey::ADInplaceOrView) ? "" : ", made in inference mode");
 }
 

@@ -51,13 +51,14 @@ bool has_no_attributes(const py::object& object) {
 
 }  // namespace
 
-TensorGuard::TensorGuard(py::handle tensor)
+TensorGuard::TensorGuard(py::handle tensor, std::optional<Dimensions> varying)
     : keys(as_tensor(tensor).key_set()),
       dtype(as_tensor(tensor).dtype()),
       device(as_tensor(tensor).device()),
       requires_grad(as_tensor(tensor).requires_grad()),
       is_leaf(as_tensor(tensor).is_leaf()),
-      is_plain(fxx::is_plain(as_tensor(tensor)) && !is_fake(as_tensor(tensor))) {
+      is_plain(fxx::is_plain(as_tensor(tensor)) && !is_fake(as_tensor(tensor))),
+      varying(varying) {
   if (!is_plain) return;
   sizes.append(as_tensor(tensor).sizes().begin(), as_tensor(tensor).sizes().end());
   strides.append(as_tensor(tensor).strides().begin(), as_tensor(tensor).strides().end());
@@ -66,14 +67,22 @@ TensorGuard::TensorGuard(py::handle tensor)
 bool TensorGuard::matches(py::handle tensor) const {
   const at::Tensor& given = as_tensor(tensor);
   if (given.key_set() != keys) return false;
-  return !is_plain ||
-         (given.dtype() == dtype && given.device() == device &&
-          given.sizes() == c10::IntArrayRef(sizes) &&
-          given.strides() == c10::IntArrayRef(strides) && given.requires_grad() == requires_grad &&
-          (!requires_grad || given.is_leaf() == is_leaf));
+  if (!is_plain) return true;
+  if (given.dtype() != dtype || given.device() != device ||
+      given.requires_grad() != requires_grad || (requires_grad && given.is_leaf() != is_leaf)) {
+    return false;
+  }
+  const c10::IntArrayRef now = given.sizes();
+  if (!varying)
+    return now == c10::IntArrayRef(sizes) && given.strides() == c10::IntArrayRef(strides);
+  if (now.size() != sizes.size()) return false;
+  for (size_t d = 0; d < now.size(); ++d) {
+    if (now[d] != sizes[d] && (*varying >> d) % 2 == 0) return false;
+  }
+  return true;
 }
 
-uint64_t digest_specials(py::handle type, const std::function<void(py::handle)>& each) {
+uint64_t digest_specials(py::handle type, const std::function<void(py::handle, py::handle)>& each) {
   const auto address = [](py::handle object) { return reinterpret_cast<uintptr_t>(object.ptr()); };
   uint64_t digest = as_type(type)->tp_flags & (Py_TPFLAGS_SEQUENCE | Py_TPFLAGS_MAPPING);
   for (const py::handle base : items_of(as_type(type)->tp_mro)) {
@@ -84,16 +93,44 @@ uint64_t digest_specials(py::handle type, const std::function<void(py::handle)>&
       if (!is_special(name) || PyList_CheckExact(value.ptr()) || PyDict_CheckExact(value.ptr()))
         continue;
       digest = c10::twang_mix64(c10::twang_mix64(digest + address(name)) + address(value));
-      if (each) each(value);
+      if (each) each(name, value);
     }
   }
   return digest;
+}
+
+void Guards::name(Reg reg, Path path, py::object label) {
+  paths_[reg] = path;
+  labels_.emplace_back(reg, std::move(label));
+}
+
+Path Guards::path_of(const Command& load) const {
+  const py::handle key = load.constant;
+  const uint64_t word =
+      key && is_atom(key) ? py::hash(key) : reinterpret_cast<uintptr_t>(key.ptr());
+  switch (load.code) {
+    case Command::Constant: return Path().child(word);
+    case Command::Weak:
+      return Path().child(reinterpret_cast<uintptr_t>(referent(load.constant).ptr()));
+    case Command::ItemAt: return paths_[load.a].child(paths_[load.b].hash);
+    case Command::Call: {
+      Path path = paths_[load.a];
+      for (const Reg argument : argument_lists_[load.number])
+        path = path.child(paths_[argument].hash);
+      return path;
+    }
+    default: return paths_[load.a].child(word + (load.number * 64) + load.code);
+  }
 }
 
 Reg Guards::load(Command command) {
   command.out = register_count_;
   const bool several = command.code == Command::Contents;
   register_count_ += several ? command.number * (command.kind == Kind::Dict ? 2 : 1) : 1;
+  paths_.resize(register_count_);
+  for (Reg reg = command.out; reg < register_count_; ++reg)
+    paths_[reg] =
+        several ? path_of_content(paths_[command.a], reg - command.out) : path_of(command);
   return commands_.emplace_back(std::move(command)).out;
 }
 
@@ -105,9 +142,13 @@ Reg Guards::load_call(Reg callee, std::vector<Reg> arguments, py::object keyword
                .constant = std::move(keywords)});
 }
 
-void Guards::check_tensor(Reg reg, py::handle tensor) {
+void Guards::check_tensor(Reg reg, TensorGuard guard) {
   check({.code = Command::Tensor, .a = reg, .number = std::ssize(tensors_)});
-  tensors_.emplace_back(tensor);
+  tensors_.push_back(std::move(guard));
+}
+
+void Guards::check_number(Reg reg, py::handle example) {
+  check({.code = Command::Number, .a = reg, .constant = borrow(py::type::handle_of(example))});
 }
 
 void Guards::check_specials(Reg reg, uint64_t digest) {
@@ -147,6 +188,9 @@ inline bool Guards::run(const Command& command, py::object* registers) const {
     case Command::Member: return load(borrow(member_at(a, command.number)));
     case Command::Get:
       return load(own(Py_TYPE(constant.ptr())->tp_descr_get(constant.ptr(), a.ptr(), nullptr)));
+    case Command::Size:
+      return load(py::int_(command.number == kAllDimensions ? as_tensor(a).numel()
+                                                            : as_tensor(a).size(command.number)));
     case Command::Call: return load(call(command, registers));
 
     case Command::Missing: return !a;
@@ -173,6 +217,7 @@ inline bool Guards::run(const Command& command, py::object* registers) const {
              PyDict_GET_SIZE(a.ptr()) == 0;
     case Command::NoAttributes: return has_no_attributes(a);
     case Command::Tensor: return tensors_[command.number].matches(a);
+    case Command::Number: return a && Py_TYPE(a.ptr()) == as_type(constant) && is_plain_number(a);
   }
   return false;
 }

@@ -12,9 +12,12 @@
 #include <optional>
 
 #include "fxx/compile/kinds.h"
+#include "fxx/compile/profile.h"
 #include "fxx/compile/registers.h"
 
 namespace fxx::compile {
+
+constexpr int64_t kAllDimensions = -1;
 
 struct Command {
   enum Code : uint8_t {
@@ -30,6 +33,7 @@ struct Command {
     Contents,  ///< Of `number` entries, into the registers from `out` on.
     Member,
     Get,   ///< Through the descriptor `constant`.
+    Size,  ///< Of a tensor, in the dimension `number` or in `kAllDimensions`.
     Call,  ///< `number` indexes the argument lists, and `constant` has the keywords.
 
     // These check it.
@@ -46,6 +50,7 @@ struct Command {
     EmptyDict,
     NoAttributes,
     Tensor,
+    Number,  ///< Is a plain one of the class `constant`.
   };
 
   Code code;
@@ -59,7 +64,8 @@ struct Command {
 
 /// All that a program can learn about a tensor without an operator.
 struct TensorGuard {
-  explicit TensorGuard(py::handle tensor);
+  /// With `varying`, it accepts any strides, and any size in those dimensions.
+  explicit TensorGuard(py::handle tensor, std::optional<Dimensions> varying = {});
   bool matches(py::handle tensor) const;
   std::string describe() const;
 
@@ -71,15 +77,17 @@ struct TensorGuard {
   bool is_plain;
   c10::DimVector sizes;
   c10::DimVector strides;
+  std::optional<Dimensions> varying;
 };
 
 /// A digest of a class's bases and special methods, which C code uses without a visible lookup.
-/// `each` is shown the methods.
-uint64_t digest_specials(py::handle type, const std::function<void(py::handle)>& each = {});
+/// `each` is shown the name and the value of each method.
+uint64_t digest_specials(py::handle type,
+                         const std::function<void(py::handle, py::handle)>& each = {});
 
 class Guards {
  public:
-  explicit Guards(Reg given) : register_count_(given) {}
+  explicit Guards(Reg given) : register_count_(given), paths_(given) {}
 
   Reg new_register() { return register_count_++; }
   Reg register_count() const { return register_count_; }
@@ -87,12 +95,17 @@ class Guards {
   Reg load(Command command);
   Reg load_call(Reg callee, std::vector<Reg> arguments, py::object keywords);
   void check(Command command) { commands_.push_back(std::move(command)); }
-  void check_tensor(Reg reg, py::handle tensor);
+  void check_tensor(Reg reg, TensorGuard guard);
+  void check_number(Reg reg, py::handle example);
   void check_specials(Reg reg, uint64_t digest);
   /// `reg` must hold another object than every other register that was named here.
   void check_distinct(Reg reg, py::handle object);
-  /// How reports name a register.
-  void label(Reg reg, py::object name) { labels_.emplace_back(reg, std::move(name)); }
+  /// Says how paths and reports name a register that is given.
+  void name(Reg reg, Path path, py::object label);
+  /// The way to a register that is given or loaded. It is known until `seal`.
+  Path& path(Reg reg) { return paths_[reg]; }
+  static Path path_of_content(Path container, size_t position) { return container.child(position); }
+  void seal() { paths_ = {}; }
 
   /// Fills the registers, and returns the position of the first guard that fails.
   std::optional<size_t> first_failure(Registers& registers) const;
@@ -110,11 +123,13 @@ class Guards {
     mutable unsigned version = 0;  ///< The class's tag when the digest last matched.
   };
 
+  Path path_of(const Command& load) const;
   bool run(const Command& command, py::object* registers) const;
   py::object call(const Command& command, const py::object* registers) const;
   bool are_distinct(const Registers& registers) const;
 
   Reg register_count_;
+  std::vector<Path> paths_;
   std::vector<Command> commands_;
   std::vector<TensorGuard> tensors_;
   std::vector<Specials> specials_;

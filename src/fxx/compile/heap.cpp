@@ -2,13 +2,18 @@
 
 #include <algorithm>
 
+#include "fxx/compile/iterators.h"
 #include "fxx/compile/support.h"
 #include "fxx/export/python_values.h"
-#include "fxx/record/tape.h"
+#include "fxx/ir/words.h"
 #include "fxx/shape/fake_tensor.h"
 
 namespace fxx::compile {
 namespace {
+
+constexpr Words kConversions(
+    "__len__ __length_hint__ __index__ __int__ __float__ __complex__ __trunc__ __hash__ __bool__ "
+    "__contains__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __instancecheck__ __subclasscheck__");
 
 int64_t address_of(const void* pointer) { return reinterpret_cast<intptr_t>(pointer); }
 
@@ -38,6 +43,21 @@ bool is_ordinary_tensor(py::handle tensor) {
          (type == as_type(tensor_type()) || _PyType_Lookup(type, name.ptr()) == disabled.ptr());
 }
 
+/// Whether what it leads to outlives calls, and mostly stays as it is.
+bool holds_state(py::handle object, Kind kind) {
+  static const py::handle classes = support("STATE_HOLDERS");
+  return kind == Kind::Function || kind == Kind::Module ||
+         std::ranges::any_of(items_of(classes),
+                             [&](py::handle c) { return is_instance(object, c); });
+}
+
+void replace_class_attribute(py::handle type, py::handle name, py::handle value) {
+  const auto owner = std::ranges::find_if(items_of(as_type(type)->tp_mro), [&](py::handle base) {
+    return base.attr("__dict__").contains(name);
+  });
+  check(PyType_Type.tp_setattro(*owner, name.ptr(), value.ptr()));
+}
+
 py::handle find_in_dict(py::handle dict, py::handle key) {
   PyObject* found = PyDict_GetItemWithError(dict.ptr(), key.ptr());
   if (found == nullptr && PyErr_Occurred() != nullptr) throw py::error_already_set();
@@ -53,12 +73,13 @@ std::string describe_object(py::handle object) {
 void Outer::note_write(py::handle key) {
   if (!writes) {
     writes = std::make_unique<Writes>();
-    if (is_mutable_container(kind)) writes->before = contents_of(object, kind);
+    if (can_refill(kind)) writes->before = contents_of(object, kind);
   }
-  writes->places.add(key);
+  writes->parts.add(key);
 }
 
-Heap::Heap(Guards& guards, Tape& tape) : guards_(guards), tape_(tape) {
+Heap::Heap(Guards& guards, Tape& tape, Numbers& numbers, Profile& profile)
+    : guards_(guards), tape_(tape), numbers_(numbers), profile_(profile) {
   constexpr size_t kRoom = 1024;
   by_address_.reserve(kRoom);
   slots_.reserve(kRoom);
@@ -78,8 +99,8 @@ Kind Heap::know_type(py::handle instance) {
 }
 
 bool Heap::is_constant(py::handle object) {
-  if (is_atom(object)) return !is_deferred(object);
-  if (is_python_class(Py_TYPE(object.ptr()))) return false;
+  if (is_atom(object)) return is_settled(object);
+  if (is_python_class(Py_TYPE(object.ptr())) || is_deferred(object)) return false;
   const Kind kind = know_type(object);
   return kind == Kind::Value ||
          (kind == Kind::Tuple &&
@@ -108,7 +129,8 @@ Outer& Heap::adopt_type(py::handle type) {
   Outer& outer =
       add(type, guards_.load({.code = Command::Weak, .constant = std::move(weak)}), Kind::Type);
   guards_.check_specials(
-      outer.reg, digest_specials(type, [this](py::handle method) {
+      outer.reg, digest_specials(type, [this](py::handle name, py::handle method) {
+        if (kConversions.contains(text_of(name))) conversions_.insert(method.ptr());
         const bool is_wrapped = Py_IS_TYPE(method.ptr(), &PyClassMethod_Type) ||
                                 Py_IS_TYPE(method.ptr(), &PyStaticMethod_Type);
         specials_.insert(is_wrapped ? member_at(method, sizeof(PyObject)) : method.ptr());
@@ -120,6 +142,10 @@ Outer& Heap::adopt_type(py::handle type) {
 Outer* Heap::adopt(py::handle object, Reg reg) {
   if (!object) return guards_.check({.code = Command::Missing, .a = reg}), nullptr;
   const Nesting nesting;
+  // Another way has led to a number that was replaced.
+  if (const Term* term = numbers_.find(object); term && term->source == Term::Source::Guard)
+    return guards_.check({.code = Command::Same, .a = reg, .b = term->reg}), nullptr;
+  settle(object);
   if (is_constant(object))
     return guards_.check({.code = Command::Equal, .a = reg, .constant = borrow(object)}), nullptr;
   const Kind kind = know_type(object);
@@ -133,6 +159,8 @@ Outer* Heap::adopt(py::handle object, Reg reg) {
   const Reg type = find(py::type::handle_of(object))->reg;
   guards_.check({.code = Command::Type, .a = reg, .b = type});
   if (has_identity(kind)) guards_.check_distinct(reg, object);
+  if (profile_.varies_from_the_start() && holds_state(object, kind))
+    guards_.path(reg).root = Path::Root::State;
   adopt_parts(outer);
   return &outer;
 }
@@ -176,20 +204,35 @@ void Heap::adopt_parts(Outer& outer) {
                             .a = outer.reg,
                             .number = address_of(object.ptr()),
                             .constant = outer.object});
-    case Kind::Tensor:
-      guards_.check_tensor(outer.reg, object);
-      if (is_ordinary_tensor(object)) tape_.declare(as_tensor(object), outer.reg);
-      return;
+    case Kind::Tensor: return adopt_tensor(outer);
     default: return;
   }
 }
 
-void Heap::adopt_contents(Outer& outer, const Objects& contents) {
+void Heap::adopt_tensor(const Outer& outer) {
+  const py::handle tensor = outer.object;
+  if (!is_ordinary_tensor(tensor)) return guards_.check_tensor(outer.reg, TensorGuard(tensor));
+  const std::optional<Dimensions> varying = profile_.varying_sizes(guards_.path(outer.reg), tensor);
+  guards_.check_tensor(outer.reg, TensorGuard(tensor, varying));
+  tape_.declare(as_tensor(tensor), outer.reg, varying ? Sizing::Varying : Sizing::Fixed);
+  if (varying) numbers_.track_input_sizes(tensor, outer.reg, *varying);
+}
+
+void Heap::adopt_constant(py::handle object) {
+  if (find(object) != nullptr) return pin(object);
+  add(object, guards_.load({.code = Command::Constant, .constant = borrow(object)}), Kind::Value);
+}
+
+Reg Heap::load_contents(Outer& outer, size_t count) {
   outer.whole = outer.sized = true;
-  Reg reg = guards_.load({.code = Command::Contents,
-                          .kind = outer.kind,
-                          .a = outer.reg,
-                          .number = std::ssize(contents) / (outer.kind == Kind::Dict ? 2 : 1)});
+  return guards_.load({.code = Command::Contents,
+                       .kind = outer.kind,
+                       .a = outer.reg,
+                       .number = static_cast<int64_t>(count) / (outer.kind == Kind::Dict ? 2 : 1)});
+}
+
+void Heap::adopt_contents(Outer& outer, const Objects& contents) {
+  Reg reg = load_contents(outer, contents.size());
   for (const py::object& item : contents) adopt(item, reg++);
 }
 
@@ -234,6 +277,13 @@ void Heap::note_fresh(py::handle object) {
   }
 }
 
+bool Heap::is_doubtful(py::handle object) {
+  if (is_atom(object) || is_tensor(object) || find(object) != nullptr) return false;
+  const Kind kind = kind_of(object);
+  if (kind != Kind::Opaque) return needs_known_birth(kind) && !is_fresh(object);
+  return !viewed_dict(object) && !is_known_iterator(object);
+}
+
 bool Heap::is_local(py::handle object) const {
   const auto birth = births_.find(object.ptr());
   return find(object) == nullptr && (birth == births_.end() || birth->second == opaque_calls_);
@@ -250,16 +300,16 @@ Outer* Heap::read(py::handle object, Kind kind, py::handle key) {
       throw Refusal(Reason::UnknownObject, describe_object(object));
     return nullptr;
   }
-  if (!outer->writes || !outer->writes->places.overlap(key)) return outer;
+  if (!outer->writes || !outer->writes->parts.overlap(key)) return outer;
   if (phase_ == Phase::Opaque) throw Refusal(Reason::OutOfOrder, describe_object(object));
-  return key && outer->writes->places.keys.contains(key) ? nullptr : outer;
+  return key && outer->writes->parts.keys.contains(key) ? nullptr : outer;
 }
 
 void Heap::taint(py::handle object, py::handle key) {
-  auto& [held, places] = taints_[object.ptr()];
+  auto& [held, parts] = taints_[object.ptr()];
   held = borrow(object);
   // A fresh object is rebuilt whole, or not at all.
-  places.add(is_fresh(object) ? py::handle() : key);
+  parts.add(is_fresh(object) ? py::handle() : key);
 }
 
 bool Heap::is_tainted(py::handle object, py::handle key) const {
@@ -289,7 +339,7 @@ bool Heap::is_simple_key(py::handle key) {
 Heap::Slot* Heap::entry_slot(py::handle dict, py::handle key) {
   Outer* outer = read(dict, Kind::Dict, key);
   if (outer == nullptr || outer->whole) return nullptr;
-  if (outer->writes && outer->writes->places.all) return contents(dict, Kind::Dict), nullptr;
+  if (outer->writes && outer->writes->parts.all) return contents(dict, Kind::Dict), nullptr;
   if (const auto found = slots_.find({dict.ptr(), key.ptr()}); found != slots_.end())
     return &found->second;
   const Reg reg =
@@ -302,8 +352,12 @@ Heap::Slot* Heap::entry_slot(py::handle dict, py::handle key) {
 py::handle Heap::entry(py::handle dict, py::handle key) {
   Slot* slot = entry_slot(dict, key);
   const py::handle value = find_in_dict(dict, key);
-  if (slot != nullptr && !std::exchange(slot->adopted, true)) adopt(value, slot->reg);
-  return value;
+  if (slot == nullptr || std::exchange(slot->adopted, true)) return value;
+  const Reg reg = slot->reg;
+  if (find(dict)->is_sealed) return adopt(value, reg), value;
+  const py::object taken = take(value, reg);
+  if (!taken.is(value)) check(PyDict_SetItem(dict.ptr(), key.ptr(), taken.ptr()));
+  return taken.ptr();
 }
 
 bool Heap::has_entry(py::handle dict, py::handle key) {
@@ -329,15 +383,16 @@ bool Heap::entry_is_empty(py::handle dict, py::handle key) {
 }
 
 py::handle Heap::member(py::handle object, Py_ssize_t offset, py::handle name) {
-  const py::handle value = member_at(object, offset);
+  PyObject*& value = member_at(object, offset);
   const Outer* outer = read(object, kind_of(object), py::int_(offset));
-  if (outer != nullptr &&
-      slots_.emplace(SlotKey(object.ptr(), &member_at(object, offset)), Slot()).second) {
-    adopt(value, guards_.load({.code = Command::Member,
-                               .a = outer->reg,
-                               .number = offset,
-                               .constant = borrow(name)}));
-  }
+  if (outer == nullptr || !slots_.emplace(SlotKey(object.ptr(), &value), Slot()).second)
+    return value;
+  const Reg reg = guards_.load(
+      {.code = Command::Member, .a = outer->reg, .number = offset, .constant = borrow(name)});
+  // A call from C has copied the defaults before the engine sees the function.
+  if (outer->kind == Kind::Function) return adopt(value, reg), value;
+  py::object taken = take(value, reg);
+  if (taken.ptr() != value) Py_SETREF(value, taken.release().ptr());
   return value;
 }
 
@@ -347,14 +402,16 @@ void Heap::list_item(py::handle list, Py_ssize_t index) {
   if (outer->writes) return contents(list, Kind::List);
   const Py_ssize_t size = PyList_GET_SIZE(list.ptr());
   const Py_ssize_t at = index < 0 ? index + size : index;
-  adopt(at >= 0 && at < size ? PyList_GET_ITEM(list.ptr(), at) : nullptr,
-        guards_.load({.code = Command::Index, .a = outer->reg, .number = index}));
+  const py::handle item = at >= 0 && at < size ? PyList_GET_ITEM(list.ptr(), at) : nullptr;
+  py::object taken =
+      take(item, guards_.load({.code = Command::Index, .a = outer->reg, .number = index}));
+  if (!taken.is(item)) check(PyList_SetItem(list.ptr(), at, taken.release().ptr()));
 }
 
 void Heap::contents(py::handle container, Kind kind) {
   Outer* outer = read(container, kind);
   if (outer == nullptr || outer->whole) return;
-  adopt_contents(*outer, outer->writes ? outer->writes->before : contents_of(container, kind));
+  outer->writes ? adopt_contents(*outer, outer->writes->before) : take_contents(*outer);
 }
 
 void Heap::length(py::handle container, Kind kind) {
@@ -410,7 +467,9 @@ py::handle Heap::class_attribute(py::handle type, py::handle name, py::handle af
   const py::handle value = _PyType_Lookup(as_type(type), name.ptr());
   if (!is_immutable_type(type) && slots_.emplace(SlotKey(type.ptr(), name.ptr()), Slot()).second) {
     const Reg reg = adopt_known(type).reg;
-    adopt(value, guards_.load({.code = Command::Lookup, .a = reg, .constant = borrow(name)}));
+    const py::object taken =
+        take(value, guards_.load({.code = Command::Lookup, .a = reg, .constant = borrow(name)}));
+    if (!taken.is(value)) return replace_class_attribute(type, name, taken), taken.ptr();
   }
   return value;
 }
@@ -420,6 +479,7 @@ py::handle Heap::class_dict(py::handle type) {
   if (outer.attributes == nullptr) {
     outer.attributes =
         adopt(as_type(type)->tp_dict, guards_.load({.code = Command::ClassDict, .a = outer.reg}));
+    outer.attributes->is_sealed = true;  // The cache of lookups does not own what it holds.
   }
   return as_type(type)->tp_dict;
 }
@@ -477,8 +537,10 @@ void Heap::enter_function(py::handle function) {
   member(function, offsetof(PyFunctionObject, func_builtins), kNames[2]);
   member(function, offsetof(PyFunctionObject, func_defaults), kNames[3]);
   if (const py::handle named =
-          member(function, offsetof(PyFunctionObject, func_kwdefaults), kNames[4]))
+          member(function, offsetof(PyFunctionObject, func_kwdefaults), kNames[4])) {
+    if (Outer* defaults = find(named)) defaults->is_sealed = true;
     contents(named, Kind::Dict);
+  }
   member(function, offsetof(PyFunctionObject, func_closure), kNames[5]);
 }
 

@@ -11,11 +11,8 @@
 #include <functional>
 #include <memory>
 
-#include "fxx/compile/guards.h"
-
-namespace fxx {
-class Tape;
-}
+#include "fxx/compile/call.h"
+#include "fxx/compile/numbers.h"
 
 namespace fxx::compile {
 
@@ -26,8 +23,8 @@ enum class Phase : uint8_t {
   Repeated,  ///< It will run again outside the graph, so only its writes matter.
 };
 
-/// Places in one object. A key is a dict's key, or the offset of a member.
-struct Places {
+/// Parts of one object. A key is a dict's key, or the offset of a member.
+struct Parts {
   py::set keys;
   bool all = false;
 
@@ -39,7 +36,7 @@ struct Places {
 struct Outer {
   struct Writes {
     Objects before;  ///< A container's first contents.
-    Places places;
+    Parts parts;
   };
 
   /// Call this before the program writes to a place.
@@ -51,13 +48,22 @@ struct Outer {
   bool whole = false;  ///< Whether all its contents, or all that a function needs, are guarded.
   bool sized = false;
   bool pinned = false;
+  bool is_sealed = false;  ///< Whether its numbers must stay the objects that they are.
   Outer* attributes = nullptr;
   std::unique_ptr<Writes> writes;
 };
 
+/// A string, or a scalar of NumPy's, that is another on each call. See texts.h.
+struct Deferred {
+  /// The numbers and other such strings that it shows. None if the program can never read it.
+  Objects parts;
+  /// How to make it, unless it has been built already.
+  std::optional<Call> recipe;
+};
+
 class Heap {
  public:
-  Heap(Guards& guards, Tape& tape);
+  Heap(Guards& guards, Tape& tape, Numbers& numbers, Profile& profile);
 
   Phase phase() const { return phase_; }
   /// Returns the phase that it leaves.
@@ -66,12 +72,19 @@ class Heap {
   /// Guards the class when it first sees it.
   Kind kind_of(py::handle object) { return is_atom(object) ? Kind::Value : know_type(object); }
   /// Whether no read of it needs a guard, told at a glance.
-  bool is_settled(py::handle object) const { return is_atom(object) && !is_deferred(object); }
-  /// A string that is another on each call. See texts.h.
-  void defer(py::handle text) { deferred_.insert(text.ptr()); }
-  bool is_deferred(py::handle object) const {
-    return !deferred_.empty() && deferred_.count(object.ptr()) > 0;
+  bool is_settled(py::handle object) const {
+    return is_atom(object) && !is_deferred(object) && numbers_.find(object) == nullptr;
   }
+  void defer(py::handle object, Deferred how) {
+    deferred_.emplace(object.ptr(), std::pair(borrow(object), std::move(how)));
+  }
+  const Deferred* find_deferred(py::handle object) const {
+    const auto found = deferred_.empty() ? deferred_.end() : deferred_.find(object.ptr());
+    return found != deferred_.end() ? &found->second.second : nullptr;
+  }
+  bool is_deferred(py::handle object) const { return find_deferred(object) != nullptr; }
+  /// Pins a number, or those that a string shows.
+  void settle(py::handle object);
   /// A value, or a tuple of them.
   bool is_constant(py::handle object);
   Outer* find(py::handle object) const {
@@ -80,6 +93,11 @@ class Heap {
   }
   /// Takes an object that `reg` will hold on later calls, or null, and guards what it is.
   Outer* adopt(py::handle object, Reg reg);
+  /// Likewise, where the program can be given another object in its place. That has tracked
+  /// numbers in place of those that vary.
+  py::object take(py::handle object, Reg reg);
+  /// Takes an object that never changes, and that later calls may share with this one.
+  void adopt_constant(py::handle object);
   /// Takes a class or a function that guards already vouch for, by identity.
   Outer& adopt_known(py::handle object);
   /// A register that guards can fill with an outer object, a class, a constant or a tuple of them.
@@ -93,6 +111,8 @@ class Heap {
   }
   void note_fresh(py::handle object);
   bool is_fresh(py::handle object) const { return births_.count(object.ptr()) > 0; }
+  /// Whether a call's result may be of unknown origin, or impossible to make again.
+  bool is_doubtful(py::handle object);
   /// Whether it was born in the opaque call that is running.
   bool is_local(py::handle object) const;
 
@@ -128,7 +148,11 @@ class Heap {
   /// Guards what a call of a Python function depends on, before its first instruction.
   void enter_function(py::handle function);
 
+  /// Whether C code looks at the number that this special method returns.
+  bool is_conversion(py::handle function) const { return conversions_.count(function.ptr()) > 0; }
+
   Guards& guards() { return guards_; }
+  Numbers& numbers() { return numbers_; }
 
  private:
   struct Slot {
@@ -147,11 +171,18 @@ class Heap {
   Outer& adopt_type(py::handle type);
   void adopt_builtin(Outer& outer);
   void adopt_parts(Outer& outer);
+  void adopt_tensor(const Outer& outer);
+  Reg load_contents(Outer& outer, size_t count);
   void adopt_contents(Outer& outer, const Objects& contents);
+  void take_contents(Outer& outer);
+  bool holds_varying(py::handle object, Path path);
+  py::object take_tuple(py::handle tuple, Reg reg);
   Slot* entry_slot(py::handle dict, py::handle key);
 
   Guards& guards_;
   Tape& tape_;
+  Numbers& numbers_;
+  Profile& profile_;
   Phase phase_ = Phase::Program;
   uint32_t opaque_calls_ = 0;
 
@@ -161,11 +192,12 @@ class Heap {
   ska::flat_hash_map<SlotKey, Slot, SlotHash> slots_;
   /// The special methods of the classes seen so far, which C code may call.
   ska::flat_hash_set<const PyObject*> specials_;
+  ska::flat_hash_set<const PyObject*> conversions_;
   /// With the opaque call that each was born in. Deaths need no watching: an older object that is
   /// still alive never gave its address away.
   ska::flat_hash_map<const PyObject*, uint32_t> births_;
-  ska::flat_hash_map<const PyObject*, std::pair<py::object, Places>> taints_;
-  ska::flat_hash_set<const PyObject*> deferred_;
+  ska::flat_hash_map<const PyObject*, std::pair<py::object, Parts>> taints_;
+  std::unordered_map<const PyObject*, std::pair<py::object, Deferred>> deferred_;
   py::set written_in_classes_;
 };
 

@@ -1,10 +1,11 @@
 // What each instruction means for the capture.
-#include <c10/util/ScopeExit.h>
-
-#include "fxx/compile/engine.h"
+#include "fxx/compile/arithmetic.h"
+#include "fxx/compile/numpy.h"
 #include "fxx/compile/rules.h"
 #include "fxx/compile/support.h"
 #include "fxx/compile/texts.h"
+#include "fxx/cpython/generators.h"
+#include "fxx/export/python_values.h"
 
 namespace fxx::compile {
 namespace {
@@ -28,12 +29,15 @@ std::string describe_instruction(const Instruction& instruction) {
 }  // namespace
 
 /// Once Dynamo has run in a process, it notes the birth and the death of each module in a table.
+/// And only a box is ever a `SymInt` here.
 bool Engine::watches(py::handle code) {
   const auto* raw = reinterpret_cast<PyCodeObject*>(code.ptr());
   if (!PyUnicode_IS_ASCII(raw->co_qualname)) return true;
   const std::string_view name = text_of(raw->co_qualname);
-  return (name != "GenerationTracker.tag" && !name.starts_with("ExactWeakKeyDictionary.")) ||
-         author_of(code) != Author::Machinery;
+  const bool is_bookkeeping = name == "GenerationTracker.tag" || name.starts_with("SymInt.") ||
+                              name.starts_with("SymFloat.") ||
+                              name.starts_with("ExactWeakKeyDictionary.");
+  return !is_bookkeeping || author_of(code) != Author::Machinery;
 }
 
 bool Engine::is_muted(const Frame& frame) {
@@ -49,6 +53,9 @@ bool Engine::is_muted(const Frame& frame) {
 void Engine::before(Step& step) {
   const Instruction& instruction = step.instruction();
   const Phase phase = heap.phase();
+  note_progress();
+  segmenter.forget_operands();
+  if (!is_recording()) return carry_on(step);
   if (is_muted(step.frame())) return;
   if (phase != Phase::Program && author_of(step.frame().code) == Author::Machinery) return;
   if (phase != Phase::Repeated) {
@@ -56,32 +63,42 @@ void Engine::before(Step& step) {
       if (const py::handle value = step.peek(depth)) heap.note_if_fresh(value);
     }
   }
-  const bool is_idle = instruction.touch == Touch::Nothing && !instruction.starts;
-  if (is_idle && active_ && !access.is_awaiting() && ++steps_ < kMaxSteps) return;
-  const bool may_give_text =
-      instruction.touch == Touch::Format || instruction.touch == Touch::Join ||
-      instruction.touch == Touch::Operands || instruction.touch == Touch::InPlace;
-  if (may_give_text && active_ && defer_instruction(*this, *stepper_, step)) return;
-  attempt([&] {
-    if (steps_ >= kMaxSteps) throw Refusal(Reason::TooLong, "a hundred million");
-    if (phase == Phase::Repeated) return analyse_write(step);
-    access.deliver(step.height() > 0 && step.peek() ? step.peek() : py::none());
-    if (instruction.starts) start_frame(step);
-    analyse(step);
-  });
+  if (instruction.op == Op::Catch) segmenter.note_catch(step);
+  if (access.is_awaiting() && phase != Phase::Repeated)
+    attempt([&] { access.deliver(step.height() > 0 && step.peek() ? step.peek() : py::none()); });
+  if (segmenter.is_entered(step.frame())) attempt([&] { segmenter.use_variables(step); });
+  if (instruction.starts && phase != Phase::Repeated) start_frame(step);
+  if ((instruction.touch == Touch::Nothing && ++steps_ < kMaxSteps) || !is_recording()) return;
+
+  if (phase == Phase::Program) break_if_known(step);
+  can_break_ = true;
+  is_substituted_ = false;
+  if (!defer_instruction(*this, step)) {
+    attempt([&] {
+      if (steps_ >= kMaxSteps) throw Refusal(Reason::TooLong, "a hundred million");
+      phase == Phase::Repeated ? analyse_write(step) : analyse(step);
+    });
+  }
+  is_direct_ = can_break_ = can_break_ && is_substituted_;
 }
 
 void Engine::start_frame(Step& step) {
   static const py::handle module_getattr = support("MODULE_GETATTR_CODE");
   const Frame& frame = step.frame();
   const py::handle function = frame.function();
-  heap.enter_function(function);
-  if (is_disabled(function))
-    throw Refusal(Reason::Disabled, std::string(py::str(function.attr("__qualname__"))));
-  if (frame.code.is(module_getattr) && PyUnicode_CheckExact(frame.local(1).ptr()) &&
-      access.module_attribute(frame.local(0), frame.local(1))) {
-    return stepper_->skip_frame(step);
-  }
+  attempt([&] {
+    try {
+      heap.enter_function(function);
+      refuse_if_disabled(function);
+    } catch (const Refusal&) {
+      segmenter.link(frame.caller(), {});  // The break belongs before the call.
+      throw;
+    }
+    if (frame.code.is(module_getattr) && PyUnicode_CheckExact(frame.local(1).ptr()) &&
+        access.module_attribute(frame.local(0), frame.local(1))) {
+      stepper_->skip_frame(step);
+    }
+  });
 
   // The call made these before its first instruction.
   const PyCodeObject* code = code_of(step);
@@ -98,13 +115,30 @@ void Engine::start_frame(Step& step) {
 void Engine::analyse(Step& step) {
   const Instruction& instruction = step.instruction();
   const Frame& frame = step.frame();
+  const bool in_program = heap.phase() == Phase::Program;
+  if (in_program && delegate_instruction(*this, step)) return;
+  if (segmenter.is_entered(frame)) analyse_display(step);
   switch (instruction.touch) {
-    case Touch::Nothing: return;
+    case Touch::Nothing:
+    case Touch::Append: return;
+    case Touch::Advance: {
+      const py::handle iterator = step.peek(instruction.count - 1);
+      return heap.find(iterator) != nullptr ? access.iterate(iterator) : void();
+    }
+    case Touch::Drop:
+      // The engine's reference would put off its `finally` blocks.
+      if (step.peek() && PyGen_CheckExact(step.peek().ptr()) && segmenter.is_entered(frame) &&
+          heap.find(step.peek()) != nullptr && !generator_state(step.peek()).empty()) {
+        throw Refusal(Reason::OpaqueObject, "a generator that is left unfinished");
+      }
+      return;
     case Touch::LoadGlobal: return access.global(frame.globals(), frame.builtins(), name_of(step));
     case Touch::LoadCell:
       return access.cell(frame.slot(instruction.arg),
                          items_of(code_of(step)->co_localsplusnames)[instruction.arg]);
-    case Touch::LoadAttr: return void(access.attribute(step.peek(), name_of(step)));
+    case Touch::LoadAttr:
+      if (in_program && delegate_array_attribute(*this, step)) return;
+      return void(access.attribute(step.peek(), name_of(step)));
     case Touch::LoadSuperAttr:
       if (!step.peek(2).is(as_object(&PySuper_Type)))
         throw Refusal(Reason::UnknownCall, "this super");
@@ -112,10 +146,7 @@ void Engine::analyse(Step& step) {
     case Touch::LoadItem: return access.item(step.peek(1), step.peek(0));
     case Touch::LoadSlice: return access.item(step.peek(2), slice_of(step));
     case Touch::Operands:
-      // `%` formats.
-      if (instruction.count == 2 && PyUnicode_Check(step.peek(1).ptr())) access.reveal(step.peek());
-      for (int depth = 0; depth < instruction.count; ++depth) access.inspect(step.peek(depth));
-      return;
+    case Touch::Hash: return analyse_operands(step);
     case Touch::Format: return access.reveal(step.peek(instruction.count - 1));
     case Touch::Join: return;
     case Touch::Keys:
@@ -137,7 +168,9 @@ void Engine::analyse(Step& step) {
     case Touch::CallSpread: return analyse_call(step);
     case Touch::Enter: {
       static const py::handle enter = interned("__enter__");
+      static const py::handle exit = interned("__exit__");
       heap.kind_of(step.peek());
+      heap.class_attribute(py::type::handle_of(step.peek()), exit);  // It stays on the stack.
       const py::handle method = _PyType_Lookup(Py_TYPE(step.peek().ptr()), enter.ptr());
       if (method && !PyFunction_Check(method.ptr()) &&
           !is_called_from(support("HARMLESS_CONTEXT_USERS")))
@@ -151,11 +184,7 @@ void Engine::analyse(Step& step) {
           journal.change_unknown(step.peek(depth));
       }
       return;
-    case Touch::Return:
-      // C code may be the caller, and go through what `__iter__` or `keys` returns.
-      if (PyIter_Check(step.peek().ptr()) || text_of(code_of(step)->co_name) == "keys")
-        access.iterate(step.peek());
-      return;
+    case Touch::Return: return analyse_return(step);
     case Touch::MatchClass:
     case Touch::MatchKeys: return analyse_match(step);
     case Touch::Import: return analyse_import(step);
@@ -186,20 +215,66 @@ void Engine::analyse_write(Step& step) {
   }
 }
 
-void Engine::analyse_call(Step& step) {
-  const auto [function, self, values] = step.call();
-  if (heap.phase() != Phase::Repeated) {
-    if (step.instruction().touch == Touch::CallSpread) {
-      for (const py::handle holder : values) access.iterate(holder);
-    }
-    if (PyFunction_Check(function.ptr()) && role_of(function) == Role::None &&
-        !is_allowed_in_graph(function)) {
-      return heap.enter_function(function);
-    }
-  } else if (PyFunction_Check(function.ptr())) {
-    return;
+/// A comprehension or a display that a break has interrupted adds to an outer container.
+void Engine::analyse_display(const Step& step) {
+  static const py::handle append = py::object(as_object(&PyList_Type).attr("append")).release();
+  const int depth = depth_of_display(step.instruction());
+  if (depth == 0 || heap.find(step.peek(depth)) == nullptr) return;
+  const py::handle container = step.peek(depth);
+  switch (step.instruction().touch) {
+    case Touch::Append: return journal.change(append, {borrow(container), borrow(step.peek())});
+    case Touch::Keys: return access.set_item(container, step.peek(1), step.peek(0));
+    default: return journal.rewrite(container, heap.kind_of(container));
   }
+}
+
+void Engine::analyse_operands(Step& step) {
+  const Instruction& instruction = step.instruction();
+  // `%` formats.
+  if (instruction.count == 2 && PyUnicode_Check(step.peek(1).ptr())) access.reveal(step.peek());
+  for (int depth = 0; depth < instruction.count; ++depth) {
+    access.inspect(step.peek(depth));
+    const bool takes_truth = instruction.op == Op::Compare && instruction.flag;
+    if (takes_truth && is_tensor(step.peek(depth))) access.truth(step.peek(depth));
+  }
+}
+
+void Engine::analyse_call(Step& step) {
+  static const py::handle next = import_forever("builtins", "next");
+  const bool in_repeated = heap.phase() == Phase::Repeated;
+  // Otherwise the instruction itself runs code, and uses up an iterator, before the call.
+  bool calls_at_once = true;
+  if (step.instruction().touch == Touch::CallSpread && !in_repeated) {
+    for (const py::handle holder : step.call().values) access.iterate(holder);
+    const int depth = step.instruction().flag ? 1 : 0;
+    if (PyList_CheckExact(step.peek(depth).ptr()) || is_shape(step.peek(depth)))
+      step.put(depth,
+               own(PyObject_CallOneArg(as_object(&PyTuple_Type).ptr(), step.peek(depth).ptr())));
+    calls_at_once = PyTuple_CheckExact(step.peek(depth).ptr());
+  }
+  const auto [function, self, values] = step.call();
+  const bool is_plain = PyFunction_Check(function.ptr()) &&
+                        (in_repeated || (role_of(function) == Role::None &&
+                                         !is_allowed_in_graph(function) && !is_disabled(function)));
+  const bool resumes = function.is(next) && step.instruction().touch == Touch::Call &&
+                       values.size() == 1 && PyGen_CheckExact(values[0]);
+  segmenter.link(step.frame(), resumes                     ? values[0]
+                               : is_plain && calls_at_once ? function
+                                                           : py::handle());
+  if (is_plain) return in_repeated ? void() : heap.enter_function(function);
+
+  const auto [function_depth, self_depth] = step.call_depths();
+  segmenter.save_operand(step, function_depth);
+  segmenter.save_operand(step, self_depth);
   step.set_callee(diverted(step.callee()));
+  is_substituted_ = calls_at_once;
+}
+
+void Engine::analyse_return(const Step& step) {
+  if (heap.is_conversion(step.frame().function())) heap.settle(step.peek());
+  // C code may be the caller, and go through what `__iter__` or `keys` returns.
+  if (PyIter_Check(step.peek().ptr()) || text_of(code_of(step)->co_name) == "keys")
+    access.iterate(step.peek());
 }
 
 void Engine::analyse_import(const Step& step) {
@@ -208,8 +283,7 @@ void Engine::analyse_import(const Step& step) {
   const py::handle modules = PyImport_GetModuleDict();
   py::object module;
   {
-    const auto resume = c10::make_scope_exit(
-        [this, before = tape.attend(Tape::Attention::Ignore)] { tape.attend(before); });
+    const Tape::Attending unrecorded(tape, Tape::Attention::Ignore);
     module = py::reinterpret_steal<py::object>(PyImport_ImportModuleLevelObject(
         name.ptr(), globals.ptr(), nullptr, step.peek(0).ptr(), step.peek(1).cast<int>()));
   }

@@ -2,16 +2,10 @@
 
 #include <ranges>
 
-#include "fxx/record/tape.h"
+#include "fxx/cpython/generators.h"
 
 namespace fxx::compile {
 namespace {
-
-std::vector<PyObject*> pointers_to(const Objects& objects) {
-  std::vector<PyObject*> pointers;
-  for (const py::object& object : objects) pointers.push_back(object.ptr());
-  return pointers;
-}
 
 Objects as_call(py::handle method, Objects arguments) {
   arguments.insert(arguments.begin(), {py::object(), borrow(method)});
@@ -87,6 +81,15 @@ void Journal::rewrite(py::handle container, Kind kind) {
   }
 }
 
+void Journal::open_generator(py::handle generator) {
+  Outer* outer = heap_.find(generator);
+  if (outer->kind == Kind::Frame) return;
+  outer->kind = Kind::Frame;
+  rewrite(generator, Kind::Frame);
+  if (const Objects state = generator_state(generator); !state.empty())
+    heap_.enter_function(state[kFunctionInGeneratorState]);
+}
+
 void Journal::change_unknown(py::handle object) {
   if (heap_.phase() == Phase::Repeated) return heap_.taint(object);
   const bool is_kept = heap_.find(object) != nullptr || builder_.built_register(object);
@@ -109,9 +112,9 @@ void Journal::roll_back() {
   // A class must hear of the change, which a write to its dict would not tell it.
   for (const Pending& undo : std::views::reverse(undo_)) undo.action(pointers_to(undo.values));
   heap_.for_each_written([](const Outer& outer) {
-    if (!is_mutable_container(outer.kind)) return;
-    const std::vector<PyObject*> before = pointers_to(outer.writes->before);
-    if (pointers_to(contents_of(outer.object, outer.kind)) != before)
+    if (!can_refill(outer.kind)) return;
+    const Values before = pointers_to(outer.writes->before);
+    if (!std::ranges::equal(pointers_to(contents_of(outer.object, outer.kind)), before))
       refill(outer.object, outer.kind, before);
   });
 }

@@ -21,9 +21,13 @@ class Journal {
   void rewrite(py::handle container, Kind kind);
   /// `method` has changed its first argument, and returned `result`.
   void changed(py::handle method, Objects arguments, py::handle result);
+  /// The program may advance an outer generator from now on. That depends on all its state.
+  void open_generator(py::handle generator);
   /// A change that only C code understands.
   void change_unknown(py::handle object);
 
+  /// How many writes are waiting.
+  size_t size() const { return pending_.size(); }
   /// Writes the steps for all that has happened so far.
   void flush(bool all = false);
   /// Puts the outer objects back as they were.

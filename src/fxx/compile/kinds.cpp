@@ -6,6 +6,7 @@
 #include <array>
 #include <cstring>
 
+#include "fxx/cpython/generators.h"
 #include "fxx/ir/words.h"
 
 namespace fxx::compile {
@@ -84,6 +85,18 @@ Objects dict_contents(py::handle dict) {
   return items;
 }
 
+bool has_keys(py::handle dict, std::span<PyObject* const> contents) {
+  const Objects present = dict_contents(dict);
+  if (present.size() != contents.size()) return false;
+  for (size_t i = 0; i < present.size(); i += 2) {
+    if (present[i].ptr() != contents[i] &&
+        !(is_atom(present[i]) && same_value(present[i], contents[i]))) {
+      return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 bool is_python_class(const PyTypeObject* type) {
@@ -126,6 +139,7 @@ std::vector<Member> members_of(PyTypeObject* type) {
 Objects contents_of(py::handle container, Kind kind) {
   switch (kind) {
     case Kind::Dict: return dict_contents(container);
+    case Kind::Frame: return generator_state(container);
     case Kind::Deque: return drain(own(as_type(deque_type())->tp_iter(container.ptr())));
     case Kind::Set:
     case Kind::FrozenSet: return drain(own(PySet_Type.tp_iter(container.ptr())));
@@ -139,6 +153,7 @@ Objects contents_of(py::handle container, Kind kind) {
 
 Py_ssize_t size_of(py::handle container, Kind kind) {
   if (kind == Kind::Dict) return PyDict_GET_SIZE(container.ptr());
+  if (kind == Kind::Frame) return std::ssize(generator_state(container));
   if (kind == Kind::Set || kind == Kind::FrozenSet) return PySet_GET_SIZE(container.ptr());
   return Py_SIZE(container.ptr());
 }
@@ -146,7 +161,10 @@ Py_ssize_t size_of(py::handle container, Kind kind) {
 void refill(py::handle container, Kind kind, std::span<PyObject* const> contents) {
   PyObject* raw = container.ptr();
   PyTypeObject* base = native_base(Py_TYPE(raw));
-  if (size_of(container, kind) > 0) as_object(base).attr("clear")(container);
+  if (kind == Kind::Frame) return set_generator_state(container, contents);
+  // A loop over a dict may be under way, and goes on as long as the keys stay.
+  const bool keeps_keys = kind == Kind::Dict && has_keys(container, contents);
+  if (size_of(container, kind) > 0 && !keeps_keys) as_object(base).attr("clear")(container);
   for (size_t i = 0; i < contents.size(); ++i) {
     if (kind == Kind::Dict) {
       check(base->tp_as_mapping->mp_ass_subscript(raw, contents[i], contents[i + 1]));

@@ -29,12 +29,18 @@ enum class Kind : uint8_t {
   Tensor,
   Generator,  ///< Of random numbers, for tensors.
   Opaque,     ///< Only its own C code knows its state.
+  Frame,      ///< Not that of any class: a generator whose state is taken for its contents.
 };
 
 constexpr bool is_container(Kind kind) { return kind >= Kind::Tuple && kind <= Kind::Set; }
 constexpr bool is_mutable_container(Kind kind) { return kind >= Kind::List && kind <= Kind::Set; }
+constexpr bool can_refill(Kind kind) { return is_mutable_container(kind) || kind == Kind::Frame; }
 
 using Objects = std::vector<py::object>;
+
+inline std::span<PyObject* const> pointers_to(std::span<const py::object> objects) {
+  return {reinterpret_cast<PyObject* const*>(objects.data()), objects.size()};
+}
 
 bool is_python_class(const PyTypeObject* type);
 PyTypeObject* native_base(PyTypeObject* type);

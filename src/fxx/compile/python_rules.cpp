@@ -1,8 +1,9 @@
 // The rules for Python's builtins and its standard library.
+#include "fxx/compile/arithmetic.h"
+#include "fxx/compile/numpy.h"
 #include "fxx/compile/rules.h"
 #include "fxx/compile/support.h"
 #include "fxx/compile/texts.h"
-#include "fxx/ir/words.h"
 
 namespace fxx::compile {
 namespace {
@@ -14,6 +15,14 @@ py::object after(Engine& engine, Call& call, const Rule& /*rule*/) {
   return engine.run(call);
 }
 
+template <Rule::Handler* kOtherwise>
+py::object subscript(Engine& engine, Call& call, const Rule& rule) {
+  if (call.values.size() != rule.least || call.keywords) return kOtherwise(engine, call, rule);
+  py::object result = subscript_tensor(engine, call);
+  if (!result && is_numpy_data(engine, call[0])) result = compute(engine, call);
+  return result ? result : kOtherwise(engine, call, rule);
+}
+
 py::object unbound_method(const Call& call) {
   return as_object(native_base(Py_TYPE(call[0].ptr()))).attr(call.callee.attr("__name__"));
 }
@@ -22,6 +31,7 @@ py::object unbound_method(const Call& call) {
 
 template <py::handle (Access::*kGet)(py::handle, py::handle)>
 void get_attribute(Engine& engine, Call& call) {
+  engine.heap.settle(call[1]);
   if (PyUnicode_CheckExact(call[1].ptr())) return void((engine.access.*kGet)(call[0], call[1]));
   if (PyUnicode_Check(call[1].ptr())) throw Refusal(Reason::OpaqueObject, describe_object(call[1]));
 }
@@ -29,6 +39,7 @@ void get_attribute(Engine& engine, Call& call) {
 template <void (Access::*kSet)(py::handle, py::handle, py::handle), size_t kCount>
 void set_attribute(Engine& engine, Call& call) {
   if (call.values.size() != kCount || !PyUnicode_Check(call[1].ptr())) return;
+  engine.heap.settle(call[1]);
   (engine.access.*kSet)(call[0], call[1], call[2]);
 }
 
@@ -282,9 +293,8 @@ py::object check_abstract_class(Engine& engine, Call& call, const Rule& rule) {
 }
 
 py::object show(Engine& engine, Call& call, const Rule& rule) {
-  bool shows_tensors = false;
-  engine.attempt([&] { shows_tensors = would_show_tensors(engine, call.values); });
-  return shows_tensors ? defer_text(engine, call) : pure(engine, call, rule);
+  py::object text = defer_text(engine, call);
+  return text ? text : pure(engine, call, rule);
 }
 
 /// A field such as `{0.name}` would read an attribute out of sight.
@@ -308,25 +318,6 @@ py::object call_getter(Engine& engine, Call& call, const Rule& rule) {
   engine.attempt([&] { engine.heap.adopt_known(stand_in); });
   const py::object name = recipe[0].attr("__name__");
   return engine.perform(Call(stand_in, std::array{name.ptr(), recipe[1].ptr(), call[1].ptr()}));
-}
-
-/// NumPy's arithmetic on plain numbers, as in `np.sqrt(width)`.
-py::object numpy_on_constants(Engine& engine, Call& call, const Rule& rule) {
-  constexpr Words kReductions("prod sum min max mean round clip");
-  const auto is_constant = [&](py::handle value) { return engine.heap.is_constant(value); };
-  bool folds = false;
-  engine.attempt([&] {
-    folds = (std::string_view(Py_TYPE(call.callee.ptr())->tp_name) == "numpy.ufunc" ||
-             kReductions.contains(text_of(py::object(call.callee.attr("__name__"))))) &&
-            std::ranges::all_of(call.arguments(), is_constant);
-  });
-  if (!folds) return unknown(engine, call, rule);
-  py::object result = call.run();
-  engine.attempt([&] {
-    engine.heap.pin(call.callee);
-    if (!is_constant(result)) throw Refusal(Reason::UnknownCall, describe_callee(call));
-  });
-  return result;
 }
 
 // Context variables.
@@ -388,14 +379,16 @@ constexpr std::string_view kDicts = "dict collections.OrderedDict collections.de
 constexpr std::string_view kSequences = "list collections.deque";
 
 constexpr auto kRules = std::to_array<Rule>({
-    {"builtins", "abs bin chr divmod hex oct ord pow round", pure},
+    {"builtins", "bin chr hex oct ord", pure},
+    {"builtins", "abs divmod pow round", numeric},
     {"builtins", "format repr ascii", show, "r"},
-    {"builtins", "all any sorted sum", pure, "cd"},
-    {"builtins", "len", pure, "l"},
+    {"builtins", "all any sorted", pure, "cd"},
+    {"builtins", "sum", numeric, "cd"},
+    {"builtins", "len", numeric, "l"},
     {"builtins", "next", pure, "i-"},
     {"builtins", "globals", pure},
     {"builtins", "iter", after<start_iteration>},
-    {"builtins", "min max", extreme},
+    {"builtins", "min max", numeric<extreme>},
     {"builtins", "id", address, "", 1},
     {"builtins", "hash", after<hash>, "", 1},
     {"builtins", "callable isinstance issubclass", after<check_class>, "", 1},
@@ -405,13 +398,14 @@ constexpr auto kRules = std::to_array<Rule>({
     {"builtins", "vars", after<attributes_of>},
     {"builtins", "print", effect},
 
-    {"new", "int float complex bytes range NoneType", pure},
+    {"new", "complex bytes range NoneType", pure},
+    {"new", "int float", numeric},
     {"new", "bool", pure, "t"},
     {"new", "str", show, "r"},
     {"new",
      "object BaseException slice super function method property staticmethod classmethod "
      "types.SimpleNamespace types.GenericAlias mappingproxy cell "
-     "itertools.repeat operator.itemgetter operator.attrgetter operator.methodcaller "
+     "operator.attrgetter operator.methodcaller "
      "functools.KeyWrapper _thread._local _contextvars.ContextVar",
      pure, "-"},
     {"new",
@@ -426,7 +420,8 @@ constexpr auto kRules = std::to_array<Rule>({
     {"new", "filter itertools.filterfalse itertools.takewhile itertools.dropwhile", pure, "kc"},
     {"new", "itertools.starmap", pure, "fc"},
     {"new", "itertools.accumulate itertools.groupby", pure, "ck"},
-    {"new", "itertools.count", pure},
+    {"new", "itertools.count operator.itemgetter", pure},
+    {"new", "itertools.repeat", pure, "-d"},
     {"new", kDicts, after<new_dict>},
     {"new", "functools.partial", new_partial},
     {"new", "type", type_of},
@@ -465,8 +460,9 @@ constexpr auto kRules = std::to_array<Rule>({
     {"re.Match", "group groups groupdict start end span", pure},
     {"re.Pattern", "sub subn", pure, "dkd"},
     {"code", "replace", pure},
-    {"numpy.ufunc numpy._ArrayFunctionDispatcher", "__call__", numpy_on_constants},
-    {"numpy.generic", "item", pure},
+    {"numpy.ufunc numpy._ArrayFunctionDispatcher", "__call__", call_numpy},
+    {"numpy.ndarray numpy._core._multiarray_umath numpy", "*", call_numpy},
+    {"numpy.generic numpy.ndarray", "item", numeric},
     {"generator", "send throw close", pure, "i-"},
     {"BaseException", "with_traceback add_note",
      after<[](Engine& e, Call& c) { e.journal.change_unknown(c[0]); }>},
@@ -500,23 +496,23 @@ constexpr auto kRules = std::to_array<Rule>({
     {kDicts, "fromkeys", pure, "-c-"},
     {"_collections", "_count_elements", rewrite, "-c", 2},
 
-    {"math", "prod fsum dist sumprod", pure, "c"},
-    {"math cmath", "*", pure},
-    {"_operator", "getitem", after<with_key<&A::item>>, "", 2},
-    {"_operator", "setitem", after<set_item<&A::set_item, 3>>, "", 3},
+    {"math", "prod fsum dist sumprod", numeric, "c"},
+    {"math cmath", "*", numeric},
+    {"_operator", "getitem", subscript<after<with_key<&A::item>>>, "", 2},
+    {"_operator", "setitem", subscript<after<set_item<&A::set_item, 3>>>, "", 3},
     {"_operator", "delitem", after<set_item<&A::set_item, 2>>, "", 2},
     {"_operator",
      "iadd iconcat isub imul imatmul itruediv ifloordiv imod ipow ior iand ixor ilshift irshift",
-     after<extend>},
-    {"_operator", "contains", after<with_key<&A::contains>>, "", 2},
+     numeric<after<extend>>},
+    {"_operator", "contains", numeric<after<with_key<&A::contains>>>, "", 2},
     {"_operator", "countOf indexOf", pure, "cd"},
     {"_operator", "is_ is_not", pure, "-"},
     {"_operator", "truth not_", pure, "t"},
     {"_operator", "call", forward_call, "", 1},
-    {"_operator", "*", pure},
+    {"_operator", "*", numeric},
     {"operator.itemgetter operator.attrgetter operator.methodcaller", "__call__", call_getter},
     {"_functools", "reduce", pure, "fi-"},
-    {"_functools", "cmp_to_key", pure, "f"},
+    {"_functools", "cmp_to_key", pure, "k"},
     {"functools.KeyWrapper", "__call__", pure, "i-"},
     {"itertools", "tee", pure, "id"},
     {"itertools.chain", "from_iterable", pure, "-c"},

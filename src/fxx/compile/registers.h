@@ -1,16 +1,14 @@
 #pragma once
 
-#include <c10/util/SmallVector.h>
-
-#include "fxx/cpython/python.h"
+#include "fxx/cpython/continuation.h"
 
 namespace fxx::compile {
 
-/// Numbers the objects that one cached call finds or makes. The callee has 0, and its arguments
-/// follow.
+/// Numbers the objects that one cached call finds or makes. The callee and its arguments come
+/// first, or after a break the slots of the frames.
 using Reg = uint32_t;
 
 /// A register holds null for something that is missing.
-using Registers = c10::SmallVector<py::object, 32>;
+using Registers = Slots;
 
 }  // namespace fxx::compile

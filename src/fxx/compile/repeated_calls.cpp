@@ -4,6 +4,7 @@
 
 #include <ranges>
 
+#include "fxx/compile/boxes.h"
 #include "fxx/compile/rules.h"
 #include "fxx/compile/support.h"
 #include "fxx/export/python_function.h"
@@ -14,7 +15,7 @@ namespace {
 
 Operands caller_operands(Engine& engine) {
   static const py::handle code_at = support("code_at");
-  const std::vector<Frame> frames = engine.frames();
+  const std::vector<Frame> frames = engine.segmenter.frames();
   Operands operands = {Operand::constant(py::int_(frames.size()))};
   for (const Frame& frame : std::views::reverse(frames)) {
     operands.push_back(Operand::constant(code_at(frame.code, frame.line())));
@@ -35,6 +36,7 @@ py::object repeat_afterwards(Engine& engine, const Call& call, bool located) {
         throw Refusal(Reason::UnknownCall, "logging a traceback");
     }
     engine.notes.has_effects = true;
+    engine.note_progress();
     engine.journal.flush();
     located ? engine.builder.emit_call(actions::call_from, call, caller_operands(engine))
             : engine.builder.emit_call(actions::call, call);
@@ -43,9 +45,22 @@ py::object repeat_afterwards(Engine& engine, const Call& call, bool located) {
                        in_program ? Tape::Attention::Display : Tape::Attention::Ignore, call);
 }
 
+/// Guards can be given constants, but not what the graph computes.
+void settle_deeply(Engine& engine, py::handle value) {
+  engine.heap.settle(value);
+  if (!PyTuple_Check(value.ptr())) return;
+  const Nesting nesting;
+  for (const py::handle item : items_of(value)) settle_deeply(engine, item);
+}
+
 Pattern pattern_of(Engine& engine, py::handle result, Stack& tensors) {
   using enum Pattern::Form;
   if (is_tensor(result)) return tensors.emplace_back(as_tensor(result)), Pattern{Tensor};
+  // The function may have computed it from any size or number.
+  if (is_plain_number(result) || (PyTuple_Check(result.ptr()) && engine.heap.is_constant(result))) {
+    engine.numbers.pin_inputs();
+    engine.numbers.pin(result);
+  }
   if (engine.heap.is_constant(result)) return {Equal, Operand::constant(result)};
   if (engine.heap.find(result) != nullptr || engine.builder.built_register(result))
     return {Same, engine.builder.operand(result)};
@@ -73,7 +88,9 @@ Pattern pattern_of(Engine& engine, py::handle result, Stack& tensors) {
 
 /// Whether a node can name the function itself, so that a backend may look into it.
 bool is_plain_call(Engine& engine, const Call& call, py::handle result) {
-  const auto is_plain = [&](py::handle value) { return is_tensor(value) || is_atom(value); };
+  const auto is_plain = [&](py::handle value) {
+    return is_tensor(value) || engine.heap.is_settled(value);
+  };
   const bool gives_tensors =
       is_tensor(result) ||
       (PyTuple_CheckExact(result.ptr()) && std::ranges::all_of(items_of(result), is_tensor));
@@ -84,29 +101,39 @@ bool is_plain_call(Engine& engine, const Call& call, py::handle result) {
 void record_opaque(Engine& engine, const Call& call, py::handle result, Builder::Inside& inside,
                    Reg result_register) {
   static const py::handle run_python = support("run_python");
+  const Sizing least = engine.numbers.any() ? Sizing::Varying : Sizing::Fixed;
   Stack arguments;
   if (is_plain_call(engine, call, result)) {
     engine.heap.pin(call.callee);
     for (const py::object& value : call.values) arguments.push_back(to_ivalue(value));
     return engine.tape.record_opaque(std::make_shared<PythonFunction>(call.callee), arguments,
-                                     to_ivalue(result));
+                                     to_ivalue(result), least);
   }
   engine.builder.accept_changes();
   Stack tensors;
   Pattern pattern = pattern_of(engine, result, tensors);
   arguments.emplace_back(std::ssize(engine.entry.opaque_calls));
-  for (const py::object& tensor : inside.tensors) arguments.emplace_back(as_tensor(tensor));
+  const Boxing boxing(engine);
+  for (const py::object& value : inside.tensors)
+    is_tensor(value) ? arguments.emplace_back(as_tensor(value))
+                     : arguments.emplace_back(boxing.scalar(value));
   engine.entry.opaque_calls.push_back(
       {std::move(inside.script), result_register, std::move(pattern)});
   auto& target = engine.notes.run_python;
   if (!target) target = std::make_shared<PythonFunction>(borrow(run_python));
-  engine.tape.record_opaque(target, arguments, c10::ivalue::Tuple::create(std::move(tensors)));
+  engine.tape.record_opaque(target, arguments, c10::ivalue::Tuple::create(std::move(tensors)),
+                            least);
 }
 
 }  // namespace
 
 py::object query(Engine& engine, Call& call, const Rule& /*rule*/) {
   if (engine.heap.phase() != Phase::Program) return call.run();
+  engine.attempt([&] {
+    for (const py::object& value : call.values) {
+      settle_deeply(engine, value);
+    }
+  });
   py::object result = engine.run_in(Phase::Repeated, Tape::Attention::Ignore, call);
   engine.attempt([&] {
     const Objects arguments = call.arguments();
@@ -135,16 +162,23 @@ py::object located_effect(Engine& engine, Call& call, const Rule& /*rule*/) {
 }
 
 py::object opaque(Engine& engine, Call& call, const Rule& /*rule*/) {
-  if (engine.heap.phase() != Phase::Program) return engine.run(call);
+  return engine.heap.phase() == Phase::Program ? repeat_in_graph(engine, call) : engine.run(call);
+}
+
+py::object repeat_in_graph(Engine& engine, const Call& call,
+                           c10::function_ref<void(py::handle)> examine) {
   Builder::Inside inside;
   Reg result_register = 0;
+  const auto done = c10::make_scope_exit([&] { engine.builder.write_to(nullptr); });
   engine.attempt([&] {
     engine.builder.write_to(&inside);
     result_register = engine.builder.emit_call(actions::call, call);
   });
-  const auto done = c10::make_scope_exit([&] { engine.builder.write_to(nullptr); });
   py::object result = engine.run_in(Phase::Opaque, Tape::Attention::Observe, call);
-  engine.attempt([&] { record_opaque(engine, call, result, inside, result_register); });
+  engine.attempt([&] {
+    if (examine) examine(result);
+    record_opaque(engine, call, result, inside, result_register);
+  });
   return result;
 }
 

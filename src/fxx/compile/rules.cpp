@@ -47,10 +47,11 @@ py::handle inspector() {
   return function;
 }
 
-py::object with_inspected_result(py::object function) {
-  return py::cpp_function([function = std::move(function)](const py::args& arguments) {
-    return inspector()(call_python(function, arguments));
-  });
+py::object with_inspected_result(const py::object& function) {
+  static const py::handle call = py::cpp_function([](py::handle callee, const py::args& arguments) {
+                                   return inspector()(call_python(callee, arguments));
+                                 }).release();
+  return own(PyMethod_New(call.ptr(), function.ptr()));
 }
 
 void read_argument(Engine& engine, py::object& value, char how) {
@@ -59,6 +60,7 @@ void read_argument(Engine& engine, py::object& value, char how) {
     case 't': return engine.access.truth(value);
     case 'i': return engine.access.iterate(value);
     case 'd': return engine.access.inspect(value);
+    case 'n': return engine.access.inspect_but_numbers(value);
     case 'r': return engine.access.reveal(value);
     case 'c': return void(value = inspecting(engine, value));
     case 'f':
@@ -87,10 +89,10 @@ void read_arguments(Engine& engine, Call& call, std::string_view reads, size_t f
     char how = reads[std::min(i - first, reads.size() - 1)];
     if (i >= call.count()) {
       const std::string_view keyword = text_of(call.keyword_of(i));
-      how = reads.back() == '-' || reads.back() == 'r' ? reads.back()
-            : keyword == "key" || keyword == "func"    ? 'k'
-            : keyword == "iterable"                    ? 'c'
-                                                       : 'd';
+      how = std::string_view("-rn").find(reads.back()) != reads.npos ? reads.back()
+            : keyword == "key" || keyword == "func"                  ? 'k'
+            : keyword == "iterable"                                  ? 'c'
+                                                                     : 'd';
     }
     read_argument(engine, call.values[i], how);
   }

@@ -1,4 +1,4 @@
-// What each C callable reads and changes. One that has no rule ends the capture.
+// What each C callable reads and changes. One that has no rule is a break.
 #pragma once
 
 #include "fxx/compile/engine.h"
@@ -19,7 +19,7 @@ struct Rule {
   ///
   ///   -  not at all          l  its length                 t  its truth
   ///   i  iterates over it    d  deeply, as `==` does       r  deeply, with addresses
-  ///   c  deeply, also what it yields
+  ///   c  deeply, also what it yields                     n  deeply, but not its numbers
   ///   f  calls it            k  calls it, and reads the result deeply
   std::string_view reads = "d";
   size_t least = 0;  ///< With fewer arguments it only raises.
@@ -52,6 +52,10 @@ Rule::Handler opaque;
 /// Likewise, and it changes its first argument out of sight.
 Rule::Handler opaque_change;
 Rule::Handler unknown;
+
+/// As `opaque`. `examine` is shown the result first.
+py::object repeat_in_graph(Engine& engine, const Call& call,
+                           c10::function_ref<void(py::handle)> examine = {});
 
 /// `min` or `max` of one-element tensors as operators. Null for other arguments.
 py::object select_tensor(Engine& engine, const Call& call, bool largest);

@@ -1,5 +1,7 @@
 #include "fxx/compile/script.h"
 
+#include "fxx/cpython/generators.h"
+
 namespace fxx::compile {
 
 py::object actions::call(Values values) {
@@ -33,6 +35,8 @@ py::object actions::tuple(Values values) {
 
 py::object actions::function(Values values) { return own(PyFunction_New(values[0], values[1])); }
 
+py::object actions::generator(Values values) { return blank_generator(values[0]); }
+
 py::object actions::instance_dict(Values values) {
   return own(PyObject_GenericGetDict(values[0], nullptr));
 }
@@ -59,9 +63,10 @@ py::object actions::set_member(Values values) {
   return {};
 }
 
-void Script::run(Registers& registers, std::span<const py::object> tensors, size_t first) const {
+void Script::run(Registers& registers, std::span<const py::object> tensors, size_t first,
+                 size_t end) const {
   c10::SmallVector<PyObject*, 16> values;
-  for (const auto& [action, operands, result] : std::span(steps_).subspan(first)) {
+  for (const auto& [action, operands, result] : std::span(steps_).subspan(first, end - first)) {
     values.clear();
     for (const Operand& operand : operands) values.push_back(operand.get(registers, tensors).ptr());
     registers[result] = action({values.data(), values.size()});

@@ -41,6 +41,8 @@ py::object allocate(Values values);
 py::object tuple(Values values);
 /// Code and globals.
 py::object function(Values values);
+/// Its code.
+py::object generator(Values values);
 /// An object.
 py::object instance_dict(Values values);
 /// A container, its kind, and its new contents.
@@ -59,7 +61,11 @@ class Script {
     steps_.push_back({action, std::move(operands), result});
   }
   size_t size() const { return steps_.size(); }
-  void run(Registers& registers, std::span<const py::object> tensors, size_t first = 0) const;
+  void run(Registers& registers, std::span<const py::object> tensors) const {
+    run(registers, tensors, 0, steps_.size());
+  }
+  void run(Registers& registers, std::span<const py::object> tensors, size_t first,
+           size_t end) const;
 
  private:
   struct Step {

@@ -1,7 +1,5 @@
 #include "fxx/compile/support.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <algorithm>
 
 #include "fxx/export/python_values.h"
@@ -31,6 +29,9 @@ Role role_of(py::handle function) {
       {"shows_tensor", Role::ShowsTensor},
       {"copy_tensor", Role::CopyTensor},
       {"lazy", Role::Lazy},
+      {"check", Role::Check},
+      {"eager", Role::Eager},
+      {"numpy", Role::NumPy},
   });
   static const auto kRoles = [&] {
     ska::flat_hash_map<const PyObject*, Role> roles;
@@ -55,13 +56,17 @@ bool is_disabled(py::handle function) {
   return own_attribute(function, mark).ptr() == Py_True;
 }
 
+void refuse_if_disabled(py::handle function) {
+  if (is_disabled(function))
+    throw Refusal(Reason::Disabled, std::string(py::str(function.attr("__qualname__"))));
+}
+
 void warm_up(py::handle object, Kind kind, py::handle name, Tape& tape) {
   static const py::handle get_attr = interned("__getattr__");
   py::handle fallback = _PyType_Lookup(Py_TYPE(object.ptr()), get_attr.ptr());
   if (!fallback && kind == Kind::Module) fallback = own_attribute(object, get_attr);
   if (!fallback || role_of(fallback) != Role::Lazy || own_attribute(object, name)) return;
-  const auto resume = c10::make_scope_exit(
-      [&tape, before = tape.attend(Tape::Attention::Ignore)] { tape.attend(before); });
+  const Tape::Attending unrecorded(tape, Tape::Attention::Ignore);
   py::hasattr(object, name);
 }
 

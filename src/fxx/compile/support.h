@@ -29,14 +29,22 @@ enum class Role : uint8_t {
   ShowsTensor,
   CopyTensor,
   Lazy,
+  Check,
+  Eager,
+  NumPy,
 };
 Role role_of(py::handle function);
 bool is_allowed_in_graph(py::handle callable);
 bool is_disabled(py::handle function);
+void refuse_if_disabled(py::handle function);
 
 /// Lets PyTorch fill in an attribute that it makes on first use, where no one watches.
 void warm_up(py::handle object, Kind kind, py::handle name, Tape& tape);
 
+/// Whether it is a `torch.Size`.
+inline bool is_shape(py::handle object) {
+  return std::string_view(Py_TYPE(object.ptr())->tp_name) == "torch.Size";
+}
 bool is_cached_function(py::handle object);
 /// Such as `list[int]` or `int | None`.
 bool is_type_expression(py::handle object);

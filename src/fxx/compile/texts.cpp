@@ -7,19 +7,31 @@
 namespace fxx::compile {
 namespace {
 
+/// What varies among the arguments of a call.
+struct Shown {
+  Objects parts;  ///< Numbers, and strings that show them.
+  bool has_data = false;
+  bool is_immutable = true;
+};
+
 /// Whether only C code and `Tensor` itself have a part in its text.
-bool is_showable(Engine& engine, py::handle value, bool& has_tensor) {
+bool is_showable(Engine& engine, py::handle value, Shown& shown) {
   if (engine.heap.is_constant(value)) return true;
   const Kind kind = engine.heap.kind_of(value);
-  if (kind == Kind::Tensor || engine.heap.is_deferred(value)) return has_tensor = true;
+  const Deferred* deferred = engine.heap.find_deferred(value);
+  if (kind == Kind::Tensor || (deferred != nullptr && deferred->parts.empty()))
+    return shown.has_data = true;
+  if (deferred != nullptr || engine.numbers.find(value) != nullptr)
+    return shown.parts.push_back(borrow(value)), true;
   if ((kind != Kind::Tuple && kind != Kind::List && kind != Kind::Dict) ||
-      is_python_class(Py_TYPE(value.ptr())) || engine.heap.find(value) != nullptr ||
+      is_python_class(Py_TYPE(value.ptr())) ||
+      (kind != Kind::Tuple && engine.heap.find(value) != nullptr) ||
       Py_ReprEnter(value.ptr()) != 0) {
     return false;
   }
-  const bool showable = std::ranges::all_of(contents_of(value, kind), [&](py::handle part) {
-    return is_showable(engine, part, has_tensor);
-  });
+  shown.is_immutable &= kind == Kind::Tuple;
+  const bool showable = std::ranges::all_of(
+      contents_of(value, kind), [&](py::handle part) { return is_showable(engine, part, shown); });
   Py_ReprLeave(value.ptr());
   return showable;
 }
@@ -40,7 +52,9 @@ py::handle equivalent_of(const Step& step) {
   const Instruction& instruction = step.instruction();
   if (instruction.touch == Touch::Join) return join;
   if (instruction.touch == Touch::Format) return items_of(formats)[instruction.arg % 4];
-  const bool is_binary = instruction.count == 2 && instruction.op != Op::Compare;
+  const bool is_binary =
+      (instruction.touch == Touch::Operands || instruction.touch == Touch::InPlace) &&
+      instruction.count == 2 && instruction.op != Op::Compare;
   return is_binary && PyUnicode_CheckExact(step.peek(1).ptr())
              ? PyDict_GetItem(operators.ptr(), py::int_(instruction.arg).ptr())
              : nullptr;
@@ -48,41 +62,46 @@ py::handle equivalent_of(const Step& step) {
 
 }  // namespace
 
-bool would_show_tensors(Engine& engine, std::span<const py::object> values) {
-  bool has_tensor = false;
-  const auto showable = [&](py::handle value) { return is_showable(engine, value, has_tensor); };
-  return engine.heap.phase() == Phase::Program && std::ranges::all_of(values, showable) &&
-         has_tensor;
-}
-
 py::object defer_text(Engine& engine, const Call& call) {
+  if (engine.heap.phase() != Phase::Program) return {};
+  Shown shown;
+  bool applies = false;
+  engine.attempt([&] {
+    const auto showable = [&](py::handle value) { return is_showable(engine, value, shown); };
+    applies =
+        std::ranges::all_of(call.values, showable) && (shown.has_data || !shown.parts.empty());
+  });
+  if (!applies) return {};
   py::object text = engine.run_in(Phase::Repeated, Tape::Attention::Ignore, call);
   engine.attempt([&] {
-    if (!PyUnicode_CheckExact(text.ptr()) || PyUnicode_GET_LENGTH(text.ptr()) == 0)
-      throw Refusal(Reason::ReadsData, "the text of a tensor");
+    if (!PyUnicode_CheckExact(text.ptr()) || PyUnicode_GET_LENGTH(text.ptr()) == 0) {
+      if (shown.has_data) throw Refusal(Reason::ReadsData, "the text of a tensor");
+      for (const py::object& part : shown.parts) engine.heap.settle(part);
+      return;
+    }
     text = unshared(text);
+    // Most are messages for errors that never arise, and so are not made unless they escape.
+    if (!shown.has_data && shown.is_immutable) return engine.heap.defer(text, {shown.parts, call});
     engine.journal.flush();
     engine.builder.note_built(text, engine.builder.emit_call(actions::call, call));
-    engine.heap.defer(text);
+    engine.heap.defer(text, {shown.has_data ? Objects() : shown.parts});
   });
   return text;
 }
 
-bool defer_instruction(Engine& engine, Stepper& stepper, Step& step) {
+bool defer_instruction(Engine& engine, Step& step) {
   const py::handle function = equivalent_of(step);
   if (!function) return false;
   const int count = step.instruction().count;
   Call call(function, {});
   call.is_helper = true;
   for (int depth = count - 1; depth >= 0; --depth) call.values.push_back(borrow(step.peek(depth)));
-  bool applies = false;
-  engine.attempt([&] { applies = would_show_tensors(engine, call.values); });
-  if (!applies) return false;
   py::object text = defer_text(engine, call);
+  if (!text) return false;
   // With these operands, each such instruction gives something harmless for the text to replace.
   for (int depth = 0; depth < count; ++depth)
     step.put(depth, py::str(depth == count - 1 ? "%s" : ""));
-  stepper.after(step, [text = std::move(text)](Step& next) { next.put(0, text); });
+  engine.replace_result(step, std::move(text));
   return true;
 }
 

@@ -1,19 +1,17 @@
-// Strings that show the values of tensors, such as f"loss {loss:.3f}". The epilogue makes them anew
-// on each call. The program may join them, output them and keep them, but not look into them.
+// Strings that show tensors or tracked numbers, such as f"loss {loss:.3f}". They are made anew on
+// each call. The program may join them, output them and keep them. Looking into one pins its
+// numbers, or is a break if it shows a tensor.
 #pragma once
 
 #include "fxx/compile/engine.h"
 
 namespace fxx::compile {
 
-/// Whether the values are constants, tensors and such strings, and not constants alone. Tuples,
-/// lists and dicts may hold them.
-bool would_show_tensors(Engine& engine, std::span<const py::object> values);
-
-/// Makes a call that gives such a string.
+/// Makes a call if it gives such a string, and is null otherwise. Its arguments must be constants,
+/// tensors, numbers and such strings, which tuples, lists and dicts may hold.
 py::object defer_text(Engine& engine, const Call& call);
 
 /// Takes over an instruction that gives such a string, and says whether it did.
-bool defer_instruction(Engine& engine, Stepper& stepper, Step& step);
+bool defer_instruction(Engine& engine, Step& step);
 
 }  // namespace fxx::compile

@@ -7,6 +7,7 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include "fxx/record/listener.h"
 #include "fxx/shape/inference.h"
 
 namespace fxx::compile {
@@ -31,10 +32,19 @@ std::string_view TorchState::observer() {
   return is_plain ? "" : "a torch.func transform or a tracer";
 }
 
+void TorchState::drop_stray_key() {
+  if (Listener::current() == nullptr) c10::impl::tls_set_dispatch_key_included(kRecordKey, false);
+}
+
+void TorchState::restore_modes() const {
+  modes_.restore();
+  at::autocast::set_autocast_cache_enabled(autocast_cache_);
+}
+
 std::string_view TorchState::difference(const TorchState& other, bool modes) const {
   if (inference_ != other.inference_) return "inference mode";
   if (modes && modes_ != other.modes_) return "grad mode or autocast";
-  if (autocast_cache_ != other.autocast_cache_) return "the cache of autocast";
+  if (modes && autocast_cache_ != other.autocast_cache_) return "the cache of autocast";
   if (default_dtype_ != other.default_dtype_) return "the default dtype";
   if (excluded_ != other.excluded_) return "the set of dispatch keys";
   return kernels_ != other.kernels_ ? "the choice of kernels in torch.backends" : "";

@@ -16,10 +16,14 @@ class TorchState {
   /// What must see each call as the program makes it, such as a torch function mode. Or nothing.
   static std::string_view observer();
 
+  /// A guard of PyTorch's that began during a capture puts the recorder's key back when it ends.
+  static void drop_stray_key();
+
+  /// Sets grad mode and autocast as they were.
+  void restore_modes() const;
   /// The name of a setting that differs, or nothing. Without `modes`, it overlooks grad mode and
   /// autocast.
   std::string_view difference(const TorchState& other, bool modes = true) const;
-  const ModeStates& modes() const { return modes_; }
 
  private:
   ModeStates modes_;

@@ -57,6 +57,7 @@ constexpr auto kMeanings = std::to_array<std::pair<std::string_view, Meaning>>({
     {"RETURN_VALUE", {Op::Return}},
     {"RETURN_CONST", {Op::Return, true}},
     {"RAISE_VARARGS RERAISE", {Op::Raise}},
+    {"PUSH_EXC_INFO", {Op::Catch}},
 });
 
 struct Touching {
@@ -67,13 +68,13 @@ struct Touching {
 constexpr auto kTouches = std::to_array<std::pair<std::string_view, Touching>>({
     {"BUILD_CONST_KEY_MAP BUILD_LIST BUILD_SLICE BUILD_TUPLE CALL_INTRINSIC_1 "
      "CALL_INTRINSIC_2 CHECK_EG_MATCH CHECK_EXC_MATCH CLEANUP_THROW COPY COPY_FREE_VARS "
-     "DELETE_FAST END_FOR END_SEND FOR_ITER IS_OP JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT "
-     "JUMP_FORWARD KW_NAMES LIST_APPEND LIST_TO_TUPLE LOAD_ASSERTION_ERROR LOAD_CLOSURE LOAD_CONST "
+     "DELETE_FAST END_FOR END_SEND IS_OP JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT "
+     "JUMP_FORWARD KW_NAMES LOAD_ASSERTION_ERROR LOAD_CLOSURE LOAD_CONST "
      "LOAD_FAST LOAD_FAST_AND_CLEAR LOAD_FAST_CHECK LOAD_FAST_LOAD_FAST MAKE_CELL MAKE_FUNCTION "
      "MATCH_MAPPING MATCH_SEQUENCE NOP POP_EXCEPT POP_JUMP_BACKWARD_IF_NONE "
      "POP_JUMP_BACKWARD_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE "
-     "POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE POP_TOP PRECALL PREP_RERAISE_STAR PUSH_EXC_INFO "
-     "PUSH_NULL RERAISE RESUME RETURN_CONST RETURN_GENERATOR SEND SET_FUNCTION_ATTRIBUTE "
+     "POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE PRECALL PREP_RERAISE_STAR PUSH_EXC_INFO "
+     "PUSH_NULL RERAISE RESUME RETURN_CONST RETURN_GENERATOR SET_FUNCTION_ATTRIBUTE "
      "STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST SWAP WITH_EXCEPT_START YIELD_VALUE",
      {Touch::Nothing}},
     {"LOAD_GLOBAL", {Touch::LoadGlobal}},
@@ -91,12 +92,13 @@ constexpr auto kTouches = std::to_array<std::pair<std::string_view, Touching>>({
     {"DELETE_SUBSCR", {Touch::DeleteItem}},
     {"BINARY_SLICE", {Touch::LoadSlice}},
     {"STORE_SLICE", {Touch::StoreSlice}},
-    {"UNARY_INVERT UNARY_NEGATIVE UNARY_POSITIVE SET_ADD", {Touch::Operands, 1}},
+    {"UNARY_INVERT UNARY_NEGATIVE UNARY_POSITIVE", {Touch::Operands, 1}},
+    {"SET_ADD", {Touch::Hash, 1}},
     {"BINARY_OP COMPARE_OP", {Touch::Operands, 2}},
     {"FORMAT_VALUE FORMAT_SIMPLE CONVERT_VALUE", {Touch::Format, 1}},
     {"FORMAT_WITH_SPEC", {Touch::Format, 2}},
     {"BUILD_STRING", {Touch::Join, -1}},
-    {"BUILD_SET", {Touch::Operands, -1}},
+    {"BUILD_SET", {Touch::Hash, -1}},
     {"BUILD_MAP", {Touch::Keys, -1}},
     {"MAP_ADD", {Touch::Keys, 1}},
     {"CONTAINS_OP", {Touch::Contains}},
@@ -107,6 +109,11 @@ constexpr auto kTouches = std::to_array<std::pair<std::string_view, Touching>>({
     {"GET_LEN", {Touch::Length}},
     {"GET_ITER GET_YIELD_FROM_ITER LIST_EXTEND UNPACK_SEQUENCE UNPACK_EX DICT_UPDATE DICT_MERGE",
      {Touch::Iterate}},
+    {"LIST_TO_TUPLE", {Touch::Iterate}},
+    {"LIST_APPEND", {Touch::Append}},
+    {"FOR_ITER", {Touch::Advance, 1}},
+    {"SEND", {Touch::Advance, 2}},
+    {"POP_TOP", {Touch::Drop}},
     {"SET_UPDATE", {Touch::Collect}},
     {"CALL CALL_KW", {Touch::Call}},
     {"CALL_FUNCTION_EX", {Touch::CallSpread}},
@@ -117,6 +124,17 @@ constexpr auto kTouches = std::to_array<std::pair<std::string_view, Touching>>({
     {"MATCH_KEYS", {Touch::MatchKeys}},
     {"IMPORT_NAME", {Touch::Import}},
     {"IMPORT_FROM", {Touch::ImportFrom}},
+});
+
+/// A letter for each variable that the argument holds: read or write.
+constexpr auto kVariables = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR DELETE_FAST MAKE_CELL LOAD_CLOSURE LOAD_DEREF "
+     "STORE_DEREF DELETE_DEREF",
+     "r"},
+    {"STORE_FAST", "w"},
+    {"LOAD_FAST_LOAD_FAST", "rr"},
+    {"STORE_FAST_LOAD_FAST", "wr"},
+    {"STORE_FAST_STORE_FAST", "ww"},
 });
 
 template <class Entry, size_t kSize>
@@ -166,13 +184,35 @@ void interpret(Instruction& instruction, int opcode, int end) {
   if (meaning.direction != 0) instruction.target = end + (2 * meaning.direction * instruction.arg);
   if (meaning.op == Op::Is || meaning.op == Op::Contains || meaning.op == Op::CallSpread)
     instruction.flag = instruction.arg % 2 == 1;
+  if (meaning.op == Op::Compare)
+    instruction.flag = PY_VERSION_HEX >= 0x030D0000 && (instruction.arg & 16) != 0;
   if (meaning.op == Op::LoadAttr && kSince312) instruction.arg /= 2;
   if (opcode == COPY && instruction.arg == 1) instruction.op = Op::Keep;
 #ifdef CALL_INTRINSIC_1
   constexpr int kListToTuple = 6;
-  if (opcode == CALL_INTRINSIC_1 && instruction.arg == kListToTuple)
+  if (opcode == CALL_INTRINSIC_1 && instruction.arg == kListToTuple) {
     instruction.op = Op::ListToTuple;
+    instruction.touch = Touch::Iterate;
+  }
 #endif
+}
+
+bool prepares_call([[maybe_unused]] int opcode) {
+#ifdef PRECALL
+  if (opcode == PRECALL) return true;
+#endif
+#ifdef KW_NAMES
+  if (opcode == KW_NAMES) return true;
+#endif
+  return false;
+}
+
+int stack_effect(int opcode, int arg, bool jumps) {
+  if (opcode == RETURN_GENERATOR) return 1;  // A generator starts with the value that it was sent.
+  // The compiler of 3.11 reckons as if the arguments were gone before the call.
+  if (prepares_call(opcode)) return 0;
+  if (opcode == CALL) return -arg - 1;
+  return PyCompile_OpcodeStackEffectWithJump(opcode, arg, jumps ? 1 : 0);
 }
 
 PyCodeObject* as_code(py::handle code) { return reinterpret_cast<PyCodeObject*>(code.ptr()); }
@@ -195,6 +235,22 @@ std::vector<std::pair<int, int>> handlers_of(py::handle code) {
 
 }  // namespace
 
+int depth_of_display(const Instruction& instruction) {
+  constexpr std::array kAddOne = {LIST_APPEND, LIST_EXTEND, SET_ADD,
+                                  SET_UPDATE,  DICT_UPDATE, DICT_MERGE};
+  if (instruction.opcode == MAP_ADD) return instruction.arg + 1;
+  return std::ranges::count(kAddOne, instruction.opcode) > 0 ? instruction.arg : 0;
+}
+
+std::array<VariableUse, 2> variables_of(const Instruction& instruction) {
+  static const auto kByOpcode = by_opcode(kVariables);
+  const std::string_view uses = kByOpcode.at(instruction.opcode);
+  if (uses.empty()) return {};
+  if (uses.size() == 1) return {VariableUse{instruction.arg, uses[0] == 'r'}};
+  return {VariableUse{instruction.arg / 16, uses[0] == 'r'},
+          VariableUse{instruction.arg % 16, uses[1] == 'r'}};
+}
+
 Bytecode::Bytecode(py::handle code) : code_(borrow(code)) {
   const auto bytes = own<py::bytes>(PyCode_GetCode(as_code(code)));
   const std::string_view raw(bytes);
@@ -203,7 +259,9 @@ Bytecode::Bytecode(py::handle code) : code_(borrow(code)) {
   std::vector<std::pair<int, int>> opcodes;
   int keywords = -1;
   for (int at = 0; at < size;) {
-    Instruction& instruction = instructions_.emplace_back(Instruction{.offset = at});
+    const bool is_prepared = at > 0 && prepares_call(instructions_.back().opcode);
+    Instruction& instruction = instructions_.emplace_back(
+        Instruction{.offset = at, .begin = is_prepared ? instructions_.back().begin : at});
     for (; byte(at) == EXTENDED_ARG; at += 2)
       instruction.arg = (instruction.arg + byte(at + 1)) * 256;
     instruction.arg += byte(at + 1);
@@ -219,7 +277,13 @@ Bytecode::Bytecode(py::handle code) : code_(borrow(code)) {
   }
   const auto resume = std::ranges::find(instructions_, RESUME, &Instruction::opcode);
   if (instructions_.end() - resume > 1) resume[1].starts = true;
-  if (kSince312) find_depths(opcodes);
+  find_depths(opcodes);
+}
+
+const Instruction& Bytecode::whole_at(int offset) const {
+  const Instruction* instruction = &at(offset);
+  while (prepares_call(instruction->opcode)) instruction = after(*instruction);
+  return *instruction;
 }
 
 void Bytecode::find_depths(const std::vector<std::pair<int, int>>& opcodes) {
@@ -234,12 +298,10 @@ void Bytecode::find_depths(const std::vector<std::pair<int, int>>& opcodes) {
       const auto [opcode, arg] = opcodes[i];
       instruction.depth = depth;
       if (instruction.target >= 0)
-        todo.emplace_back(instruction.target,
-                          depth + PyCompile_OpcodeStackEffectWithJump(opcode, arg, 1));
+        todo.emplace_back(instruction.target, depth + stack_effect(opcode, arg, /*jumps=*/true));
       if (instruction.op == Op::Jump || instruction.op == Op::Return || instruction.op == Op::Raise)
         break;
-      // A generator starts with the value that it was sent.
-      depth += opcode == RETURN_GENERATOR ? 1 : PyCompile_OpcodeStackEffectWithJump(opcode, arg, 0);
+      depth += stack_effect(opcode, arg, /*jumps=*/false);
     }
   }
 }

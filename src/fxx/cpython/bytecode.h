@@ -1,6 +1,7 @@
 // A function's instructions, in terms that are the same for every version of CPython.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -16,7 +17,7 @@ enum class Op : uint8_t {
   StoreOther,  ///< Any other assignment or deletion.
   Call,        ///< `arg` counts the arguments.
   CallSpread,  ///< `f(*args, **kwargs)`. `flag` says whether there are keywords.
-  Compare,
+  Compare,     ///< `flag` says whether it also takes the truth of the result.
   Is,        ///< `flag` says whether it is negated.
   Contains,  ///< Likewise.
   Not,
@@ -34,8 +35,8 @@ enum class Op : uint8_t {
                ///< after.
   Yield,
   Return,  ///< With `flag`, of the constant `arg`.
-
   Raise,
+  Catch,  ///< It begins a handler.
 };
 
 /// What an instruction does to objects, where `Op` tells its part in the flow of values.
@@ -57,7 +58,8 @@ enum class Touch : uint8_t {
   DeleteItem,
   LoadSlice,  ///< Of a container, a start and a stop.
   StoreSlice,
-  Operands,  ///< It compares, hashes or computes with the top `count` values.
+  Operands,  ///< It compares or computes with the top `count` values.
+  Hash,      ///< The top `count` values.
   Format,    ///< The value lies `count` - 1 below the top.
   Keys,      ///< It hashes the keys of the top `count` pairs.
   Join,      ///< The top `count` strings.
@@ -66,6 +68,9 @@ enum class Touch : uint8_t {
   Truth,
   Length,
   Iterate,
+  Advance,  ///< The iterator lies `count` - 1 below the top.
+  Drop,
+  Append,
   Collect,  ///< It hashes what the top yields.
   Call,
   CallSpread,
@@ -87,10 +92,22 @@ struct Instruction {
   bool flag = false;
   int arg = 0;
   int offset = 0;     ///< In bytes, of its first prefix.
+  int begin = 0;      ///< The same, but a call begins with the instructions that prepare it.
   int target = -1;    ///< The offset that it may jump to.
-  int depth = -1;     ///< Of the value stack before it, where the interpreter does not tell.
+  int depth = -1;     ///< Of the value stack before it.
   int keywords = -1;  ///< The constant that names the last arguments of a call.
 };
+
+/// A variable of the frame that an instruction names.
+struct VariableUse {
+  int index = -1;
+  bool reads = true;  ///< False if it is only overwritten.
+};
+/// An index of -1 stands for none.
+std::array<VariableUse, 2> variables_of(const Instruction& instruction);
+
+/// The depth of the list, set or dict in the making that an instruction adds to, or 0.
+int depth_of_display(const Instruction& instruction);
 
 class Bytecode {
  public:
@@ -99,6 +116,8 @@ class Bytecode {
   py::handle code() const { return code_; }
   /// The instruction that an offset lies in.
   const Instruction& at(int offset) const { return instructions_[index_.at(offset / 2)]; }
+  /// Likewise, but the call itself in place of an instruction that prepares it.
+  const Instruction& whole_at(int offset) const;
   /// Null after the last one.
   const Instruction* after(const Instruction& instruction) const {
     return &instruction != &instructions_.back() ? &instruction + 1 : nullptr;

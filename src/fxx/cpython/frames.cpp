@@ -68,6 +68,10 @@ Frame Frame::caller() const { return first_complete(raw->previous); }
 
 py::handle Frame::slot(int index) const { return internals::slots_of(raw)[index]; }
 
+void Frame::set_slot(int index, py::object value) const {
+  Py_XDECREF(std::exchange(internals::slots_of(raw)[index], value.release().ptr()));
+}
+
 py::handle Frame::local(int index) const {
   const py::handle held = slot(index);
   return held && PyCell_Check(held.ptr()) ? PyCell_GET(held.ptr()) : held;
@@ -78,6 +82,17 @@ py::handle Frame::globals() const { return raw->f_globals; }
 py::handle Frame::builtins() const { return raw->f_builtins; }
 
 py::handle Frame::function() const { return internals::function_of(raw); }
+
+py::handle Frame::generator() const {
+  const int flags = reinterpret_cast<PyCodeObject*>(code.ptr())->co_flags;
+  if ((flags & CO_GENERATOR) == 0 || raw->owner != FRAME_OWNED_BY_GENERATOR) return {};
+  return reinterpret_cast<PyObject*>(_PyFrame_GetGenerator(raw));
+}
+
+bool Frame::is_of_plain_function_or_generator() const {
+  const int flags = reinterpret_cast<PyCodeObject*>(code.ptr())->co_flags;
+  return (flags & CO_OPTIMIZED) != 0 && (flags & (CO_COROUTINE | CO_ASYNC_GENERATOR)) == 0;
+}
 
 int Frame::line() const {
   return PyCode_Addr2Line(reinterpret_cast<PyCodeObject*>(code.ptr()), offset);

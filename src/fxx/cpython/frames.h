@@ -24,10 +24,15 @@ struct Frame {
 
   /// What the frame stores for a variable, which is a cell if a closure shares it.
   py::handle slot(int index) const;
+  void set_slot(int index, py::object value) const;
   py::handle local(int index) const;
   py::handle globals() const;
   py::handle builtins() const;
   py::handle function() const;
+  /// Null unless it is the frame of a generator function.
+  py::handle generator() const;
+  /// False for a class body, a module or a coroutine.
+  bool is_of_plain_function_or_generator() const;
   int line() const;
 };
 

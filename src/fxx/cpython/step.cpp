@@ -14,8 +14,7 @@ Step::Step(const Frame& frame, const Bytecode& code, const Instruction& instruct
     : frame_(frame), code_(code), instruction_(instruction) {
   // Since 3.12 the interpreter keeps the stack pointer to itself while it reports an instruction.
   const int variables = reinterpret_cast<PyCodeObject*>(frame.code.ptr())->co_nlocalsplus;
-  height_ = PY_VERSION_HEX < 0x030C0000 ? frame.raw->stacktop - variables : instruction.depth;
-  top_ = internals::slots_of(frame.raw) + variables + height_ - 1;
+  top_ = internals::slots_of(frame.raw) + variables + height() - 1;
 }
 
 void Step::put(int depth, py::object value) {

@@ -17,7 +17,7 @@ class Step {
   const Instruction& instruction() const { return instruction_; }
 
   /// How many values the stack holds.
-  int height() const { return height_; }
+  int height() const { return instruction_.depth; }
   /// The top of the stack has depth 0.
   py::handle peek(int depth = 0) const { return *(top_ - depth); }
   void put(int depth, py::object value);
@@ -33,16 +33,15 @@ class Step {
   /// What the program would say that it calls: a method is bound.
   py::object callee() const;
   void set_callee(py::object callee);
-
- private:
   /// The depths of the function and of `self`, one of which is empty for a plain function.
   std::pair<int, int> call_depths() const;
+
+ private:
   int values_depth() const;
 
   Frame frame_;
   const Bytecode& code_;
   const Instruction& instruction_;
-  int height_;
   PyObject** top_;
 };
 

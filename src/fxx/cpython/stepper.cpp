@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fxx/cpython/generators.h"
 #include "fxx/cpython/internals.h"
 
 namespace fxx {
@@ -29,6 +30,10 @@ class Connection {
     return (thread()->c_tracefunc == on_event ? debugger : thread()->c_tracefunc) != nullptr;
   }
   static void mute(const Frame& frame) { frame.raw->frame_obj->f_trace_opcodes = 0; }
+
+  static void take_in(py::handle generator) {
+    generator.attr("gi_frame").attr("f_trace_opcodes") = true;
+  }
 
   /// `breakpoint()` calls `sys.settrace`, which would unseat us.
   static void keep_seat(Step& step) {
@@ -107,6 +112,13 @@ class Connection {
   static void mute(const Frame& /*frame*/) {}
   static void keep_seat(Step& /*step*/) {}
 
+  /// Code is prepared for events when it starts, or when its own events change.
+  static void take_in(py::handle generator) {
+    const py::object set = monitoring().attr("set_local_events");
+    set(tool, code_of_generator(generator), monitoring().attr("events").attr("INSTRUCTION"));
+    set(tool, code_of_generator(generator), 0);
+  }
+
  private:
   static py::handle monitoring() {
     static const py::handle module = import_forever("sys", "monitoring");
@@ -160,6 +172,10 @@ Stepper::~Stepper() {
 void Stepper::skip_frame(const Step& step) {
   skipped_ = step.frame().raw;
   Connection::mute(step.frame());
+}
+
+void Stepper::take_in(py::handle generator) {
+  if (is_on()) Connection::take_in(generator);
 }
 
 void Stepper::stop() { connection_.reset(); }

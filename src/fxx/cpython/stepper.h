@@ -35,6 +35,9 @@ class Stepper {
   /// Calls `then` with the step after `step`, unless `step` raises or jumps.
   void after(const Step& step, std::function<void(Step&)> then);
 
+  /// Lets this thread's stepper, if it is on, see the frame of a generator that goes on from the
+  /// middle of its code.
+  static void take_in(py::handle generator);
   /// Shows no more of the call that `step` belongs to, which must not be a generator's.
   void skip_frame(const Step& step);
   /// Shows nothing more, so that the rest of the program runs at full speed.

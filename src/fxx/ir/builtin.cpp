@@ -67,7 +67,10 @@ double floor_div(double a, double b) { return std::round((a - mod(a, b)) / b); }
 double power(double a, double b) {
   if (b < 0) check_divisor(a);
   TORCH_CHECK(!(a < 0) || b == std::floor(b), "a negative number has no real fractional power");
-  return std::pow(a, b);
+  const double result = std::pow(a, b);
+  TORCH_CHECK(std::isfinite(result) || !std::isfinite(a) || !std::isfinite(b),
+              "a power in this graph is too large for a float");
+  return result;
 }
 int64_t power(int64_t base, int64_t exponent) {
   TORCH_CHECK(exponent >= 0, "an integer power in this graph has a negative exponent");

@@ -72,6 +72,9 @@ constexpr auto kExplanations = std::to_array<Explanation>({
     {Reason::ReadsData, "{} brings the values of a tensor into Python",
      "Keep them in tensors, with torch.where in place of a branch for example, or do this outside\n"
      "the compiled function."},
+    {Reason::DecidesOnData, "this decides on a number that comes from the values of a tensor",
+     "Such a number may be used in arithmetic, passed to tensor operations, printed and stored.\n"
+     "Use torch.where in place of a branch on it, or state what always holds with torch._check."},
     {Reason::ReadsDataDependentSize, "{} needs a size that depends on the values of a tensor",
      "Keep the sizes fixed, by masking with torch.where for example, or do this outside the\n"
      "compiled function."},
@@ -99,8 +102,8 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "Call the compiled function outside it."},
     {Reason::TooLong, "the call takes more than {} steps", "Compile the body of its loop instead."},
     {Reason::CacheFull, "the function has been captured {} times, which is the limit",
-     "fxx.explain shows what keeps changing. Pass a number that changes as a tensor, and pad\n"
-     "sizes to a few lengths."},
+     "fxx.explain shows what keeps changing. A number or a size may vary freely, unless it bounds\n"
+     "a loop, indexes a list or is a key, or dynamic=False is set."},
 });
 
 std::string explain(Reason reason, std::string_view subject, const Origin& origin) {

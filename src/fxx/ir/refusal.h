@@ -36,8 +36,9 @@ enum class Reason : uint8_t {
   NotFunctional,
   NotPortable,
 
-  // A compiled call that meets one of these runs eagerly.
+  // A compiled call that meets one of these breaks.
   ReadsData,
+  DecidesOnData,
   ReadsDataDependentSize,
   UnknownCall,
   UnknownObject,

@@ -18,10 +18,17 @@ constexpr Words kSizedByData(
     "tensor_split.tensor_indices_or_sections _pack_padded_sequence _pad_packed_sequence lstm.data "
     "gru.data rnn_tanh.data rnn_relu.data segment_reduce");
 
-constexpr Words kQueries(
+constexpr Words kTypeQueries(
     "result_type promote_types can_cast is_floating_point is_complex is_signed is_conj is_neg "
-    "is_same_size is_leaf size stride numel dim sym_size sym_stride sym_numel cudnn_is_acceptable "
-    "_has_compatible_shallow_copy_type _use_cudnn_ctc_loss");
+    "is_leaf dim _has_compatible_shallow_copy_type");
+constexpr Words kSizeQueries(
+    "is_same_size size stride numel sym_size sym_stride sym_numel cudnn_is_acceptable "
+    "_use_cudnn_ctc_loss");
+
+/// They give a list, with as many tensors as their other arguments or a rank say.
+constexpr Words kFixedCounts(
+    "split_with_sizes split.sizes unsafe_split_with_sizes nonzero_numpy where meshgrid "
+    "broadcast_tensors tensor_split.indices atleast_1d atleast_2d atleast_3d");
 
 /// Besides views, pointwise operators and reductions. An omission costs only time.
 constexpr Words kInfallible(
@@ -87,12 +94,20 @@ OperatorFacts::OperatorFacts(const Operator& of) : op(&of) {
 
   is_ignored = path.starts_with("profiler.");
   is_literal = among(Words("lift_fresh"));
-  is_query = among(kQueries);
+  ignores_sizes = among(kTypeQueries);
+  is_query = ignores_sizes || among(kSizeQueries);
+  counts_by_size = !among(kFixedCounts) && !name.starts_with("_foreach_") &&
+                   schema.returns().size() == 1 &&
+                   schema.returns()[0].type()->kind() == c10::TypeKind::ListType;
+  ranks_by_size = among(Words("squeeze squeeze_copy"));
   reads_data = !is_query && !gives_only_tensors(schema);
   is_random = handle.hasTag(at::Tag::nondeterministic_seeded);
   is_unset = name.find("empty") != std::string_view::npos || name.starts_with("resize");
   changes_shape = handle.hasTag(at::Tag::inplace_view) || among(Words("requires_grad"));
   indexes_ = among(Words("index"));
+  selects_ = among(Words("select roll tril triu"));
+  counts_up_ = among(Words("arange range"));
+  reshapes_ = among(Words("contiguous reshape reshape_as flatten ravel sum_to_size"));
   sized_by_data_ = handle.hasTag(at::Tag::dynamic_output_shape) || among(kSizedByData);
   divides_ = among(kDivisions);
   infallible_ = is_aten && !sized_by_data_ &&
@@ -111,6 +126,21 @@ bool OperatorFacts::is_sized_by_data(c10::ArrayRef<c10::IValue> arguments) const
   const std::optional<int> size =
       sized_by_data_ ? op->schema().argumentIndexWithName("output_size") : std::nullopt;
   return sized_by_data_ && (!size || arguments[*size].isNone());
+}
+
+bool OperatorFacts::is_sized_by(size_t position) const {
+  c10::TypePtr type = op->schema().arguments()[position].type();
+  while (type->containedTypes().size() == 1) type = type->containedType(0);
+  return counts_up_ || (type->kind() == c10::TypeKind::IntType && !selects_);
+}
+
+bool OperatorFacts::may_copy(c10::ArrayRef<c10::IValue> arguments) const {
+  const std::optional<int> format = op->schema().argumentIndexWithName("memory_format");
+  const bool converts = !op->schema().returns().empty() &&
+                        op->schema().returns()[0].alias_info() != nullptr && format &&
+                        !arguments[*format].isNone();
+  // Many operators give an empty tensor back as it is.
+  return reshapes_ || converts || arguments[0].toTensor().numel() == 0;
 }
 
 bool OperatorFacts::may_fail(c10::ArrayRef<c10::IValue> arguments) const {

@@ -14,6 +14,10 @@ struct OperatorFacts {
 
   /// Whether the sizes of its results depend on the values of these arguments.
   bool is_sized_by_data(c10::ArrayRef<c10::IValue> arguments) const;
+  /// Whether a number at this position has a say in the sizes of its results.
+  bool is_sized_by(size_t position) const;
+  /// Whether sizes or strides decide if its result shares the memory of its first argument.
+  bool may_copy(c10::ArrayRef<c10::IValue> arguments) const;
   /// Whether it may fail on other arguments with the same sizes, strides and dtypes.
   bool may_fail(c10::ArrayRef<c10::IValue> arguments) const;
   /// The positions of the arguments that it writes to.
@@ -21,17 +25,23 @@ struct OperatorFacts {
 
   const Operator* op;
   bool is_aten;
-  bool is_ignored;     ///< It computes nothing, as the profiler's do.
-  bool is_literal;     ///< It announces a tensor that was made from Python's numbers.
-  bool reads_data;     ///< It gives Python something other than tensors, which the data decides.
-  bool is_query;       ///< Likewise, but sizes and dtypes decide.
-  bool is_random;      ///< It may draw from a generator.
-  bool is_unset;       ///< Its result holds whatever the memory held.
-  bool changes_shape;  ///< Of its first argument.
+  bool is_ignored;      ///< It computes nothing, as the profiler's do.
+  bool is_literal;      ///< It announces a tensor that was made from Python's numbers.
+  bool reads_data;      ///< It gives Python something other than tensors, which the data decides.
+  bool is_query;        ///< Likewise, but sizes and dtypes decide.
+  bool ignores_sizes;   ///< It is a query that dtypes alone decide.
+  bool counts_by_size;  ///< The number of its results follows the sizes of its arguments.
+  bool ranks_by_size;   ///< Their number of dimensions does.
+  bool is_random;       ///< It may draw from a generator.
+  bool is_unset;        ///< Its result holds whatever the memory held.
+  bool changes_shape;   ///< Of its first argument.
 
  private:
   bool sized_by_data_;
   bool indexes_;
+  bool selects_;
+  bool counts_up_;
+  bool reshapes_;
   bool infallible_;
   bool divides_;
   c10::SmallVector<size_t, 2> written_;

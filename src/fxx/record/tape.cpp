@@ -2,7 +2,6 @@
 
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 
@@ -20,10 +19,6 @@ c10::IValue as_one_value(c10::ArrayRef<c10::IValue> results) {
   return results.size() == 1 ? results[0] : c10::ivalue::Tuple::create(results.vec());
 }
 
-c10::ArrayRef<c10::IValue> parts_of(const c10::IValue& sequence) {
-  return sequence.isList() ? sequence.toListRef() : sequence.toTupleRef().elements().asArrayRef();
-}
-
 }  // namespace
 
 Tape::Tape(Graph& graph, Host& host, Undo* undo) : graph_(graph), host_(host), undo_(undo) {
@@ -36,9 +31,10 @@ Tape::Attention Tape::attend(Attention attention) {
   return std::exchange(attention_, attention);
 }
 
-void Tape::declare(const at::Tensor& tensor, uint32_t source) {
+void Tape::declare(const at::Tensor& tensor, uint32_t source, Sizing sizing) {
   bindings_.emplace(tensor.unsafeGetTensorImpl(),
                     Binding{.pin = decltype(Binding::pin)(tensor.getIntrusivePtr()),
+                            .sizing = sizing,
                             .requires_grad = tensor.requires_grad(),
                             .source = source});
   outer_.insert(storage_of(tensor));
@@ -47,11 +43,6 @@ void Tape::declare(const at::Tensor& tensor, uint32_t source) {
 
 bool Tape::knows(const at::Tensor& tensor) const {
   return bindings_.count(tensor.unsafeGetTensorImpl()) > 0;
-}
-
-bool Tape::is_sized_by_data(const at::Tensor& tensor) const {
-  const auto found = bindings_.find(tensor.unsafeGetTensorImpl());
-  return found != bindings_.end() && found->second.sized_by_data;
 }
 
 bool Tape::is_literal(const at::Tensor& tensor) const {
@@ -64,15 +55,17 @@ void Tape::on_call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, 
     const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
     redispatch();
   };
-  if (stopped_ || attention_ == Attention::Ignore) return run_whole();
+  const bool is_idle = stopped_ || attention_ == Attention::Ignore;
+  if (is_idle && !accepts_boxes_) return run_whole();
   auto known = facts_.find(&handle.schema());
   if (known == facts_.end()) known = facts_.emplace(&handle.schema(), Operator::of(handle)).first;
   const OperatorFacts& facts = known->second;
   ++call_count_;
+  const Boxes boxes = accepts_boxes_ ? unbox(facts, stack) : Boxes();
+  if (is_idle) return run_whole();
 
   const auto run_foreign = [&] {
-    const auto resume =
-        c10::make_scope_exit([this, outer = attend(Attention::Observe)] { attend(outer); });
+    const Attending observing(*this, Attention::Observe);
     host_.run_operator(/*foreign=*/true, redispatch);
   };
   const auto run = [&] {
@@ -80,7 +73,7 @@ void Tape::on_call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, 
     foreign ? run_foreign() : host_.run_operator(/*foreign=*/false, run_whole);
   };
   if (facts.is_ignored) return run();
-  attention_ == Attention::Record ? record_call(facts, stack, run)
+  attention_ == Attention::Record ? record_call(facts, stack, boxes, run)
                                   : observe_call(facts, stack, run);
 }
 
@@ -105,67 +98,104 @@ void Tape::observe_call(const OperatorFacts& facts, const Stack& stack,
   run();
 }
 
-void Tape::record_call(const OperatorFacts& facts, Stack& stack, c10::function_ref<void()> run) {
+void Tape::record_call(const OperatorFacts& facts, Stack& stack, const Boxes& boxes,
+                       c10::function_ref<void()> run) {
   const c10::FunctionSchema& schema = facts.op->schema();
   const auto arguments = torch::jit::last(stack, schema.arguments().size());
   if (facts.is_literal && !knows(arguments[0].toTensor())) {
     attempt([&] { record_literal(arguments[0].toTensor()); });
     return run();
   }
-  bool literal = facts.is_aten && !facts.is_random && !facts.is_unset;
-  bool sized_by_data = false;
-  for_each_tensor(arguments, [&](const at::Tensor& tensor) {
-    literal = literal && is_literal(tensor);
-    sized_by_data = sized_by_data || is_sized_by_data(tensor);
-  });
+  bool literal = facts.is_aten && !facts.is_random && !facts.is_unset && !boxes.from_data;
+  for_each_tensor(arguments, [&](const at::Tensor& t) { literal = literal && is_literal(t); });
+  literals_vary_ |= literal && boxes.any;
+  Sizing sizing = std::max(boxes.sizing, sizing_of(arguments));
   if (facts.is_query || facts.reads_data) {
-    if (facts.reads_data && !literal) host_.give_up(Reason::ReadsData, facts.op->path());
-    if (sized_by_data) host_.give_up(Reason::ReadsDataDependentSize, facts.op->path());
+    answer_call(facts, literal, boxes.from_data ? Sizing::ByData : sizing);
     return run();
   }
-  sized_by_data = sized_by_data || (!literal && facts.is_sized_by_data(arguments));
+  if (facts.is_sized_by_data(arguments))
+    sizing = std::max(sizing, !literal         ? Sizing::ByData
+                              : literals_vary_ ? Sizing::Varying
+                                               : sizing);
 
   CallArguments call;
+  bool fails_on_data = false;
   attempt([&] {
     follow_modes();
-    call = spell_call(schema, arguments, [this](const c10::IValue& v) { return argument(v); });
+    call = spell_call(schema, boxes.any ? c10::ArrayRef(boxes.arguments) : arguments,
+                      [this](const c10::IValue& v) { return argument(v); });
     note_effects(facts, arguments);
-    if (sized_by_data) note_fallible(facts.op->path());
+    if (sizing == Sizing::ByData) note_fallible(facts.op->path());
+    fails_on_data = fallible_ || boxes.from_data;
+    fallible_ |= sizing == Sizing::Varying && !footprint_.irreversible;
   });
   // A second reference would keep a factory's result from being the tensor that Python gets.
   const c10::TensorImpl* first =
       !arguments.empty() && arguments[0].isTensor() ? arguments[0].unsafeToTensorImpl() : nullptr;
+  const bool may_copy = sizing != Sizing::Fixed && first != nullptr && facts.may_copy(arguments);
+  const Storage first_storage = may_copy ? storage_of(arguments[0].toTensor()) : nullptr;
+  run_recorded(facts, fails_on_data, boxes.any ? Sizing::Varying : sizing, run);
+
+  attempt([&] {
+    const bool gave_first = facts.is_aten && !schema.is_mutable() && schema.returns().size() == 1 &&
+                            stack.back().isTensor() && stack.back().unsafeToTensorImpl() == first;
+    if (gave_first && may_copy) {
+      // For other sizes they are two tensors, so the program gets two.
+      const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
+      stack.back() = stack.back().toTensor().alias();
+    }
+    if (!gave_first || may_copy) {
+      const c10::IValue result = as_one_value(torch::jit::last(stack, schema.returns().size()));
+      record_result(facts, std::move(call), result, sizing);
+      note_values(result, literal);
+      if (may_copy && result.isTensor() && storage_of(result.toTensor()) != first_storage)
+        copies_[storage_of(result.toTensor())] = first_storage;
+    }
+    fallible_ = false;
+  });
+}
+
+/// The program gets something other than tensors, and the graph holds what it makes of that.
+void Tape::answer_call(const OperatorFacts& facts, bool literal, Sizing sizing) {
+  if (facts.reads_data && !literal) return host_.give_up(Reason::ReadsData, facts.op->path());
+  if (facts.ignores_sizes) return;
+  if (sizing == Sizing::ByData)
+    return host_.give_up(Reason::ReadsDataDependentSize, facts.op->path());
+  if (sizing == Sizing::Varying || (facts.reads_data && literals_vary_)) host_.fix_sizes();
+}
+
+/// The program may catch the error, and then the graph holds only as long as it would arise.
+void Tape::run_recorded(const OperatorFacts& facts, bool fails_on_data, Sizing sizing,
+                        c10::function_ref<void()> run) {
   try {
     run();
   } catch (const c10::OutOfMemoryError&) {
     host_.give_up(Reason::CaughtOperatorError, facts.op->path());
     throw;
   } catch (...) {
-    if (fallible_) host_.give_up(Reason::CaughtOperatorError, facts.op->path());
+    fallible_ = false;
+    if (fails_on_data) {
+      host_.give_up(Reason::CaughtOperatorError, facts.op->path());
+    } else if (sizing != Sizing::Fixed) {
+      host_.fix_sizes();
+    }
     throw;
   }
-
-  attempt([&] {
-    const c10::IValue result = as_one_value(torch::jit::last(stack, schema.returns().size()));
-    const bool did_nothing = facts.is_aten && !schema.is_mutable() && !sized_by_data &&
-                             result.isTensor() && result.unsafeToTensorImpl() == first;
-    if (!did_nothing) {
-      record_result(facts, std::move(call), result, sized_by_data);
-      note_values(result, literal);
-    }
-    fallible_ = false;
-  });
 }
 
 void Tape::record_result(const OperatorFacts& facts, CallArguments call, const c10::IValue& result,
-                         bool sized_by_data) {
-  // The number of these results, or of their dimensions, follows the sizes.
-  if (sized_by_data && (result.isList() || facts.op->path().starts_with("aten.squeeze")))
+                         Sizing sizing) {
+  static const Operator& expect_count = Operator::named("fxx::expect_count");
+  const bool count_varies = sizing != Sizing::Fixed && facts.counts_by_size;
+  const bool rank_varies = sizing != Sizing::Fixed && facts.ranks_by_size;
+  if (sizing == Sizing::ByData && (count_varies || rank_varies))
     throw Refusal(Reason::ReadsDataDependentSize, facts.op->path());
-  const bool is_number = result.isTensor() && result.toTensor().dim() == 0;
-  bind(append(facts.op, std::move(call.args), std::move(call.kwargs)), result,
-       sized_by_data && !is_number);
-  if (!facts.is_aten && !sized_by_data) check_sizes(result);
+  Node* node = append(facts.op, std::move(call.args), std::move(call.kwargs));
+  if (count_varies && result.isList())
+    guess(expect_count, {node, c10::IValue(std::ssize(result.toListRef()))});
+  bind(node, result, sizing);
+  if (!facts.is_aten || rank_varies) check_results(result, sizing);
 }
 
 /// `torch.tensor(...)` makes a new tensor each time, so the graph must not hand out its own.
@@ -173,7 +203,7 @@ void Tape::record_literal(const at::Tensor& tensor) {
   static const Operator& copy = Operator::named("aten::lift_fresh_copy");
   const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
   follow_modes();
-  bind(append(&copy, {add_input({tensor.clone()})}), tensor, /*sized_by_data=*/false);
+  bind(append(&copy, {add_input({tensor.clone()})}), tensor, Sizing::Fixed);
   note_values({tensor}, /*literal=*/true);
 }
 
@@ -181,18 +211,18 @@ void Tape::record(const Operator& op, const Stack& arguments, const at::Tensor& 
   follow_modes();
   Arguments args;
   for (const c10::IValue& value : arguments) args.push_back(argument(value));
-  bind(append(&op, std::move(args)), result, is_sized_by_data(arguments[0].toTensor()));
+  bind(append(&op, std::move(args)), result, sizing_of(arguments));
 }
 
-void Tape::record_opaque(Target target, const Stack& arguments, const c10::IValue& result) {
+void Tape::record_opaque(Target target, const Stack& arguments, const c10::IValue& result,
+                         Sizing least) {
   forget_modes();
   Arguments args;
   for (const c10::IValue& value : arguments) args.push_back(argument(value));
-  bool sized_by_data = false;
-  for_each_tensor(arguments, [&](const at::Tensor& t) { sized_by_data |= is_sized_by_data(t); });
-  bind(append(std::move(target), std::move(args)), result, sized_by_data);
+  const Sizing sizing = std::max(least, sizing_of(arguments));
+  bind(append(std::move(target), std::move(args)), result, sizing);
   note_values(result, /*literal=*/false);
-  if (!sized_by_data) check_sizes(result);
+  check_results(result, sizing);
   fallible_ = false;
 }
 
@@ -203,13 +233,6 @@ void Tape::follow_requires_grad(const at::Tensor& tensor) {
   if (!tensor.is_leaf()) return;  // It is a view, and follows its base.
   if (found->second.source) note_irreversible();
   record(set, {tensor, tensor.requires_grad()}, tensor);
-}
-
-void Tape::check_sizes(const c10::IValue& result) {
-  static const Operator& check = Operator::named("aten::_assert_tensor_metadata");
-  for_each_tensor(result, [&](const at::Tensor& tensor) {
-    append(&check, {node_of(tensor), argument(tensor.sizes()), {}, tensor.scalar_type()});
-  });
 }
 
 void Tape::note_effects(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments) {
@@ -223,7 +246,7 @@ void Tape::note_effects(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> a
     for_each_tensor(arguments, [&](const at::Tensor& t) { in_history |= t.requires_grad(); });
   for (const size_t position : written) {
     for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
-      note_write(tensor, !in_history && !facts.changes_shape);
+      note_write(storage_of(tensor), !in_history && !facts.changes_shape);
     });
   }
 }
@@ -233,9 +256,13 @@ void Tape::note_fallible(std::string_view subject) {
   fallible_ = true;
 }
 
-void Tape::note_write(const at::Tensor& tensor, bool reversible) {
+void Tape::note_write(Storage storage, bool reversible) {
   static const Operator& clone = Operator::named("aten::clone");
-  const Storage storage = storage_of(tensor);
+  if (const auto copy = copies_.find(storage); copy != copies_.end()) {
+    const Storage original = copy->second;
+    copies_.erase(copy);
+    note_write(original, reversible);
+  }
   literals_.erase(storage);
   if (const auto found = shown_.find(storage); found != shown_.end()) {
     for (const auto& [shown, output] : found->second) {
@@ -298,8 +325,8 @@ void Tape::forget_modes() {
       [this](const Operator& op, Arguments args) { return graph_.call(&op, std::move(args)); });
 }
 
-size_t Tape::output(const at::Tensor& tensor) {
-  outputs_.emplace_back(node_of(tensor));
+size_t Tape::output(Node* node) {
+  outputs_.emplace_back(node);
   return outputs_.size() - 1;
 }
 
@@ -313,13 +340,10 @@ void Tape::freeze(const at::Tensor& tensor) { shown_[storage_of(tensor)].push_ba
 
 void Tape::finish() {
   stop();
-  for (Node* node = graph_.last(); node != graph_.root(); node = node->previous()) {
-    const auto* builtin = std::get_if<Builtin>(&node->target());
-    const auto is_output = [&](const Argument& output) { return output.node() == node; };
-    if (builtin != nullptr && node->uses().empty() && std::ranges::none_of(outputs_, is_output))
-      graph_.erase(*node);
-  }
   graph_.output(std::move(outputs_));
+  for (Node* node = graph_.last(); node != graph_.root(); node = node->previous()) {
+    if (node->uses().empty() && optional_.count(node) > 0) graph_.erase(*node);
+  }
 }
 
 Node* Tape::append(Target target, Arguments args, Keywords kwargs) {
@@ -334,6 +358,10 @@ Node* Tape::append(Target target, Arguments args, Keywords kwargs) {
 }
 
 Argument Tape::argument(const c10::IValue& value) {
+  if (accepts_boxes_) {
+    const std::optional<Number> number = host_.unbox(value);
+    if (number && number->node != nullptr) return number->node;
+  }
   if (value.isTensor()) {
     const at::Tensor& tensor = value.toTensor();
     if (!tensor.defined()) return {};
@@ -345,8 +373,8 @@ Argument Tape::argument(const c10::IValue& value) {
     throw Refusal(Reason::OpaqueObject, "an operator's " + value.tagKind());
   if (!value.isList() && !value.isTuple()) return value;
   Sequence sequence{value.isList() ? Sequence::Kind::List : Sequence::Kind::Tuple, {}};
-  sequence.items.reserve(parts_of(value).size());
-  for (const c10::IValue& item : parts_of(value)) sequence.items.push_back(argument(item));
+  sequence.items.reserve(elements_of(value).size());
+  for (const c10::IValue& item : elements_of(value)) sequence.items.push_back(argument(item));
   return sequence;
 }
 
@@ -364,11 +392,14 @@ Node* Tape::add_input(const Input& input) {
   return last_input_ = graph_.placeholder(input.source ? "arg" : "constant", last_input_);
 }
 
-void Tape::bind(Node* node, const c10::IValue& result, bool sized_by_data) {
+void Tape::bind(Node* node, const c10::IValue& result, Sizing sizing) {
   if (result.isList() || result.isTuple()) {
     int64_t index = 0;
-    for (const c10::IValue& item : parts_of(result))
-      bind(append(Builtin::GetItem, {node, c10::IValue(index++)}), item, sized_by_data);
+    for (const c10::IValue& item : elements_of(result)) {
+      Node* element = append(Builtin::GetItem, {node, c10::IValue(index++)});
+      optional_.insert(element);
+      bind(element, item, sizing);
+    }
   }
   if (!result.isTensor() || !result.toTensor().defined()) return;
   const at::Tensor& tensor = result.toTensor();
@@ -379,7 +410,7 @@ void Tape::bind(Node* node, const c10::IValue& result, bool sized_by_data) {
                                   Binding{decltype(Binding::pin)(tensor.getIntrusivePtr())})
                          .first->second;
   binding.node = node;
-  binding.sized_by_data = sized_by_data;
+  binding.sizing = tensor.dim() > 0 ? sizing : Sizing::Fixed;
   binding.requires_grad = tensor.requires_grad();
 }
 

@@ -1,10 +1,10 @@
 // Lets the dispatcher calls of this thread run on their real tensors, and writes them down as
 // nodes.
 //
-// The graph is right for inputs with the same sizes, strides and dtypes, as long as the program
-// learned nothing else about them. So the tape follows which sizes the data decides, and which
-// tensors come from literals alone. It also notes what a run changes for good, and which nodes may
-// fail, so that a failed run can be taken back.
+// The graph is right for any inputs of which the program would learn the same. So the tape follows
+// which sizes may vary, which the data decides, and which tensors come from literals alone. It also
+// notes what a run changes for good, and which nodes may fail, so that a failed run can be taken
+// back.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -32,8 +32,22 @@ struct Footprint {
   bool changes_modes = false;
 };
 
+/// What the sizes and strides of a tensor depend on.
+enum class Sizing : uint8_t {
+  Fixed,
+  Varying,  ///< The sizes of the graph's inputs, and the numbers among them.
+  ByData,
+};
+
 class Tape final : private Listener {
  public:
+  /// A number that the graph computes or is given.
+  struct Number {
+    Node* node;  ///< Null once the host has given up.
+    c10::Scalar value;
+    bool from_data;
+  };
+
   class Host {
    public:
     virtual ~Host() = default;
@@ -41,6 +55,17 @@ class Tape final : private Listener {
     virtual void give_up(Reason reason, std::string_view subject) = 0;
     /// Runs an operator. A `foreign` one may run any code of the user's.
     virtual void run_operator(bool foreign, c10::function_ref<void()> run) = 0;
+    /// The number that a symbolic argument, or a number in a tensor's guise, stands for.
+    virtual std::optional<Number> unbox(const c10::IValue& value) = 0;
+    /// The graph holds only for the sizes and numbers that its inputs have now.
+    virtual void fix_sizes() = 0;
+  };
+
+  /// Whether the node of a number can fail on other inputs.
+  enum class Failure : uint8_t {
+    Impossible,
+    Unlikely,  ///< It is not worth saving tensors for.
+    Likely,
   };
 
   enum class Attention : uint8_t {
@@ -51,15 +76,26 @@ class Tape final : private Listener {
   };
 
   struct Input {
-    at::Tensor tensor;
+    at::Tensor tensor;               ///< Undefined for a number.
     std::optional<uint32_t> source;  ///< As it was declared. A constant has none.
   };
 
   /// If there is an `undo`, everything is saved there before it changes.
   Tape(Graph& graph, Host& host, Undo* undo);
 
-  /// Returns the attention that it paid until now.
-  Attention attend(Attention attention);
+  /// Pays another attention for as long as it lives.
+  class Attending {
+   public:
+    Attending(Tape& tape, Attention attention) : tape_(tape), before_(tape.attend(attention)) {}
+    Attending(const Attending&) = delete;
+    Attending& operator=(const Attending&) = delete;
+    ~Attending() { tape_.attend(before_); }
+
+   private:
+    Tape& tape_;
+    Attention before_;
+  };
+
   /// Lets all further calls pass.
   void stop() { stopped_ = true; }
   /// Likewise, and gives up the dispatch key. Guards of keys that began later must have ended.
@@ -69,26 +105,41 @@ class Tape final : private Listener {
   }
 
   /// A tensor from outside the call, which becomes an input when a node first reads it.
-  void declare(const at::Tensor& tensor, uint32_t source);
+  void declare(const at::Tensor& tensor, uint32_t source, Sizing sizing = Sizing::Fixed);
   bool knows(const at::Tensor& tensor) const;
-  bool is_sized_by_data(const at::Tensor& tensor) const;
-  /// Whether its values are the same on every call.
+  /// Whether it is from outside, and no node has changed it.
+  bool is_as_declared(const at::Tensor& tensor) const;
+  Sizing sizing_of(const at::Tensor& tensor) const;
+  /// Whether no tensor from outside has a part in its values.
   bool is_literal(const at::Tensor& tensor) const;
+  /// Whether a number that varies has a part in any such tensor.
+  bool literals_vary() const { return literals_vary_; }
   /// How many calls have passed through the dispatcher.
   size_t call_count() const { return call_count_; }
 
   /// Records a call that did not pass through the dispatcher.
   void record(const Operator& op, const Stack& arguments, const at::Tensor& result);
   /// Records the node that stands for the calls just observed. The graph checks its results' sizes.
-  void record_opaque(Target target, const Stack& arguments, const c10::IValue& result);
+  void record_opaque(Target target, const Stack& arguments, const c10::IValue& result,
+                     Sizing least = Sizing::Fixed);
   /// Factories and `requires_grad_` set this flag without an operator.
   void follow_requires_grad(const at::Tensor& tensor);
   /// The opaque node being observed may fail from here on.
   void note_fallible(std::string_view subject);
   void note_irreversible() { footprint_.irreversible = true; }
 
-  /// Makes a tensor a result of the graph, and returns its position.
-  size_t output(const at::Tensor& tensor);
+  /// While it is set, arguments may be boxes for `Host::unbox`. Returns what it was.
+  bool accept_boxes(bool accept) { return std::exchange(accepts_boxes_, accept); }
+  Node* node_of(const at::Tensor& tensor);
+  Node* number_input(uint32_t source, const c10::Scalar& example);
+  /// Adds a node that gives a number.
+  Node* compute(Target function, Arguments operands, const c10::Scalar& example, Failure failure);
+  /// Adds one of the checks in guesses.h.
+  void guess(const Operator& check, Arguments args);
+
+  /// Makes a value a result of the graph, and returns its position.
+  size_t output(Node* node);
+  size_t output(const at::Tensor& tensor) { return output(node_of(tensor)); }
   /// Likewise, but the result keeps the values that the tensor has now.
   size_t output_as_it_is(const at::Tensor& tensor);
   /// Refuses any later write to a tensor's memory.
@@ -104,7 +155,7 @@ class Tape final : private Listener {
     /// It keeps the address from being reused, without keeping the tensor alive.
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> pin;
     Node* node = nullptr;
-    bool sized_by_data = false;
+    Sizing sizing = Sizing::Fixed;
     bool requires_grad = false;
     std::optional<uint32_t> source;
   };
@@ -112,18 +163,31 @@ class Tape final : private Listener {
     at::Tensor tensor;
     std::optional<size_t> output;
   };
+  /// What the numbers among the arguments of a call mean for its results.
+  struct Boxes {
+    Stack arguments;  ///< As they came. Empty unless there is a box among them.
+    bool any = false;
+    bool from_data = false;
+    Sizing sizing = Sizing::Fixed;
+  };
   using Storage = const c10::StorageImpl*;
 
+  /// Returns the attention that it paid until now.
+  Attention attend(Attention attention);
   void on_call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack& stack) override;
-  void record_call(const OperatorFacts& facts, Stack& stack, c10::function_ref<void()> run);
+  void record_call(const OperatorFacts& facts, Stack& stack, const Boxes& boxes,
+                   c10::function_ref<void()> run);
+  void answer_call(const OperatorFacts& facts, bool literal, Sizing sizing);
+  void run_recorded(const OperatorFacts& facts, bool fails_on_data, Sizing sizing,
+                    c10::function_ref<void()> run);
   void observe_call(const OperatorFacts& facts, const Stack& stack, c10::function_ref<void()> run);
   void record_result(const OperatorFacts& facts, CallArguments call, const c10::IValue& result,
-                     bool sized_by_data);
+                     Sizing sizing);
   void record_literal(const at::Tensor& tensor);
   void attempt(c10::function_ref<void()> work);
 
   void note_effects(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments);
-  void note_write(const at::Tensor& tensor, bool reversible);
+  void note_write(Storage storage, bool reversible);
   void note_draw(c10::ArrayRef<c10::IValue> arguments);
   void note_values(c10::ArrayRef<c10::IValue> tensors, bool literal);
 
@@ -131,10 +195,16 @@ class Tape final : private Listener {
   void forget_modes();
   Node* append(Target target, Arguments args, Keywords kwargs = {});
   Argument argument(const c10::IValue& value);
-  Node* node_of(const at::Tensor& tensor);
   Node* add_input(const Input& input);
-  void bind(Node* node, const c10::IValue& result, bool sized_by_data);
-  void check_sizes(const c10::IValue& result);
+  void bind(Node* node, const c10::IValue& result, Sizing sizing);
+
+  // tape_sizes.cpp
+  Sizing sizing_of(c10::ArrayRef<c10::IValue> values) const;
+  /// For results whose sizes only running the node can tell.
+  void check_results(const c10::IValue& result, Sizing sizing);
+  /// Puts plain numbers in the place of the boxes on the stack.
+  Boxes unbox(const OperatorFacts& facts, Stack& stack);
+  c10::IValue unboxed(const c10::IValue& value, bool is_size, Boxes& boxes);
 
   Graph& graph_;
   Host& host_;
@@ -142,6 +212,8 @@ class Tape final : private Listener {
   Attention attention_ = Attention::Record;
   bool stopped_ = false;
   bool fallible_ = false;  ///< Of the node that comes next.
+  bool accepts_boxes_ = false;
+  bool literals_vary_ = false;
   size_t call_count_ = 0;
   std::optional<ModeTracker> modes_;
   std::unordered_map<const c10::FunctionSchema*, OperatorFacts> facts_;
@@ -151,11 +223,14 @@ class Tape final : private Listener {
   Node* last_input_ = nullptr;
   Arguments outputs_;
   Footprint footprint_;
+  ska::flat_hash_set<const Node*> optional_;  ///< They are left out unless something reads them.
 
   /// The declared tensors whose memory has not been written to yet.
   ska::flat_hash_map<Storage, c10::SmallVector<at::Tensor, 1>> unwritten_;
   ska::flat_hash_set<Storage> outer_;
   ska::flat_hash_set<Storage> literals_;
+  /// Copies that would be views for other sizes, with the memory that they would share.
+  ska::flat_hash_map<Storage, Storage> copies_;
   ska::flat_hash_map<Storage, std::vector<Shown>> shown_;
 };
 

@@ -139,7 +139,8 @@ def test_disabled_function_is_never_captured(disable):
         assert_same(
             thrice(fxx.compile(fn, backend=backend), torch.ones(1)), [torch.ones(1) + 1] * 3
         )
-    assert (calls, backend.graphs) == ([False] * 6, 0)
+    assert (calls, backend.graphs) == ([False] * 6, 1)
+    assert "add" not in backend.modules[0].code
     refusal(lambda x: hidden(x), torch.ones(1), match="marked with disable")
     layer = disable(nn.Tanh())
     refusal(lambda x: layer(x), torch.ones(1), match="marked with disable")
@@ -162,7 +163,7 @@ def test_reset_empties_every_cache():
 
 def test_cache_is_bounded():
     backend = Backend()
-    fn = fxx.compile(lambda x, n: x * n, backend=backend)
+    fn = fxx.compile(lambda x, n: x * n, backend=backend, dynamic=False)
     with pytest.warns(EagerWarning, match="captured 32 times") as caught:
         assert [int(fn(torch.ones(()), n)) for n in range(50)] == list(range(50))
     assert (len(caught), backend.graphs) == (1, 32)

@@ -384,7 +384,7 @@ def test_refused_call_changes_nothing():
             self.log.append(1)
             with torch.no_grad():
                 try:
-                    return float(self.norm(x.mul_(2) + torch.rand(2)).sum())
+                    return bool(self.norm(x.mul_(2) + torch.rand(2)).sum())
                 except Exception:
                     return 0.0
 
@@ -403,11 +403,10 @@ class Logged(torch.Tensor):
 
 UNCAPTURED = {
     "branch": (lambda x, s: x + 1 if x.sum() > 0 else x - 1, "values of a tensor"),
-    "item": (lambda x, s: x * x[0].item(), "values of a tensor"),
+    "item": (lambda x, s: x * (x[0].item() > 0), "values of a tensor"),
     "tolist": (lambda x, s: x.tolist(), "values of a tensor"),
-    "numpy": (lambda x, s: float(x.numpy().sum()), "Tensor.numpy"),
-    "size": (lambda x, s: x.new_ones(len(x[x > 0])), "size that depends"),
-    "slice": (lambda x, s: x[x > 0][:2].sum(), "size that depends"),
+    "numpy": (lambda x, s: x.numpy().tolist(), "ndarray.tolist"),
+    "size": (lambda x, s: [x] * len(x[x > 0]), "values of a tensor"),
     "unbind": (lambda x, s: x[x > 0].unbind(), "size that depends"),
     "index": (lambda x, s: x[[x.argmax(), x.argmin()], ...], "list of tensors"),
     "iterator": (lambda x, s: x * next(s.counter), "state of"),

@@ -1,0 +1,76 @@
+#include "fxx/compile/boxes.h"
+
+#include <c10/core/SymNodeImpl.h>
+
+#include "fxx/export/python_values.h"
+#include "fxx/shape/tensors.h"
+
+namespace fxx::compile {
+namespace {
+
+class Box final : public c10::SymNodeImpl {
+ public:
+  Box(Engine& engine, Term& term) : engine_(engine), term_(term) {}
+
+  Term& term() const { return term_; }
+
+  bool is_int() override { return !is_float(); }
+  bool is_float() override { return PyFloat_CheckExact(term_.value.ptr()); }
+  bool is_bool() override { return false; }
+  bool has_hint() override { return true; }
+  std::string str() override { return c10::str(c10::IValue(pinned())); }
+  int64_t int_() override { return pinned().toLong(); }
+  int64_t guard_int(const char* /*file*/, int64_t /*line*/) override { return int_(); }
+  double guard_float(const char* /*file*/, int64_t /*line*/) override {
+    return pinned().toDouble();
+  }
+
+ private:
+  c10::Scalar pinned() {
+    const py::gil_scoped_acquire gil;
+    engine_.attempt_within_call([&] { engine_.numbers.pin(term_.value); });
+    return to_ivalue(term_.value).toScalar();
+  }
+
+  Engine& engine_;
+  Term& term_;
+};
+
+Term* term_in(c10::SymNodeImpl* node) {
+  return typeid(*node) == typeid(Box) ? &static_cast<Box*>(node)->term() : nullptr;
+}
+
+}  // namespace
+
+c10::Scalar Boxing::scalar(py::handle number) const {
+  Term* term = engine_.numbers.find(number);
+  if (term == nullptr) return to_ivalue(number).toScalar();
+  const c10::SymNode node = c10::make_intrusive<Box>(engine_, *term);
+  return node->is_int() ? c10::Scalar(c10::SymInt(node)) : c10::Scalar(c10::SymFloat(node));
+}
+
+py::object Boxing::box(py::handle value) const {
+  if (engine_.numbers.find(value) != nullptr) return to_python(c10::IValue(scalar(value)));
+  if (!engine_.numbers.is_in(value)) return borrow(value);
+  py::list items;
+  for (const py::handle item : items_of(value))
+    items.append(engine_.numbers.find(item) != nullptr ? box(item) : borrow(item));
+  return PyList_Check(value.ptr()) ? py::object(items) : py::tuple(items);
+}
+
+Term* term_in_box(const c10::IValue& value) {
+  if (value.isSymInt()) return term_in(value.toSymInt().toSymNodeImplUnowned());
+  const bool is_wrapped =
+      value.isTensor() && value.toTensor().defined() && is_wrapped_number(value.toTensor());
+  if (!is_wrapped && !value.isSymFloat()) return nullptr;
+  // Torch wraps the node of a float in one of its own, and notes on a tensor what that stands for.
+  const py::gil_scoped_acquire gil;
+  const py::handle tensor = is_wrapped ? python_object_of(value.toTensor()) : py::handle();
+  if (is_wrapped && !tensor) return nullptr;
+  const c10::IValue number =
+      to_ivalue(is_wrapped ? py::getattr(tensor, "_wrapped_number", py::none()) : to_python(value));
+  if (number.isSymFloat()) return term_in(number.toSymFloat().toSymNodeImplUnowned());
+  return number.isSymInt() ? term_in_box(number) : nullptr;
+}
+
+}  // namespace fxx::compile

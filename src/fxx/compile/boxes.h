@@ -1,0 +1,30 @@
+// Hands tracked numbers to PyTorch's C functions as `SymInt` and `SymFloat`, so that the tape finds
+// them among the arguments of the operator. Where a function needs the value itself, it is pinned.
+#pragma once
+
+#include "fxx/compile/engine.h"
+
+namespace fxx::compile {
+
+/// Operators may be given boxes for as long as it lives.
+class Boxing {
+ public:
+  explicit Boxing(Engine& engine) : engine_(engine), before_(engine.tape.accept_boxes(true)) {}
+  Boxing(const Boxing&) = delete;
+  Boxing& operator=(const Boxing&) = delete;
+  ~Boxing() { engine_.tape.accept_boxes(before_); }
+
+  /// A number that is not tracked stays plain.
+  c10::Scalar scalar(py::handle number) const;
+  /// Also inside a tuple or a list. Anything else stays as it is.
+  py::object box(py::handle value) const;
+
+ private:
+  Engine& engine_;
+  bool before_;
+};
+
+/// The term in a box, or null.
+Term* term_in_box(const c10::IValue& value);
+
+}  // namespace fxx::compile

@@ -1,0 +1,25 @@
+#include "fxx/record/guesses.h"
+
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+namespace fxx {
+namespace {
+
+void expect(bool holds) {
+  if (!holds) throw WrongGuess();
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(fxx, library) {
+  library.def("expect(bool holds) -> ()", expect);
+  library.def("expect_rank(Tensor self, int rank) -> ()",
+              [](const at::Tensor& self, int64_t rank) { expect(self.dim() == rank); });
+  library.def("expect_count(Tensor[] tensors, int count) -> ()",
+              [](const c10::List<at::Tensor>& tensors, int64_t count) {
+                expect(std::cmp_equal(tensors.size(), count));
+              });
+}
+
+}  // namespace fxx
