@@ -1,4 +1,5 @@
-"""Writes random programs over shared state, and compares compiled calls with eager ones.
+"""Writes random programs with shared state, breaks, exceptions and changing sizes, and compares
+compiled calls with eager ones.
 
 For a long run: `python tests/python/random_programs.py FIRST_SEED COUNT`.
 """
@@ -27,7 +28,7 @@ WORLD = """
 class Base:
     scale = 2
     def __init__(self):
-        self.n, self.t, self.items = 1, torch.ones(3), [1, 2]
+        self.n, self.t, self.items, self.steps = 1, torch.ones(3), [1, 2], 0
     def method(self, y, k=1):
         return y * self.scale + k
     @property
@@ -68,10 +69,22 @@ def scope(o, n):
     finally:
         o.n = old
 
+def steps(y, n):
+    for k in range(n % 3):
+        y = y + 1 if y.sum() > k else y - 1
+        yield y
+    LOG.append(n)
+
+def risky(y, n):
+    if y.sum() > n + 2:
+        raise KeyError(n)
+    return y + n
+
 def helper(y, *rest, k=1, **named):
     return y * k + len(rest) + len(named)
 
 N, FLAG, T = 2, True, torch.arange(3.0)
+W, counter = torch.ones(2, 3), itertools.count()
 a, b = Child(), Base()
 a.slot = 3
 get, put = make_cell()
@@ -84,8 +97,9 @@ local.n = 1
 net = nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.5), nn.Tanh()).requires_grad_(False)
 """
 STATE = (
-    "N, FLAG, T, vars(a), vars(b), getattr(a, 'slot', None), Base.scale, get(), L, ROWS, D, O, "
-    "sorted(S), Q, G, TS, LOG, V.get(), local.n, torch.is_grad_enabled(), torch.rand(1)"
+    "N, FLAG, T, W, repr(counter), random.random(), vars(a), vars(b), getattr(a, 'slot', None), "
+    "Base.scale, get(), L, ROWS, D, O, sorted(S), Q, G, TS, LOG, V.get(), local.n, "
+    "torch.is_grad_enabled(), torch.rand(1)"
 )
 
 
@@ -109,24 +123,37 @@ GRAMMAR = {
         min(map(len, ROWS)) | sorted(ROWS)[0][0] | sum(v for v in {D}.values())
         functools.reduce(operator.xor, {L}, 0) | next(iter({L}), 0) | len(str({L})) % 3
         {L}.count(1) | len(copy.deepcopy({O}).items) | len(list(itertools.chain(*ROWS)))
-        operator.attrgetter('n')({O})"""
+        operator.attrgetter('n')({O}) | random.randrange(3) | int({T}.sum()) % 3
+        {T}.argmax().item() | len(W) % 3 | {W}.shape[0] % 3 | min({W}.numel(), {I})
+        len({T}[{T} > 1]) | {T}.long().tolist()[0] % 3 | (a.steps // 2) % 3 | next(counter) % 2"""
     ),
     "B": rows(
         """FLAG | {I} > {I} | {K} in {D} | {I} in {L} | {I} in S | bool({L}) | {O} is {O}
         {L} == {L} | hasattr({O}, 'extra') | isinstance({O}, Child) | not {B} | ({B} and {B})
         x is z | net.training | torch.is_grad_enabled() | next(iter({D}), 0) == 'p'
-        {L} is {L} | any(ROWS) | x.dtype.is_floating_point"""
+        {L} is {L} | any(ROWS) | x.dtype.is_floating_point | bool({T}.sum() > 2)
+        {T}.max().item() > {I} | len({W}) > 2 | {W}.shape == w.shape | torch.equal({T}, {T})
+        a.steps % 2 == 0 | {W}.is_contiguous()"""
     ),
     "T": rows(
         """x | y | z | T | {O}.t | TS[0] | TS[-1] | ({T} + {T}) | ({T} * {I}) | F({T})
         net({T}.float()) | {O}.method({T}) | helper({T}, *{L}, k={I}, **{D})
         ({T} if {B} else {T}) | torch.rand(3) | sum(t * {I} for t in TS) | {T}[index]
         {T}.flip(0) | (lambda u={T}: u - y)() | {T}[:] | torch.tensor([{I}, 1.5, {I}])
-        torch.where({T} > 1, {T}, 0.5) | {T}.clone().add_({I})"""
+        torch.where({T} > 1, {T}, 0.5) | {T}.clone().add_({I}) | {W}.sum(0) | {W}[{I}]
+        ({T} * {T}.min().item()) | ({T} + a.steps * 0.5) | ({T} + len({W})) | risky({T}, {I})
+        sum(steps({T}, {I}), x) | [t * 2 if t.sum() > 1 else t for t in TS][-1]
+        ({T} * random.random()) | torch.from_numpy({T}.numpy() * 2) | {W}[:{I}].sum(0)"""
+    ),
+    # These have any number of rows.
+    "W": rows(
+        """w | W | ({W} + {T}) | {W}[:3] | {W}[{I}:] | torch.cat([w, {W}]) | (w * w.shape[0])
+        {W}.t().contiguous().t() | torch.ones(len(w), 3) | w[w[:, 0] > 1] | {W}.reshape(-1, 3)"""
     ),
     "R": rows(
         """{T} | {I} | {B} | {L} | {D} | ({R}, {R}) | [{R}, {R}] | dict(k={R}) | Record({R}, {R})
-        list({D}.items()) | f"{{ {I} }} {{ {T} }}" | {L}[1:] | {D}.copy() | vars({O})"""
+        list({D}.items()) | f"{{ {I} }} {{ {T} }}" | {L}[1:] | {D}.copy() | vars({O})
+        {W} | {W}.shape | f"{{ a.steps }} {{ w.shape }}" | {{k: {I} for k in {D}}}"""
     ),
     "S": rows(
         """y = {T} | y = {T} | y = y + {T} | i = {I} | j = {I} | N = {I} | FLAG = {B} | T = {T}
@@ -138,11 +165,13 @@ GRAMMAR = {
         O.move_to_end(next(iter(O))) | S.add({I}) | S.discard({I}) | Q.append({I})
         G[{K}].clear() | LOG.append({R}) | LOG.append({R}) | TS[0] = {T} | {T}.mul_(0.5)
         z += 1 | print({R}, {I}) | x[0] = {I} | warnings.warn('w') | mine = copy.copy({O})
-        o = {O} | {O}.items = {L}"""
+        o = {O} | {O}.items = {L} | a.steps += 1 | a.steps += 1 | W = {W}[:5] | w[:{I}] = {T}
+        y = risky({T}, {I}) | {W}.add_(1) | w[-1] = a.steps"""
     ),
     "H": rows(
         """if {B}: | for j in range({I} % 3): | for i in list({L}): | with scope({O}, {I}) as j:
-        with torch.no_grad(): | try: | for y in (t + 1 for t in TS):"""
+        with torch.no_grad(): | try: | for y in (t + 1 for t in TS):
+        for y in steps({T}, {I}): | if {T}.sum() > {I}: | for i, y in enumerate({W}[:2]):"""
     ),
 }
 CHANGES = rows(
@@ -154,13 +183,14 @@ CHANGES = rows(
     net[0].weight.data = torch.eye(3) | ROWS[1] = ROWS[0] | ROWS[1] = [0, 5] | N = float(N)
     N = 1 | o = random.choice([a, b, Child()]) | given = random.choice([L, [4, 1], a.items])
     z = x | z = x.clone() | x = torch.ones(6)[::2] | z = x[:]
-    index = torch.tensor([0, 7, 1]) | index = torch.tensor([2, 0, 1])"""
+    index = torch.tensor([0, 7, 1]) | index = torch.tensor([2, 0, 1])
+    W = torch.ones(random.randrange(4), 3)"""
 )
 
 
 def expand(symbol, rng, depth):
     choices = GRAMMAR[symbol]
-    simple = [row for row in choices if not any(f"{{{s}}}" in row for s in "IBTR")]
+    simple = [row for row in choices if not any(f"{{{s}}}" in row for s in "IBTRW")]
     text = rng.choice(choices if depth < 3 else simple)
 
     class Blanks:
@@ -187,9 +217,9 @@ LOCALS = "y, i, j, fresh, table, mine = x * 2, 1, 0, [1, 2], dict(p=0), Base()"
 
 
 def write_program(rng):
-    body = ["global N, FLAG, T", LOCALS, *block(rng, rng.randint(2, 7))]
+    body = ["global N, FLAG, T, W", LOCALS, *block(rng, rng.randint(2, 7))]
     body.append(f"return y, {expand('R', rng, 0)}")
-    return "def program(x, z, o, given, index):\n" + "".join(f"    {line}\n" for line in body)
+    return "def program(x, z, o, given, index, w):\n" + "".join(f"    {line}\n" for line in body)
 
 
 def describe(value, seen):
@@ -222,15 +252,18 @@ def transcript(seed, source, wrap):
             warnings.catch_warnings(record=True) as warned,
         ):
             warnings.simplefilter("always")
+            warnings.simplefilter("ignore", fxx.compiler.EagerWarning)
+            if call == 0 or rng.random() < 0.4:
+                world["w"] = torch.rand(rng.randrange(6), 3) * 2
             if call % 3 == 2:
                 change = rng.choice(CHANGES) if rng.random() < 0.5 else expand("S", rng, 1)
                 with contextlib.suppress(Exception):
                     exec(f"{LOCALS}\n{change}", world)
             try:
-                result = program(*eval("x, z, o, given, index", world))
+                result = program(*eval("x, z, o, given, index, w", world))
             except Exception as error:
                 result = (type(error), str(error))
-        state = describe((result, eval(STATE, world)), {})
+        state = describe((result, world["w"], eval(STATE, world)), {})
         yield state, out.getvalue(), [(str(w.message), w.lineno) for w in warned]
         world["LOG"].clear()
 
@@ -240,7 +273,8 @@ def check(seed):
     source, made = write_program(random.Random(seed)), []
 
     def compiling(fn):
-        made.append(fxx.compile(fn, backend=None if seed % 4 else lambda gm, inputs: gm))
+        backend = None if seed % 4 else lambda gm, inputs: gm
+        made.append(fxx.compile(fn, backend=backend, dynamic=(None, True, None)[seed % 3]))
         return made[0]
 
     runs = [

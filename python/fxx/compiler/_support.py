@@ -24,6 +24,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+import torch._functorch.eager_transforms
+import torch._functorch.vmap
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
@@ -74,6 +76,8 @@ GLOBAL_HOOKS = tuple(f"_global{name}" for name in MODULE_HOOKS)
 
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical", "log")
 
+_TRANSFORMS = ("grad_and_value_impl", "_vjp_with_argnums", "_jvp_with_argnums")
+
 ROLES: dict[str, list[Any]] = {
     "module_call": [nn.Module.__call__] if _CALLS_AS_KNOWN else [],
     "is_compiling": [is_compiling, torch.compiler.is_compiling],
@@ -84,6 +88,7 @@ ROLES: dict[str, list[Any]] = {
     "query": [
         importlib.import_module,
         vars(re)["_compile"],
+        torch.accelerator.current_accelerator,
         logging.getLogger,
         logging.Logger.isEnabledFor,
         logging.Logger.getEffectiveLevel,
@@ -97,6 +102,8 @@ ROLES: dict[str, list[Any]] = {
         torch.autograd.backward,
         torch.autograd.grad,
         torch.manual_seed,
+        *(vars(torch._functorch.eager_transforms)[name] for name in _TRANSFORMS),
+        torch._functorch.vmap.vmap_impl,
         *(f for f in vars(random.Random).values() if isinstance(f, types.FunctionType)),
     ],
     "numpy": [getattr(_NUMPY, name, None) for name in ("ones", "full", "eye", "identity")],
@@ -264,6 +271,16 @@ def gather_if_tensors(items: Iterator[Any]) -> Iterable[Any]:
     first = list(itertools.islice(items, 1))
     everything = itertools.chain(first, items)
     return list(everything) if first and isinstance(first[0], Tensor) else everything
+
+
+def is_profiler_range(handle: Any) -> bool:
+    return bool(handle._type().qualified_name().endswith(".profiler._RecordFunction"))
+
+
+@functools.cache
+def ended_profiler_range() -> object:
+    with torch.profiler.record_function("fxx") as scope:
+        return scope.record
 
 
 def reduce_iterator(iterator: Iterator[Any]) -> Any:

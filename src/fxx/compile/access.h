@@ -54,10 +54,11 @@ class Access {
   /// them, or refuses those that the data decides.
   void require_tensor(py::handle tensor, std::string_view needs_size_for = {});
 
-  bool is_awaiting() const { return static_cast<bool>(awaiting_); }
-  /// Shows the result of the operation to whichever of these asked for it.
+  /// Whether one of these wants the result of the running frame's operation, which may run other
+  /// frames first.
+  bool is_awaiting() const { return awaiting_ && Frame::current().raw == awaited_in_; }
   void deliver(py::handle result) {
-    if (awaiting_) std::exchange(awaiting_, nullptr)(result);
+    if (is_awaiting()) std::exchange(awaiting_, nullptr)(result);
   }
 
  private:
@@ -74,10 +75,16 @@ class Access {
   /// The kind of an object whose state C code is about to read.
   Kind readable_kind(py::handle object);
 
+  void await_result(std::function<void(py::handle)> then) {
+    awaiting_ = std::move(then);
+    awaited_in_ = Frame::current().raw;
+  }
+
   Heap& heap_;
   Journal& journal_;
   Tape& tape_;
   std::function<void(py::handle)> awaiting_;
+  const _PyInterpreterFrame* awaited_in_ = nullptr;
 };
 
 /// The special method of an object, if a Python class has replaced that of its C base.

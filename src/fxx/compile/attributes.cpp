@@ -181,7 +181,7 @@ void Access::getter(py::handle descriptor, py::handle object, py::handle name) {
   heap_.probe(object, descriptor);
   // Some getters make their dict when first asked.
   if (heap_.find(object) == nullptr && text == "__annotations__") {
-    awaiting_ = [this](py::handle result) { heap_.note_fresh(result); };
+    await_result([this](py::handle result) { heap_.note_fresh(result); });
   }
 }
 
@@ -197,16 +197,16 @@ void Access::tensor_getter(py::handle descriptor, py::handle tensor, py::handle 
   require_tensor(tensor, text == "nbytes" ? ".nbytes" : "");
   if (text == "shape") {
     if (heap_.phase() == Phase::Program && tape_.sizing_of(as_tensor(tensor)) != Sizing::Fixed)
-      awaiting_ = [this, held = borrow(tensor)](py::handle result) { track_shape(held, result); };
+      await_result([this, held = borrow(tensor)](py::handle result) { track_shape(held, result); });
   } else if (text == "grad") {
     if (heap_.find(tensor) != nullptr && !as_tensor(tensor).is_leaf())
       refuse_attribute(tensor, name);
     heap_.probe(tensor, descriptor);
   } else if (text == "data") {
     if (heap_.phase() != Phase::Program) return;
-    awaiting_ = [this, source = borrow(tensor)](py::handle result) {
+    await_result([this, source = borrow(tensor)](py::handle result) {
       if (is_tensor(result)) tape_.record(data, {as_tensor(source)}, as_tensor(result));
-    };
+    });
   } else if (text != "nbytes" && !kTensorFacts.contains(text)) {
     refuse_attribute(tensor, name);
   }
@@ -270,9 +270,9 @@ void Access::set_through(py::handle descriptor, py::handle object, py::handle na
   if (kind == Kind::Cell) return set_cell(object, value);
   if (kind == Kind::Tensor && heap_.phase() == Phase::Program) {
     if (text != "requires_grad") refuse_attribute(object, name);
-    awaiting_ = [this, tensor = borrow(object)](py::handle) {
+    await_result([this, tensor = borrow(object)](py::handle) {
       tape_.follow_requires_grad(as_tensor(tensor));
-    };
+    });
     return require_tensor(object);
   }
   if (value) heap_.settle(value);

@@ -167,6 +167,8 @@ Reg Builder::build_iterator(py::handle iterator) {
 Operand Builder::build(py::handle object, Kind kind) {
   if (kind == Kind::Opaque && allows_iterators_ && is_known_iterator(object))
     return Operand::in(build_iterator(object));
+  if (kind == Kind::Opaque && is_profiler_range(object))
+    return Operand::constant(support("ended_profiler_range")());
   const bool is_immutable = kind == Kind::Tuple || kind == Kind::FrozenSet ||
                             kind == Kind::Holder || kind == Kind::Builtin || viewed_dict(object);
   const Reg reg = is_immutable ? build_immutable(object, kind) : allocate(object, kind);

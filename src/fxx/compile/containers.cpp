@@ -24,7 +24,7 @@ Kind Access::readable_kind(py::handle object) {
   const Kind kind = heap_.kind_of(object);
   if (kind == Kind::Tensor) require_tensor(object);
   if (kind == Kind::Value) heap_.settle(object);
-  if (kind != Kind::Opaque) return kind;
+  if (kind != Kind::Opaque || is_profiler_range(object)) return kind;
   const Outer* outer = heap_.find(object);
   if (outer != nullptr && heap_.phase() == Phase::Program && is_users_generator(object))
     journal_.open_generator(object);
@@ -185,9 +185,9 @@ void Access::missing_entry(py::handle dict) {
   journal_.rewrite(dict, Kind::Dict);
   if (PyFunction_Check(factory.ptr())) return;
   if (!is_plain_factory(factory)) throw Refusal(Reason::UnknownCall, "this defaultdict's factory");
-  awaiting_ = [this](py::handle result) {
+  await_result([this](py::handle result) {
     if (!is_atom(result) && heap_.find(result) == nullptr) heap_.note_fresh(result);
-  };
+  });
 }
 
 void Access::tensor_index(py::handle tensor, py::handle index, int depth) {

@@ -281,7 +281,7 @@ bool Heap::is_doubtful(py::handle object) {
   if (is_atom(object) || is_tensor(object) || find(object) != nullptr) return false;
   const Kind kind = kind_of(object);
   if (kind != Kind::Opaque) return needs_known_birth(kind) && !is_fresh(object);
-  return !viewed_dict(object) && !is_known_iterator(object);
+  return !viewed_dict(object) && !is_known_iterator(object) && !is_profiler_range(object);
 }
 
 bool Heap::is_local(py::handle object) const {

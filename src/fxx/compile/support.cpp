@@ -70,6 +70,12 @@ void warm_up(py::handle object, Kind kind, py::handle name, Tape& tape) {
   py::hasattr(object, name);
 }
 
+bool is_profiler_range(py::handle object) {
+  static const py::handle is_range = support("is_profiler_range");
+  return std::string_view(Py_TYPE(object.ptr())->tp_name) == "torch._C.ScriptObject" &&
+         is_range(object).ptr() == Py_True;
+}
+
 bool is_cached_function(py::handle object) {
   return std::string_view(Py_TYPE(object.ptr())->tp_name) == "functools._lru_cache_wrapper";
 }

@@ -45,6 +45,8 @@ void warm_up(py::handle object, Kind kind, py::handle name, Tape& tape);
 inline bool is_shape(py::handle object) {
   return std::string_view(Py_TYPE(object.ptr())->tp_name) == "torch.Size";
 }
+/// Whether it is the handle of a `record_function`. Cached calls mark no ranges, so any will do.
+bool is_profiler_range(py::handle object);
 bool is_cached_function(py::handle object);
 /// Such as `list[int]` or `int | None`.
 bool is_type_expression(py::handle object);

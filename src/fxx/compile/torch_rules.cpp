@@ -170,6 +170,20 @@ py::object new_tensor(Engine& engine, Call& call, const Rule& rule) {
   return call[1].is(tensor_type()) ? from_data(engine, call, rule) : unknown(engine, call, rule);
 }
 
+void note_all_fresh(Heap& heap, py::handle object) {
+  const Kind kind = heap.kind_of(object);
+  if (!is_container(kind)) return;
+  heap.note_fresh(object);
+  for (const py::object& part : contents_of(object, kind)) note_all_fresh(heap, part);
+}
+
+/// It sorts tensors into new containers, by what guards have settled.
+py::object group_tensors(Engine& engine, Call& call, const Rule& rule) {
+  py::object groups = pure(engine, call, rule);
+  engine.attempt([&] { note_all_fresh(engine.heap, groups); });
+  return groups;
+}
+
 template <int kChange>
 py::object nest_autocast(Engine& engine, Call& call, const Rule& /*rule*/) {
   if (engine.heap.phase() == Phase::Program) engine.entry.autocast_nesting += kChange;
@@ -237,6 +251,7 @@ constexpr auto kRules = std::to_array<Rule>({
      "_peek_should_skip_torch_function _log_api_usage_once",
      pure, "-"},
     {"torch._C", "_has_torch_function", pure, "i"},
+    {"torch._C", "_group_tensors_by_device_and_dtype", group_tensors},
     {"torch._C", "autocast_increment_nesting", nest_autocast<1>},
     {"torch._C", "autocast_decrement_nesting", nest_autocast<-1>},
     {"torch._C._functorch", "unwrap_if_dead is_functorch_wrapped_tensor is_batchedtensor", pure,

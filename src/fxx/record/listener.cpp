@@ -24,12 +24,16 @@ Listener::~Listener() {
 void Listener::listen() {
   static std::once_flag once;
   std::call_once(once, claim_dispatch_key);
-  key_.emplace(kRecordKey);
+  // A guard would put back all keys at its end, also those that the program has set meanwhile.
+  had_key_ = c10::impl::tls_is_dispatch_key_included(kRecordKey);
+  c10::impl::tls_set_dispatch_key_included(kRecordKey, true);
+  is_listening_ = true;
   outer_ = std::exchange(active, this);
 }
 
 void Listener::stop_listening() {
-  key_.reset();
+  c10::impl::tls_set_dispatch_key_included(kRecordKey, had_key_);
+  is_listening_ = false;
   active = outer_;
 }
 

@@ -4,8 +4,6 @@
 #include <c10/core/DispatchKeySet.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
-#include <optional>
-
 #include "fxx/ir/target.h"
 
 namespace fxx {
@@ -25,7 +23,7 @@ class Listener {
   /// Takes the place of this thread's listener until `stop_listening`.
   void listen();
   void stop_listening();
-  bool is_listening() const { return key_.has_value(); }
+  bool is_listening() const { return is_listening_; }
 
   /// Must replace the arguments at the end of `stack` by the results.
   virtual void on_call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
@@ -36,7 +34,8 @@ class Listener {
   static void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack);
 
   Listener* outer_ = nullptr;
-  std::optional<c10::impl::IncludeDispatchKeyGuard> key_;
+  bool is_listening_ = false;
+  bool had_key_ = false;
 };
 
 }  // namespace fxx

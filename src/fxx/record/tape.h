@@ -98,7 +98,7 @@ class Tape final : private Listener {
 
   /// Lets all further calls pass.
   void stop() { stopped_ = true; }
-  /// Likewise, and gives up the dispatch key. Guards of keys that began later must have ended.
+  /// Likewise, and gives up the dispatch key.
   void close() {
     stop();
     stop_listening();
