@@ -37,9 +37,11 @@ Objects state_of(py::handle object, Kind kind, Py_ssize_t offset) {
   return offset == kWhole ? contents_of(object, kind) : Objects{borrow(member_at(object, offset))};
 }
 
-bool was_raised(py::handle exception) {
+/// A group cannot be made empty and filled afterwards.
+bool is_plain_exception(py::handle exception) {
   const auto* raw = reinterpret_cast<PyBaseExceptionObject*>(exception.ptr());
-  return raw->traceback != nullptr || raw->cause != nullptr || raw->context != nullptr;
+  return raw->traceback == nullptr && raw->cause == nullptr && raw->context == nullptr &&
+         !is_instance(exception, PyExc_BaseExceptionGroup);
 }
 
 }  // namespace
@@ -147,7 +149,9 @@ Operand Builder::operand_as_it_is(py::handle object) {
 
 Reg Builder::build_iterator(py::handle iterator) {
   if (PyGen_CheckExact(iterator.ptr())) {
-    const Reg reg = emit(actions::generator, {Operand::constant(code_of_generator(iterator))});
+    const Reg reg = emit(actions::generator, {Operand::constant(code_of_generator(iterator)),
+                                              operand(py::object(iterator.attr("__name__"))),
+                                              operand(py::object(iterator.attr("__qualname__")))});
     note_built(iterator, reg);
     catch_up_with(
         followed_.emplace_back(borrow(iterator), reg, Kind::Frame, kWhole, false, Objects()));
@@ -249,7 +253,8 @@ Reg Builder::allocate(py::handle object, Kind kind) {
                                     operand(PyFunction_GET_GLOBALS(object.ptr()))});
   }
   const bool is_plain = is_mutable_container(kind) || kind == Kind::Instance ||
-                        kind == Kind::Cell || (kind == Kind::Exception && !was_raised(object));
+                        kind == Kind::Cell ||
+                        (kind == Kind::Exception && is_plain_exception(object));
   if (!is_plain) cannot_rebuild(object);
   const Reg reg = emit(actions::allocate, {operand(py::type::handle_of(object))});
   if (kind == Kind::Deque) {

@@ -120,6 +120,7 @@ class Engine final : private Observer, private Tape::Host {
 
   // instructions.cpp
   bool watches(py::handle code) override;
+  bool wants_new_frames() const override { return is_recording(); }
   void before(Step& step) override;
   bool is_muted(const Frame& frame);
   void start_frame(Step& step);

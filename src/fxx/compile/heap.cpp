@@ -93,6 +93,8 @@ Phase Heap::enter_phase(Phase phase) {
 Kind Heap::know_type(py::handle instance) {
   PyTypeObject* type = Py_TYPE(instance.ptr());
   if (const auto found = kinds_.find(type); found != kinds_.end()) return found->second;
+  // CPython completes a few of its own classes only when they are first asked for an attribute.
+  if (!PyType_HasFeature(type, Py_TPFLAGS_READY)) check(PyType_Ready(type));
   const Kind kind = kinds_.emplace(type, classify(type)).first->second;
   adopt_known(as_object(type));
   return kind;
@@ -280,6 +282,7 @@ void Heap::note_fresh(py::handle object) {
 bool Heap::is_doubtful(py::handle object) {
   if (is_atom(object) || is_tensor(object) || find(object) != nullptr) return false;
   const Kind kind = kind_of(object);
+  if (kind == Kind::Exception) return is_instance(object, PyExc_BaseExceptionGroup);
   if (kind != Kind::Opaque) return needs_known_birth(kind) && !is_fresh(object);
   return !viewed_dict(object) && !is_known_iterator(object) && !is_profiler_range(object);
 }

@@ -10,7 +10,7 @@ namespace {
 constexpr Words kReducible(
     "list_iterator list_reverseiterator tuple_iterator range_iterator longrange_iterator "
     "str_iterator str_ascii_iterator bytes_iterator set_iterator iterator callable_iterator "
-    "reversed enumerate zip map filter _collections._deque_iterator");
+    "reversed enumerate zip map filter");
 
 /// For these it gives a list of what is left, which would miss later changes of the values.
 bool iterates_over_dict(std::string_view name) {

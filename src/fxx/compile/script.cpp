@@ -35,7 +35,12 @@ py::object actions::tuple(Values values) {
 
 py::object actions::function(Values values) { return own(PyFunction_New(values[0], values[1])); }
 
-py::object actions::generator(Values values) { return blank_generator(values[0]); }
+py::object actions::generator(Values values) {
+  py::object generator = blank_generator(values[0]);
+  generator.attr("__name__") = py::handle(values[1]);
+  generator.attr("__qualname__") = py::handle(values[2]);
+  return generator;
+}
 
 py::object actions::instance_dict(Values values) {
   return own(PyObject_GenericGetDict(values[0], nullptr));

@@ -41,7 +41,7 @@ py::object allocate(Values values);
 py::object tuple(Values values);
 /// Code and globals.
 py::object function(Values values);
-/// Its code.
+/// Its code, its name and its qualified name.
 py::object generator(Values values);
 /// An object.
 py::object instance_dict(Values values);

@@ -19,7 +19,8 @@ bool Segmenter::is_in_handler() const {
 void Segmenter::note_catch(const Step& step) {
   if (is_in_handler()) return;
   const auto trace = py::reinterpret_steal<py::object>(PyException_GetTraceback(step.peek().ptr()));
-  catcher_ = {trace ? step.frame().raw : nullptr, trace ? trace.attr("tb_lasti").cast<int>() : 0};
+  catcher_ = {};
+  if (trace && !trace.is_none()) catcher_ = {step.frame().raw, trace.attr("tb_lasti").cast<int>()};
 }
 
 void Segmenter::save_operand(const Step& step, int depth) {
@@ -27,7 +28,12 @@ void Segmenter::save_operand(const Step& step, int depth) {
 }
 
 std::optional<Wait> Segmenter::wait_of(const Frame& caller, const Frame& callee) const {
-  if (!callee.is_of_plain_function_or_generator()) return std::nullopt;
+  // Their ids pass for constants, which holds only within one segment.
+  static const py::handle id_users = support("ID_USERS");
+  if (!callee.is_of_plain_function_or_generator() ||
+      std::ranges::count(items_of(id_users), callee.code.ptr()) > 0) {
+    return std::nullopt;
+  }
   const py::handle generator = callee.generator();
   const Instruction* instruction =
       is_base(caller) ? nullptr : &places_.decoded(caller.code).at(caller.offset);
@@ -160,6 +166,13 @@ void Segmenter::leave() {
 }
 
 void Segmenter::use_variables(const Step& step) {
+  // They are about to become the contents of a generator.
+  if (step.instruction().op == Op::Yield) {
+    const Place& start = *start_.back();
+    for (size_t slot = start.first_slot + Place::kFirstVariable; slot < start.first_of_stack;
+         ++slot)
+      read_slot(slot);
+  }
   for (const auto [index, reads] : variables_of(step.instruction())) {
     if (index < 0) continue;
     const size_t slot = start_.back()->first_slot + Place::kFirstVariable + index;

@@ -18,8 +18,8 @@ enum class Op : uint8_t {
   Call,        ///< `arg` counts the arguments.
   CallSpread,  ///< `f(*args, **kwargs)`. `flag` says whether there are keywords.
   Compare,     ///< `flag` says whether it also takes the truth of the result.
-  Is,        ///< `flag` says whether it is negated.
-  Contains,  ///< Likewise.
+  Is,          ///< `flag` says whether it is negated.
+  Contains,    ///< Likewise.
   Not,
   Keep,  ///< It leaves the truth of the top of the stack as it is.
   Drop,

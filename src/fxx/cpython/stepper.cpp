@@ -69,7 +69,9 @@ class Connection {
       _PyInterpreterFrame* raw = frame->f_frame;
       const Frame running = {raw, internals::code_of(raw), _PyInterpreterFrame_LASTI(raw) * 2};
       if (event == PyTrace_CALL) {
-        frame->f_trace_opcodes = current->decoded(running.code) != nullptr ? 1 : 0;
+        const bool wanted =
+            current->observer_.wants_new_frames() && current->decoded(running.code) != nullptr;
+        frame->f_trace_opcodes = wanted ? 1 : 0;
       } else {
         current->show(running);
       }

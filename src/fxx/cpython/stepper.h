@@ -20,6 +20,8 @@ class Observer {
   virtual ~Observer() = default;
   /// Asked once for each function.
   virtual bool watches(py::handle code) = 0;
+  /// Whether it cares about calls that begin now.
+  virtual bool wants_new_frames() const { return true; }
   /// Python code that this calls is not watched. An exception arises at the instruction.
   virtual void before(Step& step) = 0;
 };

@@ -23,11 +23,26 @@ richcmp scope set slice sort subclassinit super tuple unary userdict userlist wi
 """.split()  # noqa: SIM905
 # Tests that can tell the engine is there, and how.
 _WRAPPED = "it pickles an iterator that was made during a capture, and holds the engine's callback"
+_REBUILT = "it measures the memory of a container that has been made again"
 EXCEPTIONS = {
     "builtin.BuiltinTest.test_filter_pickle": _WRAPPED,
     "builtin.BuiltinTest.test_map_pickle": _WRAPPED,
     "iter.TestCase.test_iter_callable": _WRAPPED,
     "itertools.TestExamples.test_accumulate_reducible_none": _WRAPPED,
+    **{
+        f"itertools.TestBasicOps.test_{name}": _WRAPPED
+        for name in ("dropwhile", "filter", "filterfalse", "groupby", "map", "starmap", "takewhile")
+    },
+    **{
+        f"functools.TestLRUC.test_lru{name}": "it counts the hits of a cache, which guards ask too"
+        for name in ("", "_hash_only_once", "_with_keyword_args", "_with_maxsize_none")
+    },
+    "functools.TestLRUC.test_lru_with_keyword_args_maxsize_none": "likewise",
+    "functools.TestLRUPy.test_lru_reentrancy_with_len": "its own `len` fails on the engine's lists",
+    "exceptions.ExceptionTests.test_recursion_in_except_handler": "it measures the stack's depth",
+    "dict.DictTest.test_splittable_popitem": _REBUILT,
+    "list.ListTest.test_preallocation": _REBUILT,
+    "raise.TestTracebackType.test_attrs": "a frame is another object after a break",
     "enumerate.TestReversed.test_bug1229429": "it counts references, and the engine holds some",
 }
 
@@ -58,7 +73,7 @@ def under_engine(case):
         setattr(fresh, name, method)
         if problems := problems_of(fresh):
             return problems, 0
-        if all(reason is not None for _, _, reason in compiled._report()[0]):
+        if all(reason is not None for _, _, reason, _ in compiled._report()[0]):
             break
     return [], cached_calls(compiled)
 

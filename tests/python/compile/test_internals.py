@@ -21,7 +21,7 @@ from compile_helpers import (
 TABLE = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 NUMPY_PROGRAMS = {
-    "operators": lambda x: torch.from_numpy(-(x.numpy() * 2 + 1) ** 2 / 3) + x,
+    "operators": lambda x: torch.from_numpy(-((x.numpy() * 2 + 1) ** 2) / 3) + x,
     "ufuncs": lambda x: torch.as_tensor(np.maximum(np.exp(x.sin().numpy()), TABLE)),
     "functions": lambda x: torch.tensor(np.concatenate([x.numpy(), np.ones((1, 3))]).cumsum(0)),
     "methods": lambda x: torch.from_numpy(x.numpy().reshape(-1).astype(np.float64).clip(0, 1)),

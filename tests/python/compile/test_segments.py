@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import cProfile
 import functools
 import inspect
@@ -239,7 +240,6 @@ def test_class_statement_ends_the_capture_of_its_own_frame_only():
         lambda: {1: 2, 3: 4, 5: 6}.values(),
         lambda: reversed({1: 2, 3: 4}),
         lambda: collections.OrderedDict(a=1, b=2).values(),
-        lambda: collections.deque([1, 2]),
         lambda: {1, 2, 3},
         lambda: b"ab",
         lambda: map(abs, [-1, -2]),
@@ -425,6 +425,19 @@ def test_program_that_looks_at_its_frames_finds_them():
 
     with warnings.catch_warnings(action="ignore"):
         check_story(lambda wrap: thrice(wrap(fn), torch.ones(2)), captured=False)
+
+
+def test_deep_copy_with_a_break_inside_keeps_what_is_shared():
+    class Stamped:
+        def __deepcopy__(self, memo):
+            return random.random()
+
+    def fn(x):
+        shared = [1]
+        first, stamp, second = copy.deepcopy([shared, Stamped(), shared])
+        return work(x) * stamp, first is second, first is shared
+
+    check_segments(fn, *BOTH_SIGNS)
 
 
 def test_super_after_a_break():
