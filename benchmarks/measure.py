@@ -18,6 +18,12 @@ Capture = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], nn.Module]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+def verdict(what: str, value: float, target: float, *, at_most: bool = False) -> None:
+    met = value <= target if at_most else value >= target
+    bound = "at most" if at_most else "at least"
+    print(f"  {what}: {value:.2f} (target: {bound} {target}) {'met' if met else 'MISSED'}")
+
+
 def cpu_seconds(work: Callable[[], object]) -> float:
     start = time.process_time()
     work()

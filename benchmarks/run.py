@@ -30,7 +30,9 @@ from measure import (
     interleaved,
     peak_bytes,
     time_to_capture,
+    verdict,
 )
+from whole_programs import breaks, decoding, training
 
 # It branches on the values of its mask, so it fits no single graph.
 MODELS = {name: build for name, build in zoo.MODELS.items() if name != "nn_transformer"}
@@ -60,12 +62,6 @@ ROUNDS = {
     "dynamic export": (2, 5),
     "torch.compile": (2, 5),
 }
-
-
-def verdict(what: str, value: float, target: float, *, at_most: bool = False) -> None:
-    met = value <= target if at_most else value >= target
-    bound = "at most" if at_most else "at least"
-    print(f"  {what}: {value:.2f} (target: {bound} {target}) {'met' if met else 'MISSED'}")
 
 
 def compare_captures(
@@ -267,7 +263,10 @@ def startup() -> None:
 
 SECTIONS: dict[str, Callable[[], None]] = {
     f.__name__: f
-    for f in (export, dynamic, programs, run, scaling, startup, trace, edit, compile, steady)
+    for f in (
+        *(export, dynamic, programs, run, scaling, startup, trace, edit),
+        *(compile, steady, decoding, training, breaks),
+    )
 }
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ import huggingface_hub
 import pytest
 
 import bert_features
+import generate
 import sentiment
+from compile_helpers import cached_calls
 
 
 def require(model):
@@ -25,6 +27,15 @@ def test_pretrained_classifier_agrees_with_eager():
 def test_features_of_a_middle_layer_of_bert():
     require(bert_features.MODEL)
     assert bert_features.features("Five words make this sentence.").shape == (1, 8, 768)
+
+
+def test_pretrained_language_model_gives_eagers_text():
+    require(generate.MODEL)
+    texts, forward = generate.continue_texts(generate.PROMPTS)
+    assert all(
+        len(text) > len(prompt) for text, prompt in zip(texts, generate.PROMPTS, strict=True)
+    )
+    assert cached_calls(forward) == 2 * 24 - 2
 
 
 def test_code_in_the_guide_to_passes_runs():

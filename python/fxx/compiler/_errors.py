@@ -14,7 +14,7 @@ class EagerWarning(UserWarning):
 
 
 class Abort(BaseException):
-    """Unwinds the frames of a capture that has ended. The program's `except Exception` lets it pass."""
+    """Unwinds the frames of a capture. The program's `except Exception` lets it pass."""
 
 
 class WrongGuess(RuntimeError):

@@ -4,6 +4,7 @@
 
 #include "fxx/compile/boxes.h"
 #include "fxx/compile/support.h"
+#include "fxx/compile/turn.h"
 #include "fxx/cpython/thawed.h"
 #include "fxx/export/python_values.h"
 
@@ -58,6 +59,7 @@ Continuation Engine::capture(const Continuation& start, Registers& registers) {
 Continuation Engine::watch(Registers& registers, c10::function_ref<py::object()> program) {
   // Finalizers of unrelated garbage would pass for part of the program.
   pause_.emplace();
+  const Turn turn;
   Continuation end;
   try {
     Stepper stepper(*this);

@@ -4,6 +4,7 @@
 // a number, through an attribute, an iterator or C code, it gets the tracked one.
 #include "fxx/compile/heap.h"
 #include "fxx/compile/support.h"
+#include "fxx/compile/turn.h"
 
 namespace fxx::compile {
 namespace {
@@ -33,7 +34,8 @@ void Heap::settle(py::handle object) {
 
 bool Heap::holds_varying(py::handle object, Path path) {
   if (is_plain_number(object))
-    return numbers_.find(object) == nullptr && profile_.number_varies(path, object);
+    return numbers_.find(object) == nullptr && profile_.number_varies(path, object) &&
+           Turn::is_mine();
   if (!is_copyable_tuple(object) || find(object) != nullptr) return false;
   const Nesting nesting;
   bool found = false;

@@ -64,7 +64,7 @@ py::object track_layout(Engine& engine, const Call& call, py::object result) {
 
 py::object tensor_size(Engine& engine, Call& call, const Rule& rule) {
   py::object result = tensor_fact(engine, call, rule);
-  if (!has_fixed_sizes(engine, call.values[0]))
+  if (!call.values.empty() && !has_fixed_sizes(engine, call.values[0]))
     engine.attempt([&] { result = track_layout(engine, call, result); });
   return result;
 }
@@ -203,7 +203,7 @@ py::object context_method(Engine& engine, Call& call, const Rule& rule) {
 constexpr std::string_view kBoth = "torch._C.TensorBase torch._C._VariableFunctionsClass";
 
 constexpr auto kRules = std::to_array<Rule>({
-    {kBoth, "size numel nelement stride is_contiguous", tensor_size, "d", 1},
+    {kBoth, "size numel nelement stride is_contiguous", tensor_size},
     {kBoth, "contiguous", make_contiguous},
     {kBoth,
      "dim ndimension element_size get_device has_names is_floating_point is_complex is_signed "

@@ -3,6 +3,8 @@
 import collections
 import functools
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -38,7 +40,8 @@ def check_shapes(x):
     assert y.shape == (rows, columns), f"got {y.shape}"
     assert list(y.shape) != [columns, rows, 1]
     torch._assert(y.dim() == 2, f"expected a matrix, but got {y.shape} with {rows} rows")
-    return y.reshape(*y.shape[:-1], 2, -1), y.view(y.shape[:1] + (2, 2)), -1 in y.shape
+    pairs = y.shape[:1] + (2, 2)  # noqa: RUF005
+    return y.reshape(*y.shape[:-1], 2, 2), y.view(pairs), -1 in y.shape
 
 
 SIZE_PROGRAMS = {
@@ -58,6 +61,7 @@ SIZE_PROGRAMS = {
     "assertions": check_shapes,
     "tensor_of_sizes": lambda x: (torch.tensor(x.shape), torch.tensor([len(x + 1), 0.5])),
     "text": lambda x: (x + 1, f"{x.shape[0]:03d} rows of {(x + 1).shape}", str(len(x))),
+    "keywords": lambda x: x * torch.numel(input=x) + (x + 1).size(dim=0),
     "strides": lambda x: torch.as_strided(y := x + 1, y.shape, y.stride()),
 }
 
@@ -231,6 +235,28 @@ def test_numbers_vary_wherever_they_are_kept(capsys):
     backend = Backend()
     check_story(story, backend=backend)
     assert backend.graphs == 2
+
+
+def test_two_threads_capture_with_the_same_number():
+    state, meeting = {"step": 0}, threading.Barrier(1)
+
+    @fxx.allow_in_graph
+    def meet(x):
+        meeting.wait(timeout=30)
+        return x + 0
+
+    def fn(x):
+        before = state["step"]
+        return meet(x * before) * state["step"]
+
+    versions = [fxx.compile(fn), fxx.compile(fn)]
+    for compiled in versions:
+        compiled(torch.ones(1))
+    state["step"], meeting = 1, threading.Barrier(2)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda compiled: compiled(torch.ones(1)), versions))
+    state["step"], meeting = 3, threading.Barrier(1)
+    assert [int(compiled(torch.ones(1))) for compiled in versions] == [9, 9]
 
 
 def test_numbers_behave_as_numbers():

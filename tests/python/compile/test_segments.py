@@ -45,7 +45,8 @@ def in_nested_calls(x):
 
 
 def in_keyword_and_star_calls(x):
-    return torch.add(work(x), branch(x=x), alpha=2) + branch(*[x]) + branch(**{"x": x})
+    named = {"x": x}
+    return torch.add(work(x), branch(x=x), alpha=2) + branch(*[x]) + branch(**named)
 
 
 def in_while_loop(x):
