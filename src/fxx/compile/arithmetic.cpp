@@ -235,7 +235,7 @@ class Computation {
     }
     const bool is_index = is_named("index __index__");
     if (!is_index && !is_named("item int float __int__ __long__ __float__")) return {};
-    const py::object number = read_number(engine_, tensor);
+    py::object number = read_number(engine_, tensor);
     if (!number || name_ == "item") return number;
     if (is_index) return PyLong_Check(number.ptr()) ? number : py::object();
     PyTypeObject* type = is_named("float __float__") ? &PyFloat_Type : &PyLong_Type;

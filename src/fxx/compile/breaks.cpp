@@ -127,7 +127,8 @@ void Engine::break_if_known(const Step& step) {
     return;
   }
   const std::optional<Continuation> rest = segmenter.snapshot();
-  const Refusal* cause = rest ? cache_.late_break_at(rest->place) : nullptr;
+  if (!rest) return;
+  const Refusal* cause = cache_.late_break_at(rest->place);
   if (cause == nullptr) return;
   tape.stop();
   entry.break_cause = cause->what();

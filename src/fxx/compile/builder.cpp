@@ -1,5 +1,7 @@
 #include "fxx/compile/builder.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 
 #include "fxx/compile/iterators.h"
@@ -169,6 +171,11 @@ Reg Builder::build_iterator(py::handle iterator) {
 }
 
 Operand Builder::build(py::handle object, Kind kind) {
+  // Python's own limit would not save the C stack.
+  constexpr int kMaxDepth = 500;
+  static thread_local int depth = 0;
+  const auto leave = c10::make_scope_exit([] { --depth; });
+  if (++depth > kMaxDepth) cannot_rebuild(object);
   if (kind == Kind::Opaque && allows_iterators_ && is_known_iterator(object))
     return Operand::in(build_iterator(object));
   if (kind == Kind::Opaque && is_profiler_range(object))

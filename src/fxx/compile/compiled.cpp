@@ -76,7 +76,7 @@ class Run {
     at_.slots.clear();
     if (next == Next::Break) frames.step();
     if (next == Next::Eagerly || next == Next::Abandon) frames.finish_frame();
-    if (error_) frames.raise(*std::exchange(error_, {}));
+    if (const auto error = std::exchange(error_, {})) frames.raise(*error);
     frames.settle();
     if (!is_all_cached_) TorchState::drop_stray_key();
     at_ = frames.is_done() ? Continuation{nullptr, {frames.take_result()}} : frames.freeze();

@@ -28,7 +28,8 @@ std::string show(py::handle value) {
   }
   if (is_container(kind)) return c10::str("a ", type->tp_name, " of ", size_of(value, kind));
   if (kind != Kind::Value) return c10::str("a ", type->tp_name);
-  const py::object text = own(native_base(type)->tp_repr(value.ptr()));
+  const auto text = py::reinterpret_steal<py::object>(native_base(type)->tp_repr(value.ptr()));
+  if (!text) return PyErr_Clear(), c10::str("a long ", type->tp_name);
   return py::len(text) > kMaxLength
              ? std::string(py::str(text[py::slice(0, kMaxLength, 1)])) + "..."
              : std::string(py::str(text));
@@ -133,9 +134,9 @@ std::string TensorGuard::describe() const {
   const char* history = !requires_grad ? ""
                         : is_leaf      ? ", a leaf that requires grad"
                                        : ", requires grad";
-  std::vector<std::string> shown;
+  std::vector<std::string> shown(sizes.size());
   for (size_t d = 0; d < sizes.size(); ++d)
-    shown.push_back(varying && (*varying >> d) % 2 == 1 ? "*" : std::to_string(sizes[d]));
+    shown[d] = varying && (*varying >> d) % 2 == 1 ? "*" : std::to_string(sizes[d]);
   return c10::str("tensor of size [", c10::Join(", ", shown), "], ",
                   varying ? "any strides" : c10::str("strides ", c10::IntArrayRef(strides)), ", ",
                   c10::getDtypeNames(dtype.toScalarType()).first, ", on ", device, history,

@@ -22,6 +22,13 @@ py::object slice_of(const Step& step) {
   return own(PySlice_New(step.peek(1).ptr(), step.peek(0).ptr(), nullptr));
 }
 
+/// What the instruction before this one has made lies on top of the stack.
+void note_fresh_results(Heap& heap, const Step& step) {
+  for (int depth = std::min(step.height(), 2); depth-- > 0;) {
+    if (const py::handle value = step.peek(depth)) heap.note_if_fresh(value);
+  }
+}
+
 std::string describe_instruction(const Instruction& instruction) {
   return py::str(support("describe_opcode")(instruction.opcode));
 }
@@ -58,11 +65,7 @@ void Engine::before(Step& step) {
   if (!is_recording()) return carry_on(step);
   if (is_muted(step.frame())) return;
   if (phase != Phase::Program && author_of(step.frame().code) == Author::Machinery) return;
-  if (phase != Phase::Repeated) {
-    for (int depth = std::min(step.height(), 2); depth-- > 0;) {
-      if (const py::handle value = step.peek(depth)) heap.note_if_fresh(value);
-    }
-  }
+  if (phase != Phase::Repeated) note_fresh_results(heap, step);
   if (instruction.op == Op::Catch) segmenter.note_catch(step);
   if (access.is_awaiting() && phase != Phase::Repeated)
     attempt([&] { access.deliver(step.height() > 0 && step.peek() ? step.peek() : py::none()); });

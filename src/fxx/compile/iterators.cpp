@@ -25,7 +25,9 @@ struct DictIteration {
 
 DictIteration iteration_of(py::handle iterator, std::string_view name) {
   if (name != "odict_iterator") {
-    const auto has = [&](std::string_view part) { return name.find(part) != name.npos; };
+    const auto has = [&](std::string_view part) {
+      return name.find(part) != std::string_view::npos;
+    };
     const char* view = has("key") ? "keys" : has("value") ? "values" : "items";
     return {member_at(iterator, sizeof(PyObject)), view, has("reverse")};
   }

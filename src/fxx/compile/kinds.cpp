@@ -162,7 +162,12 @@ void refill(py::handle container, Kind kind, std::span<PyObject* const> contents
   PyObject* raw = container.ptr();
   PyTypeObject* base = native_base(Py_TYPE(raw));
   if (kind == Kind::Frame) return set_generator_state(container, contents);
-  // A loop over a dict may be under way, and goes on as long as the keys stay.
+  // A loop may be under way, and goes on as long as a deque keeps its length and a dict its keys.
+  if (kind == Kind::Deque && size_of(container, kind) == std::ssize(contents)) {
+    for (Py_ssize_t i = 0; i < std::ssize(contents); ++i)
+      check(base->tp_as_sequence->sq_ass_item(raw, i, contents[i]));
+    return;
+  }
   const bool keeps_keys = kind == Kind::Dict && has_keys(container, contents);
   if (size_of(container, kind) > 0 && !keeps_keys) as_object(base).attr("clear")(container);
   for (size_t i = 0; i < contents.size(); ++i) {

@@ -206,7 +206,7 @@ py::object Numbers::apply(py::handle function, const Objects& operands, Caution 
   }
   if (const auto known = known_.find(key); known != known_.end()) return known->second;
 
-  const auto result = py::reinterpret_steal<py::object>(
+  auto result = py::reinterpret_steal<py::object>(
       PyObject_Vectorcall(function.ptr(), pointers_to(operands).data(), operands.size(), {}));
   if (!result) PyErr_Clear();  // The caller makes the call again, and the program gets the error.
   if (!result || !(is_plain_number(result) || PyBool_Check(result.ptr()))) {
@@ -312,7 +312,8 @@ void Numbers::pin_sizes(py::handle tensor) {
 void Numbers::pin_inputs() {
   for (const Term* input : inputs_) pin(input->value);
   for (auto& [address, sized] : tensors_) {
-    if (sized.as_given) guards_.check_tensor(sized.reg, *std::exchange(sized.as_given, {}));
+    if (auto guard = std::exchange(sized.as_given, {}))
+      guards_.check_tensor(sized.reg, std::move(*guard));
   }
 }
 

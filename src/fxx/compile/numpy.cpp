@@ -162,7 +162,7 @@ py::object compute_with_numpy(Engine& engine, const Call& call) {
 
   const bool meets_tensor = call.count() == 2 && is_tensor(call[0]) && !is_array(call[1]);
   if (meets_tensor || (call.count() == 1 && Words("int float item").contains(name))) {
-    const py::object number = as_number(engine, call.values.back());
+    py::object number = as_number(engine, call.values.back());
     if (!number || name == "item") return number;
     own_call.values.back() = number;
     return compute(engine, own_call);

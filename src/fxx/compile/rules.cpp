@@ -54,6 +54,8 @@ py::object with_inspected_result(const py::object& function) {
   return own(PyMethod_New(call.ptr(), function.ptr()));
 }
 
+bool applies_to_keywords(char how) { return how == '-' || how == 'r' || how == 'n'; }
+
 void read_argument(Engine& engine, py::object& value, char how) {
   switch (how) {
     case 'l': return engine.access.length(value);
@@ -89,10 +91,10 @@ void read_arguments(Engine& engine, Call& call, std::string_view reads, size_t f
     char how = reads[std::min(i - first, reads.size() - 1)];
     if (i >= call.count()) {
       const std::string_view keyword = text_of(call.keyword_of(i));
-      how = std::string_view("-rn").find(reads.back()) != reads.npos ? reads.back()
-            : keyword == "key" || keyword == "func"                  ? 'k'
-            : keyword == "iterable"                                  ? 'c'
-                                                                     : 'd';
+      how = applies_to_keywords(reads.back())       ? reads.back()
+            : keyword == "key" || keyword == "func" ? 'k'
+            : keyword == "iterable"                 ? 'c'
+                                                    : 'd';
     }
     read_argument(engine, call.values[i], how);
   }

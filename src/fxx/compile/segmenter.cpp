@@ -100,8 +100,8 @@ std::vector<const _PyInterpreterFrame*> Segmenter::resumable() const {
   const std::vector<Frame> stack = frames();
   size_t depth = 0;
   waiting_places(stack, depth);
-  std::vector<const _PyInterpreterFrame*> raw;
-  for (size_t i = 0; i < depth; ++i) raw.push_back(stack[i].raw);
+  std::vector<const _PyInterpreterFrame*> raw(depth);
+  for (size_t i = 0; i < depth; ++i) raw[i] = stack[i].raw;
   return raw;
 }
 

@@ -7,7 +7,7 @@ namespace fxx::compile {
 /// vary.
 class Turn {
  public:
-  Turn() : had_(mine), got_(!taken) {
+  Turn() {
     mine = got_;
     taken = true;
   }
@@ -23,8 +23,8 @@ class Turn {
  private:
   static inline bool taken = false;  ///< The GIL guards it.
   static inline thread_local bool mine = false;
-  bool had_;
-  bool got_;
+  bool had_ = mine;
+  bool got_ = !taken;
 };
 
 }  // namespace fxx::compile

@@ -156,8 +156,8 @@ void Thawed::hand_over(py::object outcome, bool yielded) {
     py::raise_from(*error_, PyExc_RuntimeError, "generator raised StopIteration");
     error_.emplace();
   }
-  if (is_done()) result_ = std::move(outcome);
-  if (is_done() || error_) return;
+  if (is_done()) return void(result_ = std::move(outcome));
+  if (error_) return;
 
   const Place& at = place();
   _PyInterpreterFrame* frame = raw_frame(hosts_.back().generator);

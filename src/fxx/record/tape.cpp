@@ -19,6 +19,26 @@ c10::IValue as_one_value(c10::ArrayRef<c10::IValue> results) {
   return results.size() == 1 ? results[0] : c10::ivalue::Tuple::create(results.vec());
 }
 
+/// Of results whose sizes follow the values of the arguments.
+Sizing sizing_by_values(bool literal, bool literals_vary) {
+  if (!literal) return Sizing::ByData;
+  return literals_vary ? Sizing::Varying : Sizing::Fixed;
+}
+
+/// A second reference would keep a factory's result from being the tensor that Python gets.
+const c10::TensorImpl* first_tensor(c10::ArrayRef<c10::IValue> arguments) {
+  const bool has_one =
+      !arguments.empty() && arguments[0].isTensor() && arguments[0].toTensor().defined();
+  return has_one ? arguments[0].unsafeToTensorImpl() : nullptr;
+}
+
+/// Whether a call has returned `tensor` unchanged, and nothing else.
+bool gives_back(const OperatorFacts& facts, const Stack& stack, const c10::TensorImpl* tensor) {
+  const c10::FunctionSchema& schema = facts.op->schema();
+  return facts.is_aten && !schema.is_mutable() && schema.returns().size() == 1 &&
+         stack.back().isTensor() && stack.back().unsafeToTensorImpl() == tensor;
+}
+
 }  // namespace
 
 Tape::Tape(Graph& graph, Host& host, Undo* undo) : graph_(graph), host_(host), undo_(undo) {
@@ -115,9 +135,7 @@ void Tape::record_call(const OperatorFacts& facts, Stack& stack, const Boxes& bo
     return run();
   }
   if (facts.is_sized_by_data(arguments))
-    sizing = std::max(sizing, !literal         ? Sizing::ByData
-                              : literals_vary_ ? Sizing::Varying
-                                               : sizing);
+    sizing = std::max(sizing, sizing_by_values(literal, literals_vary_));
 
   CallArguments call;
   bool fails_on_data = false;
@@ -130,16 +148,13 @@ void Tape::record_call(const OperatorFacts& facts, Stack& stack, const Boxes& bo
     fails_on_data = fallible_ || boxes.from_data;
     fallible_ |= sizing == Sizing::Varying && !footprint_.irreversible;
   });
-  // A second reference would keep a factory's result from being the tensor that Python gets.
-  const c10::TensorImpl* first =
-      !arguments.empty() && arguments[0].isTensor() ? arguments[0].unsafeToTensorImpl() : nullptr;
+  const c10::TensorImpl* first = first_tensor(arguments);
   const bool may_copy = sizing != Sizing::Fixed && first != nullptr && facts.may_copy(arguments);
   const Storage first_storage = may_copy ? storage_of(arguments[0].toTensor()) : nullptr;
   run_recorded(facts, fails_on_data, boxes.any ? Sizing::Varying : sizing, run);
 
   attempt([&] {
-    const bool gave_first = facts.is_aten && !schema.is_mutable() && schema.returns().size() == 1 &&
-                            stack.back().isTensor() && stack.back().unsafeToTensorImpl() == first;
+    const bool gave_first = gives_back(facts, stack, first);
     if (gave_first && may_copy) {
       // For other sizes they are two tensors, so the program gets two.
       const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);

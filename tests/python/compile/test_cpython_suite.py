@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import importlib
 import multiprocessing
 import unittest
@@ -23,7 +24,7 @@ richcmp scope set slice sort subclassinit super tuple unary userdict userlist wi
 """.split()  # noqa: SIM905
 # Tests that can tell the engine is there, and how.
 _WRAPPED = "it pickles an iterator that was made during a capture, and holds the engine's callback"
-_REBUILT = "it measures the memory of a container that has been made again"
+_REBUILT = "it looks at the memory of a container that has been made again"
 EXCEPTIONS = {
     "builtin.BuiltinTest.test_filter_pickle": _WRAPPED,
     "builtin.BuiltinTest.test_map_pickle": _WRAPPED,
@@ -40,8 +41,17 @@ EXCEPTIONS = {
     "functools.TestLRUC.test_lru_with_keyword_args_maxsize_none": "likewise",
     "functools.TestLRUPy.test_lru_reentrancy_with_len": "its own `len` fails on the engine's lists",
     "exceptions.ExceptionTests.test_recursion_in_except_handler": "it measures the stack's depth",
+    **{
+        f"builtin.ImmortalTests.test_{name}": "a small int that varies is a copy, and so mortal"
+        for name in (
+            "immortals",
+            "list_repeat_respect_immortality",
+            "tuple_repeat_respect_immortality",
+        )
+    },
     "dict.DictTest.test_splittable_popitem": _REBUILT,
     "list.ListTest.test_preallocation": _REBUILT,
+    "tuple.TupleTest.test_bug7466": _REBUILT,
     "raise.TestTracebackType.test_attrs": "a frame is another object after a break",
     "enumerate.TestReversed.test_bug1229429": "it counts references, and the engine holds some",
 }
@@ -79,6 +89,7 @@ def under_engine(case):
 
 
 def run_module(name):
+    gc.freeze()  # Many tests collect garbage, and should not go through all of PyTorch for it.
     importlib.import_module("test.support").use_resources = []
     module = importlib.import_module(f"test.test_{name}")
     counts, failures = collections.Counter(), {}
