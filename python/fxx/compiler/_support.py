@@ -273,6 +273,20 @@ def gather_if_tensors(items: Iterator[Any]) -> Iterable[Any]:
     return list(everything) if first and isinstance(first[0], Tensor) else everything
 
 
+def gather_numbers(items: Iterator[Any]) -> Iterable[Any]:
+    """The same items, in a list if all are plain numbers. From any other on, they stay lazy."""
+    gathered = []
+    for item in items:
+        gathered.append(item)
+        if type(item) is not int and type(item) is not float:
+            return itertools.chain(gathered, items)
+    return gathered
+
+
+def sum_of(*numbers: float) -> float:
+    return sum(numbers)
+
+
 def is_profiler_range(handle: Any) -> bool:
     return bool(handle._type().qualified_name().endswith(".profiler._RecordFunction"))
 

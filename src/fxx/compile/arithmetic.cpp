@@ -190,9 +190,13 @@ class Computation {
 
   py::object fold(const Objects& items) const {
     static const std::array kSteps = {function("add"), function("mul")};
+    static const py::handle sum_of = support("sum_of");
     const auto is_int = [](py::handle v) { return PyLong_CheckExact(v.ptr()) && is_number(v); };
     if (is_named("min max") && std::ranges::all_of(items, is_number)) return extreme(items);
     // Python sums floats more exactly than a chain of additions would.
+    if (name_ == "sum" && std::ranges::all_of(items, is_number) &&
+        !std::ranges::all_of(items, is_int))
+      return apply(sum_of, items);
     if (!std::ranges::all_of(items, is_int)) return {};
     if (is_named("Size")) return call_.run();
     if (!is_named("sum prod numel")) return {};
@@ -295,7 +299,9 @@ bool delegate_instruction(Engine& engine, Step& step) {
 py::object compute(Engine& engine, const Call& call) {
   if (engine.heap.phase() != Phase::Program || call.values.empty()) return {};
   if (py::object result = compute_with_numpy(engine, call)) return result;
-  const bool may_matter = engine.numbers.any() || is_tensor(call.values[0]);
+  // The numbers in an outer list are tracked only once it is read.
+  const bool may_matter = engine.numbers.any() || is_tensor(call.values[0]) ||
+                          (call.values.size() == 1 && PyList_CheckExact(call.values[0].ptr()));
   return may_matter && !call.keywords ? Computation(engine, call).run() : py::object();
 }
 

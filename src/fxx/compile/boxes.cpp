@@ -2,11 +2,28 @@
 
 #include <c10/core/SymNodeImpl.h>
 
+#include <bit>
+
 #include "fxx/export/python_values.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx::compile {
 namespace {
+
+/// Where a schema says `float`, PyTorch asks a box for its value and hands that to the operator. It
+/// gets a NaN whose payload names the term, and the tape exchanges that in turn.
+constexpr uint64_t kTicket = 0x7ffd'0000'0000'0000;
+thread_local std::vector<Term*> issued;
+
+double ticket_for(Term& term) {
+  issued.push_back(&term);
+  return std::bit_cast<double>(kTicket + (issued.size() - 1));
+}
+
+Term* term_for_ticket(double value) {
+  const uint64_t position = std::bit_cast<uint64_t>(value) - kTicket;
+  return position < issued.size() ? issued[position] : nullptr;
+}
 
 class Box final : public c10::SymNodeImpl {
  public:
@@ -22,7 +39,7 @@ class Box final : public c10::SymNodeImpl {
   int64_t int_() override { return pinned().toLong(); }
   int64_t guard_int(const char* /*file*/, int64_t /*line*/) override { return int_(); }
   double guard_float(const char* /*file*/, int64_t /*line*/) override {
-    return pinned().toDouble();
+    return is_float() ? ticket_for(term_) : pinned().toDouble();
   }
 
  private:
@@ -42,6 +59,14 @@ Term* term_in(c10::SymNodeImpl* node) {
 
 }  // namespace
 
+Boxing::Boxing(Engine& engine)
+    : engine_(engine), before_(engine.tape.accept_boxes(true)), tickets_(issued.size()) {}
+
+Boxing::~Boxing() {
+  engine_.tape.accept_boxes(before_);
+  issued.resize(tickets_);
+}
+
 c10::Scalar Boxing::scalar(py::handle number) const {
   Term* term = engine_.numbers.find(number);
   if (term == nullptr) return to_ivalue(number).toScalar();
@@ -59,6 +84,7 @@ py::object Boxing::box(py::handle value) const {
 }
 
 Term* term_in_box(const c10::IValue& value) {
+  if (value.isDouble()) return term_for_ticket(value.toDouble());
   if (value.isSymInt()) return term_in(value.toSymInt().toSymNodeImplUnowned());
   const bool is_wrapped =
       value.isTensor() && value.toTensor().defined() && is_wrapped_number(value.toTensor());

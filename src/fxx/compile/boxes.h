@@ -1,5 +1,5 @@
 // Hands tracked numbers to PyTorch's C functions as `SymInt` and `SymFloat`, so that the tape finds
-// them among the arguments of the operator. Where a function needs the value itself, it is pinned.
+// them among the arguments of the operator. Where a function needs a plain int, it is pinned.
 #pragma once
 
 #include "fxx/compile/engine.h"
@@ -9,10 +9,10 @@ namespace fxx::compile {
 /// Operators may be given boxes for as long as it lives.
 class Boxing {
  public:
-  explicit Boxing(Engine& engine) : engine_(engine), before_(engine.tape.accept_boxes(true)) {}
+  explicit Boxing(Engine& engine);
   Boxing(const Boxing&) = delete;
   Boxing& operator=(const Boxing&) = delete;
-  ~Boxing() { engine_.tape.accept_boxes(before_); }
+  ~Boxing();
 
   /// A number that is not tracked stays plain.
   c10::Scalar scalar(py::handle number) const;
@@ -22,6 +22,7 @@ class Boxing {
  private:
   Engine& engine_;
   bool before_;
+  size_t tickets_;
 };
 
 /// The term in a box, or null.

@@ -15,6 +15,18 @@ py::object after(Engine& engine, Call& call, const Rule& /*rule*/) {
   return engine.run(call);
 }
 
+/// `sum(genexpr)` and its like, which would pin each number as it comes.
+template <Rule::Handler* kThen>
+py::object gathering(Engine& engine, Call& call, const Rule& rule) {
+  static const py::handle gather = support("gather_numbers");
+  if (call.values.size() == 1 && call[0] && PyGen_CheckExact(call[0].ptr()) &&
+      engine.heap.phase() == Phase::Program) {
+    engine.attempt([&] { engine.heap.adopt_known(gather); });
+    call.values[0] = engine.perform(call.to(gather));
+  }
+  return kThen(engine, call, rule);
+}
+
 template <Rule::Handler* kOtherwise>
 py::object subscript(Engine& engine, Call& call, const Rule& rule) {
   if (call.values.size() != rule.least || call.keywords) return kOtherwise(engine, call, rule);
@@ -383,12 +395,12 @@ constexpr auto kRules = std::to_array<Rule>({
     {"builtins", "abs divmod pow round", numeric},
     {"builtins", "format repr ascii", show, "r"},
     {"builtins", "all any sorted", pure, "cd"},
-    {"builtins", "sum", numeric, "cd"},
+    {"builtins", "sum", gathering<numeric>, "cd"},
     {"builtins", "len", numeric, "l"},
     {"builtins", "next", pure, "i-"},
     {"builtins", "globals", pure},
     {"builtins", "iter", after<start_iteration>},
-    {"builtins", "min max", numeric<extreme>},
+    {"builtins", "min max", gathering<numeric<extreme>>},
     {"builtins", "id", address, "", 1},
     {"builtins", "hash", after<hash>, "", 1},
     {"builtins", "callable isinstance issubclass", after<check_class>, "", 1},

@@ -131,7 +131,8 @@ bool OperatorFacts::is_sized_by_data(c10::ArrayRef<c10::IValue> arguments) const
 bool OperatorFacts::is_sized_by(size_t position) const {
   c10::TypePtr type = op->schema().arguments()[position].type();
   while (type->containedTypes().size() == 1) type = type->containedType(0);
-  return counts_up_ || (type->kind() == c10::TypeKind::IntType && !selects_);
+  const bool scales = op->schema().arguments()[position].name() == "scale_factors";
+  return counts_up_ || scales || (type->kind() == c10::TypeKind::IntType && !selects_);
 }
 
 bool OperatorFacts::may_copy(c10::ArrayRef<c10::IValue> arguments) const {

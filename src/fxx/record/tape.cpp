@@ -32,6 +32,13 @@ const c10::TensorImpl* first_tensor(c10::ArrayRef<c10::IValue> arguments) {
   return has_one ? arguments[0].unsafeToTensorImpl() : nullptr;
 }
 
+/// Whether other inputs may turn a copy of the first argument into that tensor, or the reverse.
+bool may_copy_first(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments, Sizing sizing,
+                    bool has_numbers) {
+  const bool may_drop_nothing = has_numbers && facts.is_random && !facts.op->schema().is_mutable();
+  return may_drop_nothing || (sizing != Sizing::Fixed && facts.may_copy(arguments));
+}
+
 /// Whether a call has returned `tensor` unchanged, and nothing else.
 bool gives_back(const OperatorFacts& facts, const Stack& stack, const c10::TensorImpl* tensor) {
   const c10::FunctionSchema& schema = facts.op->schema();
@@ -149,7 +156,7 @@ void Tape::record_call(const OperatorFacts& facts, Stack& stack, const Boxes& bo
     fallible_ |= sizing == Sizing::Varying && !footprint_.irreversible;
   });
   const c10::TensorImpl* first = first_tensor(arguments);
-  const bool may_copy = sizing != Sizing::Fixed && first != nullptr && facts.may_copy(arguments);
+  const bool may_copy = first != nullptr && may_copy_first(facts, arguments, sizing, boxes.any);
   const Storage first_storage = may_copy ? storage_of(arguments[0].toTensor()) : nullptr;
   run_recorded(facts, fails_on_data, boxes.any ? Sizing::Varying : sizing, run);
 

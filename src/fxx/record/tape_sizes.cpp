@@ -66,7 +66,7 @@ void Tape::check_results(const c10::IValue& result, Sizing sizing) {
 
 c10::IValue Tape::unboxed(const c10::IValue& value, bool is_size, Boxes& boxes) {
   if (value.isList() && !is_tensor_list(value)) {
-    if (std::ranges::none_of(value.toListRef(), is_symbolic)) return value;
+    if (!value.isDoubleList() && std::ranges::none_of(value.toListRef(), is_symbolic)) return value;
     const bool holds_sizes = value.toList().elementType()->kind() == c10::TypeKind::SymIntType;
     c10::impl::GenericList list(holds_sizes ? c10::IntType::get() : value.toList().elementType());
     for (const c10::IValue& item : value.toListRef()) list.push_back(unboxed(item, is_size, boxes));

@@ -62,6 +62,7 @@ SIZE_PROGRAMS = {
     "tensor_of_sizes": lambda x: (torch.tensor(x.shape), torch.tensor([len(x + 1), 0.5])),
     "text": lambda x: (x + 1, f"{x.shape[0]:03d} rows of {(x + 1).shape}", str(len(x))),
     "keywords": lambda x: x * torch.numel(input=x) + (x + 1).size(dim=0),
+    "generators": lambda x: x * sum(len(t) for t in (x, x + 1)) + max(t.numel() for t in (x, -x)),
     "strides": lambda x: torch.as_strided(y := x + 1, y.shape, y.stride()),
 }
 
@@ -237,6 +238,27 @@ def test_numbers_vary_wherever_they_are_kept(capsys):
     assert backend.graphs == 2
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, p: nn.functional.layer_norm(x, (4,), eps=p + 1e-3),
+        lambda x, p: nn.functional.scaled_dot_product_attention(x, x, x, scale=p),
+        lambda x, p: nn.functional.interpolate(x, scale_factor=1 + 2 * p).flatten()[:99],
+        lambda x, p: torch.ops.aten.softplus(x, p + 1).uniform_(p, p),
+    ],
+)
+def test_float_that_an_operator_takes_by_value(fn):
+    check_dynamic(fn, *((torch.randn(1, 2, 4), p) for p in (0.5, 0.25, 0.0, 1.0, 0.75)))
+
+
+def test_probability_of_dropout_may_start_at_zero():
+    def story(wrap):
+        fn = wrap(lambda x, p: nn.functional.dropout(x, p).add_(1) + x)
+        return [fn(torch.ones(8), p) for p in (0.0, 0.5, 0.25, 0.0)]
+
+    check_story(story, dynamic=True)
+
+
 def test_two_threads_capture_with_the_same_number():
     state, meeting = {"step": 0}, threading.Barrier(1)
 
@@ -305,6 +327,7 @@ DATA_PROGRAMS = {
     "math": lambda x: x * math.exp(x.mean().item()) + round(x.sum().item(), 1),
     "index": lambda x: x[x.argmax().item()] + torch.tensor(x.min().item()),
     "size_of_a_mask": lambda x: x[x > 0].view(len(x[x > 0]), 1)[:2] / (x[x > 0].numel() + 1),
+    "sum": lambda x: x / sum(part.item() ** 2 for part in x) ** 0.5,
     "checks": checked_count,
 }
 

@@ -465,6 +465,14 @@ def test_clock_does_not_recompile():
     assert (backend.graphs, cached_calls(fn)) == (2, 5)
 
 
+def test_numbers_from_a_break_do_not_recompile():
+    backend = Backend()
+    fn = fxx.compile(lambda x: x * sum(x.tolist()), backend=backend)
+    for x in torch.randn(8, 3):
+        assert_same(fn(x), x * sum(x.tolist()))
+    assert backend.graphs == 2
+
+
 def test_gradients_flow_across_breaks():
     def story(wrap):
         fn, x = wrap(in_nested_calls), torch.ones(3, requires_grad=True)

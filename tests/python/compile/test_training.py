@@ -88,8 +88,7 @@ def small_inputs(number):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_optimizer(optimizer):
     step = check_training(small_model(), optimizer, small_inputs)
-    # The fused kernel takes its learning rate as a plain float, so each rate has its own graph.
-    assert cached_calls(step) >= (0 if optimizer == "adam_fused" else 15)
+    assert cached_calls(step) >= 15
 
 
 def test_autocast_forgets_its_casts_of_weights_after_a_break():
