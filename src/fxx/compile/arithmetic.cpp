@@ -33,6 +33,8 @@ py::handle deputy_class() {
 
 bool is_number(py::handle value) { return is_plain_number(value) || PyBool_Check(value.ptr()); }
 
+bool is_int(py::handle value) { return PyLong_CheckExact(value.ptr()) && is_plain_number(value); }
+
 bool is_sequence(py::handle value) {
   return (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) &&
          !is_python_class(Py_TYPE(value.ptr()));
@@ -166,7 +168,9 @@ class Computation {
       if (is_sequence(value)) engine_.access.iterate(value);
       return engine_.numbers.find(value) || engine_.numbers.is_in(value);
     };
-    if (is_named("len") || std::ranges::count_if(values_, is_tracked) == 0) return {};
+    // These need none of a list's items, so a log may grow without a new capture.
+    if (name_ == "len" || (name_ == "iadd" && PyList_Check(values_[0].ptr()))) return {};
+    if (std::ranges::count_if(values_, is_tracked) == 0) return {};
     const py::handle first = values_.front();
     if (values_.size() == 1 && is_sequence(first)) return fold(contents_of(first, Kind::List));
     if (values_.size() != 2) return {};
@@ -174,8 +178,7 @@ class Computation {
     if (is_named("contains") && is_sequence(first)) return search(first, second);
     if (is_sequence(first) && is_sequence(second) && is_named("eq ne")) return compare();
     // Joining and repeating read no item.
-    const bool joins = is_sequence(first) && is_sequence(second) &&
-                       (name_ == "add" || (name_ == "iadd" && PyTuple_Check(first.ptr())));
+    const bool joins = is_sequence(first) && is_sequence(second) && is_named("add iadd");
     if (!joins && !(name_ == "mul" && is_sequence(first) && is_number(second))) return {};
     engine_.numbers.pin(second);
     return concatenate();
@@ -191,7 +194,6 @@ class Computation {
   py::object fold(const Objects& items) const {
     static const std::array kSteps = {function("add"), function("mul")};
     static const py::handle sum_of = support("sum_of");
-    const auto is_int = [](py::handle v) { return PyLong_CheckExact(v.ptr()) && is_number(v); };
     if (is_named("min max") && std::ranges::all_of(items, is_number)) return extreme(items);
     // Python sums floats more exactly than a chain of additions would.
     if (name_ == "sum" && std::ranges::all_of(items, is_number) &&
@@ -209,7 +211,6 @@ class Computation {
   py::object search(py::handle sequence, py::handle wanted) const {
     static const py::handle equal = function("eq");
     const Objects items = contents_of(sequence, Kind::List);
-    const auto is_int = [](py::handle v) { return is_number(v) && !PyFloat_Check(v.ptr()); };
     if (!is_int(wanted) || !std::ranges::all_of(items, is_int)) return {};
     return py::bool_(
         std::ranges::any_of(items, [&](auto& item) { return holds(equal, item, borrow(wanted)); }));
@@ -220,7 +221,6 @@ class Computation {
     const Objects left = contents_of(values_[0], Kind::List);
     const Objects right = contents_of(values_[1], Kind::List);
     // A NaN equals itself inside a sequence.
-    const auto is_int = [](py::handle v) { return is_number(v) && !PyFloat_Check(v.ptr()); };
     if (!std::ranges::all_of(left, is_int) || !std::ranges::all_of(right, is_int)) return {};
     const bool same =
         PyList_Check(values_[0].ptr()) == PyList_Check(values_[1].ptr()) &&

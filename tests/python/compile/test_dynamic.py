@@ -338,6 +338,23 @@ def test_number_from_data_stays_in_the_graph(name):
     check_dynamic(DATA_PROGRAMS[name], *((torch.tensor(v),) for v in values), graphs=1)
 
 
+def test_log_of_numbers_grows_without_a_new_capture():
+    def story(wrap):
+        log = []
+
+        @wrap
+        def fn(x):
+            nonlocal log
+            log += [x.sum().item()]
+            log.append(x.max().item())
+
+        return [fn(torch.randn(2)) for _ in range(5)], log
+
+    backend = Backend()
+    check_story(story, backend=backend)
+    assert backend.graphs == 1
+
+
 def test_failed_assertion_on_data_raises_as_in_eager():
     def fn(x):
         x.add_(1)
