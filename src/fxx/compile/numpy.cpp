@@ -164,7 +164,7 @@ py::object compute_with_numpy(Engine& engine, const Call& call) {
   if (meets_tensor || (call.count() == 1 && Words("int float item").contains(name))) {
     py::object number = as_number(engine, call.values.back());
     if (!number || name == "item") return number;
-    own_call.values.back() = number;
+    own_call.values.back() = std::move(number);
     return compute(engine, own_call);
   }
   const bool is_pure = kOperators.contains(name) && !std::ranges::any_of(call.values, is_tensor);
