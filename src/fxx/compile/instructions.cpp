@@ -29,6 +29,30 @@ void note_fresh_results(Heap& heap, const Step& step) {
   }
 }
 
+/// Whether a loop begins over the numbers that a break has just given, as after `tolist()`. As an
+/// outer iterator it needs a graph for each number, and otherwise one for each sequence of them.
+bool loops_over_data(Heap& heap, const Step& step) {
+  const py::handle list = step.peek();
+  const Outer* outer = PyList_CheckExact(list.ptr()) ? heap.find(list) : nullptr;
+  return outer != nullptr && heap.guards().path(outer->reg).root == Path::Root::Result &&
+         step.code().after(step.instruction())->op == Op::Loop &&
+         std::ranges::all_of(items_of(list), is_plain_number);
+}
+
+/// The engine's reference to an outer one would put off its `finally` blocks.
+bool is_unfinished_generator(const Heap& heap, py::handle object) {
+  return object && PyGen_CheckExact(object.ptr()) && heap.find(object) != nullptr &&
+         !generator_state(object).empty();
+}
+
+/// Raising stores a traceback in the exception.
+void note_raising(Engine& engine, const Step& step) {
+  for (int depth = 0; depth < step.instruction().count; ++depth) {
+    if (engine.heap.kind_of(step.peek(depth)) == Kind::Exception)
+      engine.journal.change_unknown(step.peek(depth));
+  }
+}
+
 std::string describe_instruction(const Instruction& instruction) {
   return py::str(support("describe_opcode")(instruction.opcode));
 }
@@ -129,11 +153,8 @@ void Engine::analyse(Step& step) {
       return heap.find(iterator) != nullptr ? access.iterate(iterator) : void();
     }
     case Touch::Drop:
-      // The engine's reference would put off its `finally` blocks.
-      if (step.peek() && PyGen_CheckExact(step.peek().ptr()) && segmenter.is_entered(frame) &&
-          heap.find(step.peek()) != nullptr && !generator_state(step.peek()).empty()) {
+      if (segmenter.is_entered(frame) && is_unfinished_generator(heap, step.peek()))
         throw Refusal(Reason::OpaqueObject, "a generator that is left unfinished");
-      }
       return;
     case Touch::LoadGlobal: return access.global(frame.globals(), frame.builtins(), name_of(step));
     case Touch::LoadCell:
@@ -165,7 +186,9 @@ void Engine::analyse(Step& step) {
       return;
     case Touch::Truth: return heap.is_settled(step.peek()) ? void() : access.truth(step.peek());
     case Touch::Length: return access.length(step.peek());
-    case Touch::Iterate: return access.iterate(step.peek());
+    case Touch::Iterate:
+      if (loops_over_data(heap, step)) throw Refusal(Reason::ReadsData, "this loop");
+      return access.iterate(step.peek());
     case Touch::Collect: return step.put(0, inspecting(*this, step.peek()));
     case Touch::Call:
     case Touch::CallSpread: return analyse_call(step);
@@ -180,13 +203,7 @@ void Engine::analyse(Step& step) {
         throw Refusal(Reason::UnknownCall, "entering " + describe_object(step.peek()));
       return;
     }
-    case Touch::Raise:
-      // Raising stores a traceback in the exception.
-      for (int depth = 0; depth < instruction.count; ++depth) {
-        if (heap.kind_of(step.peek(depth)) == Kind::Exception)
-          journal.change_unknown(step.peek(depth));
-      }
-      return;
+    case Touch::Raise: return note_raising(*this, step);
     case Touch::Return: return analyse_return(step);
     case Touch::MatchClass:
     case Touch::MatchKeys: return analyse_match(step);

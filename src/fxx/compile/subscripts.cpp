@@ -110,11 +110,30 @@ py::object get(const Narrowed& narrowed, const at::Tensor& whole) {
   return is_done ? view : own(PyObject_GetItem(view.ptr(), py::tuple(narrowed.rest).ptr()));
 }
 
+/// Assigns through tensors alone, unless the value has more dimensions than they select.
+bool put(const Narrowed& narrowed, const at::Tensor& source) {
+  c10::List<std::optional<at::Tensor>> indices;
+  int64_t kept = narrowed.view.dim();
+  int64_t selected = 0;
+  for (const py::handle part : narrowed.rest) {
+    if (!is_tensor(part) || as_tensor(part).dim() == 0) return false;
+    const at::Tensor& index = as_tensor(part);
+    const bool is_mask = index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
+    kept -= is_mask ? index.dim() : 1;
+    selected = std::max<int64_t>(selected, is_mask ? 1 : index.dim());
+    indices.push_back(index);
+  }
+  if (source.dim() > kept + selected) return false;
+  narrowed.view.index_put_(indices, source);
+  return true;
+}
+
 void set(Engine& engine, const Narrowed& narrowed, const at::Tensor& whole, py::object value) {
   if (is_tensor(value) && as_tensor(value).dim() > 0) {
     at::Tensor source = as_tensor(value);
     const bool varies = engine.tape.sizing_of(source) == Sizing::Varying;
     if (narrowed.is_advanced) {
+      if (put(narrowed, source)) return;
       if (varies && source.size(0) == 1) engine.attempt([&] { engine.numbers.pin_sizes(value); });
     } else {
       const at::Tensor target = as_tensor(get(narrowed, whole));

@@ -1,7 +1,9 @@
 #include "fxx/record/undo.h"
 
+#include <ATen/EmptyTensor.h>
 #include <c10/core/InferenceMode.h>
 
+#include <cstring>
 #include <ranges>
 
 #include "fxx/shape/inference.h"
@@ -15,8 +17,15 @@ void Undo::save(const at::Tensor& tensor) {
   int64_t length = 1;
   for (int64_t dim = 0; dim < tensor.dim(); ++dim)
     length += (tensor.size(dim) - 1) * tensor.stride(dim);
+  const int64_t version = tensor.is_inference() ? 0 : tensor._version();
+  if (tensor.is_cpu() && tensor.const_data_ptr() != nullptr) {
+    // This happens on every call, and two operators would cost more than most copies.
+    at::Tensor copy = at::detail::empty_cpu({length}, tensor.scalar_type());
+    std::memcpy(copy.mutable_data_ptr(), tensor.const_data_ptr(), copy.nbytes());
+    return memory_.push_back({tensor, at::Tensor(), std::move(copy), version});
+  }
   const at::Tensor span = tensor.variable_data().as_strided({length}, {1});
-  memory_.push_back({tensor, span, span.clone(), tensor.is_inference() ? 0 : tensor._version()});
+  memory_.push_back({tensor, span, span.clone(), version});
 }
 
 void Undo::save(at::Generator generator) {
@@ -29,7 +38,11 @@ void Undo::restore() {
   const c10::InferenceMode any_tensor;
   const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
   for (const auto& [owner, span, copy, version] : std::views::reverse(memory_)) {
-    span.copy_(copy);
+    if (span.defined()) {
+      span.copy_(copy);
+    } else {
+      std::memcpy(owner.mutable_data_ptr(), copy.const_data_ptr(), copy.nbytes());
+    }
     if (owner.is_inference()) continue;
     c10::VariableVersion counter = owner.unsafeGetTensorImpl()->version_counter();
     counter.set_version(version);

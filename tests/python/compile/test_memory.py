@@ -18,6 +18,7 @@ class MallocInfo(ctypes.Structure):
 def memory():
     """Python's objects, and the bytes in use on C's heap."""
     gc.collect()
+    sys._clear_type_cache()  # It holds a few thousand names, which come and go.
     read = ctypes.CDLL(None).mallinfo2
     read.restype = MallocInfo
     info = read()

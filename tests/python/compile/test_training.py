@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import multiprocessing
 import os
 
@@ -26,6 +27,13 @@ OPTIMIZERS = {
     "nadam": torch.optim.NAdam,
     "radam": torch.optim.RAdam,
 }
+
+
+@pytest.fixture(autouse=True)
+def without_dynamos_patches(monkeypatch):
+    """Once Dynamo has run in a process, it marks this method as disabled, which is a break."""
+    for kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
+        monkeypatch.setattr(kind, "_init_group", inspect.unwrap(kind._init_group))
 
 
 def make_step(model, optimizer, autocast=False):
