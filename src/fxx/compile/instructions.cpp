@@ -252,10 +252,13 @@ void Engine::analyse_operands(Step& step) {
   const Instruction& instruction = step.instruction();
   // `%` formats.
   if (instruction.count == 2 && PyUnicode_Check(step.peek(1).ptr())) access.reveal(step.peek());
-  for (int depth = 0; depth < instruction.count; ++depth) {
-    access.inspect(step.peek(depth));
-    const bool takes_truth = instruction.op == Op::Compare && instruction.flag;
-    if (takes_truth && is_tensor(step.peek(depth))) access.truth(step.peek(depth));
+  for (int depth = 0; depth < instruction.count; ++depth) access.inspect(step.peek(depth));
+  if (instruction.op != Op::Compare || !instruction.flag) return;
+  // It takes the truth of a tensor, unless the other operand is none that a tensor compares with.
+  for (const int depth : {0, 1}) {
+    const py::handle other = step.peek(1 - depth);
+    if (is_tensor(step.peek(depth)) && (is_tensor(other) || is_plain_number(other)))
+      access.truth(step.peek(depth));
   }
 }
 
