@@ -6,6 +6,7 @@ import fxx._torch_check  # noqa: F401
 # isort: split
 from fxx import compiler, export, passes
 from fxx._conversion import from_torch, to_torch
+from fxx._lower import LoweredModule, lower
 from fxx._symbolic_trace import PH, Tracer, symbolic_trace, wrap
 from fxx.compiler import (
     allow_in_graph,
@@ -30,6 +31,7 @@ __all__ = [
     "Graph",
     "GraphModule",
     "Interpreter",
+    "LoweredModule",
     "Node",
     "Proxy",
     "Tracer",
@@ -43,6 +45,7 @@ __all__ = [
     "from_torch",
     "has_side_effect",
     "is_compiling",
+    "lower",
     "map_arg",
     "mark_dynamic",
     "mark_static",

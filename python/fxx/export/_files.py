@@ -15,7 +15,8 @@ from typing import IO, TYPE_CHECKING, Any
 
 import torch
 
-from fxx._C import Package
+import fxx
+from fxx._C import Package, Program
 from fxx.export import _trees
 from fxx.export._errors import ArchiveError
 from fxx.export.exported_program import Examples, ExportedProgram
@@ -37,13 +38,17 @@ def _pack(exported: ExportedProgram) -> Package:
 
 
 def _unpack(package: Package, tensors: Any, examples: Any) -> ExportedProgram:
-    """`tensors` has the state in order, or by path."""
     program = package.program(
         {
             index: _trees.loads(*formats, package.argument_names if index is None else [])
             for index, formats in package.formats().items()
         }
     )
+    return with_state(program, tensors, examples)
+
+
+def with_state(program: Program, tensors: Any, examples: Any) -> ExportedProgram:
+    """`tensors` has the state in order, or by path."""
     state_dict: dict[str, torch.Tensor] = {}
     constants: dict[str, torch.Tensor] = {}
     for i, (_, path, persistent) in enumerate(program.state()):
@@ -53,7 +58,7 @@ def _unpack(package: Package, tensors: Any, examples: Any) -> ExportedProgram:
 
 
 def save(
-    ep: ExportedProgram,
+    ep: ExportedProgram | fxx.LoweredModule,
     f: File,
     *,
     extra_files: dict[str, Any] | None = None,
@@ -65,6 +70,8 @@ def save(
     A path is replaced only once the new file is whole. `extra_files` maps names to text or bytes.
     `pickle_protocol` is for the example inputs, and `opset_version` has no effect.
     """
+    if isinstance(ep, fxx.LoweredModule):
+        ep = ep._shared_program()
     if not isinstance(ep, ExportedProgram):
         raise TypeError(
             f"save needs an fxx.export.ExportedProgram, but got a {type(ep).__name__}. "

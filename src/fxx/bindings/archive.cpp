@@ -17,13 +17,9 @@ Package pack(const Program& program, const py::dict& tensors, const Formats& for
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   if (program.flat.sensitivity.autocast && !program.modes.autocast_unchanged())
     refuse(Reason::NotPortable, "the autocast that the model was exported under");
-  Package package{.program = program.flat, .argument_names = std::move(names)};
-  for (const Program::Place& place : program.state) {
-    const py::object tensor = tensors[place.path];
-    if (!is_tensor(tensor))
-      throw py::type_error("'" + std::string(place.path) + "' is no longer a tensor");
-    package.state.push_back(as_tensor(tensor));
-  }
+  Package package{.program = program.flat,
+                  .state = state_in(program, tensors),
+                  .argument_names = std::move(names)};
   for (const auto& [index, format] : formats)
     (index ? package.preserved[*index] : package.format) = {format.first, format.second};
   return package;

@@ -33,6 +33,7 @@ PYBIND11_MODULE(_C, module) {
   fxx::bind_tracing(module);
   fxx::bind_compile(module);
   fxx::bind_program(module);
+  fxx::bind_lowered(module);
   fxx::bind_archive(module);
   fxx::bind_symbolic(module);
 }

@@ -62,22 +62,6 @@ void check_inputs(const FlatProgram& program, size_t first, c10::ArrayRef<c10::I
   }
 }
 
-/// A functional graph would not let one input see what is written to another.
-void check_updates_are_private(const FlatProgram& program, const Stack& inputs) {
-  for (const auto& [updated, in_place] : program.updates) {
-    for (size_t i = 0; in_place && i < inputs.size(); ++i) {
-      if (i == updated || !inputs[i].isTensor() || program.inputs[i].placeholder->uses().empty() ||
-          inputs[i].toTensor().storage().unsafeGetStorageImpl() !=
-              inputs[updated].toTensor().storage().unsafeGetStorageImpl()) {
-        continue;
-      }
-      throw InputError(c10::str("'", program.inputs[updated].path,
-                                "', which the program changes, shares its memory with '",
-                                program.inputs[i].path, "'. Pass a clone"));
-    }
-  }
-}
-
 /// Stores the new state, and rebuilds the model's result from the rest.
 py::object deliver(const Program& program, const std::vector<py::object>& owners,
                    const Leaves& results) {
@@ -152,7 +136,7 @@ py::object call_module(const Program& program, py::handle root, const py::tuple&
   }
   check_inputs(program.flat, 0, inputs);
   inputs.insert(inputs.end(), arguments.begin(), arguments.end());
-  check_updates_are_private(program.flat, inputs);
+  if (const auto shared = find_shared_update(program.flat, inputs)) throw InputError(*shared);
 
   const Executor& executor = program.executor();
   const Stack results = execute([&] {

@@ -8,7 +8,6 @@
 #include "fxx/export/python_values.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/ir/subgraphs.h"
-#include "fxx/passes/decompose.h"
 #include "fxx/passes/functionalize.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/tensors.h"
@@ -109,8 +108,6 @@ class Rewriter {
   Rewriter& operator=(const Rewriter&) = delete;
   ~Rewriter() { outer_modes_.restore(); }
 
-  const FlatProgram& flat() const { return result_.program.flat; }
-
   void take(Retraced next) {
     const size_t first = next.program.state_count() - next.constants.size();
     for (size_t i = 0; i < next.constants.size(); ++i)
@@ -176,6 +173,18 @@ void complete(Signature& signature, const Arguments& inputs, size_t outputs) {
 
 }  // namespace
 
+std::vector<at::Tensor> state_in(const Program& program, const py::dict& tensors) {
+  std::vector<at::Tensor> state;
+  state.reserve(program.state.size());
+  for (const Program::Place& place : program.state) {
+    const py::object tensor = tensors[place.path];
+    if (!is_tensor(tensor))
+      throw py::type_error("'" + std::string(place.path) + "' is no longer a tensor");
+    state.push_back(as_tensor(tensor));
+  }
+  return state;
+}
+
 bool calls_host(const Graph& graph) {
   return any_node(graph, [](const Node& node) {
     return std::holds_alternative<std::shared_ptr<const HostFunction>>(node.target());
@@ -192,14 +201,14 @@ Rewritten retraced(const Program& program, const Graph* edited) {
 Rewritten decomposed(const Program& program, py::handle find) {
   PythonTable table(find);
   Rewriter rewriter(program);
-  rewriter.take(decompose(rewriter.flat(), table, rewriter.host));
-  // Each of the two passes may bring in what the other takes out.
-  constexpr int kRounds = 2;
-  for (int round = 0; round < kRounds && has_writes(*rewriter.flat().graph); ++round) {
-    rewriter.take(functionalize(rewriter.flat(), rewriter.host));
-    rewriter.take(decompose(rewriter.flat(), table, rewriter.host));
-  }
+  rewriter.take(make_functional(program.flat, table, rewriter.host));
   return rewriter.finish();
+}
+
+Frozen frozen(const Program& program, const py::dict& tensors) {
+  const std::vector<at::Tensor> state = state_in(program, tensors);
+  Rewriter rewriter(program);
+  return freeze(program.flat, state, rewriter.host);
 }
 
 Program unpack(const archive::Package& package, const py::dict& signatures) {

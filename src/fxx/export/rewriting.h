@@ -3,6 +3,7 @@
 
 #include "fxx/archive/package.h"
 #include "fxx/export/program.h"
+#include "fxx/passes/freeze.h"
 
 namespace fxx {
 
@@ -11,6 +12,8 @@ struct Rewritten {
   py::dict constants;  ///< By path, the tensors that the old program did not have.
 };
 
+/// Of `tensors`, which are by path, one for each input that is state.
+std::vector<at::Tensor> state_in(const Program& program, const py::dict& tensors);
 /// Whether the graph calls Python, which a file cannot.
 bool calls_host(const Graph& graph);
 /// The program with `edited` in the place of its graph, or else with its own, recorded anew.
@@ -18,6 +21,7 @@ Rewritten retraced(const Program& program, const Graph* edited);
 /// A functional program. `find(op)` gives None to keep an operator, True for its composite kernel,
 /// or a function.
 Rewritten decomposed(const Program& program, py::handle find);
+Frozen frozen(const Program& program, const py::dict& tensors);
 
 /// `signatures` has what `Signature::describe` gives: under None for the root, and otherwise under
 /// the index of a preserved call.

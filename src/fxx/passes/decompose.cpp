@@ -99,6 +99,9 @@ class Decomposer final : public Retracer {
       return stack;
     }
     if (path == "aten.data.default") return Stack{call_operator("aten::detach", arguments)};
+    // Its strides would be those of the example.
+    if (path == "aten._reshape_alias.default")
+      return Stack{call_operator("aten::view", {arguments[0], arguments[1]})};
     const Entry entry = std::ranges::count(underway_, &op) > 0 ? Entry::None : entry_for(op);
     if (entry != Entry::Function &&
         (path == "aten.batch_norm.default" || path == "aten.native_batch_norm.default")) {

@@ -216,10 +216,7 @@ class Functionalizer final : public Interpreter {
   ska::flat_hash_map<const Node*, std::vector<const Node*>> written_;
 };
 
-}  // namespace
-
-bool has_writes(const Graph& graph) { return any_node(graph, writes); }
-
+/// The graph must have been through `decompose`, so that schemas tell what writes.
 Retraced functionalize(const FlatProgram& program, Host& language) {
   Functionalizer values;
   const auto add_updates = [&](Stack& results, std::vector<FlatProgram::Update>& updates) {
@@ -233,6 +230,23 @@ Retraced functionalize(const FlatProgram& program, Host& language) {
     }
   };
   return Retracer(program, language).run(values, add_updates);
+}
+
+}  // namespace
+
+Retraced make_functional(const FlatProgram& program, DecompositionTable& table, Host& language) {
+  Retraced result = decompose(program, table, language);
+  const auto take = [&](Retraced next) {
+    result.program = std::move(next.program);
+    std::ranges::copy(next.constants, std::back_inserter(result.constants));
+  };
+  // Each of the two passes may bring in what the other takes out.
+  constexpr int kRounds = 2;
+  for (int round = 0; round < kRounds && any_node(*result.program.graph, writes); ++round) {
+    take(functionalize(result.program, language));
+    take(decompose(result.program, table, language));
+  }
+  return result;
 }
 
 }  // namespace fxx

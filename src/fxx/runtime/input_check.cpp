@@ -42,7 +42,6 @@ const InputCheck::Known* InputCheck::find(const Expr* symbol) const {
   return found != known_.end() ? found : nullptr;
 }
 
-/// Nothing if it has a symbol that no input decides.
 std::optional<c10::SymInt> InputCheck::expected(const c10::SymInt& recorded) const {
   const Expr* expr = original_expr_of(recorded);
   if (expr == nullptr) return recorded;
@@ -103,6 +102,21 @@ InputCheck::Mismatch InputCheck::mismatch(const at::TensorBase& tensor,
   if (strides_agree(sizes, tensor.sym_strides(), strides)) return std::nullopt;
   return differs<Shape>("strides", tensor.sym_strides(), strides) +
          ", and the model depends on the layout of its tensors";
+}
+
+std::optional<std::string> find_shared_update(const FlatProgram& program, const Stack& inputs) {
+  for (const auto& [updated, in_place] : program.updates) {
+    for (size_t i = 0; in_place && updated < inputs.size() && i < inputs.size(); ++i) {
+      if (i == updated || !inputs[i].isTensor() || program.inputs[i].placeholder->uses().empty() ||
+          inputs[i].toTensor().storage().unsafeGetStorageImpl() !=
+              inputs[updated].toTensor().storage().unsafeGetStorageImpl())
+        continue;
+      return c10::str("'", program.inputs[updated].path,
+                      "', which the program changes, shares its memory with '",
+                      program.inputs[i].path, "'. Pass a clone");
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace fxx

@@ -23,6 +23,8 @@ class InputCheck {
   void observe(const c10::IValue& value, const Value& recorded, std::string_view name);
   Mismatch mismatch(const at::TensorBase& tensor, const TensorSpec& recorded) const;
   Mismatch mismatch(const c10::SymInt& number, const c10::SymInt& recorded) const;
+  /// The value of a recorded number in this call. Nothing if it has a symbol that no input decides.
+  std::optional<c10::SymInt> expected(const c10::SymInt& recorded) const;
 
  private:
   struct Known {
@@ -32,11 +34,14 @@ class InputCheck {
   };
   void observe(const c10::SymInt& number, const c10::SymInt& recorded, std::string_view name);
   const Known* find(const Expr* symbol) const;
-  std::optional<c10::SymInt> expected(const c10::SymInt& recorded) const;
 
   std::span<const FlatProgram::Dimension> dimensions_;
   bool strides_matter_;
   c10::SmallVector<Known, 4> known_;
 };
+
+/// A functional graph would not let one input see what is written to another. This says which two
+/// of the first `inputs` share their memory in that way.
+std::optional<std::string> find_shared_update(const FlatProgram& program, const Stack& inputs);
 
 }  // namespace fxx

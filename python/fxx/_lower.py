@@ -1,0 +1,123 @@
+"""Inference modules on the native runtime."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import sys
+import textwrap
+import warnings
+from collections.abc import Mapping
+from typing import Any, Self
+
+from torch import nn
+
+from fxx import _C, export
+from fxx.export import ExportedProgram, _files
+from fxx.export._recording import compiler_flags, exclusive
+
+
+class LoweredModule(nn.Module):
+    """What `lower` returns. It is called like the model, and threads may share it."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        super().__init__()
+        self.training = False
+        program = program._as_edited()
+        with exclusive(), compiler_flags():
+            self._lowered = _C.Lowered(program._program, program._tensors())
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._lowered.call(args, kwargs)
+
+    def program(self) -> ExportedProgram:
+        """The frozen graph, on a copy of its tensors."""
+        program, state = self._lowered.frozen()
+        return _files.with_state(program, [tensor.clone() for tensor in state], None)
+
+    def _shared_program(self) -> ExportedProgram:
+        return _files.with_state(*self._lowered.frozen(), None)
+
+    def plan(self) -> str:
+        """The steps for the sizes of the latest call, one to a line."""
+        return self._lowered.describe()
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            raise RuntimeError("a lowered module is for inference. Train the model, then lower it")
+        return self
+
+    def __repr__(self) -> str:
+        return f"LoweredModule({self.plan().partition(chr(10))[0]})"
+
+    def __str__(self) -> str:
+        return f"LoweredModule(\n{textwrap.indent(self.plan(), '  ')}\n)"
+
+    def __copy__(self) -> LoweredModule:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> LoweredModule:
+        return LoweredModule(self._shared_program())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        archive = io.BytesIO()
+        export.save(self._shared_program(), archive)
+        return _from_archive, (archive.getvalue(),)
+
+
+def _from_archive(data: bytes) -> LoweredModule:
+    """Pickles name this function, so it keeps its name and its arguments."""
+    return LoweredModule(export.load(io.BytesIO(data)))
+
+
+def lower(
+    module: nn.Module | ExportedProgram,
+    args: tuple[Any, ...] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+) -> LoweredModule:
+    """An inference module with a frozen copy of the weights, which runs on fused native kernels.
+
+    A module is exported first, with these arguments. An exported program, fxx's or PyTorch's,
+    needs none. The results never require a gradient, and are the caller's own.
+    """
+    theirs = sys.modules.get("torch.export")
+    if theirs is not None and isinstance(module, theirs.ExportedProgram):
+        module = _files.program_from_torch(module)
+    if isinstance(module, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise TypeError("a program's dynamic shapes are set when it is exported, not in lower")
+        program = module
+    elif not isinstance(module, nn.Module):
+        raise TypeError(
+            f"lower needs an nn.Module or an exported program, but got a {type(module).__name__}"
+        )
+    elif args is None and kwargs is None:
+        raise TypeError("lower needs example inputs for a module, as in lower(model, (x,))")
+    else:
+        _warn_of_training(module)
+        args = () if args is None else args
+        program = export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+
+    lowered = LoweredModule(program)
+    if args is not None or kwargs is not None:
+        lowered._lowered.prepare(tuple(args or ()), dict(kwargs or {}))
+    elif program.example_inputs is not None:
+        with contextlib.suppress(export.InputError):  # They only spare the first call its planning.
+            lowered._lowered.prepare(*program.example_inputs)
+    return lowered
+
+
+def _warn_of_training(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if module.training and isinstance(
+            module, (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)
+        ):
+            warnings.warn(
+                f"{path or 'the model'!r} is in training mode, and the lowered module will keep "
+                "that behaviour. Call eval() on the model first, unless that is what you want.",
+                stacklevel=3,
+            )
+            return

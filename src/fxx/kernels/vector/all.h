@@ -1,0 +1,14 @@
+// The headers of this folder are compiled once for each instruction set, into its own namespace.
+#pragma once
+
+#include "fxx/kernels/vector/elementwise.h"
+#include "fxx/kernels/vector/product.h"
+#include "fxx/kernels/vector/window.h"
+
+namespace fxx::kernels::CPU_CAPABILITY {
+
+constexpr Kernels all(std::string_view name) {
+  return {name, kPanelWidth, pack, run_elementwise, run_product, run_window};
+}
+
+}  // namespace fxx::kernels::CPU_CAPABILITY

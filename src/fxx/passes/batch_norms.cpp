@@ -1,0 +1,97 @@
+#include <ATen/TensorOperators.h>
+
+#include "fxx/ir/words.h"
+#include "fxx/passes/constants.h"
+#include "fxx/passes/effects.h"
+
+namespace fxx {
+namespace {
+
+/// A batch norm in inference is `x * scale + shift`, for each channel.
+struct Scaling {
+  at::Tensor scale;
+  at::Tensor shift;
+};
+
+std::optional<Scaling> scaling_of(const GraphWithConstants& program, const Node& norm,
+                                  c10::ScalarType dtype) {
+  std::array<at::Tensor, 4> parts;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const Argument argument = argument_at(norm, i + 1);
+    parts[i] = program.find(argument);
+    if (!parts[i].defined() && !is_none(argument)) return std::nullopt;
+  }
+  const auto& [weight, bias, mean, variance] = parts;
+  const Argument epsilon = argument_at(norm, 6);
+  if (epsilon.constant() == nullptr) return std::nullopt;
+  at::Tensor scale = (variance + epsilon.constant()->toDouble()).rsqrt();
+  if (weight.defined()) scale = scale * weight;
+  const at::Tensor shift = bias.defined() ? bias - mean * scale : -mean * scale;
+  if (shift.scalar_type() != dtype || !shift.isfinite().all().item<bool>()) return std::nullopt;
+  return Scaling{scale, shift};
+}
+
+/// Whether a layer's output channels are the first dimension of its weight and the second of its
+/// result, and nothing else reads them.
+bool can_absorb(const GraphWithConstants& program, const Node& layer, int64_t rank) {
+  constexpr Words kLayers("conv1d conv2d conv3d convolution linear");
+  if (operator_of(layer) == nullptr || !kLayers.contains(operation_of(layer))) return false;
+  const at::Tensor weight = program.find(argument_at(layer, 1));
+  const at::Tensor bias = program.find(argument_at(layer, 2));
+  const bool is_transposed = operation_of(layer) == "convolution" &&
+                             !same_argument(argument_at(layer, 6), c10::IValue(false));
+  return layer.user_count() == 1 && !is_transposed && weight.defined() && weight.dim() == rank &&
+         (bias.defined() ? bias.dim() == 1 : is_none(argument_at(layer, 2)));
+}
+
+/// With this many dimensions, of which the first has the channels.
+at::Tensor along_first(const at::Tensor& numbers, int64_t rank) {
+  c10::DimVector sizes(rank, 1);
+  sizes[0] = -1;
+  return numbers.view(sizes);
+}
+
+void absorb(GraphWithConstants& program, Node& layer, const Scaling& scaling) {
+  const at::Tensor weight = program.find(argument_at(layer, 1));
+  const at::Tensor bias = program.find(argument_at(layer, 2));
+  const std::string name = layer.name().str();
+  Arguments args = layer.args();
+  args.resize(std::max<size_t>(args.size(), 3));
+  args[1] = program.add(name + "_weight", weight * along_first(scaling.scale, weight.dim()));
+  args[2] = program.add(name + "_bias",
+                        bias.defined() ? bias * scaling.scale + scaling.shift : scaling.shift);
+  program.graph.set_arguments(layer, std::move(args), layer.kwargs());
+}
+
+}  // namespace
+
+void fold_batch_norms(GraphWithConstants& program) {
+  const Operator* inference = &Operator::named("aten::_native_batch_norm_legit_no_training");
+  for (Node& node : program.graph.nodes()) {
+    Node* norm = builtin_of(node) == Builtin::GetItem ? node.args()[0].node() : nullptr;
+    if (norm == nullptr || operator_of(*norm) != inference || norm->user_count() != 1) continue;
+    const TensorSpec* spec = node.value.tensor();
+    if (!same_argument(node.args()[1], c10::IValue(0)) || spec == nullptr) continue;
+    // Sixteen bits would round the folded weights too coarsely.
+    if (spec->dtype != at::kFloat && spec->dtype != at::kDouble) continue;
+    const std::optional<Scaling> scaling = scaling_of(program, *norm, spec->dtype);
+    if (!scaling) continue;
+
+    Node* result = norm->args()[0].node();
+    const int64_t rank = std::ssize(spec->sizes);
+    if (can_absorb(program, *result, rank)) {
+      absorb(program, *result, *scaling);
+    } else {
+      Node* scale = program.add("scale", along_first(scaling->scale, rank - 1));
+      Node* shift = program.add("shift", along_first(scaling->shift, rank - 1));
+      result = program.call_before(node, "aten::mul.Tensor", {result, scale});
+      result = program.call_before(node, "aten::add.Tensor", {result, shift});
+    }
+    program.graph.replace_uses(node, result);
+    // So that the layer has one reader again, which may be another batch norm.
+    program.graph.erase(node);
+    program.graph.erase(*norm);
+  }
+}
+
+}  // namespace fxx

@@ -1,0 +1,27 @@
+// Turns a program into one for inference, whose weights are constants.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+
+#include "fxx/record/flat_program.h"
+
+namespace fxx {
+
+class Host;
+
+struct Frozen {
+  FlatProgram program;
+  std::vector<at::Tensor> state;  ///< One for each input that is state. No one else holds them.
+};
+
+/// Whether only the values of its tensors matter to a graph: it writes to none, and looks neither
+/// at their memory nor at their gradients.
+bool is_functional(const Graph& graph);
+
+/// Makes the program functional, and then does ahead of time all that its weights allow. One that
+/// cannot be made so stays as it is. `state` is left alone.
+Frozen freeze(const FlatProgram& program, std::span<const at::Tensor> state, Host& language);
+
+}  // namespace fxx

@@ -1,0 +1,172 @@
+// From a fusion to a task: drops what is not wanted, orders and merges the dimensions, and gives
+// out the registers.
+#include <algorithm>
+#include <numeric>
+
+#include "fxx/plan/fusion.h"
+
+namespace fxx::plan {
+namespace {
+
+using Task = kernels::Elementwise;
+
+constexpr int64_t kLeastBlock = 256;
+
+std::span<const int16_t> operands_of(const auto& term) {
+  return std::span(term.operands).first(info(term.op).arity);
+}
+
+std::vector<bool> live_terms(const Fusion& fusion, const std::vector<bool>& wanted,
+                             Buffers& buffers) {
+  std::vector<bool> live(fusion.terms.size());
+  for (size_t i = live.size(); i-- > 0;) {
+    const Fusion::Term& term = fusion.terms[i];
+    if (term.op == Op::Store) live[i] = wanted[buffers.id_of(term.tensor)];
+    if (!live[i]) continue;
+    for (const int16_t operand : operands_of(term)) live[operand] = true;
+  }
+  return live;
+}
+
+Dims broadcast_strides(const at::Tensor& tensor, size_t rank) {
+  Dims strides(rank, 0);
+  for (int64_t d = 0; d < tensor.dim(); ++d)
+    strides[rank - tensor.dim() + d] = tensor.size(d) > 1 ? tensor.stride(d) : 0;
+  return strides;
+}
+
+/// So far the strides of each access are those of the fusion's dimensions. They become those of as
+/// few as can be, in the order of the access that `leads`, and the last is the row.
+void arrange(Task& task, const Dims& sizes, std::optional<int64_t> axis, size_t leads) {
+  Dims order(sizes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t d) {
+    return d == axis ? -1 : task.accesses[leads].row_strides[d];
+  });
+  Dims kept;
+  for (const int64_t d : order) {
+    if (sizes[d] == 1) continue;
+    const auto continues = [&](const Task::Access& access) {
+      return access.row_strides[kept.back()] == access.row_strides[d] * sizes[d];
+    };
+    if (!kept.empty() && d != axis && std::ranges::all_of(task.accesses, continues)) {
+      task.rows.back() *= sizes[d];
+      kept.back() = d;
+    } else {
+      task.rows.push_back(sizes[d]);
+      kept.push_back(d);
+    }
+  }
+  for (Task::Access& access : task.accesses) {
+    const Dims strides = std::exchange(access.row_strides, {});
+    for (const int64_t d : kept) access.row_strides.push_back(strides[d]);
+    access.step = kept.empty() ? 1 : access.row_strides.pop_back_val();
+  }
+  task.length = kept.empty() ? 1 : task.rows.pop_back_val();
+}
+
+void choose_blocks(Task& task, bool reduces) {
+  constexpr int64_t kCachedBytes = 20 << 10;
+  constexpr int64_t kWidestVector = 16;
+  const int64_t each = kCachedBytes / ((task.register_count + 1) * (task.is_double ? 8 : 4));
+  const int64_t size = std::clamp<int64_t>(each - each % kLeastBlock, kLeastBlock, 4 * kLeastBlock);
+  task.block_length = reduces ? task.length : std::min(task.length, size);
+  task.block_rows = std::max<int64_t>(size / task.length, 1);
+  if (task.block_rows > kWidestVector) task.block_rows -= task.block_rows % kWidestVector;
+  task.block_rows = std::min(task.block_rows, c10::multiply_integers(task.rows));
+}
+
+void classify(const Task& task, Task::Access& access, bool per_row) {
+  if (per_row) access.step = 1;
+  bool follows_on = true;
+  int64_t expected = per_row ? 1 : task.length;
+  for (size_t d = task.rows.size(); d-- > 0; expected *= task.rows[d])
+    follows_on = follows_on && access.row_strides[d] == expected;
+  access.is_dense = access.step == 1 && (follows_on || task.block_rows == 1) &&
+                    access.dtype == (task.is_double ? at::kDouble : at::kFloat) &&
+                    !access.is_invariant;
+}
+
+bool is_invariant(const Task& task, const Task::Access& access) {
+  const auto is_zero = [](int64_t stride) { return stride == 0; };
+  return std::ranges::all_of(access.row_strides, is_zero) &&
+         (access.step == 0 || (!task.rows.empty() && task.length <= kLeastBlock));
+}
+
+void assign_registers(Task& task) {
+  std::vector<size_t> last_reader(task.code.size());
+  for (size_t i = 0; i < task.code.size(); ++i) {
+    for (const int16_t operand : operands_of(task.code[i])) last_reader[operand] = i;
+  }
+  const auto is_pinned = [&](const Task::Instruction& instruction) {
+    return instruction.op == Op::Load && task.accesses[instruction.access].is_invariant;
+  };
+  std::vector<int16_t> free;
+  for (size_t i = 0; i < task.code.size(); ++i) {
+    Task::Instruction& instruction = task.code[i];
+    const auto release_operands = [&] {
+      for (const int16_t operand : operands_of(instruction)) {
+        const Task::Instruction& source = task.code[operand];
+        if (last_reader[operand] != i || source.op == Op::Constant || is_pinned(source)) continue;
+        free.push_back(source.result);
+        last_reader[operand] = 0;
+      }
+    };
+    // Arithmetic may write over what it reads.
+    if (instruction.op < Op::Constant) release_operands();
+    if (instruction.op != Op::Constant && instruction.op != Op::Store) {
+      if (free.empty() || is_pinned(instruction))
+        free.push_back(static_cast<int16_t>(task.register_count++));
+      instruction.result = free.back();
+      free.pop_back();
+    }
+    release_operands();
+  }
+}
+
+}  // namespace
+
+std::optional<Step> assemble(const Fusion& fusion, const std::vector<bool>& wanted,
+                             Buffers& buffers) {
+  const std::vector<bool> live = live_terms(fusion, wanted, buffers);
+  Step step{fusion.node};
+  Task task{.is_double = fusion.is_double};
+  std::vector<int16_t> moved(live.size());
+  size_t leads = 0;
+  for (size_t i = 0; i < live.size(); ++i) {
+    if (!live[i]) continue;
+    const Fusion::Term& term = fusion.terms[i];
+    moved[i] = static_cast<int16_t>(task.code.size());
+    Task::Instruction instruction{
+        .op = term.op, .per_row = term.per_row, .constant = term.constant};
+    std::ranges::transform(operands_of(term), instruction.operands.begin(),
+                           [&](int16_t operand) { return moved[operand]; });
+    if (term.tensor.defined()) {
+      instruction.access = static_cast<int16_t>(task.accesses.size());
+      task.accesses.push_back({buffers.place_of(term.tensor), term.tensor.scalar_type(),
+                               broadcast_strides(term.tensor, fusion.sizes.size())});
+      (term.op == Op::Load ? step.reads : step.writes).push_back(buffers.id_of(term.tensor));
+    }
+    if (term.op == Op::Store) {
+      if (!term.per_row) leads = instruction.access;
+      Task::Instruction& source = task.code[instruction.operands[0]];
+      if (source.access == Task::kNone) source.access = instruction.access;
+    }
+    task.code.push_back(instruction);
+  }
+  if (step.writes.empty()) return std::nullopt;
+
+  const bool reduces = std::ranges::any_of(task.code, &Task::Instruction::per_row);
+  arrange(task, fusion.sizes, reduces ? fusion.axis : std::nullopt, leads);
+  for (Task::Access& access : task.accesses) access.is_invariant = is_invariant(task, access);
+  assign_registers(task);
+  choose_blocks(task, reduces);
+  for (const Task::Instruction& instruction : task.code) {
+    if (instruction.op == Op::Load || instruction.op == Op::Store)
+      classify(task, task.accesses[instruction.access], instruction.per_row);
+  }
+  step.task = std::move(task);
+  return step;
+}
+
+}  // namespace fxx::plan

@@ -1,0 +1,124 @@
+#include "fxx/plan/builder.h"
+
+#include <ATen/ops/full.h>
+
+#include <algorithm>
+#include <ranges>
+
+namespace fxx::plan {
+namespace {
+
+/// No operator adds more terms than this.
+constexpr size_t kLargestFormula = 48;
+
+bool has_room(size_t terms) {
+  return terms + kLargestFormula <= kernels::Elementwise::kMaxInstructions;
+}
+
+bool can_merge(const Fusion& a, const Fusion& b) {
+  return a.sizes == b.sizes && a.is_double == b.is_double &&
+         (!a.axis || !b.axis || a.axis == b.axis) && has_room(a.terms.size() + b.terms.size());
+}
+
+/// A fusion only moves these, so floats of the same width carry their bits.
+at::Tensor as_floats(const at::Tensor& tensor) {
+  Layout layout = Layout::of(tensor);
+  if (layout.dtype != at::kLong && layout.dtype != at::kInt) return tensor;
+  layout.dtype = layout.dtype == at::kLong ? at::kDouble : at::kFloat;
+  return layout.on(tensor.storage(), tensor.storage_offset());
+}
+
+}  // namespace
+
+Builder::Open Builder::producer(const at::Tensor& tensor) {
+  if (!Buffers::is_stand_in(tensor)) return open_.end();
+  return std::ranges::find_if(open_, [&](const Fusion& open) { return open.store_into(tensor); });
+}
+
+void Builder::close(Open fusion) {
+  drafts_.emplace_back(std::move(*fusion));
+  open_.erase(fusion);
+}
+
+BufferId Builder::read(const at::Tensor& tensor) {
+  if (const auto fusion = producer(tensor); fusion != open_.end()) close(fusion);
+  return buffers.id_of(tensor);
+}
+
+Fusion& Builder::fuse(c10::IntArrayRef sizes, std::optional<int64_t> axis, bool is_double,
+                      c10::ArrayRef<at::Tensor> inputs) {
+  // A fusion has its results only in their own arrangement, and any other view must be loaded.
+  for (const at::Tensor& input : inputs) {
+    const auto source = producer(input);
+    if (source != open_.end() && !same_view(source->store_into(input)->tensor, input))
+      close(source);
+  }
+  Fusion joined{node, Dims(sizes), axis, is_double};
+  for (const at::Tensor& input : inputs) {
+    const auto source = producer(input);
+    if (source == open_.end()) continue;
+    Fusion on_rows{node, source->sizes, source->axis, is_double};
+    if (joined.terms.empty() && !axis && sizes.equals(source->row_sizes()) &&
+        can_merge(on_rows, *source))
+      joined = std::move(on_rows);
+    if (!can_merge(joined, *source)) {
+      close(source);
+      continue;
+    }
+    joined.append(*source);
+    open_.erase(source);
+  }
+  return open_.emplace_front(std::move(joined));
+}
+
+void Builder::copy(const at::Tensor& from, const at::Tensor& to) {
+  const at::Tensor source = as_floats(from);
+  Fusion& fusion = fuse(to.sizes(), std::nullopt, source.scalar_type() == at::kDouble, source);
+  Formula::load(fusion, source, !to.sizes().equals(fusion.sizes)).store(as_floats(to));
+  // Only a buffer with one writer can wait in an open fusion.
+  if (to.nbytes() < buffers[to].bytes) close(open_.begin());
+}
+
+at::Tensor Builder::conform(const at::Tensor& tensor, const Layout& layout) {
+  if (layout.fits(tensor)) return layout.on(tensor.storage(), tensor.storage_offset());
+  if (!Buffers::is_stand_in(tensor)) return layout.allocate().copy_(tensor);
+  at::Tensor result = buffers.add(layout);
+  copy(tensor, result);
+  return result;
+}
+
+at::Tensor Builder::pad(const at::Tensor& tensor, const Dims& before, const Dims& after,
+                        const c10::Scalar& value, const Layout& layout) {
+  if (tensor.sizes().equals(layout.sizes)) return conform(tensor, layout);
+  const at::Tensor filling = at::full({}, value, tensor.options());
+  at::Tensor result = buffers.add(layout);
+  at::Tensor inner = result;
+  for (int64_t d = 0; d < tensor.dim(); ++d) {
+    if (before[d] > 0) copy(filling, inner.narrow(d, 0, before[d]));
+    if (after[d] > 0) copy(filling, inner.narrow(d, -after[d], after[d]));
+    inner = inner.narrow(d, before[d], tensor.size(d));
+  }
+  copy(tensor, inner);
+  return result;
+}
+
+void Builder::finish(Plan& plan) {
+  std::vector<bool> wanted(buffers.size());
+  for (auto& draft : std::views::reverse(drafts_)) {
+    const Fusion* fusion = std::get_if<Fusion>(&draft);
+    std::optional<Step> step =
+        fusion != nullptr ? assemble(*fusion, wanted, buffers) : std::move(std::get<Step>(draft));
+    if (!step) continue;
+    const bool is_wanted =
+        std::ranges::any_of(step->writes, [&](BufferId id) { return wanted[id]; });
+    if (!is_wanted && !std::holds_alternative<Call>(step->task)) continue;
+    wanted.resize(buffers.size());
+    for (const BufferId id : step->reads) wanted[id] = true;
+    plan.steps.push_back(std::move(*step));
+  }
+  std::ranges::reverse(plan.steps);
+  plan.buffers = buffers.take();
+  assign_memory(plan);
+}
+
+}  // namespace fxx::plan

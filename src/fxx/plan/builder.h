@@ -1,0 +1,47 @@
+// Collects the steps of a plan.
+//
+// Elementwise work is not emitted when it is asked for. It stays in an *open* fusion, which later
+// work on the same shape joins, until something else needs one of its results. An open fusion reads
+// only what has been emitted, so no order of closing can be wrong. Each result gets a store, and
+// those that nothing reads are dropped at the end.
+#pragma once
+
+#include <list>
+
+#include "fxx/plan/fusion.h"
+
+namespace fxx::plan {
+
+class Builder {
+ public:
+  /// The fusion for a result of these sizes, or for a reduction of them along `axis`.
+  Fusion& fuse(c10::IntArrayRef sizes, std::optional<int64_t> axis, bool is_double,
+               c10::ArrayRef<at::Tensor> inputs);
+  /// Makes sure that earlier steps compute `tensor`, for the next one to read.
+  BufferId read(const at::Tensor& tensor);
+  void emit(Step step) { drafts_.emplace_back(std::move(step)); }
+
+  /// `from` is broadcast, and must have the same dtype. `to` may be a part of a new buffer.
+  void copy(const at::Tensor& from, const at::Tensor& to);
+  /// `tensor` if it has that layout, and otherwise a copy.
+  at::Tensor conform(const at::Tensor& tensor, const Layout& layout);
+  /// `tensor` in a border of `value`, whose widths are given for each dimension.
+  at::Tensor pad(const at::Tensor& tensor, const Dims& before, const Dims& after,
+                 const c10::Scalar& value, const Layout& layout);
+
+  /// Gives `plan` the steps that its calls need, and the buffers.
+  void finish(Plan& plan);
+
+  Buffers buffers;
+  const Node* node = nullptr;  ///< That is being planned.
+
+ private:
+  using Open = std::list<Fusion>::iterator;
+  Open producer(const at::Tensor& tensor);
+  void close(Open fusion);
+
+  std::list<Fusion> open_;
+  std::vector<std::variant<Step, Fusion>> drafts_;
+};
+
+}  // namespace fxx::plan

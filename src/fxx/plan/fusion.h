@@ -1,0 +1,68 @@
+// Elementwise work on one shape, before it is laid out as a task.
+#pragma once
+
+#include "fxx/plan/buffers.h"
+
+namespace fxx::plan {
+
+using kernels::Op;
+
+struct Fusion {
+  struct Term {
+    Op op;
+    bool per_row = false;
+    std::array<int16_t, 3> operands{};
+    double constant = 0;
+    at::Tensor tensor;  ///< That it loads or stores.
+  };
+
+  /// The term that stores into the buffer of `tensor`, if any.
+  const Term* store_into(const at::Tensor& tensor) const;
+  /// The sizes of a value with one number for each row.
+  Dims row_sizes() const;
+  void append(const Fusion& other);
+
+  const Node* node;  ///< The latest.
+  Dims sizes;
+  std::optional<int64_t> axis;  ///< Along which the rows run, if it reduces them.
+  bool is_double;
+  std::vector<Term> terms;
+};
+
+/// The step for the stores that are `wanted`, by buffer, and what they need. Nothing if none is.
+std::optional<Step> assemble(const Fusion& fusion, const std::vector<bool>& wanted,
+                             Buffers& buffers);
+
+/// A term of a fusion, to write formulas with. A number in a formula becomes a constant.
+class Formula {
+ public:
+  Formula(Fusion& fusion, Fusion::Term term);
+  /// The value of `tensor`, broadcast. What the fusion itself computes is not read from memory.
+  static Formula load(Fusion& fusion, const at::Tensor& tensor, bool per_row);
+  static Formula constant(Fusion& fusion, double number);
+
+  void store(const at::Tensor& tensor) const;
+  Formula number(double value) const { return constant(*fusion_, value); }
+
+  template <class... Others>
+  Formula operator()(Op op, const Others&... others) const {
+    return apply(op, {*this, lift(others)...});
+  }
+  Formula operator+(const auto& other) const { return (*this)(Op::Add, other); }
+  Formula operator-(const auto& other) const { return (*this)(Op::Sub, other); }
+  Formula operator*(const auto& other) const { return (*this)(Op::Mul, other); }
+  Formula operator/(const auto& other) const { return (*this)(Op::Div, other); }
+
+ private:
+  Formula(Fusion& fusion, int16_t index) : fusion_(&fusion), index_(index) {}
+  static const Formula& lift(const Formula& other) { return other; }
+  Formula lift(double value) const { return number(value); }
+  const Fusion::Term& term() const { return fusion_->terms[index_]; }
+  Formula apply(Op op, std::initializer_list<Formula> operands) const;
+  Formula spread() const;
+
+  Fusion* fusion_;
+  int16_t index_;
+};
+
+}  // namespace fxx::plan

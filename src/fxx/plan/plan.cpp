@@ -1,0 +1,148 @@
+#include "fxx/plan/plan.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/overloaded.h>
+
+#include "fxx/ir/print.h"
+#include "fxx/runtime/calls.h"
+#include "fxx/runtime/executor.h"
+#include "fxx/shape/tensors.h"
+
+namespace fxx::plan {
+namespace {
+
+c10::Storage allocate(size_t bytes) {
+  return {c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes), c10::GetCPUAllocator(),
+          /*resizable=*/true};
+}
+
+class Run {
+ public:
+  Run(const Plan& plan, Workspace& space) : plan_(plan), space_(space) {
+    if (!space.arena || space.arena.nbytes() < plan.arena_bytes) {
+      space.arena = {};
+      space.arena = allocate(plan.arena_bytes);
+    }
+    space.addresses.resize(plan.buffers.size());
+    space.storages.resize(std::max(space.storages.size(), plan.buffers.size()));
+    space.slots.resize(std::max(space.slots.size(), plan.slot_count));
+    auto* arena = static_cast<std::byte*>(space.arena.mutable_data());
+    for (size_t i = 0; i < plan.buffers.size(); ++i) {
+      const Buffer& buffer = plan.buffers[i];
+      space.addresses[i] = buffer.storage ? address_of(buffer.storage) : arena + buffer.offset;
+    }
+  }
+
+  void take_input(const c10::IValue& value, uint32_t slot) { space_.slots[slot] = value; }
+  void take_input(const c10::IValue& value, const View& view) {
+    const at::Tensor& tensor = value.toTensor();
+    hold(view.buffer,
+         view.layout.fits(tensor) && is_plannable(tensor) ? tensor : copy(tensor, view));
+  }
+
+  void run(const Step& step) {
+    for (const BufferId id : step.allocates) {
+      space_.storages[id] = allocate(plan_.buffers[id].bytes);
+      space_.addresses[id] = address_of(space_.storages[id]);
+    }
+    const kernels::Buffers buffers = space_.addresses.data();
+    std::visit(
+        c10::overloaded([&](const kernels::Elementwise& task) { best_.elementwise(task, buffers); },
+                        [&](const kernels::Product& task) { best_.product(task, buffers); },
+                        [&](const kernels::Window& task) { best_.window(task, buffers); },
+                        [&](const Call& call) { run(call); }),
+        step.task);
+    for (const BufferId id : step.releases) space_.storages[id] = {};
+  }
+
+  Stack results() {
+    const c10::IValue all = std::move(space_.stack.back());
+    space_.stack.clear();
+    return elements_of(all).vec();
+  }
+
+ private:
+  static std::byte* address_of(const c10::Storage& storage) {
+    return static_cast<std::byte*>(const_cast<void*>(storage.data()));
+  }
+
+  static at::Tensor copy(const at::Tensor& tensor, const View& view) {
+    TORCH_CHECK(tensor.sizes().equals(view.layout.sizes) && tensor.dtype() == view.layout.dtype,
+                "it gave a ", dtype_name(tensor.scalar_type()), " tensor of shape ", tensor.sizes(),
+                ", but the program was exported with ", dtype_name(view.layout.dtype), " and ",
+                view.layout.sizes);
+    return view.layout.allocate().copy_(tensor);
+  }
+
+  void hold(BufferId id, const at::Tensor& tensor) {
+    space_.storages[id] = tensor.storage();
+    space_.addresses[id] =
+        address_of(tensor.storage()) + tensor.storage_offset() * tensor.itemsize();
+  }
+
+  at::Tensor tensor_for(const View& view) const {
+    const Buffer& buffer = plan_.buffers[view.buffer];
+    const c10::Storage& storage = buffer.kind == Buffer::Kind::Arena ? space_.arena
+                                  : buffer.storage                   ? buffer.storage
+                                                                     : space_.storages[view.buffer];
+    const auto width = static_cast<int64_t>(c10::elementSize(view.layout.dtype));
+    const int64_t start = (space_.addresses[view.buffer] - address_of(storage)) / width;
+    return view.layout.on(storage, start + view.offset);
+  }
+
+  void run(const Call& call) {
+    Stack& stack = space_.stack;
+    for (const auto& [slot, value] : call.inputs) {
+      const View* view = std::get_if<View>(&value);
+      space_.slots[slot] = view != nullptr ? tensor_for(*view) : std::get<c10::IValue>(value);
+    }
+    for (const Operand& operand : call.operands) stack.push_back(operand.load(space_.slots));
+    for (const uint32_t slot : call.spent_slots) space_.slots[slot] = {};
+    if (std::holds_alternative<Text>(call.target)) return;
+
+    if (const auto* op = std::get_if<const Operator*>(&call.target)) {
+      (*op)->handle().callBoxed(stack);
+    } else {
+      stack = {call_function(call.target, std::move(stack))};
+    }
+    if (call.boxed_result) {
+      space_.slots[*call.boxed_result] =
+          stack.size() == 1 ? stack[0] : c10::IValue(c10::ivalue::Tuple::create(stack));
+    }
+    const bool is_nested = stack.size() == 1 && (stack[0].isList() || stack[0].isTuple());
+    for (const auto& [index, view] : call.results) {
+      // An operator may give back a view of its input, which the arena will soon write over.
+      const at::Tensor& tensor = (is_nested ? elements_of(stack[0]) : stack).at(index).toTensor();
+      const bool serves = view.layout.fits(tensor) && is_plannable(tensor) &&
+                          !tensor.storage().is_alias_of(space_.arena);
+      hold(view.buffer, serves ? tensor : copy(tensor, view));
+    }
+    stack.clear();
+  }
+
+  const Plan& plan_;
+  Workspace& space_;
+  const kernels::Kernels& best_ = kernels::best();
+};
+
+}  // namespace
+
+Stack Plan::run(const Stack& values, Workspace& workspace) const {
+  Run run(*this, workspace);
+  for (const auto& input : inputs)
+    std::visit([&](const auto& place) { run.take_input(values[input.first], place); },
+               input.second);
+  for (const Step& step : steps) {
+    try {
+      run.run(step);
+    } catch (const NodeError&) {
+      throw;  // It came from a branch or a loop.
+    } catch (...) {
+      std::throw_with_nested(NodeError(*step.node));
+    }
+  }
+  return run.results();
+}
+
+}  // namespace fxx::plan

@@ -1,0 +1,92 @@
+// A graph made ready for one set of input sizes: native kernels on buffers whose places are fixed,
+// and ordinary calls for the rest. Views have become offsets and strides, and are no steps at all.
+#pragma once
+
+#include <variant>
+
+#include "fxx/kernels/tasks.h"
+#include "fxx/plan/layout.h"
+#include "fxx/runtime/operands.h"
+
+namespace fxx::plan {
+
+using BufferId = uint32_t;
+
+struct Buffer {
+  enum class Kind : uint8_t {
+    Arena,      ///< A stretch of the workspace, which other buffers use before and after it.
+    Constant,   ///< It belongs to the plan.
+    Allocated,  ///< Anew on each call, since something other than a kernel may keep it.
+    Given,      ///< By the caller, or as the result of an ordinary call.
+  };
+
+  Kind kind;
+  size_t bytes = 0;
+  size_t offset = 0;     ///< In the arena.
+  c10::Storage storage;  ///< Of a constant.
+};
+
+/// A tensor in a buffer.
+struct View {
+  BufferId buffer;
+  int64_t offset;
+  Layout layout;
+};
+
+/// An ordinary call. Its operands refer to slots, which also hold the values that are boxed.
+struct Call {
+  struct Input {
+    uint32_t slot;
+    std::variant<View, c10::IValue> value;
+  };
+  struct Result {
+    size_t index;  ///< Among the results, or in the list that is the only one.
+    View view;
+  };
+
+  Target target;
+  std::vector<Operand> operands;
+  std::vector<Input> inputs;
+  std::vector<Result> results;
+  std::optional<uint32_t> boxed_result;  ///< A slot.
+  std::vector<uint32_t> spent_slots;     ///< Nothing reads them later.
+};
+
+struct Step {
+  const Node* node;
+  std::variant<kernels::Elementwise, kernels::Product, kernels::Window, Call> task;
+  std::vector<BufferId> reads;
+  std::vector<BufferId> writes;
+  std::vector<BufferId> allocates;
+  std::vector<BufferId> releases;
+};
+
+/// What one call works in. It serves any plan, one at a time.
+struct Workspace {
+  c10::Storage arena;
+  std::vector<std::byte*> addresses;
+  std::vector<c10::Storage> storages;
+  Stack slots;
+  Stack stack;
+};
+
+/// Immutable, so threads may run it at once, each in a workspace of its own.
+struct Plan {
+  /// The inputs must have the sizes and dtypes that the plan was made for, and may have any
+  /// strides. A failure leaves the workspace unfit for use.
+  Stack run(const Stack& values, Workspace& workspace) const;
+  /// One line for each step.
+  std::string str() const;
+
+  /// For each input that is read: its position, and its view or its slot.
+  std::vector<std::pair<size_t, std::variant<View, uint32_t>>> inputs;
+  std::vector<Buffer> buffers;
+  std::vector<Step> steps;  ///< The last is a call without a target, whose operand is the results.
+  size_t arena_bytes = 0;
+  size_t slot_count = 0;
+};
+
+/// Decides when each buffer is allocated and released, or where in the arena it lies.
+void assign_memory(Plan& plan);
+
+}  // namespace fxx::plan

@@ -1,0 +1,319 @@
+// The planner interprets the graph once. A value is then one of three things: *known*, so that what
+// is made of known values alone is computed here; a stand-in; or *boxed*, if it is no plannable
+// tensor or only the data decides its size. Boxed tensors keep the layouts that eager gives them.
+#include "fxx/plan/planner.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <map>
+#include <ranges>
+
+#include "fxx/ir/words.h"
+#include "fxx/passes/effects.h"
+#include "fxx/plan/rule.h"
+#include "fxx/runtime/calls.h"
+#include "fxx/runtime/executor.h"
+#include "fxx/runtime/input_check.h"
+#include "fxx/runtime/interpreter.h"
+#include "fxx/shape/tensors.h"
+
+namespace fxx::plan {
+namespace {
+
+/// These read nothing of a tensor but its sizes and dtype, so they run on stand-ins.
+constexpr Words kViews(
+    "select slice narrow transpose t permute squeeze unsqueeze expand expand_as broadcast_to split "
+    "split_with_sizes chunk unbind unsafe_split unsafe_chunk diagonal unfold movedim swapaxes mT "
+    "numpy_T");
+constexpr Words kReadShapes(
+    "sym_size sym_numel new_zeros new_ones new_full new_empty zeros_like ones_like full_like "
+    "empty_like");
+/// Their results have the dimensions in the order of their first argument's.
+constexpr Words kKeepOrder(
+    "convolution conv2d conv3d conv_transpose2d conv_transpose3d max_pool2d "
+    "max_pool2d_with_indices "
+    "avg_pool2d adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d group_norm "
+    "native_group_norm upsample_nearest2d upsample_bilinear2d upsample_bicubic2d pixel_shuffle "
+    "pixel_unshuffle prelu _to_copy");
+
+bool holds_stand_in(const c10::IValue& value) {
+  return std::ranges::any_of(tensors_in(value), Buffers::is_stand_in);
+}
+
+class Planner final : public Interpreter {
+ public:
+  Planner(const FlatProgram& program, const Stack& inputs, Weights& weights)
+      : graph_(*program.graph),
+        sizes_(program.dimensions, false),
+        weights_(weights),
+        boxed_(graph_.id_limit()),
+        absorbed_(graph_.id_limit()) {
+    plan_.slot_count = graph_.id_limit();
+    for (size_t i = 0; i < inputs.size(); ++i)
+      sizes_.observe(inputs[i], program.inputs[i].placeholder->value, {});
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const bool varies = program.inputs[i].kind == InputKind::User ||
+                          std::ranges::count(program.updates, i, &FlatProgram::Update::input) > 0;
+      const Node& node = *program.inputs[i].placeholder;
+      if (!varies || !inputs[i].isTensor()) {
+        (*this)[node] = inputs[i];
+      } else if (!node.uses().empty()) {
+        add_input(i, node);
+      }
+    }
+  }
+
+  Plan finish() && {
+    for (const Node& node : graph_.nodes()) {
+      builder_.node = &node;
+      if (node.opcode() != Opcode::Placeholder && !absorbed_[node.id()]) run(node);
+    }
+    builder_.finish(plan_);
+    mark_spent_slots();
+    return std::move(plan_);
+  }
+
+ private:
+  class NodeSite;
+
+  void add_input(size_t position, const Node& node) {
+    if (const std::optional<Layout> layout = recorded(node.value)) {
+      const at::Tensor input = builder_.buffers.add(*layout, Buffer::Kind::Given);
+      plan_.inputs.emplace_back(position, builder_.buffers.view_of(input));
+      (*this)[node] = input;
+    } else {
+      plan_.inputs.emplace_back(position, node.id());
+      boxed_[node.id()] = true;
+    }
+  }
+
+  /// Nothing unless the value is a plannable tensor whose sizes follow from those of the inputs.
+  std::optional<Layout> recorded(const Value& value) const {
+    const TensorSpec* spec = value.tensor();
+    if (spec == nullptr) return std::nullopt;
+    Dims sizes;
+    Dims strides;
+    for (size_t d = 0; d < spec->sizes.size(); ++d) {
+      const std::optional<c10::SymInt> size = sizes_.expected(spec->sizes[d]);
+      const std::optional<c10::SymInt> stride = sizes_.expected(spec->strides[d]);
+      if (!size || !stride) return std::nullopt;
+      sizes.push_back(size->expect_int());
+      strides.push_back(stride->expect_int());
+    }
+    if (!is_plannable(spec->dtype, sizes, spec->device)) return std::nullopt;
+    return Layout::dense(spec->dtype, sizes, strides);
+  }
+
+  bool reads_boxed(const Node& node) const {
+    return std::ranges::any_of(node.inputs(), [&](auto& use) { return boxed_[use.value->id()]; });
+  }
+
+  void run(const Node& node) override {
+    if (const auto* body = node.value.graph()) {
+      (*this)[node] = as_function([executor = std::make_shared<Executor>(*body)](const Stack& in) {
+        return executor->run_within(in, nullptr);
+      });
+      return;
+    }
+    const std::string_view name = operation_of(node);
+    if (node.is_call() && !reads_boxed(node)) {
+      // It checks what the plan has made sure of, or strides, which are the plan's own business.
+      if (name == "_assert_tensor_metadata") return;
+      const Stack args = operands(node);
+      if (runs_now(node, name, args)) return Interpreter::run(node);
+      if (apply_rule(node, args)) return;
+    }
+    add_call(node);
+  }
+
+  bool runs_now(const Node& node, std::string_view name, const Stack& args) {
+    if (const std::optional<Builtin> builtin = builtin_of(node)) return !is_control_flow(*builtin);
+    const bool is_pure = !name.empty() && (effects_.of(node).is_pure() || name == "_assert_scalar");
+    if (!is_pure) return false;
+    if (std::ranges::none_of(args, holds_stand_in) || kReadShapes.contains(name)) return true;
+    if (!kViews.contains(name) || std::ranges::any_of(std::span(args).subspan(1), holds_stand_in))
+      return false;
+    const auto* items = node.value.items();
+    return items != nullptr
+               ? std::ranges::all_of(*items, [&](auto& item) { return recorded(item).has_value(); })
+               : recorded(node.value).has_value();
+  }
+
+  bool apply_rule(const Node& node, const Stack& args);
+
+  /// Whether a call may see how its inputs lie in memory, or keep them.
+  bool is_sensitive(const Node& node) {
+    const std::string_view name = operation_of(node);
+    return operator_of(node) == nullptr || name.empty() || name == "view" ||
+           !effects_.of(node).is_pure() || reads_boxed(node);
+  }
+
+  /// The tensor of `input` as eager has it, in memory that the arena will not reuse.
+  at::Tensor handed_over(const Node& input) {
+    at::Tensor tensor = (*this)[input].toTensor();
+    const std::optional<Layout> layout = recorded(input.value);
+    if (!layout || !is_plannable(tensor)) return tensor;
+    tensor =
+        builder_.conform(tensor, Layout::dense(layout->dtype, tensor.sizes(), layout->strides));
+    if (!Buffers::is_stand_in(tensor)) return tensor;
+    if (builder_.buffers[tensor].bytes > tensor.nbytes()) {
+      const at::Tensor part = tensor;
+      builder_.copy(part, tensor = builder_.buffers.add(Layout::of(part)));
+    }
+    Buffer& buffer = builder_.buffers[tensor];
+    if (buffer.kind == Buffer::Kind::Arena) buffer.kind = Buffer::Kind::Allocated;
+    return tensor;
+  }
+
+  void pass(Step& step, Call& call, uint32_t slot, const c10::IValue& value) {
+    if (value.isTensor() && Buffers::is_stand_in(value.toTensor())) {
+      step.reads.push_back(builder_.read(value.toTensor()));
+      call.inputs.push_back({slot, builder_.buffers.view_of(value.toTensor())});
+    } else {
+      TORCH_CHECK(!holds_stand_in(value), "a list of tensors is passed on whole");
+      call.inputs.push_back({slot, value});
+    }
+    call.spent_slots.push_back(slot);
+  }
+
+  at::Tensor expect(Step& step, Call& call, size_t index, const Layout& layout) {
+    at::Tensor result = builder_.buffers.add(layout, Buffer::Kind::Given);
+    call.results.push_back({index, builder_.buffers.view_of(result)});
+    step.writes.push_back(builder_.buffers.id_of(result));
+    return result;
+  }
+
+  /// The layout of each result that is read, by its index. Nothing if they must stay boxed.
+  std::optional<std::map<size_t, Layout>> wanted_results(const Node& node) const {
+    std::map<size_t, Layout> layouts;
+    for (const Use& use : node.uses()) {
+      const bool is_item = node.value.items() != nullptr;
+      if (is_item && builtin_of(*use.user) != Builtin::GetItem) return std::nullopt;
+      const std::optional<Layout> layout = recorded(is_item ? use.user->value : node.value);
+      if (!layout) return std::nullopt;
+      layouts.emplace(is_item ? use.user->args()[1].constant()->toInt() : 0, *layout);
+    }
+    return layouts;
+  }
+
+  /// A wrong guess costs a copy.
+  Layout likely_layout(const Node& node, const Layout& eager) {
+    const Operator* op = operator_of(node);
+    const Node* first = op != nullptr && !node.args().empty() ? node.args()[0].node() : nullptr;
+    if (first == nullptr || !(*this)[*first].isTensor()) return eager;
+    const at::Tensor& model = (*this)[*first].toTensor();
+    const bool follows =
+        kKeepOrder.contains(operation_of(node)) || op->handle().hasTag(at::Tag::pointwise);
+    return follows && is_plannable(model) && model.dim() == std::ssize(eager.sizes)
+               ? Layout::dense(eager.dtype, eager.sizes, model.strides())
+               : eager;
+  }
+
+  void add_call(const Node& node) {
+    const auto layouts = wanted_results(node);
+    const bool sensitive = !layouts || is_sensitive(node);
+    Step step{&node};
+    Call call{node.target(), plan_operands(node)};
+    for (const Use& use : node.inputs()) {
+      const Node& input = *use.value;
+      if (boxed_[input.id()]) continue;
+      const c10::IValue value = (*this)[input];
+      pass(step, call, input.id(), sensitive && value.isTensor() ? handed_over(input) : value);
+    }
+    if (!layouts) {
+      call.boxed_result = node.id();
+      boxed_[node.id()] = true;
+    } else if (!layouts->empty()) {
+      Stack results(layouts->rbegin()->first + 1);
+      for (const auto& [index, layout] : *layouts)
+        results[index] =
+            expect(step, call, index, sensitive ? layout : likely_layout(node, layout));
+      (*this)[node] = node.value.items() != nullptr ? c10::ivalue::Tuple::create(std::move(results))
+                                                    : results[0];
+    }
+    step.task = std::move(call);
+    builder_.emit(std::move(step));
+  }
+
+  void mark_spent_slots() {
+    std::vector<bool> read_later(graph_.id_limit());
+    for (Step& step : std::views::reverse(plan_.steps)) {
+      Call* call = std::get_if<Call>(&step.task);
+      for (const Use& use : call != nullptr ? step.node->inputs() : std::span<const Use>()) {
+        const uint32_t slot = use.value->id();
+        if (boxed_[slot] && !read_later[slot]) call->spent_slots.push_back(slot);
+        read_later[slot] = true;
+      }
+    }
+  }
+
+  const Graph& graph_;
+  InputCheck sizes_;
+  Weights& weights_;
+  EffectAnalysis effects_;
+  std::vector<bool> boxed_;
+  std::vector<bool> absorbed_;  ///< By the step of an earlier node.
+  Builder builder_;
+  Plan plan_;
+};
+
+class Planner::NodeSite final : public Site {
+ public:
+  NodeSite(Planner& planner, const Node& node, const Stack& args, const Layout& layout)
+      : Site(planner.builder_, planner.weights_, args, layout), last(&node), planner_(planner) {}
+
+  std::optional<Follower> follower() override {
+    if (last->user_count() != 1) return std::nullopt;
+    const Node& user = *(*last->uses().begin()).user;
+    const Operator* op = operator_of(user);
+    const auto is_tensor = [](const Use& use) { return use.value->value.tensor() != nullptr; };
+    if (op == nullptr || !std::ranges::all_of(user.inputs(), is_tensor)) return std::nullopt;
+    if (std::ranges::any_of(user.args(), &Argument::sequence)) return std::nullopt;
+    return Follower{op->path(), planner_.operands(user)};
+  }
+
+  void absorb_follower() override {
+    last = (*last->uses().begin()).user;
+    planner_.absorbed_[last->id()] = true;
+  }
+
+  at::Tensor call(std::string_view name, const Stack& arguments, const Layout& layout) override {
+    Step step{builder.node};
+    Call call{&Operator::named(name)};
+    for (const c10::IValue& argument : arguments) {
+      const auto slot = static_cast<uint32_t>(planner_.graph_.id_limit() + call.operands.size());
+      planner_.plan_.slot_count = std::max<size_t>(planner_.plan_.slot_count, slot + 1);
+      planner_.pass(step, call, slot, argument);
+      call.operands.push_back({.kind = Operand::Kind::Move, .slot = slot});
+    }
+    at::Tensor result = planner_.expect(step, call, 0, layout);
+    step.task = std::move(call);
+    builder.emit(std::move(step));
+    return result;
+  }
+
+  const Node* last;  ///< Whose result the rule gives.
+
+ private:
+  Planner& planner_;
+};
+
+bool Planner::apply_rule(const Node& node, const Stack& args) {
+  const Operator* op = operator_of(node);
+  const Rule* rule = op != nullptr ? Rules::find(*op) : nullptr;
+  const std::optional<Layout> layout = rule != nullptr ? recorded(node.value) : std::nullopt;
+  if (!layout || !std::ranges::all_of(tensors_in(args), [](auto& t) { return is_plannable(t); }))
+    return false;
+  NodeSite site(*this, node, args, *layout);
+  const at::Tensor result = (*rule)(site);
+  if (result.defined()) (*this)[*site.last] = result;
+  return result.defined();
+}
+
+}  // namespace
+
+Plan make_plan(const FlatProgram& program, const Stack& inputs, Weights& weights) {
+  return Planner(program, inputs, weights).finish();
+}
+
+}  // namespace fxx::plan

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "fxx/plan/plan.h"
+#include "fxx/plan/weights.h"
+#include "fxx/record/flat_program.h"
+
+namespace fxx::plan {
+
+/// The plan of a functional program for the sizes and numbers of `inputs`, one for each of its
+/// own. State that it does not update is taken as constant, and no other tensor is read.
+/// Throws if the program would fail for these sizes.
+Plan make_plan(const FlatProgram& program, const Stack& inputs, Weights& weights);
+
+}  // namespace fxx::plan

@@ -1,0 +1,82 @@
+#include "fxx/plan/rules/formulas.h"
+
+#include <algorithm>
+
+#include "fxx/shape/tensors.h"
+
+namespace fxx::plan {
+namespace {
+
+std::vector<at::Tensor> proper_tensors(const Stack& args) {
+  std::vector<at::Tensor> tensors = tensors_in(args);
+  std::erase_if(tensors, is_wrapped_number);
+  return tensors;
+}
+
+std::optional<c10::Scalar> number_in(const c10::IValue& value) {
+  if (!value.isTensor()) return value.toScalar();
+  if (is_wrapped_number(value.toTensor())) return value.toTensor().item();
+  return std::nullopt;
+}
+
+}  // namespace
+
+Terms::Terms(Site& site, c10::ScalarType dtype, c10::IntArrayRef sizes, std::optional<int64_t> axis)
+    : dtype(dtype),
+      site_(site),
+      args_(site.args),
+      inputs_(proper_tensors(site.args)),
+      fusion_(site.builder.fuse(sizes, axis, dtype == at::kDouble, inputs_)),
+      per_row_(!sizes.equals(fusion_.sizes)) {}
+
+bool Terms::cover(c10::ScalarType dtype, const Stack& args) {
+  if (!c10::isReducedFloatingType(dtype)) return c10::isFloatingType(dtype);
+  return std::ranges::all_of(proper_tensors(args), [&](const at::Tensor& tensor) {
+    return tensor.scalar_type() == dtype || tensor.scalar_type() == at::kBool;
+  });
+}
+
+bool Terms::has(size_t index) const {
+  return index < args_.size() && !args_[index].isNone() &&
+         (!args_[index].isTensor() || args_[index].toTensor().defined());
+}
+
+Formula Terms::unrounded(size_t index) const {
+  if (const auto number = number_in(args_[index])) return constant(number->toDouble());
+  return Formula::load(fusion_, args_[index].toTensor(), per_row_);
+}
+
+Formula Terms::operator[](size_t index) const {
+  const std::optional<c10::Scalar> number = number_in(args_[index]);
+  if (!number || !c10::isReducedFloatingType(dtype)) return unrounded(index);
+  const auto value = static_cast<float>(number->toDouble());
+  return constant(dtype == at::kHalf ? float{c10::Half(value)} : float{c10::BFloat16(value)});
+}
+
+at::Tensor Terms::result(Formula value, c10::IntArrayRef sizes) const {
+  const c10::ScalarType stored = site_.recorded.dtype;
+  if (c10::isReducedFloatingType(stored))
+    value = value(stored == at::kHalf ? Op::ToHalf : Op::ToBFloat16);
+  const auto model = std::ranges::max_element(inputs_, {}, [&](const at::Tensor& input) {
+    return std::pair(input.dim() == std::ssize(sizes) ? input.numel() : 0,
+                     Buffers::is_stand_in(input));
+  });
+  at::Tensor tensor = site_.builder.buffers.add(model->dim() == std::ssize(sizes)
+                                                    ? Layout::dense(stored, sizes, model->strides())
+                                                    : Layout::contiguous(stored, sizes));
+  value.store(tensor);
+  return tensor;
+}
+
+Formula softmax(const Formula& x, bool safe) {
+  const Formula top = x(Op::RowMax);
+  if (!safe) {
+    const Formula weights = (x - top)(Op::Exp);
+    return weights * (x.number(1) / weights(Op::RowSum));
+  }
+  const Formula is_void = top(Op::Eq, -std::numeric_limits<double>::infinity());
+  const Formula weights = (x - is_void(Op::Where, 0., top))(Op::Exp);
+  return weights * is_void(Op::Where, 0., x.number(1) / weights(Op::RowSum));
+}
+
+}  // namespace fxx::plan

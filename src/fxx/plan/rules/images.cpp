@@ -1,0 +1,198 @@
+// Convolutions and pooling. They keep the channels last, and so does all that follows them.
+#include <ATen/Context.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+
+#include "fxx/ir/dispatch.h"
+#include "fxx/plan/rules/layers.h"
+
+namespace fxx::plan {
+namespace {
+
+using kernels::Window;
+
+/// One number for each dimension of an image, from a list that may give a single one for all.
+Dims for_each_axis(const c10::IValue& list, size_t rank) {
+  const Dims numbers = list.toDimVector();
+  return numbers.size() == 1 ? Dims(rank, numbers[0]) : numbers;
+}
+
+/// How a window moves over the dimensions after the batch and the channels.
+using Axes = c10::SmallVector<Window::Axis, 3>;
+
+Axes axes_of(const Site& site, c10::IntArrayRef taps, const Dims& stride, const Dims& padding,
+             const Dims& dilation) {
+  Axes axes;
+  for (size_t d = 0; d < taps.size(); ++d) {
+    axes.push_back({site.tensor(0).sizes()[d + 2], site.recorded.sizes[d + 2], taps[d], stride[d],
+                    padding[d], dilation[d]});
+  }
+  return axes;
+}
+
+at::Tensor slide(Site& site, Window::Kind kind, const Axes& axes, const at::Tensor& weight = {}) {
+  Builder& builder = site.builder;
+  const at::Tensor input =
+      builder.conform(site.tensor(0), Layout::channels_last(at::kFloat, site.tensor(0).sizes()));
+  at::Tensor output = builder.buffers.add(Layout::channels_last(at::kFloat, site.recorded.sizes));
+  builder.emit(
+      {.node = builder.node,
+       .task = Window{.kind = kind,
+                      .images = input.size(0),
+                      .channels = input.size(1),
+                      .height = axes.size() == 2 ? axes[0] : Window::Axis{1, 1, 1},
+                      .width = axes.back(),
+                      .input = builder.buffers.place_of(input),
+                      .output = builder.buffers.place_of(output),
+                      .weight = builder.buffers.place_of(weight.defined() ? weight : input)},
+       .reads = {builder.read(input)},
+       .writes = {builder.buffers.id_of(output)}});
+  return output;
+}
+
+at::Tensor depthwise(Site& site, const Axes& axes) {
+  const at::Tensor weight = site.tensor(1);
+  const at::Tensor bias = site.tensor(2);
+  const at::Tensor by_tap = site.weights.derived("taps", {weight, bias}, [&] {
+    const at::Tensor last = bias.defined() ? bias : at::zeros({weight.size(0)}, weight.options());
+    return at::cat({weight.flatten(1).t(), last.unsqueeze(0)}).contiguous();
+  });
+  return slide(site, Window::Kind::Weighted, axes, by_tap);
+}
+
+at::Tensor padded_input(Site& site, const Axes& axes) {
+  const at::Tensor input = site.tensor(0);
+  Dims sizes(input.sizes());
+  Dims before(2, 0);
+  Dims after(2, 0);
+  for (const Window::Axis& axis : axes) {
+    const int64_t reach = (axis.output - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1;
+    before.push_back(axis.padding);
+    after.push_back(std::max<int64_t>(reach - axis.padding - axis.input, 0));
+    sizes[before.size() - 1] += before.back() + after.back();
+  }
+  return site.builder.pad(input, before, after, 0, Layout::channels_last(at::kFloat, sizes));
+}
+
+at::Tensor as_products(Site& site, const Axes& axes, int64_t groups) {
+  const at::Tensor input = padded_input(site, axes);
+  const at::Tensor weight = site.tensor(1);
+  const Layout layout = Layout::channels_last(at::kFloat, site.recorded.sizes);
+  kernels::Product task{.rows = {input.size(0)},
+                        .row_strides = {input.stride(0)},
+                        .run_length = weight.size(1),
+                        .output_stride = weight.size(0)};
+  for (const Window::Axis& axis : axes) {
+    const int64_t stride = input.strides()[task.rows.size() + 1];
+    task.rows.push_back(axis.output);
+    task.row_strides.push_back(stride * axis.stride);
+    if (&axis == &axes.back() && groups == 1 && axis.dilation == 1) {
+      task.run_length *= axis.taps;
+      continue;
+    }
+    for (const int64_t start : std::exchange(task.runs, {})) {
+      for (int64_t tap = 0; tap < axis.taps; ++tap)
+        task.runs.push_back(start + tap * axis.dilation * stride);
+    }
+  }
+  at::Tensor output = site.builder.buffers.add(layout);
+  const Epilogue epilogue = Epilogue::absorb(site, layout);
+  for (int64_t group = 0; group < groups; ++group) {
+    const auto part = [&](const at::Tensor& tensor, int64_t dim) {
+      const int64_t size = tensor.defined() ? tensor.size(dim) / groups : 0;
+      return size > 0 ? tensor.narrow(dim, group * size, size) : tensor;
+    };
+    emit_layer(site, task, part(input, 1), part(weight, 0).movedim(1, -1), part(site.tensor(2), 0),
+               {part(epilogue.residual, 1), epilogue.activation}, part(output, 1));
+  }
+  return output;
+}
+
+/// oneDNN's kernel on a packed weight, where libtorch has it.
+at::Tensor by_library(Site& site, const Axes& axes, int64_t groups) {
+  if (!at::hasMKLDNN() || axes.size() != 2) return {};
+  const auto each = [&](int64_t Window::Axis::* field) {
+    return std::vector{axes[0].*field, axes[1].*field};
+  };
+  const at::Tensor input = site.builder.conform(
+      site.tensor(0), Layout::channels_last(at::kFloat, site.tensor(0).sizes()));
+  const auto [padding, stride, dilation] = std::tuple(
+      each(&Window::Axis::padding), each(&Window::Axis::stride), each(&Window::Axis::dilation));
+  const Stack packing = {site.tensor(1), padding, stride, dilation, groups, input.sizes()};
+  const at::Tensor weight = site.weights.derived(
+      c10::str("oneDNN ", groups, input.sizes()), {site.tensor(1)},
+      [&] { return call_operator("mkldnn::_reorder_convolution_weight", packing).toTensor(); });
+  return site.call("mkldnn::_convolution_pointwise",
+                   {input, weight, site.args[2], padding, stride, dilation, groups, "none",
+                    c10::List<std::optional<c10::Scalar>>(), ""},
+                   Layout::channels_last(at::kFloat, site.recorded.sizes));
+}
+
+at::Tensor convolve(Site& site, int64_t groups) {
+  // With fewer channels in a group, most of each vector would be idle.
+  constexpr int64_t kLeastColumns = 8;
+  const at::Tensor weight = site.tensor(1);
+  if (!is_float_layer(site) || site.tensor(0).dim() != weight.dim()) return {};
+  const size_t rank = weight.dim() - 2;
+  const c10::IntArrayRef taps = weight.sizes().slice(2);
+  const Dims dilation = for_each_axis(site.args[5], rank);
+  const bool is_named = site.args[4].isString();
+  Dims padding = is_named ? Dims(rank, 0) : for_each_axis(site.args[4], rank);
+  if (is_named && site.args[4].toStringView() == "same") {
+    for (size_t d = 0; d < rank; ++d) padding[d] = dilation[d] * (taps[d] - 1) / 2;
+  }
+  const Axes axes = axes_of(site, taps, for_each_axis(site.args[3], rank), padding, dilation);
+  if (rank <= 2 && groups > 1 && groups == weight.size(0) && weight.size(1) == 1)
+    return depthwise(site, axes);
+  if (groups == 1 || weight.size(0) / groups >= kLeastColumns)
+    return as_products(site, axes, groups);
+  return is_named ? at::Tensor() : by_library(site, axes, groups);
+}
+
+/// A pool is not worth a change of layout.
+bool is_channels_last_image(const at::Tensor& input) {
+  return input.dim() == 4 && Layout::channels_last(at::kFloat, input.sizes()).fits(input) &&
+         input.size(1) >= 4;
+}
+
+at::Tensor pool(Site& site, Window::Kind kind, const Dims& dilation) {
+  if (!is_channels_last_image(site.tensor(0))) return {};
+  const Dims taps = for_each_axis(site.args[1], 2);
+  const Dims stride = site.args[2].toListRef().empty() ? taps : for_each_axis(site.args[2], 2);
+  return slide(site, kind, axes_of(site, taps, stride, for_each_axis(site.args[3], 2), dilation));
+}
+
+at::Tensor adaptive_mean(Site& site) {
+  // A window adds its taps one by one, which is too coarse for more.
+  constexpr int64_t kMostTaps = 1 << 12;
+  const at::Tensor input = site.tensor(0);
+  if (!is_channels_last_image(input)) return {};
+  const Dims& sizes = site.recorded.sizes;
+  const Dims taps = {input.size(2) / sizes[2], input.size(3) / sizes[3]};
+  if (input.size(2) % sizes[2] != 0 || input.size(3) % sizes[3] != 0) return {};
+  if (taps[0] * taps[1] > kMostTaps) return {};
+  return slide(site, Window::Kind::Mean, axes_of(site, taps, taps, {0, 0}, {1, 1}));
+}
+
+}  // namespace
+
+void add_image_rules(Rules& rules) {
+  rules.add({"conv1d", "conv2d", "conv3d", "conv1d.padding", "conv2d.padding", "conv3d.padding"},
+            [](Site& site) { return convolve(site, site.args[6].toInt()); });
+  rules.add({"convolution"}, [](Site& site) {
+    const bool is_transposed = site.args[6].toBool();
+    return is_transposed ? at::Tensor() : convolve(site, site.args[8].toInt());
+  });
+  rules.add({"max_pool2d"}, [](Site& site) {
+    return pool(site, Window::Kind::Max, for_each_axis(site.args[4], 2));
+  });
+  rules.add({"avg_pool2d"}, [](Site& site) {
+    const auto kind = site.args[5].toBool() ? Window::Kind::MeanWithPadding : Window::Kind::Mean;
+    return site.args[6].isNone() ? pool(site, kind, {1, 1}) : at::Tensor();
+  });
+  rules.add({"adaptive_avg_pool2d", "_adaptive_avg_pool2d"}, adaptive_mean);
+}
+
+}  // namespace fxx::plan

@@ -1,0 +1,84 @@
+// Operators that only move elements. Their copies join the fusion that computes the source.
+#include <ATen/TensorUtils.h>
+#include <c10/core/WrapDimMinimal.h>
+
+#include <algorithm>
+
+#include "fxx/plan/rule.h"
+
+namespace fxx::plan {
+namespace {
+
+at::Tensor reshape(Site& site) {
+  const at::Tensor input = site.tensor(0);
+  const Dims& sizes = site.recorded.sizes;
+  if (input.numel() != site.recorded.numel()) return {};
+  if (const auto strides = at::detail::computeStride(input.sizes(), input.strides(), sizes))
+    return input.as_strided(sizes, *strides);
+  return site.builder.conform(input, Layout::contiguous(input.scalar_type(), input.sizes()))
+      .view(sizes);
+}
+
+/// A new tensor of the recorded sizes, with its dimensions in the order of `model`'s.
+Layout like(const Site& site, const at::Tensor& model) {
+  return Layout::dense(site.recorded.dtype, site.recorded.sizes, model.strides());
+}
+
+at::Tensor join(Site& site, bool adds_dimension) {
+  std::vector<at::Tensor> parts = site.args[0].toTensorVector();
+  const int64_t dim = c10::maybe_wrap_dim(site.args[1].toInt(), std::ssize(site.recorded.sizes));
+  for (at::Tensor& part : parts) {
+    if (part.scalar_type() != site.recorded.dtype) return {};
+    if (adds_dimension) part = part.unsqueeze(dim);
+  }
+  if (parts.size() == 1) return parts[0];
+  const at::Tensor& largest = *std::ranges::max_element(parts, {}, &at::Tensor::numel);
+  at::Tensor result =
+      site.builder.buffers.add(largest.size(dim) > 1 ? like(site, largest) : site.recorded);
+  int64_t start = 0;
+  for (const at::Tensor& part : parts) {
+    site.builder.copy(part, result.narrow(dim, start, part.size(dim)));
+    start += part.size(dim);
+  }
+  return result;
+}
+
+at::Tensor pad(Site& site, const c10::IValue& value) {
+  const at::Tensor input = site.tensor(0);
+  const Dims widths = site.args[1].toDimVector();
+  if (std::ranges::any_of(widths, [](int64_t width) { return width < 0; })) return {};
+  if (input.sizes().equals(site.recorded.sizes)) return input;
+  Dims before(input.dim(), 0);
+  Dims after(input.dim(), 0);
+  for (size_t i = 0; i < widths.size(); ++i)
+    (i % 2 == 0 ? before : after)[input.dim() - 1 - i / 2] = widths[i];
+  return site.builder.pad(input, before, after, value.isNone() ? 0 : value.toScalar(),
+                          like(site, input));
+}
+
+/// `tensor.copy_(source)`, once it is functional.
+at::Tensor overwrite(Site& site) {
+  const at::Tensor source = site.tensor(1);
+  const bool fits = source.scalar_type() == site.recorded.dtype &&
+                    source.dim() <= std::ssize(site.recorded.sizes);
+  return fits ? source.expand(site.recorded.sizes) : at::Tensor();
+}
+
+}  // namespace
+
+void add_movement_rules(Rules& rules) {
+  rules.add({"clone", "contiguous", "alias", "detach", "lift_fresh_copy"},
+            [](Site& site) { return site.tensor(0); });
+  rules.add({"view", "_unsafe_view", "reshape", "flatten.using_ints", "unflatten.int", "view_as",
+             "reshape_as"},
+            reshape);
+  rules.add({"copy"}, overwrite);
+  rules.add({"cat", "concat", "concatenate"}, [](Site& site) { return join(site, false); });
+  rules.add({"stack"}, [](Site& site) { return join(site, true); });
+  rules.add({"constant_pad_nd"}, [](Site& site) { return pad(site, site.args[2]); });
+  rules.add({"pad"}, [](Site& site) {
+    return site.args[2].toStringView() == "constant" ? pad(site, site.args[3]) : at::Tensor();
+  });
+}
+
+}  // namespace fxx::plan
