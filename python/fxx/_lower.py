@@ -62,14 +62,17 @@ class LoweredModule(nn.Module):
         return LoweredModule(self._shared_program())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        archive = io.BytesIO()
-        export.save(self._shared_program(), archive)
-        return _from_archive, (archive.getvalue(),)
+        program, archive = self._shared_program(), io.BytesIO()
+        export.save(program, archive)
+        # An archive only names the classes of containers, and a pickle can hold them.
+        return _unpickle, (archive.getvalue(), program._program.signatures()[None])
 
 
-def _from_archive(data: bytes) -> LoweredModule:
+def _unpickle(archive: bytes, signature: Any) -> LoweredModule:
     """Pickles name this function, so it keeps its name and its arguments."""
-    return LoweredModule(export.load(io.BytesIO(data)))
+    package = _C.Package.parse(archive)
+    program = package.program({None: signature})
+    return LoweredModule(_files.with_state(program, package.state(), None))
 
 
 def lower(

@@ -105,6 +105,8 @@ class Decomposer final : public Retracer {
     const Entry entry = std::ranges::count(underway_, &op) > 0 ? Entry::None : entry_for(op);
     if (entry != Entry::Function &&
         (path == "aten.batch_norm.default" || path == "aten.native_batch_norm.default")) {
+      // The honest ones take no empty input, and for that no statistics change.
+      if (arguments[0].toTensor().sym_numel().maybe_as_int() == 0) return std::nullopt;
       Stack results = honest_batch_norm(arguments);
       results.resize(op.schema().returns().size());
       return results;
