@@ -39,7 +39,7 @@ function(fxx_sources result)
 endfunction()
 
 # An object library, because an archive would drop the objects that only register operators.
-fxx_sources(core_sources ir shape record runtime passes archive)
+fxx_sources(core_sources ir shape record runtime passes archive quantize)
 add_library(fxx_core OBJECT ${core_sources})
 target_include_directories(fxx_core PUBLIC src)
 target_link_libraries(fxx_core PUBLIC torch::cpu PRIVATE json::headers)

@@ -80,9 +80,37 @@ Shapes embedding_bag(const Call& call) {
   return {{offsets - (call.flag("include_last_offset") ? 1 : 0), call.self().sym_size(1)}};
 }
 
+/// The sizes of the input after a window has slid along its last dimensions.
+Sizes slid(const Call& call, c10::SymIntArrayRef window) {
+  Sizes sizes(call.self().sym_sizes());
+  const Sizes stride = call.sizes("stride");
+  const Sizes padding = call.sizes("padding");
+  const Sizes dilation = call.sizes("dilation");
+  TORCH_CHECK(window.size() < sizes.size() && stride.size() == window.size() &&
+                  padding.size() == window.size() && dilation.size() == window.size(),
+              "bad ranks");
+  for (size_t i = 0; i < window.size(); ++i) {
+    c10::SymInt& size = sizes[sizes.size() - window.size() + i];
+    size = ((size + (2 * padding[i]) - (dilation[i] * (window[i] - 1)) - 1) / stride[i]) + 1;
+  }
+  return sizes;
+}
+
+Shapes int8_pool(const Call& call) { return {slid(call, call.sizes("kernel_size"))}; }
+
+/// A linear layer is a convolution without a window.
+Shapes int8_layer(const Call& call) {
+  const c10::SymIntArrayRef weight = call.tensor("weight").sym_sizes();
+  Sizes sizes = slid(call, weight.slice(2));
+  sizes[sizes.size() - weight.size() + 1] = weight[0];
+  const c10::IValue& residual = call["residual"];
+  return {residual.isNone() ? sizes : broadcast(sizes, residual.toTensor().sym_sizes())};
+}
+
 struct Entry {
   SizeRule rule;
   std::string_view operators;
+  std::string_view space = "aten::";
 };
 
 constexpr auto kRules = std::to_array<Entry>({
@@ -101,6 +129,9 @@ constexpr auto kRules = std::to_array<Entry>({
     {attention, "scaled_dot_product_attention"},
     {recurrent, "lstm.input gru.input rnn_tanh.input rnn_relu.input"},
     {embedding_bag, "embedding_bag embedding_bag.padding_idx"},
+    {same, "quantize", "fxx_int8::"},
+    {int8_pool, "max_pool", "fxx_int8::"},
+    {int8_layer, "conv linear", "fxx_int8::"},
 });
 
 }  // namespace
@@ -108,9 +139,9 @@ constexpr auto kRules = std::to_array<Entry>({
 SizeRule find_size_rule(const Operator& op) {
   static const auto kByOperator = [] {
     ska::flat_hash_map<const Operator*, SizeRule> table;
-    for (const auto& [rule, operators] : kRules) {
+    for (const auto& [rule, operators, space] : kRules) {
       for (const auto& name : std::views::split(operators, ' '))
-        table.emplace(&Operator::named("aten::" + std::string(name.begin(), name.end())), rule);
+        table.emplace(&Operator::named(std::string(space).append(name.begin(), name.end())), rule);
     }
     return table;
   }();

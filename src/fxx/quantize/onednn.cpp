@@ -1,0 +1,206 @@
+// The kernel is only ever shown inputs whose zero point is 0: the true one goes into the padding
+// and the bias. A packed weight then serves every grid, and the kernel takes its fastest path.
+#include "fxx/quantize/onednn.h"
+
+#include <ATen/Context.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+#include <unordered_map>
+
+namespace fxx::int8::onednn {
+
+struct Packed {
+  at::Tensor weight;
+  at::Tensor sums;   ///< Of each output channel's weights.
+  at::Tensor zeros;  ///< Their zero points.
+};
+
+namespace {
+
+struct Kernels {
+  c10::OperatorHandle pack;
+  c10::OperatorHandle convolve;
+  c10::OperatorHandle convolve_and_add;
+};
+
+std::optional<Kernels> find_kernels() {
+#ifdef __x86_64__
+  // These operators are private to libtorch, so another version may have changed them.
+  const auto find = [](const c10::OperatorName& name, size_t arguments) {
+    const auto op = c10::Dispatcher::singleton().findSchema(name);
+    return op && op->schema().arguments().size() == arguments ? op : std::nullopt;
+  };
+  const auto pack = find({"onednn::qconv_prepack", ""}, 9);
+  const auto convolve = find({"onednn::qconv_pointwise", ""}, 17);
+  const auto add = find({"onednn::qconv2d_pointwise", "binary"}, 22);
+  if (at::hasMKLDNN() && pack && convolve && add) return Kernels{*pack, *convolve, *add};
+#endif
+  return std::nullopt;
+}
+
+const Kernels* kernels() {
+  static const std::optional<Kernels> kFound = find_kernels();
+  return kFound ? &*kFound : nullptr;
+}
+
+template <class... Values>
+at::Tensor call(const c10::OperatorHandle& op, const Values&... values) {
+  torch::jit::Stack stack = {c10::IValue(values)...};
+  op.callBoxed(stack);
+  return std::move(stack.front()).toTensor();
+}
+
+/// For other groups oneDNN has only its reference kernel, which is far slower than floats.
+bool has_fast_groups(const Filter& filter) {
+  const int64_t groups = filter.geometry.groups;
+  const int64_t inputs = filter.weight.size(1);
+  const int64_t outputs = filter.weight.size(0) / groups;
+  return groups == 1 || (inputs == 1 && outputs == 1) || (inputs % 4 == 0 && outputs % 4 == 0);
+}
+
+/// Without VNNI, the kernel adds two products of a byte and a weight in 16 bits. It adds all the
+/// products of an output in 32.
+bool can_overflow(const at::Tensor& rows) {
+  const at::Tensor magnitudes = rows.to(at::kShort).abs_();
+  return magnitudes.max().item<int64_t>() * UINT8_MAX * 2 > INT16_MAX ||
+         UINT8_MAX * magnitudes.sum(1).max().item<int64_t>() > INT32_MAX;
+}
+
+std::shared_ptr<const Packed> pack_anew(const Filter& filter) {
+  const auto& [stride, padding, dilation, groups] = filter.geometry;
+  const at::Tensor weight = filter.shaped_weight().contiguous();
+  const at::Tensor rows = weight.flatten(1);
+  if (can_overflow(rows)) return nullptr;
+  const at::Tensor ones = at::ones(rows.size(0), at::kFloat);
+  return std::make_shared<Packed>(Packed{
+      call(kernels()->pack, weight, ones, 1.0, 0, stride, padding, dilation, groups, c10::IValue()),
+      rows.sum(1).to(at::kFloat), at::zeros(rows.size(0), at::kLong)});
+}
+
+/// Tells whether a tensor still holds what it did.
+class Contents {
+ public:
+  explicit Contents(const at::Tensor& tensor)
+      : tensor_(tensor.getIntrusivePtr()),
+        storage_(tensor.storage().getWeakStorageImpl()),
+        data_(tensor.const_data_ptr()),
+        sizes_(tensor.sizes().vec()),
+        version_(tensor.is_inference() ? 0 : tensor._version()),
+        copy_(tensor.is_inference() ? tensor.contiguous().clone() : at::Tensor()) {}
+
+  bool is_gone() const { return tensor_.expired() || storage_.expired(); }
+  bool are_those_of(const at::Tensor& tensor) const {
+    if (is_gone() || tensor.const_data_ptr() != data_ || tensor.sizes() != sizes_) return false;
+    if (!copy_.defined()) return !tensor.is_inference() && tensor._version() == version_;
+    const at::Tensor dense = tensor.contiguous();
+    return std::memcmp(dense.const_data_ptr(), copy_.const_data_ptr(), copy_.nbytes()) == 0;
+  }
+
+ private:
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor_;
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
+  const void* data_;
+  std::vector<int64_t> sizes_;
+  int64_t version_;
+  at::Tensor copy_;  ///< Tensors made in inference mode do not count their versions.
+};
+
+class PackCache {
+ public:
+  std::shared_ptr<const Packed> get(const Filter& filter) {
+    const c10::TensorImpl* key = filter.weight.unsafeGetTensorImpl();
+    const std::scoped_lock lock(mutex_);
+    for (auto [entry, end] = entries_.equal_range(key); entry != end; ++entry) {
+      if (entry->second.geometry != filter.geometry) continue;
+      if (entry->second.contents.are_those_of(filter.weight)) return entry->second.packed;
+      entries_.erase(entry);
+      break;
+    }
+    std::erase_if(entries_, [](const auto& entry) { return entry.second.contents.is_gone(); });
+    return entries_
+        .emplace(key, Entry{Contents(filter.weight), filter.geometry, pack_anew(filter)})
+        ->second.packed;
+  }
+
+ private:
+  struct Entry {
+    Contents contents;
+    Geometry geometry;
+    std::shared_ptr<const Packed> packed;
+  };
+
+  std::mutex mutex_;
+  std::unordered_multimap<const c10::TensorImpl*, Entry> entries_;
+};
+
+c10::MemoryFormat channels_last(const at::Tensor& like) {
+  return like.dim() == 4 ? c10::MemoryFormat::ChannelsLast : c10::MemoryFormat::ChannelsLast3d;
+}
+
+at::Tensor padded(const at::Tensor& codes, c10::IntArrayRef padding, int64_t zero_point) {
+  std::vector<int64_t> sides;
+  for (const int64_t amount : padding) sides.insert(sides.begin(), 2, amount);
+  return at::constant_pad_nd(codes, sides, zero_point);
+}
+
+/// The bias, less what the zero points of the input and of the residual add to the result.
+at::Tensor shifted_bias(const Filter& filter, const Packed& packed, Grid input, Grid residual) {
+  if (input.zero_point == 0 && residual.zero_point == 0) return filter.bias;
+  const auto zero = [](Grid grid) { return grid.scale * static_cast<double>(grid.zero_point); };
+  return filter.bias.addcmul(packed.sums, filter.scale, -zero(input)).sub_(zero(residual));
+}
+
+/// A copy of the residual, for the kernel to add to.
+at::Tensor accumulator(const Activation& residual, bool as_bytes) {
+  const c10::MemoryFormat format = channels_last(residual.tensor);
+  return as_bytes || !residual.grid ? residual.tensor.clone(format)
+                                    : residual.floats().contiguous(format);
+}
+
+}  // namespace
+
+std::shared_ptr<const Packed> pack(const Filter& filter) {
+  // Never freed, since oneDNN may be gone by the time that statics are.
+  static auto* cache = new PackCache;
+  const bool usable = kernels() != nullptr && at::globalContext().userEnabledMkldnn();
+  return usable && has_fast_groups(filter) ? cache->get(filter) : nullptr;
+}
+
+at::Tensor convolve(const Activation& input, const Filter& filter, const Packed& packed,
+                    const std::optional<Activation>& residual, bool relu,
+                    std::optional<Grid> grid) {
+  constexpr Grid kIdentity{1, 0};
+  const Grid from = input.grid.value_or(kIdentity);
+  const Grid to = grid.value_or(kIdentity);
+  const Grid added = residual && grid ? residual->grid.value_or(kIdentity) : kIdentity;
+  auto [stride, padding, dilation, groups] = filter.geometry;
+
+  at::Tensor codes = input.tensor;
+  if (from.zero_point != 0 && std::ranges::any_of(padding, std::identity())) {
+    codes = padded(codes, padding, from.zero_point);
+    std::ranges::fill(padding, 0);
+  }
+  codes = codes.contiguous(channels_last(codes));
+
+  const at::Tensor bias = shifted_bias(filter, packed, from, added);
+  const c10::ScalarType dtype = grid ? at::kByte : at::kFloat;
+  const char* activation = relu ? "relu" : "none";
+  const c10::List<std::optional<c10::Scalar>> no_arguments;
+  if (!residual) {
+    return call(kernels()->convolve, codes, from.scale, 0, packed.weight, filter.scale,
+                packed.zeros, bias, stride, padding, dilation, groups, to.scale, to.zero_point,
+                dtype, activation, no_arguments, "");
+  }
+  return call(kernels()->convolve_and_add, codes, from.scale, 0, packed.weight, filter.scale,
+              packed.zeros, accumulator(*residual, grid.has_value()), bias, stride, padding,
+              dilation, groups, to.scale, to.zero_point, dtype, added.scale, 0, "sum",
+              c10::IValue(), activation, no_arguments, "");
+}
+
+}  // namespace fxx::int8::onednn

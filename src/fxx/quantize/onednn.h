@@ -1,0 +1,20 @@
+// The int8 convolution of oneDNN, which libtorch offers through the dispatcher.
+#pragma once
+
+#include <memory>
+
+#include "fxx/quantize/layer.h"
+
+namespace fxx::int8::onednn {
+
+struct Packed;
+
+/// A filter's weight in the kernel's own layout, which is remembered while the weight lives and
+/// does not change. Null if oneDNN is absent or turned off, or would be wrong or slow for it.
+std::shared_ptr<const Packed> pack(const Filter& filter);
+
+/// Gives bytes if there is a `grid`, in which case a residual must be bytes too.
+at::Tensor convolve(const Activation& input, const Filter& filter, const Packed& packed,
+                    const std::optional<Activation>& residual, bool relu, std::optional<Grid> grid);
+
+}  // namespace fxx::int8::onednn
