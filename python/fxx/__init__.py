@@ -4,7 +4,7 @@
 import fxx._torch_check  # noqa: F401
 
 # isort: split
-from fxx import compiler, export, passes
+from fxx import compiler, export, passes, quantization
 from fxx._conversion import from_torch, to_torch
 from fxx._symbolic_trace import PH, Tracer, symbolic_trace, wrap
 from fxx.compiler import (
@@ -47,6 +47,7 @@ __all__ = [
     "mark_dynamic",
     "mark_static",
     "passes",
+    "quantization",
     "replace_pattern",
     "reset",
     "symbolic_trace",
