@@ -32,6 +32,7 @@ from measure import (
     time_to_capture,
     verdict,
 )
+from quantized import int8
 from whole_programs import breaks, decoding, training
 
 # It branches on the values of its mask, so it fits no single graph.
@@ -266,6 +267,7 @@ SECTIONS: dict[str, Callable[[], None]] = {
     for f in (
         *(export, dynamic, programs, run, scaling, startup, trace, edit),
         *(compile, steady, decoding, training, breaks),
+        int8,
     )
 }
 
