@@ -6,7 +6,10 @@ import copy
 import gc
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from timeit import timeit
 from typing import Any
 
 import torch
@@ -22,6 +25,12 @@ def verdict(what: str, value: float, target: float, *, at_most: bool = False) ->
     met = value <= target if at_most else value >= target
     bound = "at most" if at_most else "at least"
     print(f"  {what}: {value:.2f} (target: {bound} {target}) {'met' if met else 'MISSED'}")
+
+
+def summarize(ratios: dict[str, float], target: float, what: str = "geometric mean") -> None:
+    worst = min(ratios, key=ratios.__getitem__)
+    mean = statistics.geometric_mean(ratios.values())
+    verdict(f"{what} (worst: {worst}, {ratios[worst]:.2f})", mean, target)
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:
@@ -90,6 +99,23 @@ def interleaved(measures: Sequence[Callable[[], float]], rounds: int) -> list[fl
     """The median of each measure. They take turns, after one round to warm up."""
     table = [[measure() for measure in measures] for _ in range(rounds + 1)]
     return [statistics.median(column) for column in zip(*table[1:], strict=True)]
+
+
+@contextmanager
+def on_threads(count: int) -> Iterator[None]:
+    print("one thread, CPU time" if count == 1 else f"{count} threads, wall time")
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def milliseconds(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    timer = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+    measures = [partial(timeit, call, timer=timer, number=1) for call in calls]
+    return [seconds * 1e3 for seconds in interleaved(measures, rounds)]
 
 
 @torch.no_grad()

@@ -6,8 +6,6 @@ import copy
 import importlib.resources
 from collections.abc import Sequence
 from functools import partial
-from time import perf_counter, process_time
-from timeit import timeit
 
 import timm
 import torch
@@ -17,7 +15,7 @@ from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
 from torchvision.transforms import v2
 
 import fxx
-from measure import interleaved, verdict
+from measure import milliseconds, on_threads, verdict
 
 # From scikit-image. The error is measured on other photographs than those that calibrate.
 CALIBRATION = ("astronaut.png", "coffee.png", "motorcycle_left.png", "brick.png", "ihc.png")
@@ -70,15 +68,9 @@ def int8() -> None:
     print(f"{f'same class, of {len(images)}':26}{agreed[0]:8}{agreed[1]:13}")
     verdict("error over quantize_fx's", errors[0] / errors[1], 1, at_most=True)
 
-    threads_before = torch.get_num_threads()
-    for label, threads, timer in (
-        ("one thread", 1, process_time),
-        ("two, wall time", 2, perf_counter),
-    ):
-        torch.set_num_threads(threads)
-        calls = [partial(timeit, partial(m, images[:1]), timer=timer, number=1) for m in modules]
-        ours, theirs, eager = (seconds * 1e3 for seconds in interleaved(calls, rounds=41))
-        print(f"{f'ms, {label}':26}{ours:8.1f}{theirs:13.1f}{eager:8.1f}")
+    for threads in (1, 2):
+        with on_threads(threads):
+            ours, theirs, eager = milliseconds([partial(m, images[:1]) for m in modules], 41)
+        print(f"{'ms':26}{ours:8.1f}{theirs:13.1f}{eager:8.1f}")
         verdict("speed over eager's", eager / ours, 5)
         verdict("speed over quantize_fx's", theirs / ours, 1)
-    torch.set_num_threads(threads_before)

@@ -22,6 +22,7 @@ from torch import nn
 import fxx
 import large_graph
 import zoo
+from lowering import fusion, lowered
 from measure import (
     Capture,
     ProgramSteps,
@@ -29,6 +30,7 @@ from measure import (
     check_against_eager,
     interleaved,
     peak_bytes,
+    summarize,
     time_to_capture,
     verdict,
 )
@@ -37,19 +39,6 @@ from whole_programs import breaks, decoding, training
 
 # It branches on the values of its mask, so it fits no single graph.
 MODELS = {name: build for name, build in zoo.MODELS.items() if name != "nn_transformer"}
-TRANSFORMERS = [
-    "swin_t",
-    "vit",
-    "bert",
-    "distilbert",
-    "gpt2",
-    "llama",
-    "qwen3",
-    "t5",
-    "whisper",
-    "clip",
-    "mixtral",
-]
 
 
 # Those that torch.fx can trace.
@@ -114,12 +103,6 @@ def dynamic() -> None:
     summarize(ratios, 100)
 
 
-def summarize(ratios: dict[str, float], target: float, what: str = "geometric mean") -> None:
-    worst = min(ratios, key=ratios.__getitem__)
-    mean = geometric_mean(ratios.values())
-    verdict(f"{what} (worst: {worst}, {ratios[worst]:.2f})", mean, target)
-
-
 def programs() -> None:
     steps = {"unflatten": 30, "save": 10, "load": 10}
     print(f"{'ms, fxx and torch':22}{''.join(f'{step:>16}' for step in steps)}{'eager / call':>14}")
@@ -164,7 +147,7 @@ def compile() -> None:
 def steady() -> None:
     print(f"{'one compiled call':22}{'fxx ms':>8}{'eager ms':>10}{'ratio':>7}")
     speed = {}
-    for name in TRANSFORMERS:
+    for name in zoo.TRANSFORMERS:
         case = MODELS[name]()
         inputs = case.inputs(2, 16)
         modules = fxx.compile(case.module, fullgraph=True), case.module
@@ -200,19 +183,11 @@ def edit() -> None:
 
 
 def run() -> None:
-    def full_bert() -> zoo.Case:
-        model = zoo.transformer("BertModel")
-        return zoo.Case(model, lambda batch, _: ((), zoo.text(batch, 128)), {})
-
-    full_size = {
-        "ResNet-50, 224 pixels": zoo.seeded(partial(zoo.torchvision_case, "resnet50", 224)),
-        "BERT-base, 128 tokens": zoo.seeded(full_bert),
-    }
     print(
         f"{'one call':22}{'fxx ms':>8}{'eager ms':>10}{'ratio':>7}{'fxx KiB':>10}{'eager KiB':>11}"
     )
     speed, memory = {}, {}
-    for name, build in (MODELS | full_size).items():
+    for name, build in (MODELS | zoo.FULL_SIZE).items():
         case = build()
         inputs = case.inputs(2, 16)
         modules = fxx.export.export(case.module, *inputs).module(), case.module
@@ -222,10 +197,10 @@ def run() -> None:
         speed[name], memory[name] = eager / ours, held / eager_held
         times = f"{ours * 1e3:8.2f}{eager * 1e3:10.2f}{speed[name]:7.2f}"
         print(f"{name:22}{times}{held / 1024:10.0f}{eager_held / 1024:11.0f}", flush=True)
-    worst = min(TRANSFORMERS, key=speed.__getitem__)
-    mean = geometric_mean(speed[name] for name in TRANSFORMERS)
+    worst = min(zoo.TRANSFORMERS, key=speed.__getitem__)
+    mean = geometric_mean(speed[name] for name in zoo.TRANSFORMERS)
     verdict(f"transformers, geometric mean (worst: {worst}, {speed[worst]:.2f})", mean, 1.5)
-    for name in full_size:
+    for name in zoo.FULL_SIZE:
         verdict(name, speed[name], 0.97)
     verdict("peak memory over eager's, worst model", max(memory.values()), 1, at_most=True)
 
@@ -267,7 +242,7 @@ SECTIONS: dict[str, Callable[[], None]] = {
     for f in (
         *(export, dynamic, programs, run, scaling, startup, trace, edit),
         *(compile, steady, decoding, training, breaks),
-        int8,
+        *(lowered, fusion, int8),
     )
 }
 

@@ -124,7 +124,9 @@ def compare(model, make_inputs, agree, native=True):
         inputs = make_inputs()
         with torch.no_grad():
             actual, expected = lowered(*inputs), model(*inputs)
-        for pair in zip(actual, expected, strict=True) if type(actual) is list else [(actual, expected)]:
+        for pair in (
+            zip(actual, expected, strict=True) if type(actual) is list else [(actual, expected)]
+        ):
             agree(*pair)
     assert " steps on " in lowered.plan(), lowered.plan()
     assert not native or ": call" not in lowered.plan(), lowered.plan()

@@ -71,7 +71,12 @@ def test_results_have_eagers_layout_and_inputs_may_have_any():
     conv = nn.Conv2d(3, 8, 1)
     lowered = lower(lambda x: (conv(x), x.contiguous().view(-1), x.mT * 2), images())
     assert [t.stride() for t in lowered(images())] == [(288, 36, 6, 1), (1,), (108, 36, 1, 6)]
-    for x in (images().mT, images(3)[1:], images(1).expand(2, -1, -1, -1), torch._neg_view(images())):
+    for x in (
+        images().mT,
+        images(3)[1:],
+        images(1).expand(2, -1, -1, -1),
+        torch._neg_view(images()),
+    ):
         assert_close(lowered(x), (conv(x), x.flatten(), x.mT * 2))
 
 
@@ -114,7 +119,9 @@ class Pair:
 
 
 def test_containers_survive_pickling():
-    lowered = fxx.lower(Call(lambda d, *, n: Pair(d["x"] * n, n)), ({"x": torch.ones(2)},), {"n": 3})
+    lowered = fxx.lower(
+        Call(lambda d, *, n: Pair(d["x"] * n, n)), ({"x": torch.ones(2)},), {"n": 3}
+    )
     result = pickle.loads(pickle.dumps(lowered))({"x": torch.arange(2.0)}, n=3)
     assert (type(result), result.first.tolist(), result.second) == (Pair, [0, 3], 3)
 
@@ -190,7 +197,9 @@ def test_users_operator_gets_eagers_layout_and_may_keep_its_input():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: torch.cond(x.sum() > 0, lambda y: y.view(-1).sin(), lambda y: -y.view(-1), (x * 2,)),
+        lambda x: torch.cond(
+            x.sum() > 0, lambda y: y.view(-1).sin(), lambda y: -y.view(-1), (x * 2,)
+        ),
         lambda x: (x * 2).nonzero().float().mean(0) + x[0, :2],
         lambda x: x * (x > 0).sum().item(),
         lambda x: torch.fft.fft(x + 1).conj().abs().t().contiguous().view(-1),

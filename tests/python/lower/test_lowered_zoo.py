@@ -39,7 +39,9 @@ def test_decomposed_program_is_lowered_too(name):
     case = zoo.MODELS[name]()
     lowered = fxx.lower(fxx.export.export(case.module, *case.inputs(2, 16)).run_decompositions())
     args, kwargs = other_inputs(case)
-    assert_leaves_close(lowered(*args, **kwargs), case.module(*args, **kwargs), rtol=1e-3, atol=1e-4)
+    assert_leaves_close(
+        lowered(*args, **kwargs), case.module(*args, **kwargs), rtol=1e-3, atol=1e-4
+    )
     assert not any(word in lowered.plan() for word in ("aten.addmm", "aten.conv", "aten.native_"))
 
 
