@@ -2,11 +2,13 @@
 
 #include <pybind11/stl.h>
 
+#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
 #include "fxx/compile/engine.h"
 #include "fxx/compile/support.h"
 #include "fxx/cpython/thawed.h"
+#include "fxx/passes/redundancy.h"
 #include "fxx/record/recorder.h"
 
 namespace fxx::compile {
@@ -38,6 +40,21 @@ void hand_to_backend(Entry& entry, py::handle backend, Registers& registers) {
   entry.state.restore_modes();
   const Entry::Running running(entry, registers);
   entry.compiled = backend(graph, entry.graph_inputs(registers), entry.varying_inputs);
+}
+
+/// Nodes keep their ids, by which a failed run is taken back.
+void hand_to_executor(Entry& entry, Engine& engine, bool grad_mode) {
+  Guarded guarded{.grad_mode = grad_mode, .last_fallible = entry.footprint.last_fallible};
+  // Such a call may have left its inputs other than the guards find them.
+  const bool unsure = entry.footprint.irreversible || !entry.opaque_calls.empty();
+  for (size_t i = 0; i < entry.inputs.size(); ++i) {
+    const at::Tensor& tensor = engine.tape.inputs()[i].tensor;
+    guarded.inputs.push_back(
+        {.requires_grad = unsure || (tensor.defined() && tensor.requires_grad()),
+         .varies = unsure || entry.varying_inputs[i].has_value()});
+  }
+  remove_redundant_calls(*engine.graph, guarded);
+  entry.executor.emplace(entry.graph);
 }
 
 /// Whether the same reads are sure to end in the same refusal.
@@ -147,6 +164,7 @@ class Run {
     static const py::handle abort = support("Abort");
     const auto entry = std::make_shared<Entry>(positional(), borrow(keywords()), at_.slots.size());
     const bool has_backend = !options_.backend.is_none();
+    const bool grad_mode = c10::GradMode::is_enabled();
     Undo undo;
     Registers registers;
     Engine engine(*entry, *cache_,
@@ -175,7 +193,7 @@ class Run {
       take_back();
       return raise_in_frames();
     }
-    if (entry->graph && !has_backend) entry->executor.emplace(entry->graph);
+    if (entry->graph && !has_backend) hand_to_executor(*entry, engine, grad_mode);
     keep(entry, engine);
     at_ = std::move(end);
     return at_.place == nullptr || engine.stands_at_break() ? after(*entry) : Next::Segment;

@@ -44,27 +44,35 @@ struct SameCall {
 
 }  // namespace
 
-bool eliminate_common_subexpressions(Graph& graph, EffectAnalysis& effects,
-                                     c10::function_ref<bool(Node&)> keep) {
+bool merge_equal_calls(Graph& graph, c10::function_ref<Merging(const Node&)> merging,
+                       c10::function_ref<bool(Node&)> keep) {
   const size_t before = graph.node_count();
-  const std::vector<bool> written = effects.written_nodes(graph, /*unknown_calls_write=*/true);
   std::unordered_set<Node*, CallHash, SameCall> available;
   for (Node& node : graph.nodes()) {
-    if (!node.is_call() && node.opcode() != Opcode::GetAttr) continue;
-    const Effects own = effects.of(node);
-    if (!own.is_pure()) {
-      // Inputs may alias one another unseen, so any write may change what a call would give.
-      const bool is_check = own.ordered && own.result == Effects::Result::Immutable;
-      if (own.writes || !own.known || (own.ordered && !is_check)) available = {};
-      continue;
-    }
-    if (written[node.id()]) continue;
+    const Merging own = merging(node);
+    if (own == Merging::Barrier && !available.empty()) available = {};
+    if (own != Merging::Allowed) continue;
     const auto [first, is_new] = available.insert(&node);
     if (is_new || keep(node)) continue;
     graph.replace_uses(node, *first);
     graph.erase(node);
   }
   return graph.node_count() != before;
+}
+
+bool eliminate_common_subexpressions(Graph& graph, EffectAnalysis& effects,
+                                     c10::function_ref<bool(Node&)> keep) {
+  const std::vector<bool> written = effects.written_nodes(graph, /*unknown_calls_write=*/true);
+  const auto merging = [&](const Node& node) {
+    if (!node.is_call() && node.opcode() != Opcode::GetAttr) return Merging::Apart;
+    const Effects own = effects.of(node);
+    if (own.is_pure()) return written[node.id()] ? Merging::Apart : Merging::Allowed;
+    // Inputs may alias one another unseen, so any write may change what a call would give.
+    const bool is_check = own.ordered && own.result == Effects::Result::Immutable;
+    return own.writes || !own.known || (own.ordered && !is_check) ? Merging::Barrier
+                                                                  : Merging::Apart;
+  };
+  return merge_equal_calls(graph, merging, keep);
 }
 
 }  // namespace fxx

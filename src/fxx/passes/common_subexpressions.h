@@ -10,4 +10,13 @@ namespace fxx {
 bool eliminate_common_subexpressions(Graph& graph, EffectAnalysis& effects,
                                      c10::function_ref<bool(Node&)> keep);
 
+enum class Merging : uint8_t {
+  Allowed,
+  Apart,
+  Barrier,  ///< No call before it may serve for one after it.
+};
+/// The same for a caller that knows more about the nodes than their effects.
+bool merge_equal_calls(Graph& graph, c10::function_ref<Merging(const Node&)> merging,
+                       c10::function_ref<bool(Node&)> keep);
+
 }  // namespace fxx
