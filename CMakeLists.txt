@@ -52,6 +52,7 @@ target_link_libraries(_C PRIVATE fxx_core torch::python)
 configure_file(cmake/_build_info.py.in _build_info.py @ONLY)
 install(TARGETS _C DESTINATION fxx)
 install(FILES ${PROJECT_BINARY_DIR}/_build_info.py DESTINATION fxx)
+include(cmake/package.cmake)
 
 if(FXX_TESTS)
   enable_testing()

@@ -7,7 +7,7 @@ JOBS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count(), 8))")
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find examples include src tests -name '*.cpp' -o -name '*.h')
 INSTALL = $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 INSTALL_FXX = $(INSTALL) --no-build-isolation --no-deps -C build-dir=$(BUILD) --editable .
 
@@ -23,6 +23,7 @@ build-tests: $(VENV)/.requirements
 
 test: build-tests
 	$(BUILD)/tests/cpp/fxx_tests --gtest_brief=1
+	$(BUILD)/tests/cpp/fxx_api_tests --gtest_brief=1
 	$(VENV)/bin/python -m pytest -q
 
 # Besides the usual setup: the other supported Pythons, with the oldest and the newest torch.

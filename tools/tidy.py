@@ -20,7 +20,8 @@ def with_own_headers(source: Path) -> list[Path]:
     files = [source]
     for file in files:
         for name in re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE):
-            header = next(p for p in (file.parent / name, ROOT / "src" / name) if p.exists())
+            folders = (file.parent, ROOT / "src", ROOT / "include")
+            header = next(folder / name for folder in folders if (folder / name).exists())
             if header not in files:
                 files.append(header)
     return files
@@ -54,9 +55,8 @@ def main() -> int:
     PASSED.mkdir(parents=True, exist_ok=True)
     entries = json.loads((options.build / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
-    sources = [
-        s for s in commands if s.is_relative_to(ROOT / "src") or s.is_relative_to(ROOT / "tests")
-    ]
+    folders = [ROOT / name for name in ("examples", "src", "tests")]
+    sources = [s for s in commands if any(s.is_relative_to(folder) for folder in folders)]
     with ThreadPoolExecutor(options.jobs) as pool:
         passed = list(pool.map(lambda s: check(options.build, s, commands[s]), sources))
     print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")

@@ -5,6 +5,7 @@ import fxx._torch_check  # noqa: F401
 
 # isort: split
 from fxx import compiler, export, passes, quantization
+from fxx._cmake import cmake_prefix_path
 from fxx._conversion import from_torch, to_torch
 from fxx._lower import LoweredModule, lower
 from fxx._symbolic_trace import PH, Tracer, symbolic_trace, wrap
@@ -37,6 +38,7 @@ __all__ = [
     "Tracer",
     "Transformer",
     "allow_in_graph",
+    "cmake_prefix_path",
     "compile",
     "compiler",
     "disable",

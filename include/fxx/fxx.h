@@ -1,0 +1,173 @@
+// fxx for C++: load, inspect, lower and run a `.pt2` file, or capture a program and save it.
+//
+//   fxx::Model model = fxx::Model::load("model.pt2").lower();
+//   at::Tensor y = model.run({x})[0].toTensor();
+//
+//   fxx::capture(module, x).save("model.pt2");
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include <filesystem>
+#include <functional>
+#include <limits>
+#include <map>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#define FXX_API __attribute__((visibility("default")))
+
+namespace fxx {
+inline namespace api {
+
+/// Such as "0.1.0".
+FXX_API const char* version();
+
+class FXX_API Error : public std::runtime_error {
+ public:
+  enum class Kind : uint8_t {
+    File,     ///< A file cannot be read or written.
+    Input,    ///< The arguments do not fit. Nothing has run.
+    Capture,  ///< A graph cannot do what the program does.
+    Run,      ///< An operator or a check in the graph failed.
+  };
+  template <class... Parts>
+  explicit Error(Kind kind, const Parts&... parts)
+      : std::runtime_error(c10::str(parts...)), kind_(kind) {}
+
+  Kind kind() const { return kind_; }
+
+ private:
+  Kind kind_;
+};
+
+/// A size that may differ from call to call. All sizes with one name are equal.
+struct Dim {
+  std::string name;
+  int64_t min = 0;
+  int64_t max = std::numeric_limits<int64_t>::max();
+};
+
+/// One input or output. Containers are flattened, so each of their leaves has a port.
+struct FXX_API Port {
+  enum class Kind : uint8_t { Tensor, Number, Constant };
+  struct Size {
+    int64_t value;           ///< The example's, if it varies.
+    std::string expression;  ///< Such as `2*batch`. Empty if it is fixed.
+  };
+
+  std::string name;  ///< Such as `x`, `batch.ids`, `output`, `output.0` or `output.logits`.
+  Kind kind = Kind::Constant;
+  c10::ScalarType dtype = c10::ScalarType::Undefined;  ///< Of a tensor or a number.
+  std::vector<Size> sizes;
+  c10::IValue constant;
+
+  /// Such as `x: float32[batch, 3]`, `steps: int64` or `causal = True`.
+  std::string str() const;
+};
+
+using Values = std::vector<c10::IValue>;
+using NamedValues = std::map<std::string, c10::IValue>;
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+/// A program with its weights. Copies are handles to the same one.
+class FXX_API Model {
+ public:
+  /// Maps the weights, so nothing may truncate the file or write into it while they are in use.
+  static Model load(const std::filesystem::path& path);
+  /// Replaces `path` only once the new file is whole.
+  void save(const std::filesystem::path& path) const;
+
+  const std::vector<Port>& inputs() const;
+  const std::vector<Port>& outputs() const;
+  std::vector<Dim> dims() const;
+  /// The parameters, buffers and constants themselves, as the latest call left them.
+  NamedTensors state() const;
+  const std::map<std::string, std::string>& extra_files() const;
+  /// One line for each node.
+  std::string graph() const;
+
+  /// A faster model for the CPU, with a frozen copy of the state. Its results differ by rounding.
+  Model lower() const;
+
+  /// Gives one value for each output, and updates the buffers that the model updates.
+  ///
+  /// `values` are for all inputs in order, or for the first of those that are neither named nor
+  /// constants. It records no gradients and ignores the caller's autocast. Any number of threads
+  /// may run a model that does not write to its state.
+  Values run(const Values& values, const NamedValues& named = {}) const;
+
+  struct Impl;
+  explicit Model(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+ private:
+  std::shared_ptr<Impl> impl_;
+};
+
+/// An input for `capture`. Only its shape, dtype and device matter.
+struct Example {
+  at::Tensor tensor;
+  std::string name = {};             ///< By default `x`, or `x0`, `x1` and so on among several.
+  std::map<int64_t, Dim> dims = {};  ///< By the index of each dimension that varies.
+};
+
+namespace detail {
+
+struct Source {
+  std::function<c10::IValue(const std::vector<at::Tensor>&)> function;
+  NamedTensors parameters = {};
+  NamedTensors buffers = {};
+  std::vector<std::string> modules = {};
+  std::optional<bool> training = {};
+};
+
+FXX_API Model capture(const Source& source, std::vector<Example> examples);
+
+template <size_t kCount, class Function>
+auto spreading(Function& function) {
+  return [&function](const std::vector<at::Tensor>& inputs) {
+    return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+      return c10::IValue(function(at::Tensor(inputs[kIndex])...));
+    }(std::make_index_sequence<kCount>());
+  };
+}
+
+template <size_t kCount, class Module>
+Model capture_module(Module& module, std::vector<Example> examples) {
+  // A shallow copy takes whatever `forward` assigns to the members of the outermost module.
+  std::shared_ptr<Module> copy;
+  if constexpr (std::is_copy_constructible_v<Module>) {
+    if (typeid(module) == typeid(Module)) copy = std::make_shared<Module>(std::as_const(module));
+  }
+  auto forward = [&](auto... inputs) { return (copy ? *copy : module).forward(inputs...); };
+  const Source source{
+      spreading<kCount>(forward), module.named_parameters().pairs(), module.named_buffers().pairs(),
+      module.named_modules("", /*include_self=*/false).keys(), module.is_training()};
+  return capture(source, std::move(examples));
+}
+
+}  // namespace detail
+
+/// Records what `program` does to tensors like `examples`, which are `at::Tensor`s or `Example`s.
+///
+/// `program` is a `torch::nn::Module`, a holder or a pointer to one, or a function. It returns
+/// tensors, in any tuples, vectors and `c10::Dict`s. It runs once, on tensors without data, and
+/// the model gets its own copy of every other tensor that it reads.
+template <class Program, class... Examples>
+Model capture(Program&& program, const Examples&... examples) {
+  constexpr size_t kCount = sizeof...(Examples);
+  if constexpr (requires { program.named_buffers(); }) {
+    return detail::capture_module<kCount>(program, {Example{examples}...});
+  } else if constexpr (requires { program->named_buffers(); }) {
+    return detail::capture_module<kCount>(*program, {Example{examples}...});
+  } else {
+    return detail::capture({detail::spreading<kCount>(program)}, {Example{examples}...});
+  }
+}
+
+}  // namespace api
+}  // namespace fxx

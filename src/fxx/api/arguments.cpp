@@ -1,0 +1,103 @@
+#include "fxx/api/arguments.h"
+
+#include <algorithm>
+
+#include "fxx/api/ports.h"
+#include "fxx/ir/print.h"
+#include "fxx/runtime/input_check.h"
+
+namespace fxx {
+namespace {
+
+template <class... Parts>
+[[noreturn]] void reject(const Parts&... parts) {
+  throw Error(Error::Kind::Input, parts...);
+}
+
+std::string describe(const c10::IValue& value) {
+  if (value.isTensor()) return value.toTensor().defined() ? "a tensor" : "an undefined tensor";
+  return value.isScalar() || value.isString() || value.isNone() ? format_argument(value)
+                                                                : "a " + value.tagKind();
+}
+
+InputCheck::Mismatch mismatch(const InputCheck& check, const c10::IValue& value, const Port& port,
+                              const Value& recorded) {
+  const auto unlike = [&](const std::string& exported) {
+    return "is " + describe(value) + ", but the program was exported with " + exported;
+  };
+  if (port.kind == Port::Kind::Constant) {
+    if (same_constant(value, port.constant)) return {};
+    return unlike(describe(port.constant));
+  }
+  if (port.kind == Port::Kind::Number) {
+    if (!value.isInt()) return unlike("an integer");
+    return check.mismatch(value.toSymInt(), recorded.number()->toSymInt());
+  }
+  if (!value.isTensor() || !value.toTensor().defined()) return unlike("a tensor");
+  return check.mismatch(value.toTensor(), *recorded.tensor());
+}
+
+/// A functional graph would not let one input see what is written to another.
+void check_updates_are_private(const FlatProgram& program, const std::vector<Port>& ports,
+                               const Stack& arguments, std::span<const at::Tensor> state) {
+  const auto tensor = [&](size_t i) -> const at::Tensor* {
+    if (i < state.size()) return &state[i];
+    const c10::IValue& value = arguments[i - state.size()];
+    return value.isTensor() ? &value.toTensor() : nullptr;
+  };
+  const auto name = [&](size_t i) {
+    return i < state.size() ? program.inputs[i].path : ports[i - state.size()].name;
+  };
+  for (const auto& [updated, in_place] : program.updates) {
+    for (size_t i = 0; in_place && i < program.inputs.size(); ++i) {
+      if (i != updated && tensor(i) != nullptr && tensor(i)->is_alias_of(*tensor(updated)) &&
+          !program.inputs[i].placeholder->uses().empty()) {
+        reject("'", name(updated), "', which the program changes, shares its memory with '",
+               name(i), "'. Pass a clone");
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Stack bind_arguments(const std::vector<Port>& ports, const Values& values,
+                     const NamedValues& named) {
+  if (named.empty() && values.size() == ports.size()) return values;
+  for (const auto& [name, value] : named) {
+    if (std::ranges::find(ports, name, &Port::name) == ports.end())
+      reject("there is no input '", name, "'. The program takes ", list_ports(ports));
+  }
+  Stack arguments;
+  auto next = values.begin();
+  for (const Port& port : ports) {
+    if (const auto found = named.find(port.name); found != named.end()) {
+      arguments.push_back(found->second);
+    } else if (port.kind == Port::Kind::Constant) {
+      arguments.push_back(port.constant);
+    } else if (next != values.end()) {
+      arguments.push_back(*next++);
+    } else {
+      reject("the input '", port.name, "' is missing. The program takes ", list_ports(ports));
+    }
+  }
+  if (next != values.end())
+    reject("there are too many inputs. The program takes ", list_ports(ports));
+  return arguments;
+}
+
+void check_arguments(const FlatProgram& program, const std::vector<Port>& ports,
+                     const Stack& arguments, std::span<const at::Tensor> state) {
+  InputCheck check(program.dimensions, program.sensitivity.strides);
+  const auto recorded = [&](size_t i) -> const Value& {
+    return program.inputs[state.size() + i].placeholder->value;
+  };
+  for (size_t i = 0; i < ports.size(); ++i) check.observe(arguments[i], recorded(i), ports[i].name);
+  for (size_t i = 0; i < ports.size(); ++i) {
+    if (const InputCheck::Mismatch reason = mismatch(check, arguments[i], ports[i], recorded(i)))
+      reject("the input '", ports[i].name, "' ", *reason);
+  }
+  check_updates_are_private(program, ports, arguments, state);
+}
+
+}  // namespace fxx

@@ -1,0 +1,266 @@
+// Captures C++ code.
+//
+// The members of a C++ object cannot be listed, so the program keeps its real tensors, and the
+// recorder swaps them for fakes as they reach an operator. Nothing writes to them. What the program
+// can still do is to keep a fake one. That shows once the recorder is gone, and is refused.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+
+#include "fxx/api/examples.h"
+#include "fxx/api/fakes.h"
+#include "fxx/api/model.h"
+#include "fxx/api/ports.h"
+#include "fxx/ir/dispatch.h"
+#include "fxx/ir/refusal.h"
+#include "fxx/record/recorder.h"
+#include "fxx/runtime/executor.h"
+#include "fxx/shape/fake_tensor.h"
+#include "fxx/shape/tensors.h"
+
+namespace fxx {
+namespace {
+
+constexpr std::string_view kStayInTensors =
+    "Keep the values in tensors, with torch::where in place of a branch for example.";
+/// In the place of those that speak of Python.
+constexpr auto kRemedies = std::to_array<std::pair<Reason, std::string_view>>({
+    {Reason::BranchOnData, kStayInTensors},
+    {Reason::NumberFromData, kStayInTensors},
+    {Reason::NeedsData, kStayInTensors},
+    {Reason::NoShapeRule, "Register a Meta kernel for it, or do this step outside the program."},
+    {Reason::UnsupportedTensor, "Convert it first, with to_dense() or dequantize()."},
+});
+
+[[noreturn]] void decline(std::string_view cause, std::string_view remedy) {
+  throw Error(Error::Kind::Capture, cause, '\n', remedy);
+}
+
+[[noreturn]] void report(const Refusal& refusal) {
+  const std::string_view text = refusal.what();
+  const size_t end = text.find('\n');
+  std::string cause(text.substr(0, end));
+  if (refusal.reason() == Reason::NumberFromData) cause = "this reads a number out of a tensor";
+  const auto* own =
+      std::ranges::find(kRemedies, refusal.reason(), &std::pair<Reason, std::string_view>::first);
+  decline(cause, own != kRemedies.end() ? own->second : text.substr(end + 1));
+}
+
+/// The program's own exceptions pass as they are.
+[[noreturn]] void report(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const Refusal& refusal) {
+    report(refusal);
+  } catch (const c10::Error& error) {
+    if (touched_fake_memory(error))
+      decline("the program reaches for the memory of a tensor, and capture runs without data",
+              "Use tensor operations. Make a tensor from a vector before the capture.");
+    if (error.msg().find("with symbolic sizes") != std::string::npos)
+      decline("the program asks for a size that varies as a plain integer",
+              "Use sym_size() and the operators that end in _symint, or leave the Dim out.");
+    throw;
+  }
+}
+
+/// `nn::MultiheadAttention` asks whether its query, key and value are equal, where Python asks
+/// whether they are one tensor. That is the answer here too, and the graph checks it.
+std::optional<bool> guess_equal(const at::Tensor& a, const at::Tensor& b, Recorder& recorder) {
+  if (!is_fake(a) || !a.sym_sizes().equals(b.sym_sizes()) || recorder.literal_value(a))
+    return std::nullopt;
+  const bool same = a.is_same(b);
+  call_operator(
+      "aten::_assert_async.msg",
+      {same ? a.eq(b).all() : a.ne(b).any(),
+       same ? "torch::equal was captured as true for a tensor and itself, but it has a NaN"
+            : "torch::equal was captured as false for two tensors, but they are equal"});
+  return same;
+}
+
+/// Copies of tensors, which share memory where the originals do.
+class Copies {
+ public:
+  at::Tensor of(const at::Tensor& real) {
+    const c10::InferenceMode normal_tensors(false);
+    const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
+    if (const auto known = tensors_.find(real.unsafeGetTensorImpl()); known != tensors_.end())
+      return known->second.copy;
+    const at::Tensor before = real.tensor_data();
+    c10::Storage& storage = storages_[real.storage().unsafeGetStorageImpl()];
+    if (!storage)
+      storage =
+          at::empty({0}, real.options().dtype(c10::kByte)).set_(real.storage()).clone().storage();
+    const at::Tensor copy = at::empty({0}, real.options())
+                                .set_(storage, real.storage_offset(), real.sizes(), real.strides());
+    copy._set_conj(real.is_conj());
+    copy._set_neg(real.is_neg());
+    copy.set_requires_grad(real.requires_grad());
+    tensors_.emplace(real.unsafeGetTensorImpl(), Entry{real, before, copy});
+    return copy;
+  }
+
+  /// Takes back `set_data`, which passes no dispatcher. Says whether there was any.
+  bool restore_originals() const {
+    bool any = false;
+    for (const auto& [impl, entry] : tensors_) {
+      if (entry.real.storage().unsafeGetStorageImpl() ==
+          entry.before.storage().unsafeGetStorageImpl())
+        continue;
+      entry.real.unsafeGetTensorImpl()->shallow_copy_from(entry.before.getIntrusivePtr());
+      any = true;
+    }
+    return any;
+  }
+
+ private:
+  struct Entry {
+    at::Tensor real;
+    at::Tensor before;
+    at::Tensor copy;
+  };
+  std::unordered_map<const c10::TensorImpl*, Entry> tensors_;
+  std::unordered_map<const c10::StorageImpl*, c10::Storage> storages_;
+};
+
+class Session final : public Host {
+ public:
+  Session(const detail::Source& source, const std::vector<Example>& examples)
+      : source_(source), examples_(examples) {}
+
+  archive::Package run() {
+    const RefusalLog log([] { return Origin(); });
+    const std::exception_ptr failure = record();
+    const bool keeps_tensors = fill_kept_tensors();
+    const bool sets_data = copies_.restore_originals();
+    if (const std::optional<Refusal>& refusal = log.first()) report(*refusal);
+    if (failure) report(failure);
+    if (keeps_tensors || sets_data) {
+      decline("the program stores a tensor in a member or a global, which a graph cannot repeat",
+              "Return it, or update a buffer with copy_(). To fill a cache, call the program once "
+              "before the capture.");
+    }
+    require_varying(program_.dimensions);
+    return std::move(package_);
+  }
+
+ private:
+  std::exception_ptr record() {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const ModeStates modes;
+    std::exception_ptr failure;
+    Recorder recorder(*graph_, *this);
+    try {
+      call_program(recorder);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    modes.restore();
+    return failure;
+  }
+
+  void call_program(Recorder& recorder) {
+    for (const auto& [path, tensor] : source_.parameters)
+      add_state(InputKind::Parameter, path, tensor, recorder.add_state("p_" + path, tensor));
+    for (const auto& [path, tensor] : source_.buffers)
+      add_state(InputKind::Buffer, path, tensor, recorder.add_state("b_" + path, tensor));
+    std::vector<at::Tensor> inputs;
+    for (const Example& example : examples_) {
+      const Sizes sizes = declare_sizes(example, recorder.pool(), program_.dimensions);
+      fakes_.add(inputs.emplace_back(recorder.add_input(example.name, example.tensor, sizes)),
+                 recorder);
+      program_.inputs.push_back(
+          {InputKind::User, example.name, false, recorder.node_of(inputs.back())});
+      package_.argument_names.push_back(example.name);
+    }
+    Stack leaves;
+    package_.format.arguments =
+        flatten(std::tuple(c10::ivalue::Tuple::create(Stack(inputs.begin(), inputs.end())),
+                           c10::Dict<std::string, at::Tensor>()),
+                leaves);
+    leaves.clear();
+    package_.format.result = flatten(source_.function(inputs), leaves);
+    for_each_tensor(leaves, [&](const at::Tensor& leaf) { fakes_.adopt(leaf, recorder); });
+    recorder.touch(leaves);
+    recorder.finish(leaves);
+    program_.graph = graph_;
+    program_.modules = source_.modules;
+    program_.sensitivity = recorder.sensitivity();
+    program_.training = source_.training;
+  }
+
+  void add_state(InputKind kind, std::string path, const at::Tensor& real, const Node* node) {
+    const at::Tensor copy = copies_.of(real);
+    program_.inputs.insert(program_.inputs.begin() + std::ssize(package_.state),
+                           {kind, std::move(path), kind != InputKind::Constant, node});
+    package_.state.push_back(copy);
+  }
+
+  Node* lift_constant(const at::Tensor& real, bool /*literal*/, const AddInput& add) override {
+    std::string path = c10::str("lifted_tensor_", constants_++);
+    while (std::ranges::count(program_.inputs, path, &FlatProgram::Input::path) > 0) path += '_';
+    Node* placeholder = add("c_" + path);
+    add_state(InputKind::Constant, path, real, placeholder);
+    return placeholder;
+  }
+
+  /// Makes the same call again, only to see its results.
+  std::optional<Stack> expand(const Operator& op, c10::DispatchKeySet /*keys*/,
+                              const Stack& arguments) override {
+    if (std::exchange(is_repeating_, false)) return std::nullopt;
+    Recorder& recorder = *Recorder::listening();
+    for_each_tensor(arguments, [&](const at::Tensor& tensor) { fakes_.adopt(tensor, recorder); });
+    if (op.path() == "aten.equal.default") {
+      if (const auto answer =
+              guess_equal(arguments[0].toTensor(), arguments[1].toTensor(), recorder))
+        return Stack{*answer};
+    }
+    if (op.handle().hasTag(at::Tag::inplace_view)) fakes_.forget_views_of(arguments[0].toTensor());
+    is_repeating_ = true;
+    Stack results = arguments;
+    op.handle().callBoxed(results);
+    for_each_tensor(results, [&](const at::Tensor& tensor) { fakes_.add(tensor, recorder); });
+    return results;
+  }
+
+  /// A fake tensor would leave its holder useless, so it gets the values that a call on the
+  /// examples would have given it. Says whether there were any.
+  bool fill_kept_tensors() {
+    const auto kept = fakes_.alive();
+    if (kept.empty()) return false;
+    Arguments nodes;
+    for (const auto& [tensor, node] : kept) nodes.emplace_back(node);
+    if (graph_->last()->opcode() == Opcode::Output) graph_->erase(*graph_->last());
+    graph_->output(std::move(nodes));
+    const c10::NoGradGuard no_grad;
+    Stack inputs(package_.state.begin(), package_.state.end());
+    for (const Example& example : examples_) inputs.emplace_back(example.tensor.clone());
+    const Stack values = Executor(graph_).run(inputs);
+    for (size_t i = 0; i < kept.size(); ++i) {
+      c10::TensorImpl& impl = *kept[i].first.unsafeGetTensorImpl();
+      impl.shallow_copy_from(values[i].toTensor().getIntrusivePtr());
+      impl.set_autograd_meta(nullptr);
+    }
+    return true;
+  }
+
+  const detail::Source& source_;
+  const std::vector<Example>& examples_;
+  archive::Package package_;
+  FlatProgram& program_ = package_.program;
+  std::shared_ptr<Graph> graph_ = std::make_shared<Graph>();
+  Copies copies_;
+  Fakes fakes_;
+  size_t constants_ = 0;
+  bool is_repeating_ = false;
+};
+
+}  // namespace
+
+Model detail::capture(const Source& source, std::vector<Example> examples) {
+  complete(examples);
+  return make_model(Session(source, examples).run());
+}
+
+}  // namespace fxx

@@ -1,0 +1,159 @@
+#include "fxx/api/model.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "fxx/api/arguments.h"
+#include "fxx/api/draft.h"
+#include "fxx/api/ports.h"
+#include "fxx/ir/print.h"
+#include "fxx/runtime/executor.h"
+#include "fxx/shape/symbolic.h"
+
+namespace fxx {
+namespace {
+
+/// Lets only `Error`s out of `work`. `context` begins the message of any other exception.
+template <class Work>
+auto reporting(Error::Kind kind, std::string_view context, const Work& work) {
+  try {
+    return work();
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw Error(kind, context, message_of(error));
+  }
+}
+
+bool differentiates(const Graph& graph) {
+  static const Operator& gradient = Operator::named("fxx::autograd_grad");
+  for (const Node& node : graph.nodes()) {
+    if (operator_of(node) == &gradient) return true;
+  }
+  return false;
+}
+
+archive::Bytes map_file(const std::filesystem::path& path) {
+  if (access(path.c_str(), R_OK) != 0) throw std::system_error(errno, std::generic_category());
+  if (!std::filesystem::is_regular_file(path)) throw archive::Error("it is not a regular file");
+  return archive::Bytes::map(path);
+}
+
+}  // namespace
+
+struct Model::Impl {
+  explicit Impl(archive::Package contents)
+      : package(std::move(contents)),
+        inputs(input_ports(package)),
+        outputs(output_ports(package)),
+        executor(package.program.graph),
+        needs_grad_mode(differentiates(*package.program.graph)) {}
+
+  /// Only a program with updates changes `package.state`.
+  std::unique_lock<std::mutex> lock() {
+    return package.program.updates.empty() ? std::unique_lock<std::mutex>()
+                                           : std::unique_lock(mutex);
+  }
+
+  Stack execute(const Stack& arguments) {
+    Stack all(package.state.begin(), package.state.end());
+    all.insert(all.end(), arguments.begin(), arguments.end());
+    Stack results = executor.run(all);
+    const c10::NoGradGuard no_grad;
+    for (c10::IValue& result : results) {
+      if (result.isTensor() && result.toTensor().requires_grad())
+        result = result.toTensor().detach();
+    }
+    auto result = results.begin();
+    for (const auto& [input, in_place] : package.program.updates) {
+      const at::Tensor& value = (result++)->toTensor();
+      in_place ? void(all[input].toTensor().copy_(value)) : void(package.state[input] = value);
+    }
+    results.erase(results.begin(), result);
+    return results;
+  }
+
+  archive::Package package;
+  std::vector<Port> inputs;
+  std::vector<Port> outputs;
+  Executor executor;
+  bool needs_grad_mode;
+  std::mutex mutex;
+};
+
+const char* api::version() { return FXX_VERSION; }
+
+Model make_model(archive::Package package) {
+  return Model(std::make_shared<Model::Impl>(std::move(package)));
+}
+
+std::string message_of(const std::exception& error) {
+  if (const auto* own = dynamic_cast<const c10::Error*>(&error)) return own->msg();
+  try {
+    if (dynamic_cast<const NodeError*>(&error) != nullptr) std::rethrow_if_nested(error);
+  } catch (const std::exception& cause) {
+    return message_of(cause) + '\n' + error.what();
+  }
+  return error.what();
+}
+
+Model Model::load(const std::filesystem::path& path) {
+  // Buffers made in inference mode could not be updated outside it.
+  const c10::InferenceMode normal_tensors(false);
+  return reporting(Error::Kind::File, "cannot load '" + path.string() + "': ", [&] {
+    return make_model(archive::read(map_file(path)));
+  });
+}
+
+void Model::save(const std::filesystem::path& path) const {
+  const auto lock = impl_->lock();
+  reporting(Error::Kind::File, "cannot save '" + path.string() + "': ", [&] {
+    Draft draft(path);
+    archive::write(impl_->package, [&](std::string_view data) { draft.write(data); });
+    draft.commit();
+  });
+}
+
+const std::vector<Port>& Model::inputs() const { return impl_->inputs; }
+const std::vector<Port>& Model::outputs() const { return impl_->outputs; }
+
+std::vector<Dim> Model::dims() const {
+  std::vector<Dim> dims;
+  for (const auto& [symbol, min, max, admits_small] : impl_->package.program.dimensions)
+    dims.push_back({original_expr_of(symbol)->symbol, admits_small ? 0 : min, max});
+  return dims;
+}
+
+NamedTensors Model::state() const {
+  const auto lock = impl_->lock();
+  NamedTensors state;
+  for (const at::Tensor& tensor : impl_->package.state)
+    state.emplace_back(impl_->package.program.inputs[state.size()].path, tensor);
+  return state;
+}
+
+const std::map<std::string, std::string>& Model::extra_files() const {
+  return impl_->package.extra_files;
+}
+
+std::string Model::graph() const { return format_graph(*impl_->package.program.graph); }
+
+Model Model::lower() const { return *this; }  // LOWERING
+
+Values Model::run(const Values& values, const NamedValues& named) const {
+  const auto lock = impl_->lock();
+  const Stack arguments = reporting(Error::Kind::Input, "", [&] {
+    Stack bound = bind_arguments(impl_->inputs, values, named);
+    check_arguments(impl_->package.program, impl_->inputs, bound, impl_->package.state);
+    return bound;
+  });
+  const c10::AutoGradMode grad_mode(impl_->needs_grad_mode);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  return reporting(Error::Kind::Run, "", [&] { return impl_->execute(arguments); });
+}
+
+}  // namespace fxx

@@ -1,0 +1,152 @@
+// fxx-run. It sees the library as any user does, through fxx.h.
+#include <ATen/Parallel.h>
+#include <ATen/core/Formatting.h>
+#include <torch/headeronly/version.h>
+
+#include <algorithm>
+#include <chrono>
+#include <csignal>
+#include <iomanip>
+#include <iostream>
+
+#include "fxx/cli/operands.h"
+#include "fxx/cli/options.h"
+
+namespace fxx::cli {
+namespace {
+
+enum class Status : uint8_t { Success, Failed, Usage, File, Input };
+
+class Stopwatch {
+ public:
+  /// The milliseconds since the last lap.
+  double lap() {
+    const Clock::time_point before = std::exchange(start_, Clock::now());
+    return std::chrono::duration<double, std::milli>(start_ - before).count();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start_ = Clock::now();
+};
+
+void print_info(const Model& model) {
+  for (const Port& port : model.inputs()) std::cout << "input   " << port.str() << '\n';
+  for (const Port& port : model.outputs()) std::cout << "output  " << port.str() << '\n';
+  for (const auto& [name, min, max] : model.dims()) {
+    std::cout << "size    " << name << " from " << min
+              << (max != Dim().max ? c10::str(" to ", max) : "") << '\n';
+  }
+  const NamedTensors state = model.state();
+  size_t bytes = 0;
+  for (const auto& [name, tensor] : state) bytes += tensor.nbytes();
+  std::cout << "state   " << state.size() << " tensors, " << bytes << " bytes\n";
+}
+
+void print_output(const std::string& name, const c10::IValue& value) {
+  constexpr int64_t kShown = 8;
+  if (!value.isTensor() || !value.toTensor().defined()) {
+    std::cout << Port{.name = name, .constant = value}.str() << '\n';
+    return;
+  }
+  const at::Tensor flat = value.toTensor().to_dense().flatten();
+  Port port{name, Port::Kind::Tensor, flat.scalar_type()};
+  for (const int64_t size : value.toTensor().sizes()) port.sizes.push_back({size});
+  std::cout << port.str() << " =";
+  for (int64_t i = 0; i < std::min(flat.numel(), kShown); ++i) std::cout << ' ' << flat[i].item();
+  std::cout << (flat.numel() > kShown ? " ...\n" : "\n");
+}
+
+void print_time(std::string_view label, double milliseconds) {
+  std::cout << std::left << std::setw(12) << label << std::right << std::setw(12) << std::fixed
+            << std::setprecision(4) << milliseconds << " ms\n";
+}
+
+void time_calls(const Model& model, const Inputs& inputs, std::optional<int> runs) {
+  constexpr double kBudget = 1000;
+  constexpr size_t kFewest = 5;
+  std::vector<double> times;
+  double total = 0;
+  Stopwatch watch;
+  while (runs ? std::cmp_less(times.size(), *runs) : total < kBudget || times.size() < kFewest) {
+    model.run(inputs.values, inputs.named);
+    total += times.emplace_back(watch.lap());
+  }
+  std::ranges::sort(times);
+  print_time("fastest", times.front());
+  print_time("median", times[times.size() / 2]);
+  print_time("slowest", times.back());
+  std::cout << times.size() << " calls after the first, " << at::get_num_threads() << " threads\n";
+}
+
+void run(const Options& options) {
+  if (options.threads) at::set_num_threads(*options.threads);
+  Stopwatch watch;
+  Model model = Model::load(options.model);
+  const double loading = watch.lap();
+  if (options.lower) model = model.lower();
+  const double lowering = watch.lap();
+  if (options.info) print_info(model);
+  if (options.graph) std::cout << model.graph() << '\n';
+  if (options.info || options.graph) return;
+
+  const Outputs outputs(model.outputs(), options.outputs);
+  // Nobody wants a file of results for inputs that they have not seen.
+  const bool makes_up = options.time && options.inputs.empty() && options.outputs.empty();
+  const Inputs inputs =
+      makes_up ? Inputs::made_up(model.inputs()) : Inputs::read(model.inputs(), options.inputs);
+  watch.lap();
+  const Values results = model.run(inputs.values, inputs.named);
+  const double first = watch.lap();
+  outputs.write(results);
+  if (options.time) {
+    print_time("load", loading);
+    if (options.lower) print_time("lower", lowering);
+    print_time("first call", first);
+    time_calls(model, inputs, options.runs);
+  } else if (options.outputs.empty()) {
+    for (size_t i = 0; i < results.size(); ++i) print_output(model.outputs()[i].name, results[i]);
+  }
+}
+
+/// On one line, whatever a file has put into the message.
+Status complain(Status status, std::string message) {
+  constexpr size_t kLongest = 4000;
+  if (message.size() > kLongest) message.replace(kLongest, std::string::npos, "...");
+  std::ranges::replace_if(message, [](unsigned char c) { return std::iscntrl(c) != 0; }, ' ');
+  std::cerr << "fxx-run: " << message << '\n';
+  return status;
+}
+
+Status run_command(std::span<char* const> words) {
+  try {
+    const Options options = Options::parse(words);
+    if (options.wants_help) {
+      std::cout << Options::help();
+    } else if (options.wants_version) {
+      std::cout << "fxx-run " << version() << ", for libtorch " << TORCH_VERSION << '\n';
+    } else {
+      run(options);
+    }
+    return std::cout.flush() ? Status::Success : complain(Status::File, "cannot print the output");
+  } catch (const UsageError& error) {
+    return complain(Status::Usage, c10::str(error.what(), " (see fxx-run --help)"));
+  } catch (const Error& error) {
+    if (error.kind() == Error::Kind::File) return complain(Status::File, error.what());
+    return complain(error.kind() == Error::Kind::Input ? Status::Input : Status::Failed,
+                    error.what());
+  } catch (const c10::Error& error) {
+    return complain(Status::Failed, error.msg());
+  } catch (const std::exception& error) {
+    return complain(Status::Failed, error.what());
+  }
+}
+
+}  // namespace
+}  // namespace fxx::cli
+
+int main(int count, char** words) {
+  // A write beyond a quota must fail, and not end the process with its draft on the disk.
+  std::signal(SIGXFSZ, SIG_IGN);
+  return static_cast<int>(fxx::cli::run_command({words + std::min(count, 1), words + count}));
+}
