@@ -21,8 +21,7 @@
 
 #define FXX_API __attribute__((visibility("default")))
 
-namespace fxx {
-inline namespace api {
+namespace fxx::inline api {
 
 /// Such as "0.1.0".
 FXX_API const char* version();
@@ -108,6 +107,7 @@ class FXX_API Model {
   std::shared_ptr<Impl> impl_;
 };
 
+// NOLINTBEGIN(readability-redundant-member-init): or -Wextra warns of each field left out.
 /// An input for `capture`. Only its shape, dtype and device matter.
 struct Example {
   at::Tensor tensor;
@@ -124,6 +124,7 @@ struct Source {
   std::vector<std::string> modules = {};
   std::optional<bool> training = {};
 };
+// NOLINTEND(readability-redundant-member-init)
 
 FXX_API Model capture(const Source& source, std::vector<Example> examples);
 
@@ -169,5 +170,4 @@ Model capture(Program&& program, const Examples&... examples) {
   }
 }
 
-}  // namespace api
-}  // namespace fxx
+}  // namespace fxx::inline api

@@ -37,28 +37,6 @@ InputCheck::Mismatch mismatch(const InputCheck& check, const c10::IValue& value,
   return check.mismatch(value.toTensor(), *recorded.tensor());
 }
 
-/// A functional graph would not let one input see what is written to another.
-void check_updates_are_private(const FlatProgram& program, const std::vector<Port>& ports,
-                               const Stack& arguments, std::span<const at::Tensor> state) {
-  const auto tensor = [&](size_t i) -> const at::Tensor* {
-    if (i < state.size()) return &state[i];
-    const c10::IValue& value = arguments[i - state.size()];
-    return value.isTensor() ? &value.toTensor() : nullptr;
-  };
-  const auto name = [&](size_t i) {
-    return i < state.size() ? program.inputs[i].path : ports[i - state.size()].name;
-  };
-  for (const auto& [updated, in_place] : program.updates) {
-    for (size_t i = 0; in_place && i < program.inputs.size(); ++i) {
-      if (i != updated && tensor(i) != nullptr && tensor(i)->is_alias_of(*tensor(updated)) &&
-          !program.inputs[i].placeholder->uses().empty()) {
-        reject("'", name(updated), "', which the program changes, shares its memory with '",
-               name(i), "'. Pass a clone");
-      }
-    }
-  }
-}
-
 }  // namespace
 
 Stack bind_arguments(const std::vector<Port>& ports, const Values& values,
@@ -97,7 +75,11 @@ void check_arguments(const FlatProgram& program, const std::vector<Port>& ports,
     if (const InputCheck::Mismatch reason = mismatch(check, arguments[i], ports[i], recorded(i)))
       reject("the input '", ports[i].name, "' ", *reason);
   }
-  check_updates_are_private(program, ports, arguments, state);
+  if (program.updates.empty()) return;
+  Stack inputs(state.begin(), state.end());
+  inputs.insert(inputs.end(), arguments.begin(), arguments.end());
+  if (const std::optional<std::string> shared = find_shared_update(program, inputs))
+    reject(*shared);
 }
 
 }  // namespace fxx

@@ -11,7 +11,8 @@
 #include "fxx/api/draft.h"
 #include "fxx/api/ports.h"
 #include "fxx/ir/print.h"
-#include "fxx/runtime/executor.h"
+#include "fxx/plan/lowered.h"
+#include "fxx/record/recorder.h"
 #include "fxx/shape/symbolic.h"
 
 namespace fxx {
@@ -77,10 +78,18 @@ struct Model::Impl {
     return results;
   }
 
+  Stack execute_plan(const Lowered& plans, const Stack& arguments) {
+    Stack results = plans.run(arguments);
+    if (!std::ranges::all_of(package.program.updates, &FlatProgram::Update::in_place))
+      package.state = plans.frozen().state;
+    return results;
+  }
+
   archive::Package package;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
   Executor executor;
+  std::optional<Lowered> lowered;
   bool needs_grad_mode;
   std::mutex mutex;
 };
@@ -142,7 +151,22 @@ const std::map<std::string, std::string>& Model::extra_files() const {
 
 std::string Model::graph() const { return format_graph(*impl_->package.program.graph); }
 
-Model Model::lower() const { return *this; }  // LOWERING
+Model Model::lower() const {
+  const auto lock = impl_->lock();
+  return reporting(Error::Kind::Run, "cannot lower the program: ", [&] {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    archive::Package package = impl_->package;
+    Host host;
+    Frozen frozen = freeze(package.program, package.state, host);
+    package.program = frozen.program;
+    package.state = frozen.state;
+    package.preserved.clear();
+    const auto impl = std::make_shared<Impl>(std::move(package));
+    // Plans run with gradients off.
+    if (!impl->needs_grad_mode) impl->lowered.emplace(std::move(frozen));
+    return Model(impl);
+  });
+}
 
 Values Model::run(const Values& values, const NamedValues& named) const {
   const auto lock = impl_->lock();
@@ -153,7 +177,10 @@ Values Model::run(const Values& values, const NamedValues& named) const {
   });
   const c10::AutoGradMode grad_mode(impl_->needs_grad_mode);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  return reporting(Error::Kind::Run, "", [&] { return impl_->execute(arguments); });
+  return reporting(Error::Kind::Run, "", [&] {
+    const std::optional<Lowered>& lowered = impl_->lowered;
+    return lowered ? impl_->execute_plan(*lowered, arguments) : impl_->execute(arguments);
+  });
 }
 
 }  // namespace fxx

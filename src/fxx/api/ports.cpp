@@ -141,7 +141,7 @@ std::vector<Port> output_ports(const archive::Package& package) {
 std::string Port::str() const {
   if (kind == Kind::Constant) return name + " = " + format_argument(constant);
   const std::string type = dtype_name(dtype);
-  const std::string head = name + ": " + type.substr(type.find('.') + 1);
+  std::string head = name + ": " + type.substr(type.find('.') + 1);
   if (kind == Kind::Number) return head;
   Names parts;
   for (const Size& size : sizes)

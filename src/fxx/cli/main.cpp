@@ -112,7 +112,7 @@ void run(const Options& options) {
 /// On one line, whatever a file has put into the message.
 Status complain(Status status, std::string message) {
   constexpr size_t kLongest = 4000;
-  if (message.size() > kLongest) message.replace(kLongest, std::string::npos, "...");
+  if (message.size() > kLongest) message = message.substr(0, kLongest) + "...";
   std::ranges::replace_if(message, [](unsigned char c) { return std::iscntrl(c) != 0; }, ' ');
   std::cerr << "fxx-run: " << message << '\n';
   return status;

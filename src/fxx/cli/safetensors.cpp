@@ -78,8 +78,8 @@ NamedTensors read_safetensors(InputFile& file) {
 
 void write_safetensors(NamedTensors tensors, Draft& draft) {
   // With the widest first, each is aligned.
-  std::ranges::stable_sort(tensors, std::greater(),
-                           [](const auto& entry) { return entry.second.element_size(); });
+  std::ranges::sort(tensors, std::greater(),
+                    [](const auto& entry) { return entry.second.element_size(); });
   Json header = Json::object();
   int64_t end = 0;
   for (const auto& [name, tensor] : tensors) {

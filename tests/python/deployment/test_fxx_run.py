@@ -148,13 +148,16 @@ def test_buffers_keep_their_updates_between_calls(library, words, functional):
     assert "out of range" in done.stderr
 
 
-def test_a_model_that_differentiates():
+@lowered_or_not
+def test_a_model_that_differentiates(words):
     def force(x):
         x = x.detach().requires_grad_()
         return torch.autograd.grad(x.sin().sum(), x)[0]
 
     x = torch.randn(3)
-    assert_close(run_on(save_model(Call(force), torch.randn(3)), {"x": x})["output"], x.cos())
+    assert_close(
+        run_on(save_model(Call(force), torch.randn(3)), {"x": x}, *words)["output"], x.cos()
+    )
 
 
 @lowered_or_not
