@@ -181,6 +181,12 @@ class Graph(_C.GraphBase):
     def __str__(self) -> str:
         return "\n    ".join(["graph():", *map(Node.format_node, self.nodes)])
 
+    def _repr_html_(self) -> str:
+        """Notebooks draw the graph."""
+        from fxx.cli._page import notebook_html
+
+        return notebook_html(self)
+
     def _empty_like(self) -> Self:
         """A graph without nodes whose module would be called in the same way."""
         other = type(self).__new__(type(self))

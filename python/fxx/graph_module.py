@@ -167,6 +167,9 @@ class GraphModule(nn.Module):
         hint = "# To see more debug info, please use `graph_module.print_readable()`"
         return f"{super().__str__()}\n{self.code}\n{hint}"
 
+    def _repr_html_(self) -> str:
+        return self.graph._repr_html_()
+
     def __reduce__(self) -> tuple[Any, ...]:
         cls = type(self)
         state = self.__getstate__()  # type: ignore[no-untyped-call]

@@ -149,6 +149,12 @@ class ExportedProgram:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError("an ExportedProgram is not callable; call program.module() instead")
 
+    def _repr_html_(self) -> str:
+        """Notebooks draw the graph."""
+        from fxx.cli._page import notebook_html
+
+        return notebook_html(self)
+
     def __str__(self) -> str:
         code = textwrap.indent(self.graph_module.print_readable(print_output=False), "    ")
         return (
