@@ -71,6 +71,10 @@ _REASONS: dict[str, tuple[str, str]] = {
         "the model adds a hook in forward, which a graph cannot repeat",
         "Add it before tracing.",
     ),
+    "length": (
+        "the call takes more than a million steps",
+        f"Trace the body of its loop instead, or {_WRAP}",
+    ),
     "random": (
         "this draws a random number in Python, which the graph would repeat on every call",
         f"Draw it with torch.rand, or {_WRAP}",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,10 @@ from fxx.export._errors import ExportError
 
 _lock = threading.RLock()
 _running = False
+# A child would be left with the fake tensors of an export that no thread of its own will finish.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 @contextlib.contextmanager

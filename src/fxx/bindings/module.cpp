@@ -2,6 +2,7 @@
 #include "fxx/bindings/bindings.h"
 #include "fxx/export/python_values.h"
 #include "fxx/export/pytree.h"
+#include "fxx/ir/interrupts.h"
 #include "fxx/ir/refusal.h"
 
 namespace {
@@ -22,10 +23,17 @@ void translate(std::exception_ptr error) {  // NOLINT(performance-unnecessary-va
   }
 }
 
+void raise_unless_ordinary(const std::exception_ptr& error) {
+  const pybind11::gil_scoped_acquire gil;
+  const pybind11::error_already_set raised = fxx::as_python_error(error);
+  if (!raised.matches(PyExc_Exception)) throw raised;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   pybind11::register_local_exception_translator(translate);
+  fxx::raise_if_interrupt = raise_unless_ordinary;
   fxx::bind_node(module);
   fxx::bind_graph(module);
   fxx::bind_passes(module);

@@ -104,9 +104,9 @@ bool Heap::is_constant(py::handle object) {
   if (is_atom(object)) return is_settled(object);
   if (is_python_class(Py_TYPE(object.ptr())) || is_deferred(object)) return false;
   const Kind kind = know_type(object);
-  return kind == Kind::Value ||
-         (kind == Kind::Tuple &&
-          std::ranges::all_of(items_of(object), [&](py::handle i) { return is_constant(i); }));
+  if (kind != Kind::Tuple) return kind == Kind::Value;
+  const Nesting nesting;
+  return std::ranges::all_of(items_of(object), [&](py::handle i) { return is_constant(i); });
 }
 
 Outer& Heap::add(py::handle object, Reg reg, Kind kind) {

@@ -74,15 +74,14 @@ inline py::object call_python(py::handle callable, py::handle args, py::handle k
   return own(PyObject_Call(callable.ptr(), args.ptr(), kwargs.ptr()));
 }
 
-/// Fails with a RecursionError where a container holds itself, before the C stack runs out.
+/// One step into a value. It fails with a RecursionError before the C stack runs out, and before a
+/// value that holds the same part many times over takes forever.
 class Nesting {
  public:
-  Nesting() {
-    if (Py_EnterRecursiveCall(" in the arguments of a node") != 0) throw py::error_already_set();
-  }
+  Nesting();
   Nesting(const Nesting&) = delete;
   Nesting& operator=(const Nesting&) = delete;
-  ~Nesting() { Py_LeaveRecursiveCall(); }
+  ~Nesting();
 };
 
 /// Holds off the cycle collector during work that allocates much and leaves little garbage.

@@ -40,6 +40,7 @@ TreeSpec TreeSpec::flatten(py::handle tree, std::string path, Leaves& leaves, in
     leaves.push_back(borrow(tree));
     return spec;
   }
+  const Nesting nesting;
   if (spec.kind_ == Kind::Dict) spec.context_ = as_list(tree);
   if (spec.kind_ == Kind::Object) spec.context_ = describe_object(tree);
   if (spec.kind_ == Kind::Record) spec.context_ = py::make_tuple(as_list(tree));

@@ -100,7 +100,7 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "Call it outside the compiled function, or compile without fullgraph=True."},
     {Reason::ActiveMode, "{} is active, and must see each call as it is made",
      "Call the compiled function outside it."},
-    {Reason::TooLong, "the call takes more than {} steps", "Compile the body of its loop instead."},
+    {Reason::TooLong, "the call takes more than {} steps", "Capture the body of its loop instead."},
     {Reason::CacheFull, "the function has been captured {} times, which is the limit",
      "fxx.explain shows what keeps changing. A number or a size may vary freely, unless it bounds\n"
      "a loop, indexes a list or is a key, or dynamic=False is set."},

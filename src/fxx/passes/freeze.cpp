@@ -5,6 +5,7 @@
 
 #include <unordered_set>
 
+#include "fxx/ir/interrupts.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/ir/subgraphs.h"
 #include "fxx/ir/words.h"
@@ -29,7 +30,7 @@ class NoDecompositions final : public DecompositionTable {
   std::optional<Stack> call(const Operator& /*op*/, const Stack& /*arguments*/) override {
     return std::nullopt;
   }
-  void raise_if_fatal(const std::exception_ptr& /*error*/) override {}
+  void raise_if_fatal(const std::exception_ptr& error) override { raise_if_interrupt(error); }
 };
 
 /// The tensors of a program may have been replaced since it was exported.

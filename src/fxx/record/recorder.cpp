@@ -9,6 +9,8 @@
 #include <ranges>
 
 #include "fxx/ir/dispatch.h"
+#include "fxx/ir/interrupts.h"
+#include "fxx/ir/limits.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/record/gradients.h"
 #include "fxx/shape/fake_tensor.h"
@@ -236,6 +238,7 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
       const RefusalLog unheard([] { return Origin(); });
       results = infer_results();
     } catch (const std::exception&) {
+      raise_if_interrupt(std::current_exception());
       return record_untyped(op, arguments, std::move(call));
     }
   } else {
@@ -388,6 +391,7 @@ Node* Recorder::append_operator(const Operator& op, const Stack& arguments) {
 }
 
 Node* Recorder::append(Target target, Arguments args, Keywords kwargs) {
+  if (graph_.id_limit() > kMaxCapturedNodes) refuse(Reason::TooLong, "a million");
   Node* node = graph_.call(std::move(target), std::move(args), std::move(kwargs));
   node->origin = origin_;
   return node;

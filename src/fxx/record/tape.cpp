@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "fxx/ir/limits.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/tensors.h"
 
@@ -369,8 +370,7 @@ void Tape::finish() {
 }
 
 Node* Tape::append(Target target, Arguments args, Keywords kwargs) {
-  constexpr size_t kMaxNodes = 1'000'000;
-  if (graph_.id_limit() > kMaxNodes) throw Refusal(Reason::TooLong, "a million");
+  if (graph_.id_limit() > kMaxCapturedNodes) throw Refusal(Reason::TooLong, "a million");
   Node* node = graph_.call(std::move(target), std::move(args), std::move(kwargs));
   if (fallible_) {
     footprint_.last_fallible = node->id();

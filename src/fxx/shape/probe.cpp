@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "fxx/ir/interrupts.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/strides.h"
@@ -131,6 +132,7 @@ class Prober {
       run(sample);
       return true;
     } catch (const std::exception&) {
+      raise_if_interrupt(std::current_exception());
       return false;
     }
   }

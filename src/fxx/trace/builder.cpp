@@ -2,6 +2,7 @@
 
 #include "fxx/export/module_tree.h"
 #include "fxx/export/python_values.h"
+#include "fxx/ir/limits.h"
 #include "fxx/objects/arguments.h"
 #include "fxx/trace/proxy.h"
 #include "fxx/trace/session.h"
@@ -100,6 +101,11 @@ py::object defaults::create_node(py::handle tracer, const NodeRequest& request) 
   const py::object graph = tracer.attr(graph_key);
   Session* session = Session::of(tracer);
   if (session != nullptr) session->sync_modes();
+  if (session != nullptr && GraphObject::of(graph).graph.id_limit() > kMaxCapturedNodes) {
+    const py::object error = import_forever("fxx._tracing.errors", "refusal")("length");
+    py::set_error(py::type::handle_of(error), error);
+    throw py::error_already_set();
+  }
 
   Node* node = GraphObject::of(graph).create(opcode, target, args, kwargs, name, type);
   if (session != nullptr) node->origin.module = session->module_call();
