@@ -27,7 +27,7 @@ _everything: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
 def _engine_knows(version: tuple[Any, ...]) -> bool:
     """A pre-release loads the same extension as its final release, but has other bytecode."""
     major, minor, micro, level, _ = version
-    known = (3, 11) <= (major, minor) <= (3, 13) and (level == "final" or micro > 0)
+    known = (3, 11) <= (major, minor) <= (3, 14) and (level == "final" or micro > 0)
     if not known:
         message = f"fxx cannot read the bytecode of Python {major}.{minor}.{micro} ({level})"
         warnings.warn(f"{message}, so compiled functions run eagerly", EagerWarning, stacklevel=3)

@@ -49,7 +49,16 @@ _FXX = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _MACHINERY = tuple(
     _STANDARD + name
-    for name in ("logging", "warnings", "threading", "contextlib", "weakref", "inspect", "uuid")
+    for name in (
+        "logging",
+        "warnings",
+        "_py_warnings",
+        "threading",
+        "contextlib",
+        "weakref",
+        "inspect",
+        "uuid",
+    )
 )
 _NUMPY = sys.modules.get("numpy")  # Torch has imported it, if it is installed.
 if _NUMPY is not None:
@@ -237,11 +246,15 @@ def pack(*items: Any) -> tuple[Any, ...]:
 def make_type(origin: Any, arguments: tuple[Any, ...]) -> Any:
     if origin is None:
         return functools.reduce(operator.or_, arguments)
+    if origin is types.UnionType:  # Since Python 3.14, it is `typing.Union`.
+        return origin[arguments]
     return types.GenericAlias(origin, arguments)
 
 
 def error_filters() -> tuple[str, ...]:
-    return tuple(repr(entry) for entry in warnings.filters if entry[0] == "error")
+    # Since Python 3.14, a context may have filters of its own.
+    filters = getattr(warnings, "_get_filters", lambda: warnings.filters)()
+    return tuple(repr(entry) for entry in filters if entry[0] == "error")
 
 
 def has_compound_fields(template: str) -> bool:

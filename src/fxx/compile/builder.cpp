@@ -7,6 +7,7 @@
 #include "fxx/compile/iterators.h"
 #include "fxx/compile/support.h"
 #include "fxx/cpython/generators.h"
+#include "fxx/cpython/objects.h"
 #include "fxx/export/python_values.h"
 
 namespace fxx::compile {
@@ -14,18 +15,12 @@ namespace {
 
 constexpr Py_ssize_t kWhole = 0;
 
-constexpr std::array<Py_ssize_t, 8> kFunctionMembers = {
-    offsetof(PyFunctionObject, func_closure),    offsetof(PyFunctionObject, func_defaults),
-    offsetof(PyFunctionObject, func_kwdefaults), offsetof(PyFunctionObject, func_name),
-    offsetof(PyFunctionObject, func_qualname),   offsetof(PyFunctionObject, func_module),
-    offsetof(PyFunctionObject, func_doc),        offsetof(PyFunctionObject, func_annotations)};
-
 [[noreturn]] void cannot_rebuild(py::handle object) {
   throw Refusal(Reason::CannotRebuild, describe_object(object));
 }
 
 std::vector<Py_ssize_t> offsets_of_members(py::handle object, Kind kind) {
-  if (kind == Kind::Function) return {kFunctionMembers.begin(), kFunctionMembers.end()};
+  if (kind == Kind::Function) return {function_members().begin(), function_members().end()};
   if (kind == Kind::Cell) return {offsetof(PyCellObject, ob_ref)};
   std::vector<Py_ssize_t> offsets;
   if (kind == Kind::Exception) offsets.push_back(offsetof(PyBaseExceptionObject, args));
@@ -230,10 +225,11 @@ Reg Builder::build_holder(py::handle object) {
   static const py::handle partial = import_forever("functools", "partial");
   const auto parts = [&](std::initializer_list<const char*> names) {
     Objects values;
-    for (const char* name : names) values.push_back(object.attr(name));
+    for (const char* part : names) values.push_back(object.attr(part));
     return values;
   };
   const py::handle type = py::type::handle_of(object);
+  const std::string_view name = as_type(type)->tp_name;
   Objects arguments;
   py::object keywords;
   if (PyMethod_Check(object.ptr())) {
@@ -246,8 +242,12 @@ Reg Builder::build_holder(py::handle object) {
     arguments = parts({"func"});
     for (const py::handle argument : object.attr("args")) arguments.push_back(borrow(argument));
     const py::dict named = object.attr("keywords");
-    for (const auto [name, value] : named) arguments.push_back(borrow(value));
+    for (const auto [key, value] : named) arguments.push_back(borrow(value));
     if (!named.empty()) keywords = py::tuple(named);
+  } else if (name == "string.templatelib.Interpolation") {
+    arguments = parts({"value", "expression", "conversion", "format_spec"});
+  } else if (name == "string.templatelib.Template") {
+    for (const py::handle part : object) arguments.push_back(borrow(part));
   } else {
     cannot_rebuild(object);
   }

@@ -80,13 +80,22 @@ py::object bind(py::handle descriptor, py::handle object, py::handle type) {
   return get != nullptr ? own(get(descriptor.ptr(), object.ptr(), type.ptr())) : borrow(descriptor);
 }
 
-Call spread_partial(const Call& call) {
+/// Nothing if the call leaves a `functools.Placeholder` open.
+std::optional<Call> spread_partial(const Call& call) {
+  static const py::handle placeholder =
+      py::getattr(py::module_::import("functools"), "Placeholder", py::handle()).release();
   const py::tuple leading = call.callee.attr("args");
   const auto named = own<py::dict>(PyDict_Copy(call.callee.attr("keywords").ptr()));
   for (size_t i = call.count(); i < call.values.size(); ++i)
     named[call.keyword_of(i)] = call.values[i];
   Call inner(call.callee.attr("func"), items_of(leading));
-  inner.values.append(call.values.begin(), call.values.begin() + call.count());
+  size_t used = 0;
+  for (py::object& value : inner.values) {
+    if (!value.is(placeholder)) continue;
+    if (used == call.count()) return std::nullopt;
+    value = call.values[used++];
+  }
+  inner.values.append(call.values.begin() + used, call.values.begin() + call.count());
   for (const auto [name, value] : named) inner.values.push_back(borrow(value));
   if (!named.empty()) inner.keywords = py::tuple(named);
   return inner;
@@ -169,7 +178,10 @@ py::object Engine::perform(Call call) {
   });
   if (next) return perform(call.to(next));
   if (PyType_Check(raw)) return construct(call);
-  if (is_instance(callee, partial)) return perform(spread_partial(call));
+  if (is_instance(callee, partial)) {
+    std::optional<Call> inner = spread_partial(call);
+    return inner ? perform(std::move(*inner)) : run(call);  // Without one, it raises.
+  }
   if (is_method_wrapper(callee)) {
     call.callee = borrow(member_at(callee, sizeof(PyObject)));
     call.prepend(callee.attr("__self__"));

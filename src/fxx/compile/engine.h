@@ -129,6 +129,7 @@ class Engine final : private Observer, private Tape::Host {
   void analyse_display(const Step& step);
   void analyse_operands(Step& step);
   void analyse_call(Step& step);
+  void analyse_with(const Step& step);
   void analyse_return(const Step& step);
   void analyse_import(const Step& step);
   void analyse_match(const Step& step);

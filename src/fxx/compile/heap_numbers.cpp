@@ -55,9 +55,10 @@ py::object Heap::take(py::handle object, Reg reg) {
 py::object Heap::take_tuple(py::handle tuple, Reg reg) {
   PyTypeObject* type = Py_TYPE(tuple.ptr());
   const Objects items = contents_of(tuple, Kind::Tuple);
-  py::object copy = own(type->tp_alloc(type, std::ssize(items)));
-  for (size_t i = 0; i < items.size(); ++i)
-    PyTuple_SET_ITEM(copy.ptr(), i, Py_NewRef(items[i].ptr()));
+  // Not `tp_alloc`, which in Python 3.14 leaves a wrong hash in the tuple's cache.
+  const py::list listed;
+  for (const py::object& item : items) check(PyList_Append(listed.ptr(), item.ptr()));
+  py::object copy = own(PyTuple_Type.tp_new(type, py::make_tuple(listed).ptr(), nullptr));
   know_type(copy);
   guards_.check({.code = Command::Type, .a = reg, .b = find(as_object(type))->reg});
   const Reg first = load_contents(add(copy, reg, Kind::Tuple), items.size());

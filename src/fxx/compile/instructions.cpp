@@ -25,7 +25,8 @@ py::object slice_of(const Step& step) {
 /// What the instruction before this one has made lies on top of the stack.
 void note_fresh_results(Heap& heap, const Step& step) {
   for (int depth = std::min(step.height(), 2); depth-- > 0;) {
-    if (const py::handle value = step.peek(depth)) heap.note_if_fresh(value);
+    if (const py::handle value = step.peek(depth); value && step.counts(depth))
+      heap.note_if_fresh(value);
   }
 }
 
@@ -135,7 +136,7 @@ void Engine::start_frame(Step& step) {
     if (const py::handle keywords = frame.local(position)) heap.note_if_fresh(keywords);
   }
   for (int i = 0; code->co_ncellvars > 0 && i < code->co_nlocalsplus - code->co_nfreevars; ++i) {
-    if (const py::handle cell = frame.slot(i)) heap.note_if_fresh(cell);
+    if (const py::handle cell = frame.slot(i); cell && frame.counts(i)) heap.note_if_fresh(cell);
   }
 }
 
@@ -192,17 +193,9 @@ void Engine::analyse(Step& step) {
     case Touch::Collect: return step.put(0, inspecting(*this, step.peek()));
     case Touch::Call:
     case Touch::CallSpread: return analyse_call(step);
-    case Touch::Enter: {
-      static const py::handle enter = interned("__enter__");
-      static const py::handle exit = interned("__exit__");
-      heap.kind_of(step.peek());
-      heap.class_attribute(py::type::handle_of(step.peek()), exit);  // It stays on the stack.
-      const py::handle method = _PyType_Lookup(Py_TYPE(step.peek().ptr()), enter.ptr());
-      if (method && !PyFunction_Check(method.ptr()) &&
-          !is_called_from(support("HARMLESS_CONTEXT_USERS")))
-        throw Refusal(Reason::UnknownCall, "entering " + describe_object(step.peek()));
-      return;
-    }
+    case Touch::LoadSpecial:
+    case Touch::Enter:
+    case Touch::Exit: return analyse_with(step);
     case Touch::Raise: return note_raising(*this, step);
     case Touch::Return: return analyse_return(step);
     case Touch::MatchClass:
@@ -291,6 +284,35 @@ void Engine::analyse_call(Step& step) {
   segmenter.save_operand(step, self_depth);
   step.set_callee(diverted(step.callee()));
   is_substituted_ = calls_at_once;
+}
+
+void Engine::analyse_with(const Step& step) {
+  static const py::handle enter = interned("__enter__");
+  static const py::handle exit = interned("__exit__");
+  const Instruction& instruction = step.instruction();
+  // No call instruction shows the engine these calls.
+  const auto require_python = [&](py::handle method, const char* what, py::handle object) {
+    if (method && !PyFunction_Check(method.ptr()) &&
+        !is_called_from(support("HARMLESS_CONTEXT_USERS")))
+      throw Refusal(Reason::UnknownCall, what + describe_object(object));
+  };
+  if (instruction.touch == Touch::Exit) {
+    const py::handle method = step.peek(instruction.count - 1);
+    return require_python(
+        PyMethod_Check(method.ptr()) ? PyMethod_GET_FUNCTION(method.ptr()) : method,
+        "leaving a `with` block through ", method);
+  }
+  const py::handle manager = step.peek();
+  const py::handle type = py::type::handle_of(manager);
+  heap.kind_of(manager);
+  if (instruction.touch == Touch::LoadSpecial) {
+    const py::handle name = special_name(instruction);
+    if (const py::handle method = heap.class_attribute(type, name))
+      access.get_through(method, manager, name);
+    return;
+  }
+  heap.class_attribute(type, exit);  // It stays on the stack.
+  require_python(_PyType_Lookup(as_type(type), enter.ptr()), "entering ", manager);
 }
 
 void Engine::analyse_return(const Step& step) {

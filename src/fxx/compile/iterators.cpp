@@ -17,6 +17,14 @@ bool iterates_over_dict(std::string_view name) {
   return name == "odict_iterator" || (name.starts_with("dict_") && name.ends_with("iterator"));
 }
 
+/// Since Python 3.14, none is.
+bool is_reducible_itertool(PyTypeObject* type) {
+  static const py::handle reduce = interned("__reduce__");
+  const std::string_view name = type->tp_name;
+  return name.starts_with("itertools.") && !name.starts_with("itertools._") &&
+         _PyType_Lookup(type, reduce.ptr()) != _PyType_Lookup(&PyBaseObject_Type, reduce.ptr());
+}
+
 struct DictIteration {
   py::handle dict;  ///< Null once it has ended.
   const char* view;
@@ -43,7 +51,7 @@ DictIteration iteration_of(py::handle iterator, std::string_view name) {
 bool is_known_iterator(py::handle object) {
   const std::string_view name = Py_TYPE(object.ptr())->tp_name;
   return PyGen_CheckExact(object.ptr()) || kReducible.contains(name) || iterates_over_dict(name) ||
-         (name.starts_with("itertools.") && !name.starts_with("itertools._"));
+         is_reducible_itertool(Py_TYPE(object.ptr()));
 }
 
 std::pair<py::object, py::tuple> recipe_of_iterator(py::handle iterator) {

@@ -29,7 +29,8 @@ constexpr auto kKinds = std::to_array<std::pair<Kind, Words>>({
     {Kind::Module, Words("module")},
     {Kind::Holder,
      Words("method slice property classmethod staticmethod super mappingproxy functools.partial "
-           "instancemethod types.GenericAlias types.UnionType method-wrapper")},
+           "instancemethod types.GenericAlias types.UnionType typing.Union method-wrapper "
+           "string.templatelib.Template string.templatelib.Interpolation")},
     {Kind::Builtin,
      Words("builtin_function_or_method builtin_method method_descriptor classmethod_descriptor "
            "wrapper_descriptor getset_descriptor member_descriptor _collections._tuplegetter "

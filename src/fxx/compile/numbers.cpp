@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 
+#include "fxx/cpython/objects.h"
 #include "fxx/export/python_function.h"
 #include "fxx/export/python_values.h"
 
@@ -85,11 +85,7 @@ py::object unshared(py::handle number) {
   if (PyFloat_CheckExact(number.ptr()))
     return own(PyFloat_FromDouble(PyFloat_AS_DOUBLE(number.ptr())));
   py::object copy = own(PyLong_FromLongLong(PyLong_AsLongLong(number.ptr())));
-  if (Py_REFCNT(copy.ptr()) == 1) return copy;
-  py::object fresh = own(PyType_GenericAlloc(&PyLong_Type, 1));
-  std::memcpy(fresh.ptr() + 1, copy.ptr() + 1,
-              PyLong_Type.tp_basicsize + PyLong_Type.tp_itemsize - sizeof(PyObject));
-  return fresh;
+  return Py_REFCNT(copy.ptr()) == 1 ? copy : copy_of_small_int(copy);
 }
 
 uint64_t word(const void* address) { return reinterpret_cast<uintptr_t>(address); }

@@ -81,7 +81,8 @@ bool is_cached_function(py::handle object) {
 }
 
 bool is_type_expression(py::handle object) {
-  return Words("types.GenericAlias types.UnionType").contains(Py_TYPE(object.ptr())->tp_name);
+  return Words("types.GenericAlias types.UnionType typing.Union")
+      .contains(Py_TYPE(object.ptr())->tp_name);
 }
 
 py::handle viewed_dict(py::handle object) {

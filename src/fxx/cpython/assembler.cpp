@@ -5,11 +5,10 @@
 #include <algorithm>
 #include <array>
 
+#include "fxx/cpython/version.h"
+
 namespace fxx {
 namespace {
-
-constexpr bool kSince312 = PY_VERSION_HEX >= 0x030C0000;
-constexpr bool kSince313 = PY_VERSION_HEX >= 0x030D0000;
 
 /// How many code units of inline cache follow an instruction.
 int cache_units(int opcode) {

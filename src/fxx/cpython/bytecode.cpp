@@ -7,10 +7,10 @@
 #include <ranges>
 #include <string_view>
 
+#include "fxx/cpython/version.h"
+
 namespace fxx {
 namespace {
-
-constexpr bool kSince312 = PY_VERSION_HEX >= 0x030C0000;
 
 struct Meaning {
   Op op = Op::Other;
@@ -22,11 +22,12 @@ struct Meaning {
 constexpr auto kMeanings = std::to_array<std::pair<std::string_view, Meaning>>({
     {"LOAD_ATTR LOAD_METHOD", {Op::LoadAttr}},
     {"LOAD_CONST", {Op::LoadConstant}},
+    {"LOAD_SMALL_INT", {Op::LoadConstant, true}},
     {"STORE_ATTR", {Op::StoreAttr}},
     {"STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST STORE_DEREF STORE_GLOBAL STORE_NAME "
      "STORE_SUBSCR "
      "STORE_SLICE DELETE_FAST DELETE_DEREF DELETE_GLOBAL DELETE_NAME DELETE_ATTR DELETE_SUBSCR "
-     "BEFORE_WITH",
+     "BEFORE_WITH LOAD_SPECIAL",
      {Op::StoreOther}},
     {"CALL", {Op::Call}},
     {"CALL_KW", {Op::Call, true}},
@@ -36,7 +37,7 @@ constexpr auto kMeanings = std::to_array<std::pair<std::string_view, Meaning>>({
     {"CONTAINS_OP", {Op::Contains}},
     {"UNARY_NOT", {Op::Not}},
     {"TO_BOOL NOP", {Op::Keep}},
-    {"POP_TOP", {Op::Drop}},
+    {"POP_TOP POP_ITER", {Op::Drop}},
     {"JUMP_FORWARD", {Op::Jump, false, 1}},
     {"JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT", {Op::Jump, false, -1}},
     {"POP_JUMP_IF_TRUE POP_JUMP_FORWARD_IF_TRUE JUMP_IF_TRUE_OR_POP", {Op::JumpIf, true, 1}},
@@ -75,7 +76,9 @@ constexpr auto kTouches = std::to_array<std::pair<std::string_view, Touching>>({
      "POP_JUMP_BACKWARD_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE "
      "POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE PRECALL PREP_RERAISE_STAR PUSH_EXC_INFO "
      "PUSH_NULL RERAISE RESUME RETURN_CONST RETURN_GENERATOR SET_FUNCTION_ATTRIBUTE "
-     "STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST SWAP WITH_EXCEPT_START YIELD_VALUE",
+     "STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST SWAP YIELD_VALUE "
+     "BUILD_INTERPOLATION BUILD_TEMPLATE LOAD_COMMON_CONSTANT LOAD_FAST_BORROW "
+     "LOAD_FAST_BORROW_LOAD_FAST_BORROW LOAD_SMALL_INT",
      {Touch::Nothing}},
     {"LOAD_GLOBAL", {Touch::LoadGlobal}},
     {"STORE_GLOBAL", {Touch::StoreGlobal}},
@@ -85,6 +88,7 @@ constexpr auto kTouches = std::to_array<std::pair<std::string_view, Touching>>({
     {"DELETE_DEREF", {Touch::DeleteCell}},
     {"LOAD_ATTR LOAD_METHOD", {Touch::LoadAttr}},
     {"LOAD_SUPER_ATTR", {Touch::LoadSuperAttr}},
+    {"LOAD_SPECIAL", {Touch::LoadSpecial}},
     {"STORE_ATTR", {Touch::StoreAttr}},
     {"DELETE_ATTR", {Touch::DeleteAttr}},
     {"BINARY_SUBSCR", {Touch::LoadItem}},
@@ -113,11 +117,12 @@ constexpr auto kTouches = std::to_array<std::pair<std::string_view, Touching>>({
     {"LIST_APPEND", {Touch::Append}},
     {"FOR_ITER", {Touch::Advance, 1}},
     {"SEND", {Touch::Advance, 2}},
-    {"POP_TOP", {Touch::Drop}},
+    {"POP_TOP POP_ITER", {Touch::Drop}},
     {"SET_UPDATE", {Touch::Collect}},
     {"CALL CALL_KW", {Touch::Call}},
     {"CALL_FUNCTION_EX", {Touch::CallSpread}},
     {"BEFORE_WITH", {Touch::Enter}},
+    {"WITH_EXCEPT_START", {Touch::Exit, kSince314 ? 5 : 4}},
     {"RAISE_VARARGS", {Touch::Raise, -1}},
     {"RETURN_VALUE", {Touch::Return}},
     {"MATCH_CLASS", {Touch::MatchClass}},
@@ -129,10 +134,10 @@ constexpr auto kTouches = std::to_array<std::pair<std::string_view, Touching>>({
 /// A letter for each variable that the argument holds: read or write.
 constexpr auto kVariables = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR DELETE_FAST MAKE_CELL LOAD_CLOSURE LOAD_DEREF "
-     "STORE_DEREF DELETE_DEREF",
+     "STORE_DEREF DELETE_DEREF LOAD_FAST_BORROW",
      "r"},
     {"STORE_FAST", "w"},
-    {"LOAD_FAST_LOAD_FAST", "rr"},
+    {"LOAD_FAST_LOAD_FAST LOAD_FAST_BORROW_LOAD_FAST_BORROW", "rr"},
     {"STORE_FAST_LOAD_FAST", "wr"},
     {"STORE_FAST_STORE_FAST", "ww"},
 });
@@ -162,6 +167,9 @@ void interpret_touch(Instruction& instruction, int opcode) {
   if (touch == Touch::LoadGlobal) instruction.arg /= 2;
   if (touch == Touch::LoadSuperAttr) instruction.arg /= 4;
   if (opcode == BINARY_OP && instruction.arg >= kFirstInPlace) instruction.touch = Touch::InPlace;
+#ifdef NB_SUBSCR
+  if (opcode == BINARY_OP && instruction.arg == NB_SUBSCR) instruction.touch = Touch::LoadItem;
+#endif
 #ifdef FORMAT_VALUE
   if (opcode == FORMAT_VALUE && (instruction.arg & FVS_MASK) != 0) instruction.count = 2;
 #endif
@@ -182,10 +190,10 @@ void interpret(Instruction& instruction, int opcode, int end) {
   instruction.op = meaning.op;
   instruction.flag = meaning.flag;
   if (meaning.direction != 0) instruction.target = end + (2 * meaning.direction * instruction.arg);
-  if (meaning.op == Op::Is || meaning.op == Op::Contains || meaning.op == Op::CallSpread)
+  if (meaning.op == Op::Is || meaning.op == Op::Contains)
     instruction.flag = instruction.arg % 2 == 1;
-  if (meaning.op == Op::Compare)
-    instruction.flag = PY_VERSION_HEX >= 0x030D0000 && (instruction.arg & 16) != 0;
+  if (meaning.op == Op::CallSpread) instruction.flag = kSince314 || instruction.arg % 2 == 1;
+  if (meaning.op == Op::Compare) instruction.flag = kSince313 && (instruction.arg & 16) != 0;
   if (meaning.op == Op::LoadAttr && kSince312) instruction.arg /= 2;
   if (opcode == COPY && instruction.arg == 1) instruction.op = Op::Keep;
 #ifdef CALL_INTRINSIC_1
@@ -205,6 +213,14 @@ bool prepares_call([[maybe_unused]] int opcode) {
   if (opcode == KW_NAMES) return true;
 #endif
   return false;
+}
+
+/// Whether a code unit counts as part of the instruction before it.
+bool trails(int opcode) {
+#ifdef NOT_TAKEN
+  if (opcode == NOT_TAKEN) return true;  // It only marks a branch for monitoring tools.
+#endif
+  return opcode == CACHE;
 }
 
 int stack_effect(int opcode, int arg, bool jumps) {
@@ -251,6 +267,12 @@ std::array<VariableUse, 2> variables_of(const Instruction& instruction) {
           VariableUse{instruction.arg % 16, uses[1] == 'r'}};
 }
 
+py::handle special_name(const Instruction& instruction) {
+  static const std::array kNames = {interned("__enter__"), interned("__exit__"),
+                                    interned("__aenter__"), interned("__aexit__")};
+  return kNames.at(instruction.arg);
+}
+
 Bytecode::Bytecode(py::handle code) : code_(borrow(code)) {
   const auto bytes = own<py::bytes>(PyCode_GetCode(as_code(code)));
   const std::string_view raw(bytes);
@@ -267,7 +289,7 @@ Bytecode::Bytecode(py::handle code) : code_(borrow(code)) {
     instruction.arg += byte(at + 1);
     const int opcode = opcodes.emplace_back(byte(at), instruction.arg).first;
     do at += 2;
-    while (at < size && byte(at) == CACHE);
+    while (at < size && trails(byte(at)));
     index_.resize(at / 2, instructions_.size() - 1);
     interpret(instruction, opcode, at);
 #ifdef KW_NAMES

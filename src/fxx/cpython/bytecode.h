@@ -11,12 +11,12 @@ namespace fxx {
 
 enum class Op : uint8_t {
   Other,
-  LoadConstant,
-  LoadAttr,  ///< `arg` indexes the names.
+  LoadConstant,  ///< `arg` indexes the constants, or with `flag` is the number itself.
+  LoadAttr,      ///< `arg` indexes the names.
   StoreAttr,
   StoreOther,  ///< Any other assignment or deletion.
   Call,        ///< `arg` counts the arguments.
-  CallSpread,  ///< `f(*args, **kwargs)`. `flag` says whether there are keywords.
+  CallSpread,  ///< `f(*args, **kwargs)`. `flag` says whether there is a slot for the keywords.
   Compare,     ///< `flag` says whether it also takes the truth of the result.
   Is,          ///< `flag` says whether it is negated.
   Contains,    ///< Likewise.
@@ -51,6 +51,7 @@ enum class Touch : uint8_t {
   DeleteCell,
   LoadAttr,
   LoadSuperAttr,  ///< Of `super`, the class and `self`.
+  LoadSpecial,  ///< A method for `with`, from the class of the top. `special_name` gives its name.
   StoreAttr,
   DeleteAttr,
   LoadItem,
@@ -75,6 +76,7 @@ enum class Touch : uint8_t {
   Call,
   CallSpread,
   Enter,
+  Exit,  ///< It calls `__exit__` for an exception. The method lies `count` - 1 below the top.
   Raise,
   Return,
   MatchClass,
@@ -108,6 +110,8 @@ std::array<VariableUse, 2> variables_of(const Instruction& instruction);
 
 /// The depth of the list, set or dict in the making that an instruction adds to, or 0.
 int depth_of_display(const Instruction& instruction);
+
+py::handle special_name(const Instruction& instruction);
 
 class Bytecode {
  public:

@@ -66,10 +66,12 @@ Frame Frame::current() { return first_complete(internals::innermost_frame()); }
 
 Frame Frame::caller() const { return first_complete(raw->previous); }
 
-py::handle Frame::slot(int index) const { return internals::slots_of(raw)[index]; }
+py::handle Frame::slot(int index) const { return internals::slots_of(raw)[index].get(); }
+
+bool Frame::counts(int index) const { return internals::slots_of(raw)[index].is_counted(); }
 
 void Frame::set_slot(int index, py::object value) const {
-  Py_XDECREF(std::exchange(internals::slots_of(raw)[index], value.release().ptr()));
+  internals::slots_of(raw)[index].replace(std::move(value));
 }
 
 py::handle Frame::local(int index) const {
@@ -86,7 +88,7 @@ py::handle Frame::function() const { return internals::function_of(raw); }
 py::handle Frame::generator() const {
   const int flags = reinterpret_cast<PyCodeObject*>(code.ptr())->co_flags;
   if ((flags & CO_GENERATOR) == 0 || raw->owner != FRAME_OWNED_BY_GENERATOR) return {};
-  return reinterpret_cast<PyObject*>(_PyFrame_GetGenerator(raw));
+  return internals::generator_of(raw);
 }
 
 bool Frame::is_of_plain_function_or_generator() const {

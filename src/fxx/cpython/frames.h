@@ -24,6 +24,8 @@ struct Frame {
 
   /// What the frame stores for a variable, which is a cell if a closure shares it.
   py::handle slot(int index) const;
+  /// Whether the reference count of that object includes the slot.
+  bool counts(int index) const;
   void set_slot(int index, py::object value) const;
   py::handle local(int index) const;
   py::handle globals() const;

@@ -16,12 +16,16 @@ struct Position {
   int state;
 };
 
+std::span<const Slot> slots_in_use(_PyInterpreterFrame* frame) {
+  return {internals::slots_of(frame), static_cast<size_t>(internals::slot_count(frame))};
+}
+
 }  // namespace
 
 py::object blank_generator(py::handle code) {
   auto* raw = reinterpret_cast<PyCodeObject*>(code.ptr());
-  PyGenObject* generator =
-      PyObject_GC_NewVar(PyGenObject, &PyGen_Type, raw->co_nlocalsplus + raw->co_stacksize);
+  PyGenObject* generator = PyObject_GC_NewVar(
+      PyGenObject, &PyGen_Type, raw->co_nlocalsplus + raw->co_stacksize + kSpareSlots);
   py::object object = own(reinterpret_cast<PyObject*>(generator));
   std::memset(object.ptr() + 1, 0, PyGen_Type.tp_basicsize - sizeof(PyObject));
   generator->gi_name = Py_NewRef(raw->co_name);
@@ -48,18 +52,17 @@ void load_frame(py::handle generator, py::handle function, std::span<PyObject* c
   if (raw->gi_frame_state == FRAME_CLEARED) {
     PyObject* const code = code_of_generator(generator).ptr();
     std::memset(frame, 0, offsetof(_PyInterpreterFrame, localsplus));
-    internals::set_code(frame, PY_VERSION_HEX < 0x030C0000 ? Py_NewRef(code) : code);
+    internals::set_code(frame, kSince312 ? code : Py_NewRef(code));
   } else {
     former.push_back(own(internals::function_of(frame)));
-    for (PyObject* slot : std::span(internals::slots_of(frame), frame->stacktop))
-      former.push_back(py::reinterpret_steal<py::object>(slot));
+    for (const Slot& slot : slots_in_use(frame)) former.push_back(slot.take());
   }
   internals::set_function(frame, Py_NewRef(function.ptr()));
   frame->f_globals = PyFunction_GET_GLOBALS(function.ptr());
   frame->f_builtins = reinterpret_cast<PyFunctionObject*>(function.ptr())->func_builtins;
   frame->owner = FRAME_OWNED_BY_GENERATOR;
-  frame->stacktop = 0;
-  for (PyObject* slot : slots) internals::slots_of(frame)[frame->stacktop++] = Py_XNewRef(slot);
+  internals::set_slot_count(frame, 0);
+  for (PyObject* slot : slots) internals::push(frame, borrow(slot));
   internals::point_at(frame, 0);
   raw->gi_frame_state = FRAME_COMPLETED;
 }
@@ -74,8 +77,7 @@ std::vector<py::object> generator_state(py::handle generator) {
       py::bytes(reinterpret_cast<const char*>(&position), sizeof position),
       borrow(code_of_generator(generator)), borrow(internals::function_of(frame)),
       borrow(handled != Py_None ? handled : nullptr)};
-  for (PyObject* slot : std::span(internals::slots_of(frame), frame->stacktop))
-    state.push_back(borrow(slot));
+  for (const Slot& slot : slots_in_use(frame)) state.push_back(borrow(slot.get()));
   return state;
 }
 

@@ -8,8 +8,9 @@
 
 namespace fxx {
 
-/// A generator for `code` that has finished.
+/// A generator for `code` that has finished. Its stack has `kSpareSlots` more than the code needs.
 py::object blank_generator(py::handle code);
+constexpr int kSpareSlots = 2;
 py::handle code_of_generator(py::handle generator);
 Frame frame_of_generator(py::handle generator);
 

@@ -6,7 +6,7 @@ namespace fxx {
 namespace {
 
 /// Before 3.13, the empty slot of a call without `self` lies under the function.
-constexpr bool kNullComesFirst = PY_VERSION_HEX < 0x030D0000;
+constexpr bool kNullComesFirst = !kSince313;
 
 }  // namespace
 
@@ -15,10 +15,6 @@ Step::Step(const Frame& frame, const Bytecode& code, const Instruction& instruct
   // Since 3.12 the interpreter keeps the stack pointer to itself while it reports an instruction.
   const int variables = reinterpret_cast<PyCodeObject*>(frame.code.ptr())->co_nlocalsplus;
   top_ = internals::slots_of(frame.raw) + variables + height() - 1;
-}
-
-void Step::put(int depth, py::object value) {
-  Py_XDECREF(std::exchange(*(top_ - depth), value.release().ptr()));
 }
 
 /// How many slots lie above the function and `self`.
@@ -34,7 +30,10 @@ std::pair<int, int> Step::call_depths() const {
 Step::Call Step::call() const {
   const auto [function, self] = call_depths();
   const int count = instruction_.op == Op::Call ? instruction_.arg : values_depth();
-  Call call{peek(function), peek(self), {top_ - values_depth() + 1, static_cast<size_t>(count)}};
+  Call call{peek(function), peek(self)};
+  for (int i = 1; i <= count; ++i) {
+    if (const py::handle value = peek(values_depth() - i)) call.values.push_back(value.ptr());
+  }
   if (!call.self && PyMethod_Check(call.function.ptr())) {
     call.self = PyMethod_GET_SELF(call.function.ptr());
     call.function = PyMethod_GET_FUNCTION(call.function.ptr());

@@ -1,10 +1,11 @@
 // An instruction that is about to run, with its operands on the frame's real value stack.
 #pragma once
 
-#include <span>
+#include <c10/util/SmallVector.h>
 
 #include "fxx/cpython/bytecode.h"
 #include "fxx/cpython/frames.h"
+#include "fxx/cpython/slot.h"
 
 namespace fxx {
 
@@ -19,15 +20,17 @@ class Step {
   /// How many values the stack holds.
   int height() const { return instruction_.depth; }
   /// The top of the stack has depth 0.
-  py::handle peek(int depth = 0) const { return *(top_ - depth); }
-  void put(int depth, py::object value);
+  py::handle peek(int depth = 0) const { return (top_ - depth)->get(); }
+  /// Whether the reference count of that value includes the stack's reference.
+  bool counts(int depth) const { return (top_ - depth)->is_counted(); }
+  void put(int depth, py::object value) { (top_ - depth)->replace(std::move(value)); }
 
   /// A `Call` or a `CallSpread`. A method is split into its function and its `self`.
   struct Call {
     py::handle function;
     py::handle self;  ///< May be null.
-    std::span<PyObject* const>
-        values;  ///< The arguments, or the tuple and the dict that hold them.
+    /// The arguments, or the tuple and any dict that hold them.
+    c10::SmallVector<PyObject*, 8> values;
   };
   Call call() const;
   /// What the program would say that it calls: a method is bound.
@@ -42,7 +45,7 @@ class Step {
   Frame frame_;
   const Bytecode& code_;
   const Instruction& instruction_;
-  PyObject** top_;
+  Slot* top_;
 };
 
 }  // namespace fxx

@@ -11,9 +11,7 @@
 namespace fxx {
 namespace {
 
-constexpr bool kSince312 = PY_VERSION_HEX >= 0x030C0000;
-/// Since then a frame points at the instruction that comes next, and not at the one before it.
-constexpr bool kSince313 = PY_VERSION_HEX >= 0x030D0000;
+using internals::push;
 
 PyGenObject* raw_generator(const py::object& host) { return internals::as_generator(host.ptr()); }
 
@@ -25,8 +23,37 @@ bool is_suspended(const py::object& host) {
   return raw_generator(host)->gi_frame_state < FRAME_EXECUTING;
 }
 
-void push(_PyInterpreterFrame* frame, py::object value) {
-  internals::slots_of(frame)[frame->stacktop++] = value.release().ptr();
+/// 3.14 crashes on yielding an empty slot or a bare number. So a stub has pads, which push a zero
+/// for the `yield` after them, wherever the instruction may lead with such a slot on top. That is
+/// never so at a handler, or after a turn of a loop. These are their offsets.
+c10::SmallVector<int, 2> pads_of(const Place& place) {
+  const Instruction& instruction = *place.instruction;
+  const Op op = instruction.op;
+  if (!kSince314 || op == Op::Loop || op == Op::Raise || op == Op::Return) return {};
+  c10::SmallVector<int, 2> pads;
+  if (op != Op::Jump) pads.push_back(place.code->after(instruction)->offset);
+  if (instruction.target >= 0) pads.push_back(instruction.target);
+  return pads;
+}
+
+/// Whether a stub can stop the frame after its instruction.
+bool can_stop(const Place& place) {
+  const Instruction& instruction = *place.instruction;
+  if (instruction.op == Op::Yield) return false;
+  // A `yield` needs a slot to take, if only a variable's.
+  if (!kSince314) {
+    return place.first_of_stack > place.first_slot + Place::kFirstVariable ||
+           instruction.op == Op::Call || instruction.op == Op::CallSpread;
+  }
+  // The program's own generators have no spare slots.
+  const auto* code = reinterpret_cast<PyCodeObject*>(place.code->code().ptr());
+  const int room = code->co_stacksize + ((code->co_flags & CO_GENERATOR) != 0 ? 0 : kSpareSlots);
+  const auto pads = pads_of(place);
+  return std::ranges::all_of(pads, [&](int pad) {
+    const bool runs_into_instruction = pad <= instruction.offset && pad + 2 >= instruction.offset;
+    const int pushed = std::ranges::count(pads, pad + 2) > 0 ? 2 : 1;
+    return !runs_into_instruction && place.code->at(pad).depth + pushed <= room;
+  });
 }
 
 py::object make_stub(const Place& place) {
@@ -39,14 +66,35 @@ py::object make_stub(const Place& place) {
     if (at < place.instruction->begin || at >= end)
       bytes.replace(at, 2, {static_cast<char>(YIELD_VALUE), 0});
   }
+#ifdef LOAD_SMALL_INT
+  bytes += {static_cast<char>(YIELD_VALUE), 0};
+  for (const int pad : pads_of(place)) {
+    if (pad != place.instruction->offset)
+      bytes.replace(pad, 2, {static_cast<char>(LOAD_SMALL_INT), 0});
+  }
+#endif
   return code.attr("replace")(py::arg("co_code") = py::bytes(bytes));
 }
 
-/// The code unit that a frame must point at to go on from `place`, or to raise there.
+/// Undoes what a stub did to stop, with the `yield` at `offset`, and gives where the frame stands.
+int undo_stop(const Place& place, _PyInterpreterFrame* frame, py::object yielded, int offset) {
+  if (pads_of(place).empty() || PyExceptionInstance_Check(yielded.ptr()))
+    return push(frame, std::move(yielded)), offset;
+  // Both ways of a branch have one depth, so a slot too many means that it ran through two pads.
+  const int height =
+      internals::slot_count(frame) -
+      static_cast<int>(place.first_of_stack - place.first_slot - Place::kFirstVariable);
+  if (height == place.code->at(offset - 2).depth) return offset - 2;
+  internals::pop(frame);
+  return offset - 4;
+}
+
+/// The code unit that a frame must point at to go on from `place`, or to raise there. Since 3.13 a
+/// frame points at the instruction that comes next, and not at the one before it.
 int unit_to_resume(const Place& place, bool raises) {
   const Instruction& instruction = *place.instruction;
   if (!raises) return (instruction.begin / 2) - (kSince313 ? 0 : 1);
-  // 3.13 looks for the handler one unit earlier. A call has the handler of its arguments.
+  // It also looks for the handler one unit earlier. A call has the handler of its arguments.
   return (instruction.offset / 2) + (kSince313 && place.wait == Wait::Nothing ? 1 : 0);
 }
 
@@ -129,11 +177,7 @@ void Thawed::finish_frame() {
 
 void Thawed::step() {
   const Place& at = place();
-  const Op op = at.instruction->op;
-  // A `yield` needs a slot to take, if only a variable's.
-  const bool has_slot = at.first_of_stack > at.first_slot + Place::kFirstVariable ||
-                        op == Op::Call || op == Op::CallSpread;
-  if (!error_ && (op == Op::Yield || !has_slot)) return finish_frame();
+  if (!error_ && !can_stop(at)) return finish_frame();
   if (!at.stub) at.stub = make_stub(at);
 
   const py::object& host = hosts_.back().generator;
@@ -144,9 +188,8 @@ void Thawed::step() {
   internals::set_code(frame, at.code->code().ptr());
   internals::point_at(frame, unit);
   if (!is_suspended(host)) return hand_over(std::move(outcome), /*yielded=*/false);
-  push(frame, std::move(outcome));
   raw_generator(host)->gi_frame_state = FRAME_EXECUTING;
-  move_to(2 * (kSince313 ? unit - 1 : unit));
+  move_to(undo_stop(at, frame, std::move(outcome), 2 * (kSince313 ? unit - 1 : unit)));
 }
 
 void Thawed::hand_over(py::object outcome, bool yielded) {
@@ -169,7 +212,7 @@ void Thawed::hand_over(py::object outcome, bool yielded) {
   } else if (at.wait == Wait::Loop) {
     move_to(at.instruction->offset);  // It will find the generator exhausted.
   } else {
-    if (!kSince312) Py_DECREF(internals::slots_of(frame)[--frame->stacktop]);
+    if (!kSince312) internals::pop(frame);
     push(frame, std::move(outcome));
     move_to(at.instruction->target);
   }

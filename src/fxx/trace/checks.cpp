@@ -13,11 +13,13 @@ const Instruction& past_jumps(const Bytecode& code, int offset) {
   return *at;
 }
 
-/// The constant that the function is about to return, or -1. The compiler copies such endings.
+/// A key for the constant that the function is about to return, or -1. The compiler copies such
+/// endings.
 int returned_constant(const Bytecode& code, const Instruction& at) {
   const bool returns =
       at.op == Op::LoadConstant ? code.after(at)->op == Op::Return : at.op == Op::Return && at.flag;
-  return returns ? at.arg : -1;
+  if (!returns) return -1;
+  return (2 * at.arg) + (at.op == Op::LoadConstant && at.flag ? 1 : 0);
 }
 
 /// Whether every path from `start` ends in a raise or at `join`, which may be null.

@@ -1,0 +1,39 @@
+#include "fxx/cpython/objects.h"
+
+#include <array>
+#include <cstring>
+
+namespace fxx {
+
+std::span<const Py_ssize_t> function_members() {
+  static constexpr auto kOffsets = std::to_array<Py_ssize_t>({
+      offsetof(PyFunctionObject, func_closure),
+      offsetof(PyFunctionObject, func_defaults),
+      offsetof(PyFunctionObject, func_kwdefaults),
+      offsetof(PyFunctionObject, func_name),
+      offsetof(PyFunctionObject, func_qualname),
+      offsetof(PyFunctionObject, func_module),
+      offsetof(PyFunctionObject, func_doc),
+      offsetof(PyFunctionObject, func_annotations),
+#if PY_VERSION_HEX >= 0x030C0000
+      offsetof(PyFunctionObject, func_typeparams),
+#endif
+#if PY_VERSION_HEX >= 0x030E0000
+      offsetof(PyFunctionObject, func_annotate),
+#endif
+  });
+  return kOffsets;
+}
+
+py::object copy_of_small_int(py::handle number) {
+  py::object copy = own(PyType_GenericAlloc(&PyLong_Type, 1));
+  std::memcpy(copy.ptr() + 1, number.ptr() + 1,
+              PyLong_Type.tp_basicsize + PyLong_Type.tp_itemsize - sizeof(PyObject));
+#if PY_VERSION_HEX >= 0x030E0000
+  constexpr uintptr_t kNeverFreed = 4;
+  reinterpret_cast<PyLongObject*>(copy.ptr())->long_value.lv_tag &= ~kNeverFreed;
+#endif
+  return copy;
+}
+
+}  // namespace fxx
