@@ -14,6 +14,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from fxx._assumptions import Assumption, assume
+from fxx._signatures import signature_of
 from fxx.codegen import FlatInputs
 from fxx.export._support import CONSTANT_TYPES
 from fxx.node import Node
@@ -40,9 +41,9 @@ def assert_is_none(value: Any, message: str) -> None:
 
 def annotations_of(function: Callable[..., Any]) -> Mapping[str, Any]:
     inner = inspect.unwrap(function)
-    if not getattr(inner, "__annotations__", None):
-        return {}
     try:
+        if not getattr(inner, "__annotations__", None):
+            return {}
         return inspect.get_annotations(inner, eval_str=True)
     except Exception:  # They may name what only a type checker imports.
         return {}
@@ -53,7 +54,7 @@ class Inputs:
         self._tracer, self._function = tracer, function
         self._receiver = [tracer.root] if is_method else []
         bound = types.MethodType(function, tracer.root) if is_method else function
-        self._signature = inspect.signature(bound)
+        self._signature = signature_of(bound)
         self._annotations = tracer._annotations
 
     def create(

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, overload
 from torch import nn
 
 from fxx import _C
+from fxx._signatures import signature_of
 from fxx.compiler._backends import Backend, adapt
 from fxx.compiler._errors import EagerWarning
 from fxx.compiler._proxy import ModuleProxy
@@ -98,9 +99,7 @@ class _Forward:
 
     @property
     def __signature__(self) -> object:
-        import inspect
-
-        return inspect.signature(self.module.forward)
+        return signature_of(self.module.forward)
 
 
 CompiledFunction.__module__ = CompiledModule.__module__ = "fxx.compiler"

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from fxx import _C
+from fxx._signatures import signature_of
 
 CONSTANT_TYPES = (
     types.NoneType,
@@ -137,7 +138,7 @@ def positional_names(module: nn.Module) -> tuple[list[str], str]:
 
 def parameters_of(module: nn.Module) -> list[inspect.Parameter]:
     try:
-        return list(inspect.signature(module.forward).parameters.values())
+        return list(signature_of(module.forward).parameters.values())
     except ValueError:  # TorchScript and builtins have no signature.
         return []
 

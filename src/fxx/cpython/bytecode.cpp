@@ -215,12 +215,12 @@ bool prepares_call([[maybe_unused]] int opcode) {
   return false;
 }
 
-/// Whether a code unit counts as part of the instruction before it.
-bool trails(int opcode) {
+/// Such a mark is only for monitoring tools, and counts as part of the branch before it.
+bool marks_branch([[maybe_unused]] int opcode) {
 #ifdef NOT_TAKEN
-  if (opcode == NOT_TAKEN) return true;  // It only marks a branch for monitoring tools.
+  if (opcode == NOT_TAKEN) return true;
 #endif
-  return opcode == CACHE;
+  return false;
 }
 
 int stack_effect(int opcode, int arg, bool jumps) {
@@ -289,9 +289,10 @@ Bytecode::Bytecode(py::handle code) : code_(borrow(code)) {
     instruction.arg += byte(at + 1);
     const int opcode = opcodes.emplace_back(byte(at), instruction.arg).first;
     do at += 2;
-    while (at < size && trails(byte(at)));
-    index_.resize(at / 2, instructions_.size() - 1);
+    while (at < size && byte(at) == CACHE);
     interpret(instruction, opcode, at);
+    if (at < size && marks_branch(byte(at))) at += 2;
+    index_.resize(at / 2, instructions_.size() - 1);
 #ifdef KW_NAMES
     if (opcode == KW_NAMES) keywords = instruction.arg;
 #endif
