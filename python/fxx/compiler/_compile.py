@@ -14,6 +14,7 @@ from typing import Any, TypeVar, overload
 from torch import nn
 
 from fxx import _C
+from fxx._signatures import signature_of
 from fxx.compiler._backends import Backend, adapt
 from fxx.compiler._errors import EagerWarning
 from fxx.compiler._proxy import ModuleProxy
@@ -27,7 +28,7 @@ _everything: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
 def _engine_knows(version: tuple[Any, ...]) -> bool:
     """A pre-release loads the same extension as its final release, but has other bytecode."""
     major, minor, micro, level, _ = version
-    known = (3, 11) <= (major, minor) <= (3, 13) and (level == "final" or micro > 0)
+    known = (3, 11) <= (major, minor) <= (3, 14) and (level == "final" or micro > 0)
     if not known:
         message = f"fxx cannot read the bytecode of Python {major}.{minor}.{micro} ({level})"
         warnings.warn(f"{message}, so compiled functions run eagerly", EagerWarning, stacklevel=3)
@@ -98,9 +99,7 @@ class _Forward:
 
     @property
     def __signature__(self) -> object:
-        import inspect
-
-        return inspect.signature(self.module.forward)
+        return signature_of(self.module.forward)
 
 
 CompiledFunction.__module__ = CompiledModule.__module__ = "fxx.compiler"
