@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.26)
 project(fxx LANGUAGES CXX)
 
 option(FXX_TESTS "Build the C++ tests" OFF)
+option(CMAKE_UNITY_BUILD "Compile each folder as one file" ON)
+option(FXX_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(FXX_FUZZ "Build the fuzzers, with Clang and its sanitizers" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -16,9 +18,14 @@ string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 # GCC 12 raises these falsely inside std::string and std::variant.
 add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict;-Wno-maybe-uninitialized>")
+# libtorch hides the type information that a check of virtual pointers would need.
+set(sanitizers -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+if(FXX_SANITIZE)
+  add_compile_options(-g1 ${sanitizers})
+  add_link_options(${sanitizers})
+endif()
 if(FXX_FUZZ)
-  add_compile_options(-O1 -gline-tables-only -fsanitize=fuzzer-no-link,address,undefined
-                      -fno-sanitize=vptr -fno-sanitize-recover=all)
+  add_compile_options(-O1 -gline-tables-only -fsanitize=fuzzer-no-link ${sanitizers})
 endif()
 
 find_program(CCACHE ccache)
@@ -32,9 +39,15 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/torch.cmake)
 include(cmake/json.cmake)
 
+# Torch's headers take most of the time of a file, so the files of a folder are compiled as one.
 function(fxx_sources result)
   list(TRANSFORM ARGN REPLACE "(.+)" "src/fxx/\\1/*.cpp" OUTPUT_VARIABLE patterns)
   file(GLOB_RECURSE files CONFIGURE_DEPENDS ${patterns})
+  foreach(file ${files})
+    string(REGEX REPLACE "^.*/src/fxx/(.*)/[^/]*$" "\\1" folder ${file})
+    string(REPLACE "/" "_" folder ${folder})
+    set_property(SOURCE ${file} PROPERTY UNITY_GROUP ${folder})
+  endforeach()
   set(${result} ${files} PARENT_SCOPE)
 endfunction()
 
@@ -53,6 +66,8 @@ configure_file(cmake/_build_info.py.in _build_info.py @ONLY)
 install(TARGETS _C DESTINATION fxx)
 install(FILES ${PROJECT_BINARY_DIR}/_build_info.py DESTINATION fxx)
 include(cmake/package.cmake)
+set_target_properties(fxx_core _C fxx fxx-run PROPERTIES UNITY_BUILD_MODE GROUP
+                                                         UNITY_BUILD_RELOCATABLE ON)
 
 if(FXX_TESTS)
   enable_testing()

@@ -17,10 +17,11 @@ endif()
 # The linker keeps the first copy of an inline function, which must be one that any processor runs.
 list(REMOVE_ITEM core_sources ${vector_sources})
 list(APPEND core_sources ${vector_sources})
+set_property(SOURCE ${vector_sources} PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 
 # ATen's threads are OpenMP's, and its `parallel_for` is serial without the flag.
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_FOUND)
   set_property(SOURCE src/fxx/kernels/machine.cpp PROPERTY COMPILE_OPTIONS ${OpenMP_CXX_FLAGS})
-  target_link_libraries(torch::cpu INTERFACE ${OpenMP_CXX_LIBRARIES})
+  target_link_options(torch::cpu INTERFACE ${OpenMP_CXX_FLAGS})
 endif()

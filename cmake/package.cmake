@@ -14,8 +14,7 @@ target_include_directories(fxx PUBLIC include)
 target_include_directories(fxx SYSTEM INTERFACE ${torch_headers}/torch/csrc/api/include)
 target_link_libraries(fxx PUBLIC torch::cpu PRIVATE fxx_core json::headers)
 target_link_options(fxx PRIVATE LINKER:--no-undefined)
-set_source_files_properties(src/fxx/api/model.cpp PROPERTIES COMPILE_DEFINITIONS
-                                                             FXX_VERSION="${FXX_VERSION}")
+target_compile_definitions(fxx PRIVATE FXX_VERSION="${FXX_VERSION}")
 
 fxx_sources(cli_sources cli)
 add_executable(fxx-run ${cli_sources} src/fxx/api/draft.cpp)

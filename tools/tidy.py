@@ -16,20 +16,21 @@ ROOT = Path(__file__).resolve().parent.parent
 PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "fxx" / "tidy"
 
 
-def with_own_headers(source: Path) -> list[Path]:
+def with_own_files(source: Path) -> list[Path]:
+    """`source` and all that it includes of the project, be they headers or a folder's sources."""
     files = [source]
     for file in files:
         for name in re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE):
-            folders = (file.parent, ROOT / "src", ROOT / "include")
-            header = next(folder / name for folder in folders if (folder / name).exists())
-            if header not in files:
-                files.append(header)
+            folders = (file.parent, ROOT / "src", ROOT / "include", ROOT)
+            found = next(folder / name for folder in folders if (folder / name).exists()).resolve()
+            if found not in files:
+                files.append(found)
     return files
 
 
 def fingerprint(source: Path, command: str) -> str:
     parts = [version("clang-tidy"), version("torch"), command.replace(str(ROOT), "")]
-    parts += [file.read_text() for file in (ROOT / ".clang-tidy", *with_own_headers(source))]
+    parts += [file.read_text() for file in (ROOT / ".clang-tidy", *with_own_files(source))]
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
@@ -38,6 +39,7 @@ def check(build: Path, source: Path, command: str) -> bool:
     if not mark.exists():
         # The build's flags may name warnings that only GCC has.
         options = ["--quiet", "--extra-arg=-Wno-unknown-warning-option"]
+        options.append(f"--config-file={ROOT / '.clang-tidy'}")
         tidy = ["clang-tidy", *options, "-p", str(build), str(source)]
         done = subprocess.run(tidy, capture_output=True, text=True)
         if done.returncode != 0:
@@ -55,8 +57,7 @@ def main() -> int:
     PASSED.mkdir(parents=True, exist_ok=True)
     entries = json.loads((options.build / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
-    folders = [ROOT / name for name in ("examples", "src", "tests")]
-    sources = [s for s in commands if any(s.is_relative_to(folder) for folder in folders)]
+    sources = [source for source in commands if "_deps" not in source.parts]  # Not GoogleTest's.
     with ThreadPoolExecutor(options.jobs) as pool:
         passed = list(pool.map(lambda s: check(options.build, s, commands[s]), sources))
     print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")

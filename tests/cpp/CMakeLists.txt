@@ -10,6 +10,7 @@ FetchContent_MakeAvailable(GTest)
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(fxx_tests ${test_sources})
 target_link_libraries(fxx_tests PRIVATE fxx_core GTest::gtest_main)
+set_target_properties(fxx_tests PROPERTIES UNITY_BUILD_RELOCATABLE ON)
 add_test(NAME fxx_tests COMMAND fxx_tests)
 
 # A program of its own, because libfxx registers the same operators as fxx_core.

@@ -4,13 +4,10 @@
 
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/symbolic.h"
+#include "fxx/shape/tensors.h"
 
 namespace fxx {
 namespace {
-
-const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
-  return tensor.storage().unsafeGetStorageImpl();
-}
 
 bool describes(const TensorSpec& spec, const at::Tensor& tensor) {
   const auto same = [](const c10::SymInt& a, const c10::SymInt& b) { return known(a.sym_eq(b)); };

@@ -9,9 +9,9 @@
 namespace fxx::archive {
 namespace {
 
-using Zip = caffe2::serialize::PyTorchStreamWriter;
+using ZipWriter = caffe2::serialize::PyTorchStreamWriter;
 
-void add(Zip& zip, const std::string& name, std::string_view data) {
+void add(ZipWriter& zip, const std::string& name, std::string_view data) {
   zip.writeRecord(name, data.data(), data.size());
 }
 
@@ -30,7 +30,7 @@ struct Record {
   }
 };
 
-void add_tensors(Zip& zip, const Package& package, bool persistent) {
+void add_tensors(ZipWriter& zip, const Package& package, bool persistent) {
   const std::string_view kind = persistent ? "weights" : "constants";
   std::map<std::pair<const void*, c10::ScalarType>, size_t> indices;
   std::vector<Record> records;
@@ -77,7 +77,7 @@ void write(const Package& package, const Sink& sink) {
   // The zip writer is C at heart, and must not be thrown through.
   std::exception_ptr failure;
   {
-    Zip zip([&](const void* data, size_t size) {
+    ZipWriter zip([&](const void* data, size_t size) {
       try {
         if (!failure) sink({static_cast<const char*>(data), size});
       } catch (...) {

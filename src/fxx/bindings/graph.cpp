@@ -42,8 +42,8 @@ py::object walk(py::handle self, bool backwards) {
   return iterator;
 }
 
-py::object create_node(py::handle self, py::handle op, py::handle target, py::handle args,
-                       py::handle kwargs, py::handle name, py::handle type) {
+py::object add_node(py::handle self, py::handle op, py::handle target, py::handle args,
+                    py::handle kwargs, py::handle name, py::handle type) {
   GraphObject& graph = GraphObject::of(self);
   return graph.wrap(*graph.create(parse_opcode(op), target, args, kwargs, name, type));
 }
@@ -151,7 +151,7 @@ void bind_graph(py::module_& module) {
                   return static_cast<bool>(GraphObject::of(self).meta_entry(node, key));
                 });
               })
-      .method("create_node", create_node, py::arg("op"), py::arg("target"), py::arg("args") = none,
+      .method("create_node", add_node, py::arg("op"), py::arg("target"), py::arg("args") = none,
               py::arg("kwargs") = none, py::arg("name") = none, py::arg("type_expr") = none,
               "Add a node at the insertion point.")
       .method("erase_node", erase_node, py::arg("to_erase"), "Remove a node that has no users.")

@@ -8,56 +8,56 @@
 namespace fxx {
 namespace {
 
-Node& node_of(py::handle self) { return *NodeObject::of(self).node; }
+Node& as_node(py::handle self) { return *NodeObject::of(self).node; }
 GraphObject& owner_of(py::handle self) { return NodeObject::of(self).owner(); }
 Graph& graph_of(py::handle self) { return owner_of(self).graph; }
 
 py::object get_graph(py::handle self) { return NodeObject::of(self).graph; }
-py::object get_name(py::handle self) { return py::str(node_of(self).name().str()); }
-py::object get_op(py::handle self) { return borrow(to_python(node_of(self).opcode())); }
-py::object get_target(py::handle self) { return to_python(node_of(self).target()); }
-py::object get_args(py::handle self) { return to_python(node_of(self).args(), owner_of(self)); }
-py::object get_kwargs(py::handle self) { return to_python(node_of(self).kwargs(), owner_of(self)); }
-py::object get_type(py::handle self) { return owner_of(self).type(node_of(self)); }
-py::object get_meta(py::handle self) { return owner_of(self).meta(node_of(self)); }
-py::object get_next(py::handle self) { return owner_of(self).wrap(*node_of(self).next()); }
-py::object get_previous(py::handle self) { return owner_of(self).wrap(*node_of(self).previous()); }
-py::object get_erased(py::handle self) { return py::bool_(node_of(self).erased()); }
+py::object get_name(py::handle self) { return py::str(as_node(self).name().str()); }
+py::object get_op(py::handle self) { return borrow(to_python(as_node(self).opcode())); }
+py::object get_target(py::handle self) { return to_python(as_node(self).target()); }
+py::object get_args(py::handle self) { return to_python(as_node(self).args(), owner_of(self)); }
+py::object get_kwargs(py::handle self) { return to_python(as_node(self).kwargs(), owner_of(self)); }
+py::object get_type(py::handle self) { return owner_of(self).type(as_node(self)); }
+py::object get_meta(py::handle self) { return owner_of(self).meta(as_node(self)); }
+py::object get_next(py::handle self) { return owner_of(self).wrap(*as_node(self).next()); }
+py::object get_previous(py::handle self) { return owner_of(self).wrap(*as_node(self).previous()); }
+py::object get_erased(py::handle self) { return py::bool_(as_node(self).erased()); }
 py::object get_stack_trace(py::handle self) { return get_meta(self).attr("get")("stack_trace"); }
 
 py::object get_users(py::handle self) {
   py::dict users;
-  for (const Use& use : node_of(self).uses()) users[owner_of(self).wrap(*use.user)] = py::none();
+  for (const Use& use : as_node(self).uses()) users[owner_of(self).wrap(*use.user)] = py::none();
   return users;
 }
 
 py::object get_inputs(py::handle self) {
   py::list inputs;
-  for (const Use& use : node_of(self).inputs()) inputs.append(owner_of(self).wrap(*use.value));
+  for (const Use& use : as_node(self).inputs()) inputs.append(owner_of(self).wrap(*use.value));
   return inputs;
 }
 
 void set_name(py::handle self, py::handle name) {
-  graph_of(self).rename(node_of(self), Name::parse(std::string(py::str(name))));
+  graph_of(self).rename(as_node(self), Name::parse(std::string(py::str(name))));
 }
 void set_op(py::handle self, py::handle op) {
-  graph_of(self).retarget(node_of(self), parse_opcode(op), node_of(self).target());
+  graph_of(self).retarget(as_node(self), parse_opcode(op), as_node(self).target());
 }
 void set_target(py::handle self, py::handle target) {
-  graph_of(self).retarget(node_of(self), node_of(self).opcode(), owner_of(self).target_for(target));
+  graph_of(self).retarget(as_node(self), as_node(self).opcode(), owner_of(self).target_for(target));
 }
 void set_args(py::handle self, py::handle args) {
-  graph_of(self).set_arguments(node_of(self), to_arguments(args), node_of(self).kwargs());
+  graph_of(self).set_arguments(as_node(self), to_arguments(args), as_node(self).kwargs());
 }
 void set_kwargs(py::handle self, py::handle kwargs) {
-  graph_of(self).set_arguments(node_of(self), node_of(self).args(), to_keywords(kwargs));
+  graph_of(self).set_arguments(as_node(self), as_node(self).args(), to_keywords(kwargs));
 }
-void set_type(py::handle self, py::handle type) { owner_of(self).set_type(node_of(self), type); }
+void set_type(py::handle self, py::handle type) { owner_of(self).set_type(as_node(self), type); }
 void set_stack_trace(py::handle self, py::handle text) { get_meta(self)["stack_trace"] = text; }
 
 void set_meta(py::handle self, py::handle meta) {
   if (!PyDict_Check(meta.ptr())) throw py::type_error("meta must be a dict");
-  owner_of(self).set_meta(node_of(self), borrow(meta));
+  owner_of(self).set_meta(as_node(self), borrow(meta));
 }
 
 void update_arg(py::handle self, py::handle index, py::handle value) {
@@ -91,7 +91,7 @@ py::list replace_all_uses_with(py::handle self, py::handle replacement, const py
   py::list changed;
   for (const py::handle user : get_users(self)) {
     if (!wanted.is_none() && !py::bool_(wanted(user))) continue;
-    graph_of(self).replace_input(node_of(user), node_of(self), argument);
+    graph_of(self).replace_input(as_node(user), as_node(self), argument);
     changed.append(user);
   }
   return changed;
@@ -101,13 +101,13 @@ template <class Compare>
 py::object compare(py::handle self, py::handle other) {
   if (!NodeObject::holds(other)) return borrow(Py_NotImplemented);
   return py::bool_(
-      Compare()(graph_of(self).position(node_of(self)), graph_of(self).position(node_of(other))));
+      Compare()(graph_of(self).position(as_node(self)), graph_of(self).position(as_node(other))));
 }
 
 std::string format(py::handle self) {
   static const py::handle type_name = import_forever("fxx._names", "type_name");
   const py::object type = get_type(self);
-  return format_node(node_of(self), type.is_none() ? "" : std::string(py::str(type_name(type))));
+  return format_node(as_node(self), type.is_none() ? "" : std::string(py::str(type_name(type))));
 }
 
 }  // namespace
@@ -142,14 +142,14 @@ void bind_node(py::module_& module) {
       .method(
           "prepend",
           [](py::handle self, py::handle x) {
-            graph_of(self).move_before(node_of(x), node_of(self));
+            graph_of(self).move_before(as_node(x), as_node(self));
           },
           py::arg("x"), "Move `x` to just before this node.")
       .method(
           "append",
           [](py::handle self, py::handle x) {
-            graph_of(self).require_member(node_of(self));
-            graph_of(self).move_before(node_of(x), *node_of(self).next());
+            graph_of(self).require_member(as_node(self));
+            graph_of(self).move_before(as_node(x), *as_node(self).next());
           },
           py::arg("x"), "Move `x` to just after this node.")
       .method("update_arg", update_arg, py::arg("idx"), py::arg("arg"))
@@ -158,7 +158,7 @@ void bind_node(py::module_& module) {
       .method(
           "replace_input_with",
           [](py::handle self, py::handle old, py::handle replacement) {
-            graph_of(self).replace_input(node_of(self), node_of(old), to_argument(replacement));
+            graph_of(self).replace_input(as_node(self), as_node(old), to_argument(replacement));
           },
           py::arg("old_input"), py::arg("new_input"))
       .method("replace_all_uses_with", replace_all_uses_with, py::arg("replace_with"),

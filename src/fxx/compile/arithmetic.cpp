@@ -33,8 +33,6 @@ py::handle deputy_class() {
 
 bool is_number(py::handle value) { return is_plain_number(value) || PyBool_Check(value.ptr()); }
 
-bool is_int(py::handle value) { return PyLong_CheckExact(value.ptr()) && is_plain_number(value); }
-
 bool is_sequence(py::handle value) {
   return (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) &&
          !is_python_class(Py_TYPE(value.ptr()));
@@ -44,7 +42,7 @@ bool has_varying_sizes(const Engine& engine, py::handle value) {
   return is_tensor(value) && engine.tape.sizing_of(as_tensor(value)) != Sizing::Fixed;
 }
 
-bool holds_tracked(const Engine& engine, py::handle index) {
+bool is_tracked_index(const Engine& engine, py::handle index) {
   if (PySlice_Check(index.ptr())) {
     const auto* slice = reinterpret_cast<PySliceObject*>(index.ptr());
     return engine.numbers.find(slice->start) || engine.numbers.find(slice->stop) ||
@@ -53,7 +51,7 @@ bool holds_tracked(const Engine& engine, py::handle index) {
   return engine.numbers.find(index) != nullptr ||
          (PyTuple_CheckExact(index.ptr()) &&
           std::ranges::any_of(items_of(index), [&](py::handle i) {
-            return !PyTuple_Check(i.ptr()) && holds_tracked(engine, i);
+            return !PyTuple_Check(i.ptr()) && is_tracked_index(engine, i);
           }));
 }
 
@@ -83,7 +81,7 @@ bool needs_computing(const Engine& engine, const Step& step, int depth) {
   if (stores || touch == Touch::LoadItem || touch == Touch::LoadSlice) {
     if (!is_tensor(subject)) return !stores && is_numpy_data(engine, subject);
     return any_operand(
-        [&](py::handle v) { return has_varying_sizes(engine, v) || holds_tracked(engine, v); });
+        [&](py::handle v) { return has_varying_sizes(engine, v) || is_tracked_index(engine, v); });
   }
   return any_operand([&](py::handle value) {
     return engine.numbers.find(value) || engine.numbers.is_in(value) ||

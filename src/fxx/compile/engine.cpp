@@ -11,7 +11,7 @@
 namespace fxx::compile {
 namespace {
 
-thread_local Engine* running = nullptr;
+thread_local Engine* current_engine = nullptr;
 
 }  // namespace
 
@@ -26,12 +26,12 @@ Engine::Engine(Entry& entry, Cache& cache, Options options)
       segmenter(cache.places, heap, journal),
       cache_(cache),
       options_(options),
-      outer_(std::exchange(running, this)) {}
+      outer_(std::exchange(current_engine, this)) {}
 
-Engine::~Engine() { running = outer_; }
+Engine::~Engine() { current_engine = outer_; }
 
 Engine* Engine::current() {
-  return running != nullptr && running->is_recording() ? running : nullptr;
+  return current_engine != nullptr && current_engine->is_recording() ? current_engine : nullptr;
 }
 
 Continuation Engine::capture(Call call, Registers& registers) {

@@ -8,22 +8,23 @@ namespace {
 
 constexpr const char* kDistinct = "objects that were distinct are still distinct";
 
-std::string name_of(py::handle object) {
+std::string qualname_of(py::handle object) {
   const py::object name = py::getattr(object, "__qualname__", py::none());
   return py::str(name.is_none() ? py::type::handle_of(object).attr("__qualname__") : name);
 }
 
 /// Never runs the user's `__repr__`.
-std::string show(py::handle value) {
+std::string shown(py::handle value) {
   constexpr size_t kMaxLength = 60;
   if (!value) return "missing";
   PyTypeObject* type = Py_TYPE(value.ptr());
   const Kind kind = classify(type);
   if (kind == Kind::Tensor) return "a " + TensorGuard(value).describe();
-  if (kind == Kind::Type || kind == Kind::Function || kind == Kind::Builtin) return name_of(value);
+  if (kind == Kind::Type || kind == Kind::Function || kind == Kind::Builtin)
+    return qualname_of(value);
   if (kind == Kind::Tuple && Py_SIZE(value.ptr()) < 10) {
     std::vector<std::string> items;
-    for (const py::handle item : items_of(value)) items.push_back(show(item));
+    for (const py::handle item : items_of(value)) items.push_back(shown(item));
     return '(' + c10::Join(", ", items) + (items.size() == 1 ? ",)" : ")");
   }
   if (is_container(kind)) return c10::str("a ", type->tp_name, " of ", size_of(value, kind));
@@ -60,10 +61,10 @@ class GuardText {
       case Command::Length: return c10::str("len(", a, ") == ", command.number);
       case Command::Missing: return a + " is missing";
       case Command::Present: return a + " exists";
-      case Command::Equal: return a + " == " + show(command.constant);
+      case Command::Equal: return a + " == " + shown(command.constant);
       case Command::Address:
       case Command::Definition:
-        return a + (command.constant ? " is " + show(command.constant) : " is the same object");
+        return a + (command.constant ? " is " + shown(command.constant) : " is the same object");
       case Command::Same: return a + " is " + path(command.b);
       case Command::Type: return "type(" + a + ") is " + path(command.b);
       case Command::Specials: return a + " has the same bases and special methods";
@@ -71,7 +72,7 @@ class GuardText {
       case Command::EmptyDict: return a + " is empty";
       case Command::NoAttributes: return a + " has no attributes";
       case Command::Tensor: return a + " is a " + guards_.tensors_[command.number].describe();
-      case Command::Number: return a + " is any " + name_of(command.constant);
+      case Command::Number: return a + " is any " + qualname_of(command.constant);
       default: return {};
     }
   }
@@ -79,9 +80,9 @@ class GuardText {
   std::string path(Reg reg) const {
     if (labels_[reg]) return py::str(labels_[reg]);
     const Command& load = *loads_[reg];
-    if (load.code == Command::Constant) return show(load.constant);
+    if (load.code == Command::Constant) return shown(load.constant);
     if (load.code == Command::Weak)
-      return load.constant().is_none() ? "a deleted object" : name_of(load.constant());
+      return load.constant().is_none() ? "a deleted object" : qualname_of(load.constant());
     const std::string a = path(load.a);
     switch (load.code) {
       case Command::Lookup:
@@ -110,7 +111,7 @@ class GuardText {
           return c10::str(dict.substr(0, dict.size() - hidden.size()), '.', name);
       }
     }
-    return c10::str(dict, '[', show(key), ']');
+    return c10::str(dict, '[', shown(key), ']');
   }
 
   static std::string content_path(const std::string& container, const Command& load, Reg index) {
@@ -150,7 +151,7 @@ std::string Guards::describe_failure(size_t position, const Registers& registers
   const std::string guard = text.describe(command);
   if (guard.empty()) return text.path(command.out) + " can be read";
   const bool shows_value = command.code != Command::Weak && command.code != Command::Specials;
-  return shows_value ? guard + ", but it is " + show(registers[command.a]) : guard;
+  return shows_value ? guard + ", but it is " + shown(registers[command.a]) : guard;
 }
 
 std::vector<std::string> Guards::describe_all() const {

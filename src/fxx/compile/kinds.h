@@ -36,6 +36,13 @@ constexpr bool is_container(Kind kind) { return kind >= Kind::Tuple && kind <= K
 constexpr bool is_mutable_container(Kind kind) { return kind >= Kind::List && kind <= Kind::Set; }
 constexpr bool can_refill(Kind kind) { return is_mutable_container(kind) || kind == Kind::Frame; }
 
+/// C code makes the others out of sight, but never hands out an old one that holds anything new.
+constexpr bool needs_known_birth(Kind kind) {
+  return is_mutable_container(kind) || kind == Kind::Instance || kind == Kind::Function ||
+         kind == Kind::Cell || kind == Kind::Module || kind == Kind::ThreadLocal ||
+         kind == Kind::ContextVar || kind == Kind::Generator;
+}
+
 using Objects = std::vector<py::object>;
 
 inline std::span<PyObject* const> pointers_to(std::span<const py::object> objects) {
@@ -56,6 +63,12 @@ inline bool is_atom(py::handle object) {
 inline py::handle as_object(const PyTypeObject* type) {
   return reinterpret_cast<PyObject*>(const_cast<PyTypeObject*>(type));
 }
+
+inline bool is_immutable_type(py::handle type) {
+  return PyType_HasFeature(as_type(type), Py_TPFLAGS_IMMUTABLETYPE) != 0;
+}
+
+inline int64_t address_of(const void* pointer) { return reinterpret_cast<intptr_t>(pointer); }
 
 /// The field of an object at an offset in bytes, which may hold null.
 inline PyObject*& member_at(py::handle object, Py_ssize_t offset) {

@@ -10,7 +10,7 @@
 namespace fxx::compile {
 namespace {
 
-using enum Term::Source;
+using Source = Term::Source;
 using Failure = Tape::Failure;
 
 struct Meaning {
@@ -109,7 +109,7 @@ py::object Numbers::add(py::handle value, Term term) {
 
 py::object Numbers::track_input(py::handle value, Reg reg) {
   guards_.check_number(reg, value);
-  py::object tracked = add(value, {.source = Guard, .reg = reg});
+  py::object tracked = add(value, {.source = Source::Guard, .reg = reg});
   inputs_.push_back(&terms_.back());
   return tracked;
 }
@@ -137,7 +137,7 @@ py::object Numbers::measure_input(const Sized& input, int64_t dim, int64_t value
   if (!known) {
     const Reg reg = guards_.load({.code = Command::Size, .a = input.reg, .number = dim});
     known = add(py::int_(value),
-                {.source = Guard, .reg = reg, .operands = {input.tensor, py::int_(dim)}});
+                {.source = Source::Guard, .reg = reg, .operands = {input.tensor, py::int_(dim)}});
   }
   return known;
 }
@@ -177,7 +177,8 @@ py::object Numbers::measure(const Operator& op, py::handle tensor, Arguments mor
   if (!known) {
     more.insert(more.begin(), subject);
     Node* node = tape_.compute(&op, std::move(more), scalar_of(value), Failure::Impossible);
-    known = conclude(node, value, sizing == Sizing::ByData ? Data : Graph, /*is_assertion=*/false);
+    known = conclude(node, value, sizing == Sizing::ByData ? Source::Data : Source::Graph,
+                     /*is_assertion=*/false);
   }
   return known;
 }
@@ -188,12 +189,13 @@ py::object Numbers::item(py::handle tensor, py::handle value) {
   const bool has_one = tape_.sizing_of(given) == Sizing::Fixed;
   Node* node = tape_.compute(&item, {tape_.node_of(given)}, scalar_of(value),
                              has_one ? Failure::Impossible : Failure::Likely);
-  return add(value, {.source = tape_.is_literal(given) ? Graph : Data, .node = node});
+  return add(value,
+             {.source = tape_.is_literal(given) ? Source::Graph : Source::Data, .node = node});
 }
 
 py::object Numbers::apply(py::handle function, const Objects& operands, Caution caution) {
   Key key = {word(function.ptr())};
-  Term::Source source = Guard;
+  Term::Source source = Source::Guard;
   for (const py::object& operand : operands) {
     const Term* term = find(operand);
     if (term != nullptr) source = std::max(source, term->source);
@@ -211,8 +213,9 @@ py::object Numbers::apply(py::handle function, const Objects& operands, Caution 
   }
   if (std::ranges::none_of(operands, [&](py::handle operand) { return find(operand); }))
     return result;
-  py::object tracked = source == Guard ? in_guards(function, operands, result)
-                                       : in_graph(function, operands, result, source, caution);
+  py::object tracked = source == Source::Guard
+                           ? in_guards(function, operands, result)
+                           : in_graph(function, operands, result, source, caution);
   return known_[std::move(key)] = std::move(tracked);
 }
 
@@ -233,10 +236,12 @@ py::object Numbers::in_guards(py::handle function, const Objects& operands, py::
     if (const Term* term = find(operand)) depth = std::max(depth, term->depth + 1);
   }
   if (!meaning || depth > kMaxDepth || !is_int(result) || !std::ranges::all_of(operands, is_int))
-    return add(result, {.source = Guard, .reg = reg});
-  return add(
-      result,
-      {.source = Guard, .reg = reg, .op = meaning->op, .operands = operands, .depth = depth});
+    return add(result, {.source = Source::Guard, .reg = reg});
+  return add(result, {.source = Source::Guard,
+                      .reg = reg,
+                      .op = meaning->op,
+                      .operands = operands,
+                      .depth = depth});
 }
 
 py::object Numbers::in_graph(py::handle function, const Objects& operands, py::handle result,
@@ -274,10 +279,10 @@ py::object Numbers::conclude(Node* node, py::handle result, Term::Source source,
   static const Operator& expect = Operator::named("fxx::expect");
   static const Operator& assert_scalar = Operator::named("aten::_assert_scalar");
   if (!PyBool_Check(result.ptr())) return add(result, {.source = source, .node = node});
-  if (source == Data && !is_assertion) throw Refusal(Reason::DecidesOnData);
+  if (source == Source::Data && !is_assertion) throw Refusal(Reason::DecidesOnData);
   if (result.ptr() == Py_False)
     node = tape_.compute(Builtin::Not, {node}, true, Failure::Impossible);
-  if (source == Data) {
+  if (source == Source::Data) {
     tape_.note_fallible("an assertion");
     tape_.compute(&assert_scalar, {node, c10::IValue("an assertion failed")}, true,
                   Failure::Likely);
@@ -290,13 +295,13 @@ py::object Numbers::conclude(Node* node, py::handle result, Term::Source source,
 void Numbers::pin(py::handle number) {
   Term* term = find(number);
   if (term == nullptr) return;
-  if (term->source == Guard) {
+  if (term->source == Source::Guard) {
     guards_.check({.code = Command::Equal, .a = term->reg, .constant = term->value});
   } else {
-    if (term->source == Data) throw Refusal(Reason::DecidesOnData);
+    if (term->source == Source::Data) throw Refusal(Reason::DecidesOnData);
     Node* same =
         tape_.compute(Builtin::Eq, {term->node, to_ivalue(number)}, true, Failure::Impossible);
-    conclude(same, Py_True, Graph, /*is_assertion=*/false);
+    conclude(same, Py_True, Source::Graph, /*is_assertion=*/false);
   }
   term->pinned = true;
 }
@@ -346,7 +351,7 @@ Node* Numbers::node_of(Term& term) {
 
 void Numbers::fill(Registers& registers) const {
   for (const Term& term : terms_) {
-    if (term.source == Guard) registers[term.reg] = term.value;
+    if (term.source == Source::Guard) registers[term.reg] = term.value;
   }
 }
 

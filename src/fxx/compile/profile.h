@@ -60,6 +60,9 @@ class Profile {
 
 /// Whether it is an exact float, or an exact int that fits 64 bits.
 bool is_plain_number(py::handle object);
+inline bool is_int(py::handle object) {
+  return PyLong_CheckExact(object.ptr()) && is_plain_number(object);
+}
 uint64_t bits_of(py::handle number);
 
 }  // namespace fxx::compile

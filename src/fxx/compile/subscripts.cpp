@@ -13,16 +13,14 @@
 namespace fxx::compile {
 namespace {
 
-bool is_int(py::handle value) { return PyLong_CheckExact(value.ptr()) && is_plain_number(value); }
-
-const PySliceObject& slice_of(py::handle slice) {
+const PySliceObject& as_slice(py::handle slice) {
   return *reinterpret_cast<PySliceObject*>(slice.ptr());
 }
 
 bool is_usual_slice(py::handle part) {
   if (!PySlice_Check(part.ptr())) return false;
   const auto is_bound = [](py::handle bound) { return bound.is_none() || is_int(bound); };
-  const PySliceObject& slice = slice_of(part);
+  const PySliceObject& slice = as_slice(part);
   return is_bound(slice.start) && is_bound(slice.stop) && is_bound(slice.step) &&
          (slice.step == Py_None || PyLong_AsLongLong(slice.step) > 0);
 }
@@ -86,7 +84,7 @@ Narrowed narrow(at::Tensor view, const std::vector<Part>& parts, const Boxing& b
     if (is_int(object)) {
       view = view.select_symint(dim - selected++, bound(object, 0));
     } else if (PySlice_Check(object.ptr())) {
-      const PySliceObject& slice = slice_of(object);
+      const PySliceObject& slice = as_slice(object);
       if (slice.start != Py_None || slice.stop != Py_None || slice.step != Py_None) {
         view = view.slice_symint(dim - selected, bound(slice.start, 0),
                                  bound(slice.stop, std::numeric_limits<int64_t>::max()),

@@ -37,7 +37,7 @@ bool is_showable(Engine& engine, py::handle value, Shown& shown) {
 }
 
 /// Python shares its shortest strings, and this one is followed by its address.
-py::object unshared(py::handle text) {
+py::object unshared_text(py::handle text) {
   const Py_ssize_t length = PyUnicode_GET_LENGTH(text.ptr());
   py::object copy = own(PyUnicode_New(length, PyUnicode_MAX_CHAR_VALUE(text.ptr())));
   check(static_cast<int>(PyUnicode_CopyCharacters(copy.ptr(), 0, text.ptr(), 0, length)));
@@ -79,7 +79,7 @@ py::object defer_text(Engine& engine, const Call& call) {
       for (const py::object& part : shown.parts) engine.heap.settle(part);
       return;
     }
-    text = unshared(text);
+    text = unshared_text(text);
     // Most are messages for errors that never arise, and so are not made unless they escape.
     if (!shown.has_data && shown.is_immutable) return engine.heap.defer(text, {shown.parts, call});
     engine.journal.flush();

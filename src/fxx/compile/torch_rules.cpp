@@ -202,7 +202,7 @@ py::object context_method(Engine& engine, Call& call, const Rule& rule) {
 
 constexpr std::string_view kBoth = "torch._C.TensorBase torch._C._VariableFunctionsClass";
 
-constexpr auto kRules = std::to_array<Rule>({
+constexpr auto kTorchRules = std::to_array<Rule>({
     {kBoth, "size numel nelement stride is_contiguous", tensor_size},
     {kBoth, "contiguous", make_contiguous},
     {kBoth,
@@ -264,7 +264,7 @@ constexpr auto kRules = std::to_array<Rule>({
     {"ScriptFunction torch._C.ScriptMethod", "__call__", opaque},
 });
 
-bool is_number(py::handle value) {
+bool is_int_or_float(py::handle value) {
   return PyLong_CheckExact(value.ptr()) || PyFloat_CheckExact(value.ptr());
 }
 
@@ -273,7 +273,7 @@ bool are_alike(const Objects& candidates, const at::Tensor& like) {
   return like.numel() == 1 && std::ranges::all_of(candidates, [&](py::handle candidate) {
            if (!is_tensor(candidate))
              return like.is_floating_point()
-                        ? is_number(candidate)
+                        ? is_int_or_float(candidate)
                         : PyLong_CheckExact(candidate.ptr()) && like.scalar_type() == at::kLong;
            const at::Tensor& other = as_tensor(candidate);
            return other.sizes() == like.sizes() && other.dtype() == like.dtype() &&
@@ -283,7 +283,7 @@ bool are_alike(const Objects& candidates, const at::Tensor& like) {
 
 }  // namespace
 
-std::span<const Rule> torch_rules() { return kRules; }
+std::span<const Rule> torch_rules() { return kTorchRules; }
 
 py::object select_tensor(Engine& engine, const Call& call, bool largest) {
   static const Operator& alias = Operator::named("aten::alias");

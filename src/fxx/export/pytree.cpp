@@ -12,7 +12,7 @@ py::object registered_definition(py::handle type) {
   return borrow(PyDict_GetItem(registry.ptr(), type.ptr()));
 }
 
-py::handle support(const char* name) { return import_forever("fxx.export._support", name); }
+py::handle helper(const char* name) { return import_forever("fxx.export._support", name); }
 
 py::list as_list(py::handle iterable) { return own<py::list>(PySequence_List(iterable.ptr())); }
 
@@ -31,7 +31,7 @@ TreeSpec TreeSpec::flatten(py::handle tree, std::string path, Leaves& leaves, in
     throw py::value_error("'" + path.substr(0, path.find_first_of("[.")) +
                           "' contains itself, or is nested more than 100 levels deep");
   }
-  static const py::handle describe_object = support("describe_object");
+  static const py::handle describe_object = helper("describe_object");
   TreeSpec spec;
   spec.path_ = std::move(path);
   spec.set_type(py::type::handle_of(tree));
@@ -63,7 +63,7 @@ TreeSpec TreeSpec::flatten(py::handle tree, std::string path, Leaves& leaves, in
 void TreeSpec::set_type(py::handle type) {
   static const py::handle size = import_forever("torch", "Size");
   static const py::handle record = import_forever("fxx.export._record", "Record");
-  static const py::handle is_plain_class = support("is_plain_class");
+  static const py::handle is_plain_class = helper("is_plain_class");
   type_ = borrow(type);
   const PyTypeObject* raw = as_type(type);
   if (raw == &PyTuple_Type || raw == &PyList_Type || type.is(size)) {
@@ -106,7 +106,7 @@ py::list TreeSpec::children_of(py::handle tree) const {
     return values;
   }
   if (kind_ == Kind::Object || kind_ == Kind::Record) {
-    static const py::handle parts_of = support("parts_of");
+    static const py::handle parts_of = helper("parts_of");
     py::object parts = parts_of(tree, context_, kind_ == Kind::Object);
     if (!parts.is_none()) return parts;
     throw InputError("'" + path_ +
@@ -147,7 +147,7 @@ py::object TreeSpec::unflatten(std::span<const py::object>& leaves) const {
     case Kind::NamedTuple: return type_.attr("_make")(children);
     case Kind::Registered: return definition_.attr("unflatten_fn")(children, context_);
     case Kind::Object: {
-      static const py::handle build_object = support("build_object");
+      static const py::handle build_object = helper("build_object");
       return build_object(type_, context_, children);
     }
     case Kind::Record: return type_.attr("of")(context_[py::int_(0)], children);

@@ -44,7 +44,7 @@ std::string step(py::handle key, size_t index) {
   return text;
 }
 
-std::string join(const std::string& front, const std::string& back) {
+std::string dotted(const std::string& front, const std::string& back) {
   return front.empty() || back.empty() ? front + back : front + '.' + back;
 }
 
@@ -182,7 +182,8 @@ size_t Snapshot::holders(py::handle tensor) const {
 std::string Snapshot::path_at(std::optional<Place> place) const {
   std::string path;
   for (; place; place = containers_[place->container].place) {
-    path = join(step(items_of(containers_[place->container])[place->item].key, place->item), path);
+    path =
+        dotted(step(items_of(containers_[place->container])[place->item].key, place->item), path);
   }
   return path;
 }
@@ -228,11 +229,11 @@ std::vector<Snapshot::Change> Snapshot::changes() {
   std::vector<Change> changes;
   for (const Container& container : containers_) {
     if (is_intact(container)) continue;
-    compare(
-        items_of(container), container.object,
-        [&](auto& name, py::handle before, py::handle after) {
-          changes.push_back({join(path_at(container.place), name), borrow(before), borrow(after)});
-        });
+    compare(items_of(container), container.object,
+            [&](auto& name, py::handle before, py::handle after) {
+              changes.push_back(
+                  {dotted(path_at(container.place), name), borrow(before), borrow(after)});
+            });
   }
   // The vector grows as it is walked.
   ska::flat_hash_set<const PyObject*> opened;
@@ -246,7 +247,7 @@ std::vector<Snapshot::Change> Snapshot::changes() {
       continue;
     compare(replaces ? items_of(containers_[old->second]) : std::span<const Item>(), contents,
             [&](auto& name, py::handle before, py::handle after) {
-              changes.push_back({join(change.path, name), borrow(before), borrow(after)});
+              changes.push_back({dotted(change.path, name), borrow(before), borrow(after)});
             });
   }
   return changes;

@@ -54,7 +54,7 @@ py::object find(py::handle module, const std::string& text) {
 }
 
 /// Whether calling the module would do nothing but run its unit.
-bool is_plain(py::handle module) {
+bool only_runs_unit(py::handle module) {
   static const py::handle own = import_forever("fxx.export._unflatten", "OWN_DETOURS");
   static const py::handle global = import_forever("fxx.export._unflatten", "GLOBAL_DETOURS");
   const auto is_set = [](py::handle value) {
@@ -121,7 +121,8 @@ class Unit::Lookups final : public Environment {
       signature->output.match(meant.call_from_parent(callee, args, kwargs), leaves);
       return c10::ivalue::Tuple::create(to_values(leaves));
     }
-    if (const Unit* found = of(callee); found != nullptr && *found == meant && is_plain(callee))
+    if (const Unit* found = of(callee);
+        found != nullptr && *found == meant && only_runs_unit(callee))
       return bare_or_tuple(meant.run(callee, arguments, Caller::Parent));
     return to_ivalue(meant.call_from_parent(
         callee, to_python(c10::ivalue::Tuple::create(arguments)), py::dict()));

@@ -7,6 +7,8 @@ namespace fxx {
 
 /// In one capture. Mostly it stops a loop that never ends.
 constexpr size_t kMaxCapturedNodes = 1'000'000;
+/// Symbolic numbers in one capture, with each part of an expression counted once.
+constexpr size_t kMaxExpressions = 1'000'000;
 /// Containers within one another, and containers in all, in one value.
 constexpr int kMaxNesting = 1000;
 constexpr size_t kMaxContainers = 1'000'000;

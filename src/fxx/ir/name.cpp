@@ -15,7 +15,7 @@ constexpr Words kKeywords(
     "finally for from global if import in is lambda nonlocal not or pass raise return try while "
     "with yield __debug__");
 constexpr Words kAlwaysTaken("self torch");
-constexpr Words kBuiltins(
+constexpr Words kPythonBuiltins(
     "abs aiter all anext any ascii bin bool breakpoint bytearray bytes callable chr classmethod "
     "compile complex copyright credits delattr device dict dir divmod enumerate eval exec exit "
     "filter float format frozenset fx_pytree getattr globals hasattr hash help hex id inf input "
@@ -69,7 +69,7 @@ Stem::Stem(std::string_view identifier) {
   }
   entry_ = &table.entries.emplace_back(
       Entry{std::string(identifier), static_cast<uint32_t>(table.entries.size()),
-            is_unusable(identifier) || kBuiltins.contains(identifier)});
+            is_unusable(identifier) || kPythonBuiltins.contains(identifier)});
   table.index.emplace(entry_->text, entry_);
 }
 

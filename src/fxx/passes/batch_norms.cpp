@@ -1,8 +1,10 @@
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/mul.h>
 
 #include "fxx/ir/words.h"
 #include "fxx/passes/constants.h"
 #include "fxx/passes/effects.h"
+#include "fxx/runtime/pages.h"
 
 namespace fxx {
 namespace {
@@ -57,7 +59,9 @@ void absorb(GraphWithConstants& program, Node& layer, const Scaling& scaling) {
   const std::string name = layer.name().str();
   Arguments args = layer.args();
   args.resize(std::max<size_t>(args.size(), 3));
-  args[1] = program.add(name + "_weight", weight * along_first(scaling.scale, weight.dim()));
+  at::Tensor scaled = empty_on_pages(weight.sizes(), weight.options());
+  at::mul_out(scaled, weight, along_first(scaling.scale, weight.dim()));
+  args[1] = program.add(name + "_weight", scaled);
   args[2] = program.add(name + "_bias",
                         bias.defined() ? bias * scaling.scale + scaling.shift : scaling.shift);
   program.graph.set_arguments(layer, std::move(args), layer.kwargs());

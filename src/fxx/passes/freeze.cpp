@@ -14,6 +14,7 @@
 #include "fxx/passes/dead_code.h"
 #include "fxx/passes/functionalize.h"
 #include "fxx/runtime/input_check.h"
+#include "fxx/runtime/pages.h"
 #include "fxx/shape/fake_tensor.h"
 
 namespace fxx {
@@ -146,8 +147,10 @@ void make_private(std::vector<at::Tensor>& state, std::span<const at::Tensor> or
     if (found == copies.end()) continue;
     c10::Storage& copy = found->second;
     const at::TensorOptions options = tensor.options();
-    if (!copy)
-      copy = at::empty({0}, options.dtype(at::kByte)).set_(tensor.storage()).clone().storage();
+    if (!copy) {
+      const at::Tensor bytes = at::empty({0}, options.dtype(at::kByte)).set_(tensor.storage());
+      copy = empty_on_pages(bytes.sizes(), bytes.options()).copy_(bytes).storage();
+    }
     tensor = at::empty({0}, options)
                  .set_(copy, tensor.storage_offset(), tensor.sizes(), tensor.strides());
   }

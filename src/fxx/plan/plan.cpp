@@ -1,28 +1,23 @@
 #include "fxx/plan/plan.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/util/overloaded.h>
 
 #include "fxx/ir/print.h"
 #include "fxx/runtime/calls.h"
 #include "fxx/runtime/executor.h"
+#include "fxx/runtime/pages.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx::plan {
 namespace {
-
-c10::Storage allocate(size_t bytes) {
-  return {c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes), c10::GetCPUAllocator(),
-          /*resizable=*/true};
-}
 
 class Run {
  public:
   Run(const Plan& plan, Workspace& space) : plan_(plan), space_(space) {
     if (!space.arena || space.arena.nbytes() < plan.arena_bytes) {
       space.arena = {};
-      space.arena = allocate(plan.arena_bytes);
+      space.arena = allocate_pages(plan.arena_bytes);
     }
     space.addresses.resize(plan.buffers.size());
     space.storages.resize(std::max(space.storages.size(), plan.buffers.size()));
@@ -43,7 +38,7 @@ class Run {
 
   void run(const Step& step) {
     for (const BufferId id : step.allocates) {
-      space_.storages[id] = allocate(plan_.buffers[id].bytes);
+      space_.storages[id] = allocate_pages(plan_.buffers[id].bytes);
       space_.addresses[id] = address_of(space_.storages[id]);
     }
     const kernels::Buffers buffers = space_.addresses.data();

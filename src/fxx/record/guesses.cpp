@@ -6,19 +6,19 @@
 namespace fxx {
 namespace {
 
-void expect(bool holds) {
+void check_guess(bool holds) {
   if (!holds) throw WrongGuess();
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fxx, library) {
-  library.def("expect(bool holds) -> ()", expect);
+  library.def("expect(bool holds) -> ()", check_guess);
   library.def("expect_rank(Tensor self, int rank) -> ()",
-              [](const at::Tensor& self, int64_t rank) { expect(self.dim() == rank); });
+              [](const at::Tensor& self, int64_t rank) { check_guess(self.dim() == rank); });
   library.def("expect_count(Tensor[] tensors, int count) -> ()",
               [](const c10::List<at::Tensor>& tensors, int64_t count) {
-                expect(std::cmp_equal(tensors.size(), count));
+                check_guess(std::cmp_equal(tensors.size(), count));
               });
 }
 

@@ -15,10 +15,6 @@ namespace {
 // Asking for one value computes all that are queued, so large ones stay out of the queue.
 constexpr int64_t kMaxElements = 1 << 16;
 
-const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
-  return tensor.storage().unsafeGetStorageImpl();
-}
-
 bool is_repeatable(const Operator& op) {
   const bool autocast = !c10::impl::tls_is_dispatch_keyset_excluded(c10::autocast_dispatch_keyset);
   return op.path().starts_with("aten.") && op.path().find("empty") == std::string::npos &&

@@ -12,10 +12,6 @@
 namespace fxx {
 namespace {
 
-const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-}
-
 c10::IValue as_one_value(c10::ArrayRef<c10::IValue> results) {
   return results.size() == 1 ? results[0] : c10::ivalue::Tuple::create(results.vec());
 }

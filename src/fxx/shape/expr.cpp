@@ -5,6 +5,8 @@
 #include <bit>
 #include <cmath>
 
+#include "fxx/ir/limits.h"
+#include "fxx/ir/refusal.h"
 #include "fxx/shape/simplifier.h"
 
 namespace fxx {
@@ -150,6 +152,7 @@ std::optional<Affine> Affine::of(const Expr& expr) {
 }
 
 Expr& ExprPool::add(NumberKind kind) {
+  if (exprs_.size() >= kMaxExpressions) refuse(Reason::TooLong, "a million");
   Expr& expr = exprs_.emplace_back();
   expr.id = exprs_.size() - 1;
   expr.kind = kind;

@@ -59,6 +59,10 @@ inline bool is_wrapped_number(const at::TensorBase& tensor) {
   return tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
 
+inline const c10::StorageImpl* storage_of(const at::TensorBase& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+}
+
 /// Of a list or a tuple.
 inline c10::ArrayRef<c10::IValue> elements_of(const c10::IValue& value) {
   return value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef();

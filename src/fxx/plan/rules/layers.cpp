@@ -1,10 +1,10 @@
 #include "fxx/plan/rules/layers.h"
 
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/empty.h>
 
 #include <algorithm>
 
+#include "fxx/runtime/pages.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx::plan {
@@ -28,7 +28,7 @@ at::Tensor packed(const at::Tensor& weight) {
   const at::Tensor matrix = weight.reshape({weight.size(0), -1});
   const int64_t columns = matrix.size(0);
   const int64_t depth = matrix.size(1);
-  at::Tensor panels = at::empty({in_whole_panels(columns), depth}, matrix.options());
+  at::Tensor panels = empty_on_pages({in_whole_panels(columns), depth}, matrix.options());
   kernels::best().pack(matrix.const_data_ptr<float>(), {matrix.stride(1), matrix.stride(0)}, depth,
                        columns, panels.mutable_data_ptr<float>());
   return panels;

@@ -6,10 +6,10 @@
 namespace fxx::plan {
 namespace {
 
-using Write = std::function<Formula(const Terms&, double length)>;
+using WriteRow = std::function<Formula(const Terms&, double length)>;
 
 /// `axis` is a dimension or a list of them, of which only a single one is covered.
-at::Tensor along(Site& site, const c10::IValue& axis, bool reduces, const Write& write) {
+at::Tensor along(Site& site, const c10::IValue& axis, bool reduces, const WriteRow& write) {
   constexpr int64_t kLongestRow = 1 << 16;
   constexpr int64_t kWorthGathering = 1 << 12;
   const at::Tensor input = site.tensor(0);
@@ -28,14 +28,14 @@ at::Tensor along(Site& site, const c10::IValue& axis, bool reduces, const Write&
   return site.recorded.sizes.size() < sizes.size() ? result.squeeze(dim) : result;
 }
 
-Rule over_argument(bool reduces, Write write) {
+Rule over_argument(bool reduces, WriteRow write) {
   return [=, write = std::move(write)](Site& site) {
     return along(site, site.args[1], reduces, write);
   };
 }
 
 /// Its second argument is the sizes of the last dimensions.
-Rule over_last(Write write) {
+Rule over_last(WriteRow write) {
   return [write = std::move(write)](Site& site) {
     return site.args[1].toListRef().size() == 1 ? along(site, -1, false, write) : at::Tensor();
   };

@@ -117,7 +117,7 @@ Results repeat(const Call& call) {
   return build(call, sizes, dense_strides(sizes), self.scalar_type());
 }
 
-constexpr auto kRules = std::to_array<RuleEntry>({
+constexpr auto kFactoryRules = std::to_array<RuleEntry>({
     {sized, "empty.memory_format empty_strided zeros ones rand randn scalar_tensor"},
     {sized_like_self, "new_empty new_empty_strided new_zeros new_ones new_full"},
     {full, "full"},
@@ -132,6 +132,6 @@ constexpr auto kRules = std::to_array<RuleEntry>({
 
 }  // namespace
 
-Rules factory_rules() { return kRules; }
+Rules factory_rules() { return kFactoryRules; }
 
 }  // namespace fxx

@@ -76,7 +76,7 @@ Results on_cpu(const Call& call) {
   return {run_meta_kernel(Operator::named(call.schema().name()).handle(), call.arguments())[0]};
 }
 
-constexpr auto kRules = std::to_array<RuleEntry>({
+constexpr auto kFourierRules = std::to_array<RuleEntry>({
     {on_cpu<real_to_complex>, "_fft_r2c"},
     {on_cpu<complex_to_real>, "_fft_c2r"},
     {on_cpu<complex_to_complex>, "_fft_c2c"},
@@ -84,6 +84,6 @@ constexpr auto kRules = std::to_array<RuleEntry>({
 
 }  // namespace
 
-Rules fourier_rules() { return kRules; }
+Rules fourier_rules() { return kFourierRules; }
 
 }  // namespace fxx

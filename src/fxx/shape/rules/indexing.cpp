@@ -183,7 +183,7 @@ Results bincount(const Call& call) {
   return {fresh(call.self(), {unknown_size()}, is_weighted ? sums : c10::kLong)};
 }
 
-constexpr auto kRules = std::to_array<RuleEntry>({
+constexpr auto kIndexingRules = std::to_array<RuleEntry>({
     {cat, "cat"},
     {index, "index.Tensor _unsafe_index.Tensor"},
     {index_select, "index_select"},
@@ -203,6 +203,6 @@ constexpr auto kRules = std::to_array<RuleEntry>({
 
 }  // namespace
 
-Rules indexing_rules() { return kRules; }
+Rules indexing_rules() { return kIndexingRules; }
 
 }  // namespace fxx

@@ -233,7 +233,7 @@ Results lstm_layer(const Call& call) {
           fresh(input, call.tensor("cx_").sym_sizes()), fresh(input, {0}, c10::kByte)};
 }
 
-constexpr auto kRules = std::to_array<RuleEntry>({
+constexpr auto kLayerRules = std::to_array<RuleEntry>({
     {batch_norm, "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats"},
     {batch_norm_with_reserve<true>, "_batch_norm_with_update"},
     {batch_norm_with_reserve<false>, "_batch_norm_no_update"},
@@ -284,6 +284,6 @@ Sizes pooled_sizes(const Call& call, size_t spatial) {
   return sizes;
 }
 
-Rules layer_rules() { return kRules; }
+Rules layer_rules() { return kLayerRules; }
 
 }  // namespace fxx

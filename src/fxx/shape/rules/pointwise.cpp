@@ -131,7 +131,7 @@ Results unknown_truth(const Call& /*call*/) {
 
 Results nothing(const Call& /*call*/) { return {}; }
 
-constexpr auto kRules = std::to_array<RuleEntry>({
+constexpr auto kPointwiseRules = std::to_array<RuleEntry>({
     // PyTorch does not tag these as pointwise.
     {pointwise_rule,
      "hardswish floor_divide floor_divide.Scalar _prelu_kernel complex polar hardsigmoid gelu elu "
@@ -153,6 +153,6 @@ Results pointwise_rule(const Call& call) {
 
 Results in_place_rule(const Call& call) { return {call.self()}; }
 
-Rules pointwise_rules() { return kRules; }
+Rules pointwise_rules() { return kPointwiseRules; }
 
 }  // namespace fxx

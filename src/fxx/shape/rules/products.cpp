@@ -113,7 +113,7 @@ Results convolution(const Call& call) {
   return {fresh(input, sizes, std::nullopt, format)};
 }
 
-constexpr auto kRules = std::to_array<RuleEntry>({
+constexpr auto kProductRules = std::to_array<RuleEntry>({
     {matrix_product, "mm addmm bmm baddbmm"},
     {dot, "dot vdot"},
     {convolution, "convolution _convolution"},
@@ -121,6 +121,6 @@ constexpr auto kRules = std::to_array<RuleEntry>({
 
 }  // namespace
 
-Rules product_rules() { return kRules; }
+Rules product_rules() { return kProductRules; }
 
 }  // namespace fxx

@@ -94,7 +94,7 @@ Results histogram(const Call& call) { return {fresh(call.self(), call.sizes("bin
 
 using enum Gives;
 
-constexpr auto kRules = std::to_array<RuleEntry>({
+constexpr auto kReductionRules = std::to_array<RuleEntry>({
     {reduce<Widened>, "sum sum.dim_IntList nansum prod prod.dim_int"},
     {reduce<Floating>, "mean mean.dim"},
     {reduce<Same>, "amax amin max min median"},
@@ -115,6 +115,6 @@ constexpr auto kRules = std::to_array<RuleEntry>({
 
 }  // namespace
 
-Rules reduction_rules() { return kRules; }
+Rules reduction_rules() { return kReductionRules; }
 
 }  // namespace fxx

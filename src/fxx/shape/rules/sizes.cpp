@@ -38,7 +38,7 @@ Shapes resample(const Call& call) {
   return {sizes, sizes};
 }
 
-Shapes attention(const Call& call) {
+Shapes attention_sizes(const Call& call) {
   const c10::SymIntArrayRef query = call.self().sym_sizes();
   const size_t own = call.flag("enable_gqa") ? 3 : 2;  // The rest are broadcast.
   TORCH_CHECK(query.size() >= own, "attention: too few dimensions");
@@ -75,7 +75,7 @@ Shapes stack(const Call& call) {
 }
 
 /// Only the first result is for users.
-Shapes embedding_bag(const Call& call) {
+Shapes bag_sizes(const Call& call) {
   const c10::SymInt offsets = call.tensor("offsets").sym_size(0);
   return {{offsets - (call.flag("include_last_offset") ? 1 : 0), call.self().sym_size(1)}};
 }
@@ -113,7 +113,7 @@ struct Entry {
   std::string_view space = "aten::";
 };
 
-constexpr auto kRules = std::to_array<Entry>({
+constexpr auto kSizeRules = std::to_array<Entry>({
     {same,
      "batch_norm instance_norm group_norm _native_batch_norm_legit_no_training select_scatter "
      "slice_scatter diagonal_scatter as_strided_scatter copy index_put"},
@@ -126,9 +126,9 @@ constexpr auto kRules = std::to_array<Entry>({
      "upsample_nearest3d.vec upsample_linear1d.vec upsample_bilinear2d.vec upsample_bicubic2d.vec "
      "upsample_trilinear3d.vec"},
     {stack, "stack"},
-    {attention, "scaled_dot_product_attention"},
+    {attention_sizes, "scaled_dot_product_attention"},
     {recurrent, "lstm.input gru.input rnn_tanh.input rnn_relu.input"},
-    {embedding_bag, "embedding_bag embedding_bag.padding_idx"},
+    {bag_sizes, "embedding_bag embedding_bag.padding_idx"},
     {same, "quantize", "fxx_int8::"},
     {int8_pool, "max_pool", "fxx_int8::"},
     {int8_layer, "conv linear", "fxx_int8::"},
@@ -139,7 +139,7 @@ constexpr auto kRules = std::to_array<Entry>({
 SizeRule find_size_rule(const Operator& op) {
   static const auto kByOperator = [] {
     ska::flat_hash_map<const Operator*, SizeRule> table;
-    for (const auto& [rule, operators, space] : kRules) {
+    for (const auto& [rule, operators, space] : kSizeRules) {
       for (const auto& name : std::views::split(operators, ' '))
         table.emplace(&Operator::named(std::string(space).append(name.begin(), name.end())), rule);
     }

@@ -266,7 +266,7 @@ Results unfold(const Call& call) {
   return view.done();
 }
 
-constexpr auto kRules = std::to_array<RuleEntry>({
+constexpr auto kViewRules = std::to_array<RuleEntry>({
     {alias, "alias detach"},
     {as_strided, "as_strided _reshape_alias"},
     {reshape, "view _unsafe_view"},
@@ -287,6 +287,6 @@ constexpr auto kRules = std::to_array<RuleEntry>({
 
 }  // namespace
 
-Rules view_rules() { return kRules; }
+Rules view_rules() { return kViewRules; }
 
 }  // namespace fxx
