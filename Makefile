@@ -11,7 +11,7 @@ CXX_FILES = $(shell find examples include src tests -name '*.cpp' -o -name '*.h'
 INSTALL = $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 INSTALL_FXX = $(INSTALL) --no-build-isolation --no-deps -C build-dir=$(BUILD) --editable .
 
-.PHONY: build build-tests test test-matrix demo bench fuzz lint format clean
+.PHONY: build build-tests test test-matrix test-packages demo bench sanitize fuzz lint format clean
 
 build: $(VENV)/.requirements
 	@echo "Compiling fxx; the first time takes a few minutes."
@@ -35,11 +35,36 @@ test-on-%:
 	$(MAKE) test PYTHON=python$(word 1,$(subst -torch-, ,$*)) TORCH=$(word 2,$(subst -torch-, ,$*)) \
 	  VENV=$(BUILD)/matrix/$*/venv BUILD=$(BUILD)/matrix/$*/build
 
+test-packages: $(VENV)/.requirements
+	PYTHON=$(PYTHON) tools/test_packages.sh
+
 demo: build
 	$(VENV)/bin/python examples/demo.py
 
 bench: build
 	$(VENV)/bin/python benchmarks/run.py
+
+SANITIZE = $(abspath $(BUILD))/sanitize
+OWNERSHIP_TESTS = $(addprefix tests/python/,stress fx/test_graph.py fx/test_graph_module.py \
+  export/test_module.py export/test_model_state.py export/test_files.py compile/test_api.py \
+  compile/test_effects.py compile/test_segments.py compile/test_stale.py compile/test_dynamic.py \
+  lower/test_lowered_module.py lower/test_kernels.py)
+SITE_PACKAGES = $(shell $(VENV)/bin/python -c "import site; print(site.getsitepackages()[0])")
+
+# Python is not built with the sanitizers, and never frees all that it has. Without `site`, it does
+# not find the usual build of fxx.
+sanitize: $(VENV)/.requirements
+	cmake -S . -B $(SANITIZE) -G Ninja -DFXX_SANITIZE=ON -DFXX_TESTS=ON \
+	  -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
+	cmake --build $(SANITIZE) --target _C fxx_tests fxx_api_tests
+	$(SANITIZE)/tests/cpp/fxx_tests --gtest_brief=1
+	$(SANITIZE)/tests/cpp/fxx_api_tests --gtest_brief=1
+	rm -rf $(SANITIZE)/site && mkdir $(SANITIZE)/site && cp -r python/fxx $(SANITIZE)/site
+	cp $(SANITIZE)/_C.*.so $(SANITIZE)/_build_info.py $(SANITIZE)/site/fxx
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
+	  PYTHONPATH=$(SANITIZE)/site:$(SITE_PACKAGES) \
+	  $(VENV)/bin/python -S -m pytest -q --capture=sys $(OWNERSHIP_TESTS)
 
 # It needs Clang 16 or later with its runtime libraries.
 CLANG ?= clang++
@@ -64,6 +89,7 @@ lint: build-tests
 	ruff format --check
 	ruff check
 	mypy
+	$(VENV)/bin/python tools/layers.py
 	$(VENV)/bin/python tools/tidy.py $(BUILD) --jobs $(JOBS)
 
 format: $(VENV)/.requirements

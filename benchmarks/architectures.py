@@ -99,6 +99,13 @@ def prompt(slots: int) -> dict[str, Input]:
     return {"input_ids": Input(draw, SEQUENCE), "attention_mask": mask}
 
 
+def token_types(slots: int) -> dict[str, Input]:
+    def draw(batch: int, length: int) -> Tensor:
+        return (torch.arange(slots + length) > slots).long().repeat(batch, 1)
+
+    return {"token_type_ids": Input(draw, SEQUENCE)}
+
+
 IDS = Input(lambda batch, length: torch.randint(3, VOCAB - 8, (batch, length)), SEQUENCE)
 TEXT = {"input_ids": IDS, "attention_mask": Input(padding, SEQUENCE)}
 TARGET = {"decoder_input_ids": IDS}
@@ -168,7 +175,11 @@ def plain(names: str, suffix: str = "") -> Table:
 ENCODERS: Table = {
     **plain("Albert Roberta Electra Deberta ModernBert MPNet RoFormer ConvBert", "Model"),
     **plain("Nystromformer LayoutLM XLM FNet", "Model"),
-    "DebertaV2Model": {"relative_attention": True, "position_buckets": 8, "pos_att_type": "p2c|c2p"},
+    "DebertaV2Model": {
+        "relative_attention": True,
+        "position_buckets": 8,
+        "pos_att_type": "p2c|c2p",
+    },
     "MobileBertModel": {"intra_bottleneck_size": 16},
     "SqueezeBertModel": {},
     "XLNetModel": {"use_mems_eval": False},
@@ -323,7 +334,8 @@ MULTIMODAL: dict[str, Row] = {
     "ViltModel": (TEXT | IMAGE, {}),
     "Blip2ForConditionalGeneration": (prompt(4) | IMAGE, {"num_query_tokens": 4}),
     "LlavaForConditionalGeneration": (prompt(16) | IMAGE, {}),
-    "PaliGemmaForConditionalGeneration": (prompt(16) | IMAGE, {}),
+    # Without token types, its own code computes something else when `is_compiling()` is true.
+    "PaliGemmaForConditionalGeneration": (prompt(16) | IMAGE | token_types(16), {}),
     "Gemma3ForConditionalGeneration": (prompt(4) | IMAGE, {"mm_tokens_per_image": 4}),
     "Idefics3ForConditionalGeneration": (
         prompt(4) | {"pixel_values": floats(1, 3, PIXELS, PIXELS)},
@@ -382,7 +394,11 @@ SEGMENTERS = ["lraspp_mobilenet_v3_large", "deeplabv3_mobilenet_v3_large"]
 FEW = {"min_size": 64, "max_size": 96}
 DETECTORS: Table = {
     "ssdlite320_mobilenet_v3_large": {"detections_per_img": 5},
-    "fasterrcnn_mobilenet_v3_large_320_fpn": {**FEW, "rpn_post_nms_top_n_test": 8, "rpn_score_thresh": 0.0},
+    "fasterrcnn_mobilenet_v3_large_320_fpn": {
+        **FEW,
+        "rpn_post_nms_top_n_test": 8,
+        "rpn_score_thresh": 0.0,
+    },
 }
 
 

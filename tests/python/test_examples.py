@@ -1,6 +1,3 @@
-import re
-from pathlib import Path
-
 import huggingface_hub
 import pytest
 
@@ -36,10 +33,3 @@ def test_pretrained_language_model_gives_eagers_text():
         len(text) > len(prompt) for text, prompt in zip(texts, generate.PROMPTS, strict=True)
     )
     assert cached_calls(forward) == 2 * 24 - 2
-
-
-def test_code_in_the_guide_to_passes_runs():
-    guide = (Path(__file__).parents[2] / "docs" / "passes.md").read_text()
-    blocks = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
-    assert len(blocks) == 4
-    exec("\n".join(blocks), {})

@@ -90,6 +90,20 @@ def test_random_layers():
         check_random_layer(seed)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "kernel", "stride"),
+    [((8, 11, 3), (3, 3), [1, 2]), ((32, 9, 16), (2, 8), [2, 8]), ((48, 7, 32), (3, 4), [3, 4])],
+)
+def test_strides_that_onednn_gets_wrong_on_amx(sizes, kernel, stride):
+    weight = torch.randint(-4, 5, (16, sizes[0], *kernel), dtype=torch.int8)
+    rest = (torch.ones(16), torch.zeros(16), stride, [0, 0], [1, 1], 1)
+    for x in (codes(2, *sizes).zero_(), codes(2, *sizes)):
+        state = torch.get_rng_state()
+        actual = int8.conv(x, UNIT, weight, *rest)
+        assert_close(actual, F.conv2d(x.float(), weight.float(), stride=stride))
+        assert torch.equal(torch.get_rng_state(), state)
+
+
 def plain_linear(x, weight):
     return int8.linear(x, UNIT, weight, torch.ones(len(weight)), torch.zeros(len(weight)))
 

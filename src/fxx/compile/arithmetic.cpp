@@ -5,9 +5,9 @@
 
 #include "fxx/compile/numpy.h"
 #include "fxx/compile/support.h"
+#include "fxx/cpython/checks.h"
 #include "fxx/export/python_values.h"
 #include "fxx/ir/words.h"
-#include "fxx/trace/checks.h"
 
 namespace fxx::compile {
 namespace {

@@ -136,6 +136,7 @@ class Run {
       const Entry::Outcome outcome = entry->run(at_);
       if (outcome == Entry::Outcome::WrongGuess) continue;
       if (i > 0 && i < entries.size()) std::swap(entries[0], entries[i]);
+      if (entry->misjudged != nullptr) cache_->profile.sized_by_data.insert(entry->misjudged);
       if (outcome == Entry::Outcome::Eagerly) return Next::Eagerly;
       return after(*entry);
     }

@@ -189,6 +189,11 @@ std::optional<Tape::Number> Engine::unbox(const c10::IValue& value) {
   return number;
 }
 
+bool Engine::is_sized_by_data(const Operator& op) const {
+  const py::gil_scoped_acquire gil;
+  return cache_.profile.sized_by_data.count(&op) > 0;
+}
+
 void Engine::fix_sizes() {
   const py::gil_scoped_acquire gil;
   numbers.pin_inputs();

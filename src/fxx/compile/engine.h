@@ -101,6 +101,7 @@ class Engine final : private Observer, private Tape::Host {
   void run_operator(bool foreign, c10::function_ref<void()> run) override;
   std::optional<Tape::Number> unbox(const c10::IValue& value) override;
   void fix_sizes() override;
+  bool is_sized_by_data(const Operator& op) const override;
   Continuation watch(Registers& registers, c10::function_ref<py::object()> program);
   void adopt_arguments(Call& call);
   void finish(Continuation& end, Registers& registers);

@@ -14,8 +14,22 @@ namespace {
 constexpr std::string_view kSignature = "the number or the names of the arguments";
 constexpr std::string_view kAliasing = "which inputs share their memory";
 constexpr std::string_view kGuess = "the outcome of a decision on a size";
+constexpr std::string_view kResultSize = "the size of a custom operator's result";
 
 thread_local Entry::Running* running = nullptr;
+
+/// The custom operator whose result a node checks, if it does.
+const Operator* operator_checked_by(const Graph& graph, uint32_t node_id) {
+  static const Operator& check = Operator::named("aten::_assert_tensor_metadata");
+  for (const Node& node : graph.nodes()) {
+    if (node.id() != node_id || operator_of(node) != &check) continue;
+    const Node* source = node.args()[0].node();
+    while (builtin_of(*source) == Builtin::GetItem) source = source->args()[0].node();
+    const Operator* op = operator_of(*source);
+    return op != nullptr && !op->path().starts_with("aten.") ? op : nullptr;
+  }
+  return nullptr;
+}
 
 /// An interrupt must not start the call again. Nor must the exception by which checkpointing ends
 /// its recomputation, or any other from a hook that has already seen some of the tensors.
@@ -91,6 +105,7 @@ std::optional<Entry::Miss> Entry::check(size_t count, py::handle names, const To
   if (needs_no_handler && is_handling_exception()) return Miss{"the exception being handled"};
   if (const std::optional<size_t> guard = guards.first_failure(registers)) return Miss{{}, guard};
   if (!aliasing.empty() && find_aliasing(registers) != aliasing) return Miss{kAliasing};
+  if (misjudged != nullptr) return Miss{kResultSize};
   if (!misses_.empty() && misses_.count(signature(registers)) > 0) return Miss{kGuess};
   return std::nullopt;
 }
@@ -165,6 +180,7 @@ Entry::Outcome Entry::run_natively(Registers& registers, Objects& values) const 
         footprint.changes.size() == footprint.changes_before_failure && !footprint.irreversible;
     if (!may_run_again(error) || !(all_saved || failure.node_id <= footprint.last_fallible))
       throw error;
+    if (misjudged == nullptr) misjudged = operator_checked_by(*graph, failure.node_id);
     return undo.restore(), Outcome::Eagerly;
   }
   values.reserve(stack.size());

@@ -112,6 +112,9 @@ struct Entry {
   bool abandons_frame = false;  ///< Whether the rest of that frame runs eagerly.
   Operands results;             ///< The slots there, or the one result.
 
+  /// A custom operator whose result has surprised the graph. The entry then serves no more.
+  mutable const Operator* misjudged = nullptr;
+
  private:
   Outcome run_natively(Registers& registers, Objects& values) const;
   Outcome run_compiled(Registers& registers, Objects& values) const;

@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "fxx/cpython/python.h"
+#include "fxx/ir/target.h"
 
 namespace fxx::compile {
 
@@ -41,6 +42,9 @@ class Profile {
   bool number_varies(Path path, py::handle number);
   /// Nothing if the strides stay as they are too.
   std::optional<Dimensions> varying_sizes(Path path, py::handle tensor);
+
+  /// Custom operators whose results have had other sizes for the same sizes of their arguments.
+  ska::flat_hash_set<const Operator*> sized_by_data;
 
  private:
   struct Number {

@@ -21,6 +21,7 @@
 #include "fxx/ir/refusal.h"
 #include "fxx/record/recorder.h"
 #include "fxx/shape/fake_tensor.h"
+#include "fxx/shape/symbolic.h"
 
 namespace fxx {
 namespace {
@@ -193,6 +194,17 @@ class Session final : public PythonHost {
     return outputs;
   }
 
+  /// Whether unread state gave way to a tensor that the program could not take in its place.
+  bool is_filled_cache(const at::Tensor& before, const at::Tensor& after) {
+    const at::Tensor fake = recorder_.stand_in(before);
+    const Node* input = recorder_.node_of(fake);
+    const auto is_same = [](const c10::SymInt& a, const c10::SymInt& b) {
+      return known(a.sym_eq(b));
+    };
+    return input != nullptr && input->opcode() == Opcode::Placeholder && input->uses().empty() &&
+           !std::ranges::equal(fake.sym_sizes(), after.sym_sizes(), is_same);
+  }
+
   /// After `self.total = self.total + x` the graph returns the new tensor, for the module to keep.
   Stack collect_rebound_state() {
     const StateChanges changes(snapshot_);
@@ -202,6 +214,10 @@ class Session final : public PythonHost {
       recorder_.touch({as_tensor(assignment.after)});
     Stack values;
     for (const auto& [path, before, after, everywhere] : changes.assignments) {
+      if (is_filled_cache(as_tensor(before), as_tensor(after))) {
+        capture_.dropped_effects.push_back(path);
+        continue;
+      }
       for (const size_t state : state_of_[before.ptr()]) {
         if (!everywhere) refuse(Reason::SharedState, "'" + path + "'");
         flat_.updates.push_back({state, /*in_place=*/false});

@@ -1,5 +1,7 @@
 #include "fxx/export/python_host.h"
 
+#include "fxx/cpython/checks.h"
+#include "fxx/cpython/frames.h"
 #include "fxx/export/python_values.h"
 
 namespace fxx {
@@ -15,6 +17,19 @@ std::optional<c10::Scalar> PythonHost::symbolic_number(const at::Tensor& wrapped
 c10::IValue PythonHost::unwrap_number(const c10::IValue& number) {
   const py::gil_scoped_acquire gil;
   return to_ivalue(to_python(number));
+}
+
+/// A wrong answer could not make the graph wrong, since the graph checks it.
+std::optional<bool> PythonHost::asserted_truth() {
+  const py::gil_scoped_acquire gil;
+  Frame frame = Frame::current();
+  // Symbolic numbers answer in Python.
+  while (frame.raw != nullptr && frame.code.attr("co_name").cast<std::string>() == "__bool__")
+    frame = frame.caller();
+  if (frame.raw == nullptr) return std::nullopt;
+  const Bytecode code(frame.code);
+  const std::optional<Check> found = find_check(code, code.at(frame.offset));
+  return found && found->join < 0 ? std::optional(found->truth) : std::nullopt;
 }
 
 }  // namespace fxx

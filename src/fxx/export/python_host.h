@@ -4,11 +4,13 @@
 
 namespace fxx {
 
-/// Undoes the disguises in which Python's bindings pass symbolic numbers to operators.
+/// Undoes the disguises in which Python's bindings pass symbolic numbers to operators, and reads
+/// the running code to tell a check from a branch.
 class PythonHost : public Host {
  public:
   std::optional<c10::Scalar> symbolic_number(const at::Tensor& wrapped) final;
   c10::IValue unwrap_number(const c10::IValue& number) final;
+  std::optional<bool> asserted_truth() final;
 };
 
 }  // namespace fxx

@@ -7,16 +7,6 @@
 namespace fxx::int8 {
 namespace {
 
-/// The same numbers by way of floats, for any machine and any weights.
-at::Tensor convolve_as_floats(const Activation& input, const Filter& filter) {
-  const auto& [stride, padding, dilation, groups] = filter.geometry;
-  std::vector<int64_t> by_channel(input.tensor.dim(), 1);
-  by_channel[0] = -1;
-  const at::Tensor weight = filter.shaped_weight().mul(filter.scale.view(by_channel));
-  return at::convolution(input.floats(), weight, filter.bias, stride, padding, dilation,
-                         /*transposed=*/false, std::vector<int64_t>(stride.size()), groups);
-}
-
 /// Whether the ends of the grid do the clamping, since the bounds round to them.
 bool saturates(const Epilogue& epilogue) {
   if (!epilogue.grid) return false;
@@ -35,6 +25,15 @@ at::Tensor Filter::shaped_weight() const {
   return shaped;
 }
 
+at::Tensor convolve_as_floats(const Activation& input, const Filter& filter) {
+  const auto& [stride, padding, dilation, groups] = filter.geometry;
+  std::vector<int64_t> by_channel(input.tensor.dim(), 1);
+  by_channel[0] = -1;
+  const at::Tensor weight = filter.shaped_weight().mul(filter.scale.view(by_channel));
+  return at::convolution(input.floats(), weight, filter.bias, stride, padding, dilation,
+                         /*transposed=*/false, std::vector<int64_t>(stride.size()), groups);
+}
+
 at::Tensor finish(at::Tensor sums, const Epilogue& epilogue) {
   if (epilogue.residual) sums = sums.add(epilogue.residual->floats());
   if ((epilogue.min || epilogue.max) && !saturates(epilogue))
@@ -45,7 +44,8 @@ at::Tensor finish(at::Tensor sums, const Epilogue& epilogue) {
 at::Tensor convolve(const Activation& input, const Filter& filter, const Epilogue& epilogue) {
   const std::shared_ptr<const onednn::Packed> packed =
       input.tensor.numel() > 0 ? onednn::pack(filter) : nullptr;
-  if (!packed) return finish(convolve_as_floats(input, filter), epilogue);
+  if (!packed || !onednn::is_right_for(input, filter, *packed))
+    return finish(convolve_as_floats(input, filter), epilogue);
 
   const std::optional<Activation>& residual = epilogue.residual;
   if ((residual || epilogue.min) && input.tensor.dim() != 4)  // libtorch fuses only for images.

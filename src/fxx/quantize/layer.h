@@ -44,6 +44,9 @@ struct Epilogue {
   std::optional<Grid> grid;
 };
 
+/// The same numbers by way of floats, for any machine and any weights.
+at::Tensor convolve_as_floats(const Activation& input, const Filter& filter);
+
 /// Does the whole epilogue, one step at a time. It may write to `sums`.
 at::Tensor finish(at::Tensor sums, const Epilogue& epilogue);
 

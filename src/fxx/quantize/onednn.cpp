@@ -2,14 +2,19 @@
 // and the bias. A packed weight then serves every grid, and the kernel takes its fastest path.
 #include "fxx/quantize/onednn.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/ones.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/randint.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <unordered_map>
 
@@ -19,6 +24,10 @@ struct Packed {
   at::Tensor weight;
   at::Tensor sums;   ///< Of each output channel's weights.
   at::Tensor zeros;  ///< Their zero points.
+
+  mutable std::mutex mutex;
+  /// By the sizes of an input, and then its zero point.
+  mutable std::map<std::vector<int64_t>, bool> verdicts;
 };
 
 namespace {
@@ -78,9 +87,12 @@ std::shared_ptr<const Packed> pack_anew(const Filter& filter) {
   const at::Tensor rows = weight.flatten(1);
   if (can_overflow(rows)) return nullptr;
   const at::Tensor ones = at::ones(rows.size(0), at::kFloat);
-  return std::make_shared<Packed>(Packed{
-      call(kernels()->pack, weight, ones, 1.0, 0, stride, padding, dilation, groups, c10::IValue()),
-      rows.sum(1).to(at::kFloat), at::zeros(rows.size(0), at::kLong)});
+  const auto packed = std::make_shared<Packed>();
+  packed->weight =
+      call(kernels()->pack, weight, ones, 1.0, 0, stride, padding, dilation, groups, c10::IValue());
+  packed->sums = rows.sum(1).to(at::kFloat);
+  packed->zeros = at::zeros(rows.size(0), at::kLong);
+  return packed;
 }
 
 /// Tells whether a tensor still holds what it did.
@@ -163,7 +175,34 @@ at::Tensor accumulator(const Activation& residual, bool as_bytes) {
                                     : residual.floats().contiguous(format);
 }
 
+/// On random bytes, since the caller's may be too plain to show a fault.
+bool agrees_with_floats(const Activation& like, const Filter& filter, const Packed& packed) {
+  const Activation input{
+      at::randint(256, like.tensor.sizes(), at::detail::createCPUGenerator(), at::kByte),
+      Grid{1, like.grid ? like.grid->zero_point : 0}};
+  const Filter bare{filter.weight, at::ones_like(filter.scale), at::zeros_like(filter.bias),
+                    filter.geometry};
+  const at::Tensor expected = convolve_as_floats(input, bare);
+  const at::Tensor actual = convolve(input, bare, packed, {}, /*relu=*/false, {});
+  return actual.allclose(expected, /*rtol=*/0, 1e-4 * expected.abs().max().item<double>());
+}
+
 }  // namespace
+
+bool is_right_for(const Activation& input, const Filter& filter, const Packed& packed) {
+  constexpr size_t kMostVerdicts = 1024;
+  if (std::ranges::all_of(filter.geometry.stride, [](int64_t step) { return step == 1; }))
+    return true;
+  std::vector<int64_t> key = input.tensor.sizes().vec();
+  key.push_back(input.grid ? input.grid->zero_point : 0);
+  const std::scoped_lock lock(packed.mutex);
+  if (const auto known = packed.verdicts.find(key); known != packed.verdicts.end())
+    return known->second;
+  if (packed.verdicts.size() == kMostVerdicts) packed.verdicts.clear();
+  const bool verdict = agrees_with_floats(input, filter, packed);
+  packed.verdicts.emplace(std::move(key), verdict);
+  return verdict;
+}
 
 std::shared_ptr<const Packed> pack(const Filter& filter) {
   // Never freed, since oneDNN may be gone by the time that statics are.

@@ -63,6 +63,7 @@ void NumberNodes::forget_from(size_t id) {
 }
 
 Argument NumberNodes::argument(const c10::Scalar& number) {
+  if (!number.isSymbolic()) return c10::IValue(number);
   const Symbolic& symbolic = Symbolic::of(number);
   std::optional<Argument> computed;
   if (symbolic.pool() == pool_) computed = compute(symbolic.expr());

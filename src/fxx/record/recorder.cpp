@@ -109,6 +109,8 @@ Recorder::Recorder(Graph& graph, Host& host, std::shared_ptr<ExprPool> pool)
       default_dtype_(c10::get_default_dtype_as_scalartype()),
       pool_(std::move(pool)),
       outer_on_assumption_(std::exchange(pool_->on_assumption, [this] { on_assumption(); })),
+      outer_asserted_truth_(std::exchange(pool_->asserted_truth,
+                                          [this] { return catch_up(), host_.asserted_truth(); })),
       numbers_(pool_,
                [this](Target f, Arguments args) { return append(std::move(f), std::move(args)); }),
       modes_([this](const Operator& op, Arguments args) {
@@ -122,6 +124,7 @@ Recorder::Recorder(Graph& graph, Host& host, std::shared_ptr<ExprPool> pool)
 Recorder::~Recorder() {
   if (is_listening()) suspend();
   pool_->on_assumption = std::move(outer_on_assumption_);
+  pool_->asserted_truth = std::move(outer_asserted_truth_);
 }
 
 void Recorder::suspend() {

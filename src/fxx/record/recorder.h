@@ -42,6 +42,8 @@ class Host {
 
   /// Something was assumed about sizes, by the program or else on behalf of an operator.
   virtual void review_assumptions(bool /*by_program*/) {}
+  /// The outcome that the branch being taken must have for the program not to raise, if any.
+  virtual std::optional<bool> asserted_truth() { return {}; }
   /// What a node gives for the example, if the host runs the graph as it grows.
   virtual std::optional<c10::IValue> real_value(const Node& /*node*/) { return {}; }
   virtual bool has_real_values() const { return false; }
@@ -176,6 +178,7 @@ class Recorder final : private Listener {
 
   std::shared_ptr<ExprPool> pool_;
   std::function<void()> outer_on_assumption_;
+  std::function<std::optional<bool>()> outer_asserted_truth_;
   NumberNodes numbers_;
   ModeTracker modes_;
   Literals literals_;

@@ -138,7 +138,7 @@ void Recorder::bind(Node* node, const c10::IValue& result) {
     take_examples(*node, result);
   } else if (result.isScalar()) {
     node->value = Value(result.toScalar());
-    if (!is_symbolic(result)) return;
+    if (!result.toScalar().isSymbolic()) return;
     numbers_.bind(result.toScalar(), node);
     take_examples(*node, result);
   } else if (result.isList() || result.isTuple()) {

@@ -138,7 +138,7 @@ void Tape::record_call(const OperatorFacts& facts, Stack& stack, const Boxes& bo
     answer_call(facts, literal, boxes.from_data ? Sizing::ByData : sizing);
     return run();
   }
-  if (facts.is_sized_by_data(arguments))
+  if (facts.is_sized_by_data(arguments) || (!facts.is_aten && host_.is_sized_by_data(*facts.op)))
     sizing = std::max(sizing, sizing_by_values(literal, literals_vary_));
 
   CallArguments call;

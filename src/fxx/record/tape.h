@@ -59,6 +59,8 @@ class Tape final : private Listener {
     virtual std::optional<Number> unbox(const c10::IValue& value) = 0;
     /// The graph holds only for the sizes and numbers that its inputs have now.
     virtual void fix_sizes() = 0;
+    /// Whether a custom operator has been seen to size its results by the data.
+    virtual bool is_sized_by_data(const Operator& op) const = 0;
   };
 
   /// Whether the node of a number can fail on other inputs.

@@ -92,6 +92,8 @@ class ExprPool {
   std::vector<const Expr*> take_assumptions() { return std::exchange(assumptions_, {}); }
   /// Nothing is assumed while it is empty: nobody would be left to check.
   std::function<void()> on_assumption;
+  /// For a condition without an example: the answer without which the program would only raise.
+  std::function<std::optional<bool>()> asserted_truth;
   void set_example(const Expr* symbol, const c10::Scalar& value);
 
   size_t symbol_count() const { return symbols_; }

@@ -31,7 +31,10 @@ struct Sample {
   }
 
   c10::IValue make_static(const c10::IValue& value) {
-    if (is_symbolic(value)) return value_of(Symbolic::of(value.toScalar()).expr());
+    if (is_symbolic(value)) {
+      const c10::Scalar number = value.toScalar();
+      return number.isSymbolic() ? value_of(Symbolic::of(number).expr()) : number;
+    }
     if (value.isSymIntList() && !value.isIntList()) {
       c10::List<int64_t> numbers;
       for (const c10::IValue& item : value.toListRef())
@@ -111,7 +114,7 @@ class Prober {
       for (const c10::IValue& item : value.toListRef()) collect(item);
     } else if (value.isTensor() && value.toTensor().defined()) {
       for (const c10::SymInt& size : value.toTensor().sym_sizes()) collect(size);
-    } else if (value.isSymInt()) {
+    } else if (value.isSymInt() && value.toScalar().isSymbolic()) {
       candidates_.push_back(value.toSymInt());
       Symbolic::of(value.toScalar()).expr()->collect_symbols(symbols_);
       std::erase_if(symbols_, [](const Expr* symbol) { return symbol->kind != NumberKind::Int; });

@@ -89,8 +89,13 @@ Symbolic::Node Symbolic::divide(Builtin op, const Node& other) const {
 c10::Scalar Symbolic::fix() const {
   const Expr* now = expr();
   if (now->constant) return *now->constant;
-  if (!now->example) undecided(*now);
-  const c10::Scalar value = *now->example;
+  std::optional<c10::Scalar> example = now->example;
+  if (!example && now->kind == NumberKind::Bool && Inference::current() == nullptr &&
+      pool_->asserted_truth) {
+    example = pool_->asserted_truth();
+  }
+  if (!example) undecided(*now);
+  const c10::Scalar value = *example;
   if (now->kind != NumberKind::Bool) {
     const Expr* same = pool_->apply(Builtin::Eq, now, pool_->constant(value));
     if (same->example && !same->example->toBool()) undecided(*now);  // NaN

@@ -43,6 +43,8 @@ c10::IValue map_tensors(const c10::IValue& value, const F& f) {
   return list;
 }
 
+/// What has been assumed since it was made may have settled it, and `toScalar` then gives a plain
+/// one.
 inline bool is_symbolic(const c10::IValue& value) {
   return value.isSymInt() || value.isSymFloat() || value.isSymBool();
 }

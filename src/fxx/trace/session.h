@@ -10,13 +10,13 @@
 
 #include <unordered_map>
 
+#include "fxx/cpython/checks.h"
 #include "fxx/cpython/stepper.h"
 #include "fxx/export/module_slots.h"
 #include "fxx/export/module_tree.h"
 #include "fxx/export/snapshot.h"
 #include "fxx/objects/graph_object.h"
 #include "fxx/record/modes.h"
-#include "fxx/trace/checks.h"
 
 namespace fxx {
 

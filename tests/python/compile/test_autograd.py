@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import fxx
-from compile_helpers import Backend, check_one_graph, check_story, outcome, thrice
+from compile_helpers import Backend, cached_calls, check_one_graph, check_story, outcome, thrice
+from helpers import assert_same
 
 BACKENDS = pytest.mark.parametrize("backend", [None, Backend(), "aot_eager"], ids=str)
 
@@ -206,3 +207,14 @@ def test_custom_operator_whose_size_changes():
         return [thrice(fn, torch.tensor(values)) for values in ([1.0, 2.0], [-1.0, 4.0])]
 
     check_story(story)
+
+
+def test_graph_learns_that_a_custom_operator_is_sized_by_data():
+    def fn(x):
+        return positive(x)[:3].sum() / len(positive(x.abs()))
+
+    compiled = fxx.compile(fn, fullgraph=True)
+    inputs = [torch.arange(8.0) - shift for shift in range(8)]
+    for x in inputs:
+        assert_same(compiled(x), fn(x))
+    assert cached_calls(compiled) == len(inputs) - 3

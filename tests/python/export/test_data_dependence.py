@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from helpers import Stateful, assert_same, check, export, operators, refusal
+import fxx
+from helpers import Call, Stateful, assert_same, check, export, operators, refusal
 
 X = torch.tensor([1.0, -2.0, 3.0])
 
@@ -46,6 +47,64 @@ def test_branch_error_has_the_cause_the_line_and_a_way_out():
 )
 def test_branch_is_refused(condition):
     refusal(lambda x: x if condition(x) else -x, X, match="branch depends")
+
+
+def asserts_on_a_number(x):
+    assert x.max().item() < 10
+    return x + 1
+
+
+def asserts_on_a_tensor(x):
+    assert (x < 10).all(), "too large"
+    return x + 1
+
+
+def raises_on_a_tensor(x):
+    if x.max() >= 10:
+        raise ValueError(f"{x} is too large")
+    return x + 1
+
+
+def raises_on_a_size(x):
+    if not x[x < 10].shape[0] == 3:
+        raise ValueError
+    return x + 1
+
+
+def raises_on_a_count(x):
+    if (x >= 10).sum().item():
+        raise ValueError
+    return x + 1
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        asserts_on_a_number,
+        asserts_on_a_tensor,
+        raises_on_a_tensor,
+        raises_on_a_size,
+        raises_on_a_count,
+    ],
+)
+@pytest.mark.parametrize("strict", [False, True])
+def test_branch_that_only_raises_becomes_a_check(fn, strict):
+    program = fxx.export.export(Call(fn), (X,), strict=strict)
+    for module in (program.module(), fxx.lower(program)):
+        assert_same(module(X - 5), X - 4)
+        with pytest.raises(RuntimeError, match=f"(?s)assertion failed.*{fn.__name__}"):
+            module(X + 50)
+
+
+def test_branch_that_may_do_more_than_raise_is_refused():
+    def fn(x):
+        if x.max() > 10:
+            if x.min() < 0:
+                raise ValueError
+            x = x / 2
+        return x
+
+    refusal(fn, X, match="branch depends")
 
 
 def test_branch_on_a_buffer_is_refused():

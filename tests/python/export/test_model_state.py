@@ -85,6 +85,19 @@ def test_cache_filled_in_forward_stays_usable():
     assert_same(module(X), model(X))
 
 
+def test_cache_in_a_buffer_of_another_shape_is_made_on_each_call():
+    def fn(self, x):
+        if len(self.table) != len(x):
+            self.table = torch.arange(len(x))
+        return x + self.table
+
+    model = Stateful(fn, table=torch.zeros(1))
+    with pytest.warns(DroppedEffectWarning, match="'table'"):
+        module = export(model, X).module()
+    for x in torch.randn(3, 3):
+        assert_same(module(x), model(x))
+
+
 def test_changed_argument_is_reported_and_left_alone():
     batch = {"x": X}
     with pytest.warns(DroppedEffectWarning, match=r"'args\[0\]'"):

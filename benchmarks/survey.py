@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import importlib
 import json
 import os
@@ -38,9 +39,12 @@ TOLERANCE = 1e-4
 # Lowering folds batch norms and sums in another order.
 LOWERED_TOLERANCE = 1e-3
 
+# With `breaks` it is right in several graphs. A `narrow` program rejects some ordinary sizes.
+KINDS = ["right", "breaks", "narrow", "refused", "failed", "wrong"]
+
 
 class Outcome(NamedTuple):
-    """`kind` is right, breaks (right, in several graphs), refused, failed or wrong."""
+    """`kind` is one of `KINDS`."""
 
     kind: str
     detail: str = ""
@@ -144,18 +148,24 @@ def check_export(
     module = fxx.lower(program) if lower else program.module()
     check = partial(Trial.check, case=case, module=module)
     check = partial(check, tolerance=LOWERED_TOLERANCE) if lower else check
+    check(trials.example)
     check(trials.same_sizes)
-    errors = []
+    outcome = Outcome("right")
     for trial in [*trials.other_sizes, *trials.awkward_sizes] if dynamic else ():
         try:
             check(trial)
         except Wrong:
             raise
         except Exception as error:
-            errors += [error] if trial.sizes in OTHER_SIZES else []
-    if errors:
-        raise errors[0]
-    return Outcome("right")
+            if tool is fxx.export and not is_failed_check(error):
+                raise
+            if trial.sizes in OTHER_SIZES:
+                outcome = Outcome("narrow", str(error))
+    return outcome
+
+
+def is_failed_check(error: Exception) -> bool:
+    return isinstance(error, fxx.export.InputError) or "assertion failed" in str(error)
 
 
 def check_fxx_compile(case: Case, trials: Trials) -> Outcome:
@@ -171,13 +181,15 @@ def check_fxx_compile(case: Case, trials: Trials) -> Outcome:
         for trial in (trials.example, trials.example, trials.same_sizes):
             trial.check(case, call)
         assert reports[-1].op_count > 0, "no graph was captured"
-        trials.same_sizes.check(case, call)
+        for _ in range(2):
+            trials.same_sizes.check(case, call)
         assert reports[-1].cached_calls > reports[-2].cached_calls, "no graph was used"
-        for trial in [*trials.other_sizes, *trials.awkward_sizes, trials.same_sizes]:
+        # The awkward ones come last, since a model may change itself for good to serve them.
+        for trial in [*trials.other_sizes, trials.same_sizes, *trials.awkward_sizes]:
             trial.check(case, compiled)
 
     try:
-        run(fxx.compile(case.module, fullgraph=True))
+        run(fxx.compile(copy.deepcopy(case.module), fullgraph=True))
     except fxx.compiler.CompileError as error:
         run(fxx.compile(case.module))
         return Outcome("breaks", str(error))
@@ -274,11 +286,10 @@ def import_libraries(*, peers: bool) -> None:
 
 
 def print_counts(results: Mapping[str, Mapping[str, Outcome]], checks: list[str]) -> None:
-    kinds = ["right", "breaks", "refused", "failed", "wrong"]
-    print(f"\n{f'{len(results)} models':16}{''.join(f'{kind:>9}' for kind in kinds)}")
+    print(f"\n{f'{len(results)} models':16}{''.join(f'{kind:>9}' for kind in KINDS)}")
     for name in checks:
         counts = Counter(outcomes[name].kind for outcomes in results.values())
-        print(f"{name:16}{''.join(f'{counts[kind]:9}' for kind in kinds)}")
+        print(f"{name:16}{''.join(f'{counts[kind]:9}' for kind in KINDS)}")
 
 
 def main() -> int:

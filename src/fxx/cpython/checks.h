@@ -1,4 +1,4 @@
-// Recognizes a check: a branch that either raises or changes nothing. A trace can go on as if it
+// Recognizes a check: a branch that either raises or changes nothing. A capture can go on as if it
 // had passed, and leave the checking to the graph.
 #pragma once
 

@@ -1,4 +1,4 @@
-#include "fxx/trace/checks.h"
+#include "fxx/cpython/checks.h"
 
 #include <c10/util/flat_hash_map.h>
 

@@ -1,0 +1,82 @@
+"""Ctrl-C and other exceptions, wherever they may strike."""
+
+import sys
+
+import pytest
+import torch
+
+from stress_helpers import CAPTURES, Net, check_capture, nothing_changes
+
+# How many places to try in each capture.
+PLACES = 40
+# Like any Python code, PyTorch's own blocks are left half done by an exception inside them.
+SWITCHES = ("grad_mode.py", "autocast_mode.py", "_contextlib.py")
+
+
+def run_with_fault(work, error, place):
+    """Raises at one of the places where CPython looks for signals, and counts those it passes."""
+    passed = 0
+
+    def on_event(frame, event, _):
+        nonlocal passed
+        if event in ("call", "c_return") and not frame.f_code.co_filename.endswith(SWITCHES):
+            passed += 1
+            if passed == place:
+                raise error
+
+    sys.setprofile(on_event)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return passed
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.parametrize("name", CAPTURES)
+def test_fault_anywhere_in_a_capture_leaves_nothing_behind(name, error, monkeypatch):
+    model, x = Net(), torch.randn(3, 4)
+    ignored = []  # As in a destructor.
+    monkeypatch.setattr(sys, "unraisablehook", lambda report: ignored.append(report.exc_type))
+
+    def capture_and_call():
+        return CAPTURES[name](model, x)(x)
+
+    expected = capture_and_call()
+    count = run_with_fault(capture_and_call, error, place=None)
+    raised = 0
+    for place in range(1, count, max(count // PLACES, 1)):
+        ignored.clear()
+        results = []
+        with nothing_changes(model):
+            try:
+                passed = run_with_fault(
+                    lambda r=results: r.append(capture_and_call()), error, place
+                )
+            except KeyboardInterrupt:
+                raised += 1
+            except Exception:
+                assert error is not KeyboardInterrupt, place
+                raised += 1
+            else:
+                assert error is not KeyboardInterrupt or passed < place or ignored, place
+                torch.testing.assert_close(results[0], expected)
+    assert raised > PLACES // 2
+    check_capture(name, model)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit, MemoryError, StopIteration])
+@pytest.mark.parametrize("name", CAPTURES)
+def test_exception_of_the_model_reaches_the_caller(name, error):
+    class Failing(Net):
+        def forward(self, x):
+            with torch.no_grad(), torch.autocast("cpu"):
+                self.layer(x)
+                raise error("the model's own")
+
+    model = Net()
+    failing = Failing()
+    failing.layer = model.layer
+    with nothing_changes(model), pytest.raises(error, match="the model's own"):
+        CAPTURES[name](failing, torch.randn(3, 4))
+    check_capture(name, model)

@@ -1,0 +1,104 @@
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fxx
+from helpers import Call
+from stress_helpers import CAPTURES, Net, check_capture, nothing_changes
+
+THREADS = 8
+
+
+def on_all_threads(work):
+    start = threading.Barrier(THREADS)
+
+    def run(number):
+        start.wait()
+        work(number)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(run, range(THREADS)))
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_eight_threads_capture_in_every_way_at_once():
+    names = list(CAPTURES)
+
+    def capture_all(number):
+        model = Net()
+        for name in names[2 * number :] + names[: 2 * number]:
+            check_capture(name, model)
+
+    with nothing_changes(Net()):
+        on_all_threads(capture_all)
+
+
+@pytest.mark.parametrize("name", CAPTURES)
+def test_eight_threads_share_a_result_while_one_captures(name):
+    model = Net()
+    module = CAPTURES[name](model, torch.randn(3, 4))
+
+    def work(number):
+        for _ in range(20):
+            if number == 0:
+                check_capture(name, Net())
+            x = torch.randn(3, 4)
+            assert_close(module(x), model(x))
+
+    with nothing_changes(model):
+        on_all_threads(work)
+
+
+def in_a_fork(work):
+    child = os.fork()
+    if child == 0:
+        status = 1
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(120)  # A deadlock fails the test.
+            work()
+            status = 0
+        except BaseException as error:
+            sys.excepthook(type(error), error, error.__traceback__)
+        finally:
+            os._exit(status)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_child_uses_what_was_captured_and_captures_more():
+    model, x = Net(), torch.randn(3, 4)
+    modules = [capture(model, torch.randn(3, 4)) for capture in CAPTURES.values()]
+
+    def use_all():
+        for name, module in zip(CAPTURES, modules, strict=True):
+            assert_close(module(x), model(x))
+            check_capture(name, model)
+
+    with nothing_changes(model):
+        in_a_fork(use_all)
+        use_all()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_fork_during_the_export_of_another_thread_gets_a_whole_model():
+    model, begun = Net(), threading.Event()
+    slow = Call(lambda x: (begun.set(), time.sleep(0.2), model(x))[-1])
+    slow.model = model
+    with ThreadPoolExecutor(1) as pool:
+        program = pool.submit(fxx.export.export, slow, (torch.randn(3, 4),))
+        begun.wait()
+        in_a_fork(lambda: check_capture("export", model))
+        x = torch.randn(3, 4)
+        assert_close(program.result().module()(x), model(x))
