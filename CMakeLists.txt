@@ -61,6 +61,7 @@ target_link_libraries(fxx_core PUBLIC torch::cpu PRIVATE json::headers)
 fxx_sources(python_sources cpython export objects codegen trace compile bindings)
 Python_add_library(_C MODULE WITH_SOABI ${python_sources})
 target_link_libraries(_C PRIVATE fxx_core torch::python)
+target_link_options(_C PRIVATE LINKER:--wrap=__cxa_guard_acquire)  # See cpython/statics.cpp.
 
 configure_file(cmake/_build_info.py.in _build_info.py @ONLY)
 install(TARGETS _C DESTINATION fxx)

@@ -7,8 +7,7 @@ list(TRANSFORM vector_sources PREPEND ${vector_folder}/)
 set_property(SOURCE ${vector_sources} PROPERTY COMPILE_OPTIONS
              -ffp-contract=off -fno-math-errno -fno-trapping-math -ftree-vectorize -Wno-psabi)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-mno-avx256-split-unaligned-load>
-           $<$<CXX_COMPILER_ID:GNU>:-mno-avx256-split-unaligned-store>)
+  set(avx2 -mavx2 -mfma -mf16c)
   set_property(SOURCE ${vector_folder}/avx2.cpp APPEND PROPERTY COMPILE_OPTIONS ${avx2})
   set_property(SOURCE ${vector_folder}/avx512.cpp APPEND PROPERTY COMPILE_OPTIONS
                ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)

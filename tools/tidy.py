@@ -37,8 +37,8 @@ def fingerprint(source: Path, command: str) -> str:
 def check(build: Path, source: Path, command: str) -> bool:
     mark = PASSED / fingerprint(source, command)
     if not mark.exists():
-        # The build's flags may name warnings that only GCC has.
-        options = ["--quiet", "--extra-arg=-Wno-unknown-warning-option"]
+        # The build may use warnings and an omp.h that only GCC has.
+        options = ["--quiet", "--extra-arg=-Wno-unknown-warning-option", "--extra-arg=-fno-openmp"]
         options.append(f"--config-file={ROOT / '.clang-tidy'}")
         tidy = ["clang-tidy", *options, "-p", str(build), str(source)]
         done = subprocess.run(tidy, capture_output=True, text=True)

@@ -13,6 +13,7 @@ from typing import Any, Self
 from torch import nn
 
 from fxx import _C, export
+from fxx._dynamo import hidden_from_dynamo
 from fxx.export import ExportedProgram, _files
 from fxx.export._recording import compiler_flags, exclusive
 
@@ -75,6 +76,7 @@ def _unpickle(archive: bytes, signature: Any) -> LoweredModule:
     return LoweredModule(_files.with_state(program, package.state(), None))
 
 
+@hidden_from_dynamo
 def lower(
     module: nn.Module | ExportedProgram,
     args: tuple[Any, ...] | None = None,

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from fxx import _C
 from fxx._attributes import attribute_at, free_name, has_attribute, hooks_of
 from fxx._C import session
+from fxx._dynamo import hidden_from_dynamo
 from fxx._tracing.defaults import allow_defaults, defaults_in_doubt
 from fxx._tracing.errors import refusal
 from fxx._tracing.inputs import Examples, Inputs, PHBase, annotations_of
@@ -77,6 +78,7 @@ class Tracer(TracerBase):
         self.tensor_attrs: dict[Any, str] = {}
         """The attribute of `root` that holds each constant."""
 
+    @hidden_from_dynamo
     def trace(
         self,
         root: Root,
@@ -141,8 +143,7 @@ class Tracer(TracerBase):
     ) -> dict[str, Any]:
         self._annotations = annotations_of(function)
         call, args = self.create_args_for_root(function, is_method, concrete_args)
-        with policy.tensors:
-            result = session.run(self, call, tuple(args))
+        result = session.run(self, call, tuple(args), policy.tensors)
         if policy.decisions.refused:
             raise policy.decisions.refused
         annotation = self._annotations.get("return")
@@ -267,6 +268,7 @@ def wrap(fn_or_name: _T) -> _T:
     return fn_or_name
 
 
+@hidden_from_dynamo
 def symbolic_trace(
     root: Root,
     concrete_args: ConcreteArgs = None,

@@ -16,6 +16,7 @@ class TapeTest : public ::testing::Test, public Tape::Host {
   void run_operator(bool /*foreign*/, c10::function_ref<void()> run) override { run(); }
   std::optional<Tape::Number> unbox(const c10::IValue& /*value*/) override { return {}; }
   void fix_sizes() override {}
+  bool is_sized_by_data(const Operator& /*op*/) const override { return false; }
 
   std::vector<Reason> reasons;
   std::shared_ptr<Graph> graph = std::make_shared<Graph>();

@@ -32,10 +32,11 @@ class Net(nn.Module):
 
 def compiled(model, x, **options):
     module = fxx.compile(model, **options)
-    for _ in range(3):
+    for _ in range(20):  # Guards notice another thread's export, which then costs a capture.
         module(x)
-    assert cached_calls(module) > 0
-    return module
+        if cached_calls(module) > 0:
+            return module
+    raise AssertionError("no call came from the cache")
 
 
 def compiled_with_breaks(model, x):

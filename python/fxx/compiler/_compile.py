@@ -14,6 +14,7 @@ from typing import Any, TypeVar, overload
 from torch import nn
 
 from fxx import _C
+from fxx._dynamo import hidden_from_dynamo
 from fxx._signatures import signature_of
 from fxx.compiler._backends import Backend, adapt
 from fxx.compiler._errors import EagerWarning
@@ -117,6 +118,7 @@ def compile(
     fullgraph: bool = False,
     dynamic: bool | None = None,
 ) -> Callable[[_F], _F]: ...
+@hidden_from_dynamo
 def compile(
     model: Any = None,
     *,

@@ -21,7 +21,7 @@ import traceback
 import types
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch._functorch.eager_transforms
@@ -43,6 +43,8 @@ __all__ = [
     "on_first_call",
     "tensor_from_parts",
 ]
+
+set_eval_frame = vars(torch._C)["_dynamo"].eval_frame.set_eval_frame
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _FXX = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -247,7 +249,7 @@ def make_type(origin: Any, arguments: tuple[Any, ...]) -> Any:
     if origin is None:
         return functools.reduce(operator.or_, arguments)
     if origin is types.UnionType:  # Since Python 3.14, it is `typing.Union`.
-        return origin[arguments]
+        return cast(Any, origin)[arguments]
     return types.GenericAlias(origin, arguments)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fxx import _C
+from fxx._dynamo import compiled_code_as_written, hidden_from_dynamo
 from fxx.export._errors import DroppedEffectWarning, ExportError
 from fxx.export._recording import compiler_flags, exclusive
 from fxx.export.dynamic_shapes import AdditionalInputs, by_argument
@@ -64,6 +65,7 @@ def draft_export(
         return _capture(mod, args, kwargs, dynamic_shapes, strict, preserved, draft=True)
 
 
+@hidden_from_dynamo
 def _capture(
     mod: nn.Module,
     args: tuple[Any, ...],
@@ -86,7 +88,7 @@ def _capture(
     shapes = by_argument(dynamic_shapes, mod, (args, kwargs))
     paths = _first_paths(mod, preserved)
 
-    with exclusive(), compiler_flags():
+    with exclusive(), compiler_flags(), compiled_code_as_written():
         program, state_dict, constants, dropped = _C.capture(
             mod, args, kwargs, shapes, paths, draft, _C.call_strictly if strict else None
         )

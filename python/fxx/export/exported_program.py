@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import TreeSpec
 
 from fxx._C import Program
+from fxx._dynamo import hidden_from_dynamo
 from fxx.export import _trees
 from fxx.export._decompositions import finder
 from fxx.export._modules import ExportedModule, LiftedModule
@@ -99,6 +100,7 @@ class ExportedProgram:
         """
         return ExportedModule(self)
 
+    @hidden_from_dynamo
     def run_decompositions(
         self,
         decomp_table: Mapping[Any, Callable[..., Any]] | None = None,

@@ -62,8 +62,8 @@ void bind_session(py::module_ module) {
                const Session session(tracer, root, policy);
                return work();
              });
-  module.def("run", [](Tracer tracer, py::handle function, const py::tuple& args) {
-    return session_of(tracer).run(function, args);
+  module.def("run", [](Tracer tracer, py::handle function, const py::tuple& args, py::handle mode) {
+    return session_of(tracer).run(function, args, mode);
   });
   module.def("settle_augmented", [](Tracer tracer) { session_of(tracer).settle_augmented(); });
   module.def("path_of", [](Tracer tracer, py::handle member) {

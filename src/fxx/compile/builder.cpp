@@ -20,9 +20,12 @@ constexpr Py_ssize_t kWhole = 0;
 }
 
 std::vector<Py_ssize_t> offsets_of_members(py::handle object, Kind kind) {
-  if (kind == Kind::Function) return {function_members().begin(), function_members().end()};
   if (kind == Kind::Cell) return {offsetof(PyCellObject, ob_ref)};
   std::vector<Py_ssize_t> offsets;
+  if (kind == Kind::Function) {
+    std::ranges::copy(function_members(), std::back_inserter(offsets));
+    return offsets;
+  }
   if (kind == Kind::Exception) offsets.push_back(offsetof(PyBaseExceptionObject, args));
   for (const Member& member : members_of(Py_TYPE(object.ptr()))) {
     if (std::string_view(member.name) != "__dict__") offsets.push_back(member.offset);

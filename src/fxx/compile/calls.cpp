@@ -3,6 +3,7 @@
 #include "fxx/compile/numpy.h"
 #include "fxx/compile/rules.h"
 #include "fxx/compile/support.h"
+#include "fxx/cpython/patch.h"
 #include "fxx/export/python_values.h"
 #include "fxx/ir/words.h"
 
@@ -203,6 +204,10 @@ py::object Engine::perform_function(Call& call) {
       if (in_program && author_of(caller.code) == Author::User) return py::bool_(true);
       break;
     }
+    case Role::Check:
+      if (const py::handle original = Patch::displaced_by(call.callee))
+        return perform(call.to(original));
+      break;
     case Role::TensorHook: return opaque_change(*this, call, kNoRule);
     case Role::HookRemoval:
       if (call[0] && heap.is_tainted(call[0], {})) return opaque(*this, call, kNoRule);
@@ -249,7 +254,10 @@ py::object Engine::perform_native(Call& call) {
     const auto [known, is_new] = rules_.emplace(raw, std::pair(borrow(callee), nullptr));
     rule = is_new ? known->second.second = native_rule(callee) : known->second.second;
   }
-  if (rule == nullptr) return unknown(*this, call, kNoRule);
+  if (rule == nullptr) {
+    const py::handle original = Patch::displaced_by(callee);
+    return original ? perform(call.to(original)) : unknown(*this, call, kNoRule);
+  }
   py::object result = call.count() < rule->least ? run(call) : rule->handler(*this, call, *rule);
   return note_result(result), result;
 }

@@ -63,6 +63,28 @@ bool is_lasting(Reason reason) {
          reason != Reason::OutOfOrder;
 }
 
+/// Inside `torch.compile`, Dynamo would capture the frames that the engine runs.
+class DynamoPause {
+ public:
+  DynamoPause() {
+    if (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault)
+      callback_ = set_callback(Py_None);
+  }
+  DynamoPause(const DynamoPause&) = delete;
+  DynamoPause& operator=(const DynamoPause&) = delete;
+  ~DynamoPause() {
+    if (callback_) set_callback(callback_);
+  }
+
+ private:
+  static py::object set_callback(py::handle callback) {
+    static const py::handle set = support("set_eval_frame");
+    return py::reinterpret_steal<py::object>(PyObject_CallOneArg(set.ptr(), callback.ptr()));
+  }
+
+  py::object callback_;
+};
+
 /// One call of a compiled function.
 class Run {
  public:
@@ -170,11 +192,15 @@ class Run {
     Registers registers;
     Engine engine(*entry, *cache_,
                   {options_.fullgraph, options_.fullgraph || has_backend ? &undo : nullptr});
+    const auto restore_modes = [&] {
+      entry->state.restore_modes();
+      TorchState::nest_autocast(-entry->autocast_nesting);
+    };
     // An error of fxx's own leaves everything as it was before the segment.
     const auto take_back = [&] {
       engine.journal.roll_back();
       undo.restore();
-      entry->state.restore_modes();
+      restore_modes();
     };
 
     Continuation end;
@@ -183,6 +209,7 @@ class Run {
       end =
           at_.place == nullptr ? engine.capture(call_, registers) : engine.capture(at_, registers);
     } catch (const py::error_already_set& error) {
+      if (engine.has_dropped_frames()) return restore_modes(), raise_in_frames();
       if (!options_.fullgraph || !error.matches(abort)) throw;
       traceback = error.trace();
     }
@@ -241,6 +268,7 @@ py::object Compiled::call(const py::args& args, const py::kwargs& kwargs) {
   if (Engine::current() != nullptr || Stepper::is_on() || Recorder::listening() != nullptr)
     return call.run();
   if (Stepper::under_debugger()) return support("warn_of_debugger")(), call.run();
+  const DynamoPause pause;
   return Run(call, options_, cache_).finish();
 }
 

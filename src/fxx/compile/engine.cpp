@@ -73,8 +73,9 @@ Continuation Engine::watch(Registers& registers, c10::function_ref<py::object()>
   } catch (const py::error_already_set&) {
     if (stage_ != Stage::Unwinding) throw;
   }
+  has_dropped_frames_ = stage_ == Stage::Unwinding;
   segmenter.forget_operands();
-  if (stage_ == Stage::Unwinding) end = std::move(rest_);
+  if (has_dropped_frames_) end = std::move(rest_);
   if (!refusal_) {
     stage_ = Stage::Recording;
     if (!attempt([&] { finish(end, registers); })) {

@@ -41,6 +41,8 @@ class Engine final : private Observer, private Tape::Host {
   const std::vector<const Place*>& late_breaks() const { return late_breaks_; }
   /// Whether the frames that are left stand before the instruction that broke, and not after it.
   bool stands_at_break() const { return entry.break_cause.has_value(); }
+  /// Whether it has got rid of the program's frames, whose handlers then hear of no error.
+  bool has_dropped_frames() const { return has_dropped_frames_; }
 
   // The rest is for rules.
 
@@ -146,6 +148,7 @@ class Engine final : private Observer, private Tape::Host {
   Engine* outer_;
   Stage stage_ = Stage::Recording;
   bool must_abort_ = false;
+  bool has_dropped_frames_ = false;
   bool can_break_ = false;  ///< Whether the instruction under way has done nothing yet.
   bool is_direct_ = false;  ///< Whether the call in `perform` gives that instruction its result.
   bool is_substituted_ = false;

@@ -1,7 +1,6 @@
 #include "fxx/compile/entry.h"
 
 #include <ATen/SavedTensorHooks.h>
-#include <ATen/autocast_mode.h>
 #include <c10/util/overloaded.h>
 
 #include "fxx/compile/support.h"
@@ -227,12 +226,13 @@ Entry::Outcome Entry::run(Continuation& at) const {
     if (outcome != Outcome::Done) return outcome;
   }
   if (final_state) final_state->restore_modes();
-  for (int i = 0; i < std::abs(autocast_nesting); ++i) {
-    const int nesting = autocast_nesting > 0 ? at::autocast::increment_nesting()
-                                             : at::autocast::decrement_nesting();
-    if (nesting == 0) clear_autocast_cache();
+  try {
+    epilogue.run(registers, values);
+  } catch (...) {
+    state.restore_modes();  // The frames that hear of it stand where the segment began.
+    throw;
   }
-  epilogue.run(registers, values);
+  TorchState::nest_autocast(autocast_nesting);
   Slots slots;
   for (const Operand& result : results) slots.push_back(borrow(result.get(registers, values)));
   at = {exit, std::move(slots)};

@@ -3,6 +3,7 @@
 
 #include "fxx/compile/heap.h"
 #include "fxx/compile/support.h"
+#include "fxx/cpython/patch.h"
 #include "fxx/export/python_values.h"
 
 namespace fxx::compile {
@@ -260,7 +261,8 @@ void Heap::enter_function(py::handle function) {
   if (outer == nullptr) {
     if (is_fresh(function)) return;
     // Otherwise C code called it by itself, as it does signal handlers.
-    if (phase_ == Phase::Program && specials_.count(function.ptr()) == 0)
+    if (phase_ == Phase::Program && specials_.count(function.ptr()) == 0 &&
+        !Patch::has_displaced(function))
       throw Refusal(Reason::UnknownObject,
                     py::str(function.attr("__qualname__")).cast<std::string>());
     outer = &adopt_known(function);

@@ -5,6 +5,7 @@
 #include "fxx/compile/support.h"
 #include "fxx/compile/texts.h"
 #include "fxx/cpython/generators.h"
+#include "fxx/cpython/patch.h"
 #include "fxx/export/python_values.h"
 
 namespace fxx::compile {
@@ -292,7 +293,7 @@ void Engine::analyse_with(const Step& step) {
   const Instruction& instruction = step.instruction();
   // No call instruction shows the engine these calls.
   const auto require_python = [&](py::handle method, const char* what, py::handle object) {
-    if (method && !PyFunction_Check(method.ptr()) &&
+    if (method && !PyFunction_Check(method.ptr()) && !Patch::displaced_by(method) &&
         !is_called_from(support("HARMLESS_CONTEXT_USERS")))
       throw Refusal(Reason::UnknownCall, what + describe_object(object));
   };

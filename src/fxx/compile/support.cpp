@@ -53,7 +53,8 @@ bool is_allowed_in_graph(py::handle callable) {
 
 bool is_disabled(py::handle function) {
   static const py::handle mark = interned("_torchdynamo_disable");
-  return own_attribute(function, mark).ptr() == Py_True;
+  static const py::handle wrapped = interned("_torchdynamo_orig_callable");
+  return own_attribute(function, mark).ptr() == Py_True || own_attribute(function, wrapped);
 }
 
 void refuse_if_disabled(py::handle function) {

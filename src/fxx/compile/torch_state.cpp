@@ -36,6 +36,13 @@ void TorchState::drop_stray_key() {
   if (Listener::current() == nullptr) c10::impl::tls_set_dispatch_key_included(kRecordKey, false);
 }
 
+void TorchState::nest_autocast(int levels) {
+  for (; levels > 0; --levels) at::autocast::increment_nesting();
+  for (; levels < 0; ++levels) {
+    if (at::autocast::decrement_nesting() == 0) clear_autocast_cache();
+  }
+}
+
 void TorchState::restore_modes() const {
   modes_.restore();
   at::autocast::set_autocast_cache_enabled(autocast_cache_);

@@ -19,6 +19,9 @@ class TorchState {
   /// A guard of PyTorch's that began during a capture puts the recorder's key back when it ends.
   static void drop_stray_key();
 
+  /// Counts autocast blocks as entered or, if negative, as left.
+  static void nest_autocast(int levels);
+
   /// Sets grad mode and autocast as they were.
   void restore_modes() const;
   /// The name of a setting that differs, or nothing. Without `modes`, it overlooks grad mode and

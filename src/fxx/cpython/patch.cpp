@@ -1,5 +1,6 @@
 #include "fxx/cpython/patch.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -105,7 +106,7 @@ class AttributePatch final : public Patch {
         name_(name),
         definition_{"intercepted", function_cast<PyCFunction>(entries.any_arguments),
                     METH_VARARGS | METH_KEYWORDS, nullptr} {
-    replacement_ = own(PyCFunction_New(&definition_, nullptr));
+    replacement_ = function_ = own(PyCFunction_New(&definition_, nullptr));
     if (PyType_Check(owner.ptr())) replacement_ = own(PyInstanceMethod_New(replacement_.ptr()));
   }
 
@@ -121,9 +122,15 @@ class AttributePatch final : public Patch {
   }
 
  private:
+  bool is_stand_in(py::handle callable) const override {
+    return callable.is(function_) || callable.is(replacement_);
+  }
+  py::handle original() const override { return original_; }
+
   py::handle owner_;
   py::str name_;
   PyMethodDef definition_;
+  py::object function_;
   py::object replacement_;
   py::object original_;
   py::object stored_;  ///< As the owner holds it, before any descriptor has acted.
@@ -158,6 +165,11 @@ class CodePatch final : public Patch {
   }
 
  private:
+  bool is_stand_in(py::handle callable) const override {
+    return callable.is(function_) && PyFunction_GET_CODE(callable.ptr()) == replacement_.ptr();
+  }
+  py::handle original() const override { return original_; }
+
   py::object function_;
   PyMethodDef definition_;
   py::object original_;
@@ -266,6 +278,19 @@ Patch* Patch::create(py::handle owner, std::string_view name, Handler handler) {
   patch->handler_ = handler;
   patches.at(patch_count++) = patch;
   return patch;
+}
+
+py::handle Patch::displaced_by(py::handle callable) {
+  for (const Patch* patch : std::span(patches).first(patch_count)) {
+    if (patch->is_stand_in(callable) && PyFunction_Check(patch->original().ptr()))
+      return patch->original();
+  }
+  return {};
+}
+
+bool Patch::has_displaced(py::handle function) {
+  return std::ranges::any_of(std::span(patches).first(patch_count),
+                             [&](const Patch* patch) { return patch->original().is(function); });
 }
 
 PyObject* Patch::divert(py::handle self, py::tuple args, py::handle kwargs) const noexcept {

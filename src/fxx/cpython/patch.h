@@ -39,6 +39,11 @@ class Patch {
   /// may be called at any later time.
   static Patch* create(py::handle owner, std::string_view name, Handler handler);
 
+  /// The Python function in whose place a patch has put `callable`, or null. Other threads than the
+  /// one that wanted the patch meet it too.
+  static py::handle displaced_by(py::handle callable);
+  static bool has_displaced(py::handle function);
+
   virtual ~Patch() = default;
   virtual void install() = 0;
   virtual void remove() = 0;
@@ -50,6 +55,9 @@ class Patch {
   PyObject* divert(py::handle self, py::tuple args, py::handle kwargs) const noexcept;
 
  private:
+  virtual bool is_stand_in(py::handle /*callable*/) const { return false; }
+  virtual py::handle original() const { return {}; }
+
   std::string name_;
   Handler handler_ = nullptr;
 };

@@ -132,6 +132,7 @@ Thawed::Thawed(Places& places, const Continuation& from) : places_(places) {
   std::ranges::reverse(hosts_);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): emptying a frame allocates nothing.
 Thawed::~Thawed() {
   for (const Host& host : hosts_) set_generator_state(host.generator, {});
 }

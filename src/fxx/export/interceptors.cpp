@@ -55,7 +55,7 @@ constexpr auto kEntries = std::to_array<Entry>({
     {"torch._higher_order_ops.cond:CondOp", "__call__", with<branch_operator>},
     {"torch._higher_order_ops.while_loop:WhileLoopOp", "__call__", with<loop_operator>},
     {"torch:", "_check_with", with<check_condition>},
-    {"torch:", "_assert", with<assert_condition>},
+    {"torch:", "_assert{}", with<assert_condition>},
     {"torch:no_grad", "__enter__", with<enter_grad_mode>},
     {"torch:enable_grad", "__enter__", with<enter_grad_mode>},
     {"torch:inference_mode", "__enter__", with<enter_grad_mode>},

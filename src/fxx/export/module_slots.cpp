@@ -5,6 +5,8 @@
 namespace fxx {
 namespace {
 
+thread_local int users_on_thread = 0;
+
 py::handle python_getattr() {
   static const py::handle function = import_forever("fxx.export._support", "MODULE_GETATTR");
   return function;
@@ -13,7 +15,8 @@ py::handle python_getattr() {
 PyObject* get_attribute(PyObject* module, PyObject* name) {
   PyObject* found = _PyObject_GenericGetAttrWithDict(module, name, nullptr, /*suppress=*/1);
   if (found != nullptr || PyErr_Occurred() != nullptr) return found;
-  if (const py::handle member = registered_member(module, name)) return member.inc_ref().ptr();
+  const py::handle member = users_on_thread > 0 ? registered_member(module, name) : nullptr;
+  if (member) return member.inc_ref().ptr();
   return PyObject_CallFunctionObjArgs(python_getattr().ptr(), module, name, nullptr);
 }
 
@@ -43,7 +46,10 @@ void ModuleSlots::speed_up(py::handle module) {
                          std::exchange(type->tp_getattro, get_attribute));
 }
 
+ModuleSlots::ModuleSlots() { ++users_on_thread; }
+
 ModuleSlots::~ModuleSlots() {
+  --users_on_thread;
   for (const auto& [type, original] : replaced_) {
     getattrofunc& slot = as_type(type)->tp_getattro;
     if (slot == get_attribute) slot = original;  // Otherwise the class has been edited since.

@@ -11,11 +11,11 @@ namespace fxx {
 /// A parameter, buffer or child of a module, or null.
 py::handle registered_member(py::handle module, py::handle name);
 
-/// While it lives, the classes that it was shown look up their attributes in C++. The results are
-/// the same, so other threads need not know.
+/// While it lives, the classes that it was shown look up their attributes in C++, on this
+/// thread. Another may be compiling, and must then see `__getattr__` run.
 class ModuleSlots {
  public:
-  ModuleSlots() = default;
+  ModuleSlots();
   ModuleSlots(const ModuleSlots&) = delete;
   ModuleSlots& operator=(const ModuleSlots&) = delete;
   ~ModuleSlots();

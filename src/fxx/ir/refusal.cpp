@@ -96,7 +96,7 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "Move that effect after it, or out of the compiled function."},
     {Reason::OutOfOrder, "{} is shared with code that runs outside the graph, such as a hook",
      "Let only one of the two change it, or pass its value as an argument."},
-    {Reason::Disabled, "{} is marked with disable",
+    {Reason::Disabled, "{} is marked with disable, or is compiled by PyTorch",
      "Call it outside the compiled function, or compile without fullgraph=True."},
     {Reason::ActiveMode, "{} is active, and must see each call as it is made",
      "Call the compiled function outside it."},

@@ -40,8 +40,8 @@ Dims broadcast_strides(const at::Tensor& tensor, size_t rank) {
 void arrange(Task& task, const Dims& sizes, std::optional<int64_t> axis, size_t leads) {
   Dims order(sizes.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int64_t d) {
-    return d == axis ? -1 : task.accesses[leads].row_strides[d];
+  std::ranges::sort(order, std::greater(), [&](int64_t d) {
+    return std::pair(d == axis ? -1 : task.accesses[leads].row_strides[d], -d);
   });
   Dims kept;
   for (const int64_t d : order) {
@@ -69,7 +69,8 @@ void choose_blocks(Task& task, bool reduces) {
   constexpr int64_t kCachedBytes = 20 << 10;
   constexpr int64_t kWidestVector = 16;
   const int64_t each = kCachedBytes / ((task.register_count + 1) * (task.is_double ? 8 : 4));
-  const int64_t size = std::clamp<int64_t>(each - each % kLeastBlock, kLeastBlock, 4 * kLeastBlock);
+  const int64_t size =
+      std::clamp<int64_t>(each - (each % kLeastBlock), kLeastBlock, 4 * kLeastBlock);
   task.block_length = reduces ? task.length : std::min(task.length, size);
   task.block_rows = std::max<int64_t>(size / task.length, 1);
   if (task.block_rows > kWidestVector) task.block_rows -= task.block_rows % kWidestVector;

@@ -55,7 +55,7 @@ class Formula {
 
  private:
   Formula(Fusion& fusion, int16_t index) : fusion_(&fusion), index_(index) {}
-  static const Formula& lift(const Formula& other) { return other; }
+  static Formula lift(const Formula& other) { return other; }
   Formula lift(double value) const { return number(value); }
   const Fusion::Term& term() const { return fusion_->terms[index_]; }
   Formula apply(Op op, std::initializer_list<Formula> operands) const;

@@ -49,8 +49,8 @@ at::Tensor laid_out_as(const at::Tensor& tensor, const TensorSpec& example) {
   plan::Dims order(example.sizes.size());
   std::iota(order.begin(), order.end(), 0);
   plan::Dims inverse = order;
-  std::ranges::stable_sort(order, std::greater(),
-                           [&](int64_t d) { return typical(example.strides[d]); });
+  std::ranges::sort(order, std::greater(),
+                    [&](int64_t d) { return std::pair(typical(example.strides[d]), -d); });
   std::ranges::sort(inverse, {}, [&](int64_t d) { return order[d]; });
   return tensor.permute(order).contiguous().permute(inverse);
 }

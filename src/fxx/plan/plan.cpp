@@ -73,7 +73,7 @@ class Run {
   void hold(BufferId id, const at::Tensor& tensor) {
     space_.storages[id] = tensor.storage();
     space_.addresses[id] =
-        address_of(tensor.storage()) + tensor.storage_offset() * tensor.itemsize();
+        address_of(tensor.storage()) + (tensor.storage_offset() * tensor.itemsize());
   }
 
   at::Tensor tensor_for(const View& view) const {

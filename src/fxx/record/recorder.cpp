@@ -413,6 +413,7 @@ Recorder::Stretch::Stretch(Recorder& recorder) : recorder_(recorder) {
   ++recorder.stretches_;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): it looks up only what it has bound.
 Recorder::Stretch::~Stretch() {
   --recorder_.stretches_;
   if (!trial_) return;

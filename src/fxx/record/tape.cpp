@@ -138,7 +138,7 @@ void Tape::record_call(const OperatorFacts& facts, Stack& stack, const Boxes& bo
     answer_call(facts, literal, boxes.from_data ? Sizing::ByData : sizing);
     return run();
   }
-  if (facts.is_sized_by_data(arguments) || (!facts.is_aten && host_.is_sized_by_data(*facts.op)))
+  if (is_sized_by_data(facts, arguments))
     sizing = std::max(sizing, sizing_by_values(literal, literals_vary_));
 
   CallArguments call;
@@ -173,6 +173,11 @@ void Tape::record_call(const OperatorFacts& facts, Stack& stack, const Boxes& bo
     }
     fallible_ = false;
   });
+}
+
+bool Tape::is_sized_by_data(const OperatorFacts& facts,
+                            c10::ArrayRef<c10::IValue> arguments) const {
+  return facts.is_sized_by_data(arguments) || (!facts.is_aten && host_.is_sized_by_data(*facts.op));
 }
 
 /// The program gets something other than tensors, and the graph holds what it makes of that.

@@ -17,7 +17,7 @@ c10::Storage allocate_pages(size_t bytes) {
   if (bytes < kHugePage || posix_memalign(&memory, kHugePage, bytes) != 0)
     return {in_bytes, static_cast<int64_t>(bytes), usual, /*resizable=*/true};
   c10::DataPtr owner(memory, memory, std::free, c10::kCPU);
-  madvise(memory, bytes - bytes % kHugePage, MADV_HUGEPAGE);  // A refusal only costs time.
+  madvise(memory, bytes - (bytes % kHugePage), MADV_HUGEPAGE);  // A refusal only costs time.
   return {in_bytes, bytes, std::move(owner), usual, /*resizable=*/true};
 }
 

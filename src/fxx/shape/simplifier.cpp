@@ -202,7 +202,8 @@ const Expr* Simplifier::remainder(const Polynomial& dividend, int64_t divisor) {
   for (const Term& term : dividend.terms()) {
     Polynomial product = Polynomial::number(term.coefficient);
     for (const Expr* factor : term.atoms) {
-      const int64_t inner = divisor_of(factor, Mod);
+      // In a product the numbers could outgrow 64 bits without it.
+      const int64_t inner = term.atoms.size() == 1 ? divisor_of(factor, Mod) : 0;
       const bool drops = inner != 0 && inner % (divisor / std::gcd(divisor, term.coefficient)) == 0;
       product = product * (drops ? terms_of(factor->a) : Polynomial::atom(factor));
     }

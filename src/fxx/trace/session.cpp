@@ -1,5 +1,6 @@
 #include "fxx/trace/session.h"
 
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/util/ScopeExit.h>
 
 #include "fxx/objects/arguments.h"
@@ -52,7 +53,12 @@ Session* Session::of(py::handle tracer) {
   return current != nullptr && current->tracer_.is(tracer) ? current : nullptr;
 }
 
-py::object Session::run(py::handle function, const py::tuple& args) {
+py::object Session::run(py::handle function, const py::tuple& args, py::handle mode) {
+  // Unlike a `with` block, this survives an interrupt in the Python that pushes and pops modes.
+  using Modes = at::impl::PythonTorchFunctionTLS;
+  const auto restore =
+      c10::make_scope_exit([outer = Modes::get_state()] { Modes::set_state(outer); });
+  mode.attr("__enter__")();
   Stepper stepper(*this);
   stepper_ = &stepper;
   const auto done = c10::make_scope_exit([this] { stepper_ = nullptr; });

@@ -31,7 +31,8 @@ class Session final : private Observer {
   /// This thread's session, if it is that tracer's.
   static Session* of(py::handle tracer);
 
-  py::object run(py::handle function, const py::tuple& args);
+  /// Calls the program, under a torch function `mode`.
+  py::object run(py::handle function, const py::tuple& args, py::handle mode);
   /// Decides which augmented assignments must stay in place. The graph must be complete.
   void settle_augmented();
 

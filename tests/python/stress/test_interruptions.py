@@ -8,7 +8,7 @@ import torch
 from stress_helpers import CAPTURES, Net, check_capture, nothing_changes
 
 # How many places to try in each capture.
-PLACES = 40
+PLACES = 120
 # Like any Python code, PyTorch's own blocks are left half done by an exception inside them.
 SWITCHES = ("grad_mode.py", "autocast_mode.py", "_contextlib.py")
 
@@ -61,7 +61,7 @@ def test_fault_anywhere_in_a_capture_leaves_nothing_behind(name, error, monkeypa
             else:
                 assert error is not KeyboardInterrupt or passed < place or ignored, place
                 torch.testing.assert_close(results[0], expected)
-    assert raised > PLACES // 2
+    assert raised > min(PLACES, count) // 2
     check_capture(name, model)
 
 

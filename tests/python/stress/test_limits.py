@@ -58,13 +58,13 @@ def test_ninety_levels_are_exported():
 
 @monsters
 def test_export_refuses_such_an_input(monster):
-    with pytest.raises(TOO_DEEP, match="nest"):
+    with pytest.raises(TOO_DEEP, match=r"nest|parts"):
         export(Call(lambda value: innermost(value) + 1), (monster(torch.ones(2)),))
 
 
 @monsters
 def test_export_refuses_such_a_result(monster):
-    with pytest.raises(TOO_DEEP, match="nest"):
+    with pytest.raises(TOO_DEEP, match=r"nest|parts"):
         export(Call(lambda x: monster(x + 1)), (torch.ones(2),))
 
 
@@ -75,12 +75,19 @@ def test_program_rejects_such_an_input(monster):
         module(monster(torch.ones(2)))
 
 
-@monsters
+@pytest.mark.parametrize("monster", [cyclic, doubling])
 def test_model_may_hold_such_a_value(monster):
     model = Call(lambda x: x + innermost(model.extra))
     model.extra = monster(torch.randn(2))
     x = torch.randn(2)
     assert_close(export(model, (torch.ones(2),)).module()(x), model(x))
+
+
+def test_model_that_holds_too_deep_a_value_is_refused():
+    model = Call(lambda x: x + innermost(model.extra))
+    model.extra = MONSTERS["deep"](torch.randn(2))
+    with pytest.raises(RecursionError, match="nested"):
+        export(model, (torch.ones(2),))
 
 
 @monsters

@@ -10,7 +10,8 @@ import torch
 from torch.testing import assert_close
 
 import fxx
-from helpers import Call
+from compile_helpers import cached_calls
+from helpers import Call, run_python
 from stress_helpers import CAPTURES, Net, check_capture, nothing_changes
 
 THREADS = 8
@@ -42,6 +43,41 @@ def test_eight_threads_capture_in_every_way_at_once():
 
     with nothing_changes(Net()):
         on_all_threads(capture_all)
+
+
+def test_eight_threads_are_the_first_to_capture():
+    script = f"""
+import faulthandler, sys
+faulthandler.dump_traceback_later(120, exit=True)  # A deadlock fails the test.
+sys.path[:0] = {sys.path!r}
+import {__name__} as tests
+tests.test_eight_threads_capture_in_every_way_at_once()
+print("done")"""
+    assert run_python(script) == "done"
+
+
+def test_compile_sees_through_the_patches_of_another_threads_export():
+    layer = torch.nn.Linear(3, 3)
+
+    def fn(x):
+        x = layer(x)
+        torch._assert(x.dim() == 1, "a vector")
+        torch._check(len(x) > 1)
+        with torch.no_grad(), torch.autocast("cpu"), torch.set_grad_enabled(True):
+            return x + min(len(x), 2) + torch.backends.mha.get_fastpath_enabled()
+
+    compiled, inputs = fxx.compile(fn, fullgraph=True), torch.randn(4, 3).unbind()
+
+    def compile_meanwhile(x):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(lambda: [assert_close(compiled(y), fn(y)) for y in inputs[:3]]).result()
+        return x
+
+    exported = Call(compile_meanwhile)
+    exported.layer = torch.nn.Linear(1, 1)
+    fxx.export.export(exported, (torch.ones(1),))
+    assert cached_calls(compiled) == 2
+    assert_close(compiled(inputs[3]), fn(inputs[3]))
 
 
 @pytest.mark.parametrize("name", CAPTURES)

@@ -1,9 +1,12 @@
 """fxx inside `torch.compile`, and around it."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.testing import assert_close
 
+import fxx
 from helpers import Call
 from stress_helpers import CAPTURES, Net, check_capture, nothing_changes
 
@@ -39,8 +42,15 @@ def test_fxx_captures_inside_torch_compile(name):
             assert_close(outer(x), model(x.sin()) + 1)
 
 
+REFUSALS = {
+    "trace": (RuntimeError, "dynamo-optimized"),  # As for torch.fx.
+    "pickle": (RuntimeError, "dynamo-optimized"),
+    "compile": (fxx.compiler.CompileError, "compiled by PyTorch"),
+}
+
+
 @pytest.mark.parametrize("warm", [False, True])
-@pytest.mark.parametrize("name", [name for name in CAPTURES if name != "pickle"])
+@pytest.mark.parametrize("name", CAPTURES)
 def test_fxx_captures_a_model_that_torch_has_compiled(name, warm):
     model = Net()
     inner = torch.compile(model, backend="eager")
@@ -49,5 +59,8 @@ def test_fxx_captures_a_model_that_torch_has_compiled(name, warm):
     outer.forward = lambda x: inner(x.sin()) + 1
     if warm:
         outer(torch.randn(3, 4))
-    with nothing_changes(model):
+    error, text = REFUSALS.get(name, (None, None))
+    with nothing_changes(model), pytest.raises(error, match=text) if error else nullcontext():
         check_capture(name, outer)
+    x = torch.randn(3, 4)
+    assert_close(inner(x), model(x))

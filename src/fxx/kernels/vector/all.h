@@ -7,7 +7,7 @@
 
 namespace fxx::kernels::CPU_CAPABILITY {
 
-constexpr Kernels all(std::string_view name) {
+constexpr Kernels all(std::string_view name) noexcept {
   return {name, kPanelWidth, pack, run_elementwise, run_product, run_window};
 }
 

@@ -42,7 +42,7 @@ struct Arithmetic {
   static V Gelu(V x) { return x * V(0.5) * (V(1) + (x * V(std::numbers::sqrt2 / 2)).erf()); }
   static V GeluTanh(V x) {
     constexpr double kScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-    return x * V(0.5) * (V(1) + Tanh(V(kScale) * (x + V(0.044715) * (x * x * x))));
+    return x * V(0.5) * (V(1) + Tanh(V(kScale) * (x + (V(0.044715) * (x * x * x)))));
   }
   static V Hardsigmoid(V x) { return AtMost(Relu(x + V(3)), V(6)) / V(6); }
   static V Hardswish(V x) { return x * AtMost(Relu(x + V(3)), V(6)) / V(6); }

@@ -56,7 +56,7 @@ class Cursor {
       offset_ += straight * stride;
       index_[last_] += straight;
       for (int64_t d = last_; d > 0 && index_[d] == sizes_[d]; --d) {
-        offset_ += strides_[d - 1] - index_[d] * strides_[d];
+        offset_ += strides_[d - 1] - (index_[d] * strides_[d]);
         index_[d] = 0;
         ++index_[d - 1];
       }

@@ -14,8 +14,10 @@ namespace fxx::kernels::CPU_CAPABILITY {
 template <class F>
 void with_element_type(c10::ScalarType dtype, const F& f) {
   switch (dtype) {
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a type.
 #define FXX_CASE(Type, name) \
   case c10::ScalarType::name: return f(static_cast<std::add_pointer_t<Type>>(nullptr));
+    // NOLINTEND(bugprone-macro-parentheses)
     AT_FORALL_SCALAR_TYPES_AND3(Bool, Half, BFloat16, FXX_CASE)
 #undef FXX_CASE
     default: return;
@@ -27,7 +29,7 @@ C10_ALWAYS_INLINE void convert_row(const From* from, int64_t from_step, To* to, 
                                    int64_t count) {
   if (from_step != 1 || to_step != 1) {
     for (int64_t i = 0; i < count; ++i)
-      to[i * to_step] = c10::convert<To>(c10::load(from + i * from_step));
+      to[i * to_step] = c10::convert<To>(c10::load(from + (i * from_step)));
   } else if constexpr (std::is_same_v<From, To>) {
     copy_elements(from, to, count);
   } else {
@@ -49,11 +51,12 @@ class Machine {
         // The spare vector lets a row be filled with whole ones.
         register_size_(round_up(task.block_rows * task.block_length, kLanes<T>) + kLanes<T>) {
     const int64_t in_registers = task.register_count * register_size_;
-    registers_ = static_cast<T*>(scratch((in_registers + task.code.size() * kLanes<T>)*sizeof(T)));
+    registers_ =
+        static_cast<T*>(scratch((in_registers + (task.code.size() * kLanes<T>)) * sizeof(T)));
     for (size_t i = 0; i < task.code.size(); ++i) {
       values_[i] = {nullptr, -1};
       if (task.code[i].op != Op::Constant) continue;
-      T* constant = registers_ + in_registers + i * kLanes<T>;
+      T* constant = registers_ + in_registers + (i * kLanes<T>);
       V(static_cast<T>(task.code[i].constant)).store(constant);
       values_[i] = {constant, 0};
     }
@@ -84,7 +87,7 @@ class Machine {
 
   template <class Element>
   Element* start(const Access& access) const {
-    return access.place.in<Element>(buffers_) + column_ * access.step;
+    return access.place.in<Element>(buffers_) + (column_ * access.step);
   }
 
   void run(const Instruction& instruction, Source<T>& value) {
@@ -95,7 +98,8 @@ class Machine {
       if (values_[a].data != direct) store(instruction, values_[a]);
       return;
     }
-    T* const result = direct != nullptr ? direct : registers_ + instruction.result * register_size_;
+    T* const result =
+        direct != nullptr ? direct : registers_ + (instruction.result * register_size_);
     switch (instruction.op) {
       case Op::Load:
         if (direct == nullptr && !(value.data && task_.accesses[instruction.access].is_invariant))
@@ -139,7 +143,7 @@ class Machine {
   void store(const Instruction& instruction, Source<T> value) const {
     const Access& access = task_.accesses[instruction.access];
     with_element_type(access.dtype, [&]<class Element>(Element*) {
-      Element* to = start<Element>(access);
+      auto* to = start<Element>(access);
       const int64_t count = width(instruction);
       const int64_t step = access.step;
       const T* from = value.data;
@@ -152,7 +156,7 @@ class Machine {
 
   void spread(const T* numbers, T* result) const {
     for (int64_t row = 0, length = length_; row < rows_; ++row)
-      fill(result + row * length, numbers[row], length);
+      fill(result + (row * length), numbers[row], length);
   }
 
   template <class Combine>
@@ -195,7 +199,7 @@ class Machine {
 inline void run_elementwise(const Elementwise& task, Buffers buffers) {
   const int64_t blocks =
       divide_up(count_of(task.rows), task.block_rows) * divide_up(task.length, task.block_length);
-  const int64_t cycles = task.block_rows * task.block_length * std::ssize(task.code) / 4 + 1;
+  const int64_t cycles = (task.block_rows * task.block_length * std::ssize(task.code) / 4) + 1;
   in_parallel(blocks, cycles, [&](int64_t begin, int64_t end) {
     if (task.is_double) return Machine<double>(task, buffers).run(begin, end);
     Machine<float>(task, buffers).run(begin, end);

@@ -16,24 +16,24 @@ inline void pack(const float* weight, Product::Strides strides, int64_t depth, i
   constexpr int64_t kSide = kLanes<float>;
   for (int64_t first = 0; first < columns; first += kPanelWidth, panels += depth * kPanelWidth) {
     const int64_t width = std::min(kPanelWidth, columns - first);
-    const float* from = weight + first * strides.column;
+    const float* from = weight + (first * strides.column);
     if (width < kPanelWidth) std::fill_n(panels, depth * kPanelWidth, 0.F);
     if (strides.column == 1) {
       for (int64_t k = 0; k < depth; ++k)
-        copy_elements(from + k * strides.depth, panels + k * kPanelWidth, width);
+        copy_elements(from + (k * strides.depth), panels + (k * kPanelWidth), width);
       continue;
     }
     for (int64_t k = 0; k < depth; k += kSide) {
       for (int64_t n = 0; n < width; n += kSide) {
-        const float* square = from + n * strides.column + k * strides.depth;
-        float* to = panels + k * kPanelWidth + n;
+        const float* square = from + (n * strides.column) + (k * strides.depth);
+        float* to = panels + (k * kPanelWidth) + n;
         if (strides.depth == 1 && k + kSide <= depth && n + kSide <= width) {
           at::vec::transpose_mxn<float, kSide, kSide>(square, strides.column, to, kPanelWidth);
           continue;
         }
         for (int64_t i = 0; i < std::min(kSide, width - n); ++i) {
           for (int64_t j = 0; j < std::min(kSide, depth - k); ++j)
-            to[j * kPanelWidth + i] = square[i * strides.column + j * strides.depth];
+            to[(j * kPanelWidth) + i] = square[(i * strides.column) + (j * strides.depth)];
         }
       }
     }
@@ -55,15 +55,15 @@ inline void finish_tile(const Product& task, const Tile& tile, float* sums, int6
   using V = Vec<float>;
   for (int64_t r = 0; r < rows && tile.residual != nullptr; ++r) {
     for (int64_t n = 0; n < tile.width; n += kLanes<float>) {
-      float* sum = sums + r * kPanelWidth + n;
+      float* sum = sums + (r * kPanelWidth) + n;
       const int64_t count = std::min(kLanes<float>, tile.width - n);
-      (V::loadu(sum) + V::loadu(tile.residual + r * task.output_stride + n, count)).store(sum);
+      (V::loadu(sum) + V::loadu(tile.residual + (r * task.output_stride) + n, count)).store(sum);
     }
   }
   if (task.activation)
     loop_for<float> (*task.activation)(sums, {Source<float>{sums, -1}}, rows* kPanelWidth);
   for (int64_t r = 0; r < rows; ++r)
-    copy_elements(sums + r * kPanelWidth, tile.output + r * task.output_stride, tile.width);
+    copy_elements(sums + (r * kPanelWidth), tile.output + (r * task.output_stride), tile.width);
 }
 
 template <int kRows, int kVectors>
@@ -82,7 +82,7 @@ template <int kRows, int kVectors>
   unrolled<kRows>([&](auto r) { rows[r] = tile.rows[r]; });
   const auto accumulate = [&](int64_t k) {
     std::array<V, kVectors> weights;
-    unrolled<kVectors>([&](auto v) { weights[v] = V::loadu(panel + v * V::size()); });
+    unrolled<kVectors>([&](auto v) { weights[v] = V::loadu(panel + (v * V::size())); });
     each_sum([&](V& sum, int r, int n) {
       sum = at::vec::fmadd(V(rows[r][k]), weights[n / V::size()], sum);
     });
@@ -92,7 +92,7 @@ template <int kRows, int kVectors>
     int64_t k = run;
     for (; k + 4 <= run + length; k += 4, upcoming += kPanelWidth) {
       unrolled<kPanelWidth / 16>(
-          [&](auto line) { __builtin_prefetch(upcoming + line * 16, 0, 2); });
+          [&](auto line) { __builtin_prefetch(upcoming + (line * 16), 0, 2); });
       unrolled<4>([&](auto i) { accumulate(k + i); });
     }
     for (; k < run + length; ++k) accumulate(k);
@@ -100,17 +100,18 @@ template <int kRows, int kVectors>
 
   if (const float* bias = tile.bias)
     each_sum([&](V& sum, int, int n) { sum = sum + V::loadu(bias + n); });
-  if (tile.width < kVectors * V::size() || task.activation.value_or(Op::Relu) != Op::Relu) {
+  if (tile.width < kVectors * kLanes<float> || task.activation.value_or(Op::Relu) != Op::Relu) {
     alignas(64) std::array<float, kRows * kPanelWidth> spilled;
     if (kVectors < kTileVectors) spilled.fill(0);
-    each_sum([&](V& sum, int r, int n) { sum.store(&spilled[r * kPanelWidth + n]); });
+    each_sum([&](V& sum, int r, int n) { sum.store(&spilled[(r * kPanelWidth) + n]); });
     return finish_tile(task, tile, spilled.data(), kRows);
   }
   const int64_t stride = task.output_stride;
   if (const float* residual = tile.residual)
-    each_sum([&](V& sum, int r, int n) { sum = sum + V::loadu(residual + r * stride + n); });
+    each_sum([&](V& sum, int r, int n) { sum = sum + V::loadu(residual + (r * stride) + n); });
   if (task.activation) each_sum([](V& sum, int, int) { sum = Arithmetic<float>::Relu(sum); });
-  each_sum([&, output = tile.output](V& sum, int r, int n) { sum.store(output + r * stride + n); });
+  each_sum(
+      [&, output = tile.output](V& sum, int r, int n) { sum.store(output + (r * stride) + n); });
 }
 
 inline void multiply(const Product& task, const Tile& tile, int64_t rows) {
@@ -144,7 +145,7 @@ class Multiplier {
   void run(int64_t piece, int64_t end) const {
     while (piece < end) {
       const int64_t band = piece / panels_;
-      const int64_t panel = piece - band * panels_;
+      const int64_t panel = piece - (band * panels_);
       const int64_t count = std::min(panels_ - panel, end - piece);
       run_band(band / bands_, band % bands_ * band_, panel, panel + count);
       piece += count;
@@ -176,11 +177,11 @@ class Multiplier {
 
     for (int64_t p = first_panel; p < end_panel; ++p) {
       const int64_t column = p * kPanelWidth;
-      Tile tile{.panel = weight + p * panel_size,
+      Tile tile{.panel = weight + (p * panel_size),
                 .bias = task_.bias ? task_.bias->in<float>(buffers_) + column : nullptr,
                 .width = std::min(kPanelWidth, task_.columns - column)};
       if (const auto& strides = task_.weight_strides) {
-        pack(weight + column * strides->column, *strides, depth_, tile.width, packed);
+        pack(weight + (column * strides->column), *strides, depth_, tile.width, packed);
         tile.panel = packed;
       }
       const float* next_panel = tile.panel + (packed || p + 1 == panels_ ? 0 : panel_size);
@@ -188,11 +189,11 @@ class Multiplier {
         // Two middling tiles are quicker than a full one and a sliver.
         const int64_t left = count - r;
         const int64_t height = left <= kTileRows      ? left
-                               : left < 2 * kTileRows ? (left + 1) / 2
+                               : left / 2 < kTileRows ? (left + 1) / 2
                                                       : kTileRows;
-        const int64_t offset = (first_row + r) * task_.output_stride + column;
+        const int64_t offset = ((first_row + r) * task_.output_stride) + column;
         tile.rows = &rows[r];
-        tile.upcoming = next_panel + std::min<int64_t>(turn, 3) * (panel_size / 4);
+        tile.upcoming = next_panel + (std::min<int64_t>(turn, 3) * (panel_size / 4));
         tile.residual = task_.residual ? task_.residual->in<float>(buffers_) + offset : nullptr;
         tile.output = output + offset;
         multiply(task_, tile, height);

@@ -10,9 +10,9 @@ namespace fxx::kernels::CPU_CAPABILITY {
 /// The taps of one window that fall inside the image, along one axis.
 struct Taps {
   Taps(const Window::Axis& axis, int64_t position)
-      : origin(position * axis.stride - axis.padding), end(axis.taps) {
-    while (first < end && origin + first * axis.dilation < 0) ++first;
-    while (first < end && origin + (end - 1) * axis.dilation >= axis.input) --end;
+      : origin((position * axis.stride) - axis.padding), end(axis.taps) {
+    while (first < end && origin + (first * axis.dilation) < 0) ++first;
+    while (first < end && origin + ((end - 1) * axis.dilation) >= axis.input) --end;
     with_padding = std::min(axis.taps, axis.input + axis.padding - origin);
   }
 
@@ -31,15 +31,17 @@ class Slider {
   [[gnu::flatten]] void run_line(int64_t line) const {
     const int64_t channels = task_.channels;
     const int64_t image = line / task_.height.output;
-    const float* input =
-        task_.input.in<float>(buffers_) + image * task_.height.input * task_.width.input * channels;
-    float* output = task_.output.in<float>(buffers_) + line * task_.width.output * channels;
+    const float* input = task_.input.in<float>(buffers_) +
+                         (image * task_.height.input * task_.width.input * channels);
+    float* output = task_.output.in<float>(buffers_) + (line * task_.width.output * channels);
     const Taps down(task_.height, line % task_.height.output);
     for (int64_t x = 0; x < task_.width.output; ++x, output += channels) {
       const Taps across(task_.width, x);
       int64_t c = 0;
-      for (; c + 6 * kWidth <= channels; c += 6 * kWidth) reduce<6>(input, output, down, across, c);
-      for (; c + 2 * kWidth <= channels; c += 2 * kWidth) reduce<2>(input, output, down, across, c);
+      for (; c + (6 * kWidth) <= channels; c += 6 * kWidth)
+        reduce<6>(input, output, down, across, c);
+      for (; c + (2 * kWidth) <= channels; c += 2 * kWidth)
+        reduce<2>(input, output, down, across, c);
       for (; c + kWidth <= channels; c += kWidth) reduce<1>(input, output, down, across, c);
       if (c < channels) reduce<1>(input, output, down, across, c, channels - c);
     }
@@ -59,19 +61,19 @@ class Slider {
     std::array<V, kVectors> totals;
     unrolled<kVectors>([&](auto v) {
       if constexpr (kKind == Kind::Weighted) {
-        totals[v] = V::loadu(weights + height.taps * width.taps * channels + v * kWidth, count);
+        totals[v] = V::loadu(weights + (height.taps * width.taps * channels) + (v * kWidth), count);
       } else {
         totals[v] = V(kKind == Kind::Max ? -std::numeric_limits<float>::infinity() : 0);
       }
     });
     for (int64_t i = down.first; i < down.end; ++i) {
-      const int64_t line = (down.origin + i * height.dilation) * width.input + across.origin;
+      const int64_t line = ((down.origin + (i * height.dilation)) * width.input) + across.origin;
       for (int64_t j = across.first; j < across.end; ++j) {
-        const float* pixel = input + (line + j * width.dilation) * channels + channel;
+        const float* pixel = input + ((line + (j * width.dilation)) * channels) + channel;
         unrolled<kVectors>([&](auto v) {
-          const V x = V::loadu(pixel + v * kWidth, count);
+          const V x = V::loadu(pixel + (v * kWidth), count);
           if constexpr (kKind == Kind::Weighted) {
-            const float* weight = weights + (i * width.taps + j) * channels + v * kWidth;
+            const float* weight = weights + (((i * width.taps) + j) * channels) + (v * kWidth);
             totals[v] = at::vec::fmadd(x, V::loadu(weight, count), totals[v]);
           } else {
             totals[v] = kKind == Kind::Max ? at::vec::maximum(x, totals[v]) : totals[v] + x;
@@ -85,7 +87,7 @@ class Slider {
                                   : down.with_padding * across.with_padding;
       unrolled<kVectors>([&](auto v) { totals[v] = totals[v] / V(static_cast<float>(divisor)); });
     }
-    unrolled<kVectors>([&](auto v) { totals[v].store(output + channel + v * kWidth, count); });
+    unrolled<kVectors>([&](auto v) { totals[v].store(output + channel + (v * kWidth), count); });
   }
 
   const Window& task_;

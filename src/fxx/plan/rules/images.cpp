@@ -68,7 +68,7 @@ at::Tensor padded_input(Site& site, const Axes& axes) {
   Dims before(2, 0);
   Dims after(2, 0);
   for (const Window::Axis& axis : axes) {
-    const int64_t reach = (axis.output - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1;
+    const int64_t reach = ((axis.output - 1) * axis.stride) + ((axis.taps - 1) * axis.dilation) + 1;
     before.push_back(axis.padding);
     after.push_back(std::max<int64_t>(reach - axis.padding - axis.input, 0));
     sizes[before.size() - 1] += before.back() + after.back();
@@ -94,7 +94,7 @@ at::Tensor as_products(Site& site, const Axes& axes, int64_t groups) {
     }
     for (const int64_t start : std::exchange(task.runs, {})) {
       for (int64_t tap = 0; tap < axis.taps; ++tap)
-        task.runs.push_back(start + tap * axis.dilation * stride);
+        task.runs.push_back(start + (tap * axis.dilation * stride));
     }
   }
   at::Tensor output = site.builder.buffers.add(layout);

@@ -44,14 +44,14 @@ at::Tensor join(Site& site, bool adds_dimension) {
 }
 
 at::Tensor pad(Site& site, const c10::IValue& value) {
-  const at::Tensor input = site.tensor(0);
+  at::Tensor input = site.tensor(0);
   const Dims widths = site.args[1].toDimVector();
   if (std::ranges::any_of(widths, [](int64_t width) { return width < 0; })) return {};
   if (input.sizes().equals(site.recorded.sizes)) return input;
   Dims before(input.dim(), 0);
   Dims after(input.dim(), 0);
   for (size_t i = 0; i < widths.size(); ++i)
-    (i % 2 == 0 ? before : after)[input.dim() - 1 - i / 2] = widths[i];
+    (i % 2 == 0 ? before : after)[input.dim() - 1 - (i / 2)] = widths[i];
   return site.builder.pad(input, before, after, value.isNone() ? 0 : value.toScalar(),
                           like(site, input));
 }

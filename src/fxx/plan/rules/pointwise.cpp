@@ -90,7 +90,7 @@ Write clamp(size_t low, size_t high) {
 }
 
 at::Tensor cast(Site& site) {
-  const at::Tensor from = site.tensor(0);
+  at::Tensor from = site.tensor(0);
   const c10::ScalarType dtype = site.recorded.dtype;
   if (from.scalar_type() == dtype) return from;
   if (dtype == at::kBool) {
