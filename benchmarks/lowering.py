@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 
 import fxx
 import zoo
-from measure import Inputs, milliseconds, on_threads, summarize, verdict
+from measure import Inputs, in_new_process, milliseconds, on_threads, summarize, verdict
 
 CONVOLUTIONAL = list(zoo.MODELS)[:6]
 # Inductor takes up to a minute for each model and each number of threads.
@@ -50,7 +51,8 @@ def until_first_result(
     return module, seconds - (perf_counter() - start)
 
 
-def cold_inductor(model: Flat) -> tuple[nn.Module, float]:
+def with_inductor(model: Flat) -> tuple[nn.Module, float]:
+    """With an empty cache of kernels, though this process may have compiled before."""
     torch.compiler.reset()
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -74,7 +76,7 @@ def compare(name: str, case: zoo.Case) -> Result:
     modules = [lowered, model, torch.jit.freeze(torch.jit.trace(model, inputs, check_trace=False))]
     compiling = None
     if name in WITH_INDUCTOR:
-        compiled, compiling = cold_inductor(model)
+        compiled, compiling = with_inductor(model)
         modules.append(compiled)
     for module in modules * 3:  # TorchScript optimizes on its second call.
         assert_close(module(*inputs), model(*inputs), rtol=1e-3, atol=1e-3)
@@ -101,7 +103,34 @@ def lowered() -> None:
         for name in zoo.FULL_SIZE:
             verdict(f"{name}, peer", results[name].over_peer, 1)
         shares = [result.share_of_inductor or 0 for result in results.values()]
-        verdict("lowering in % of Inductor's compile, worst", max(shares) * 100, 1, at_most=True)
+        verdict("lowering in % of a warm process's compile", max(shares) * 100, 1, at_most=True)
+
+
+def cold() -> None:
+    """Each tool in a new process, and with empty caches."""
+    print(f"{'ms to the first result':22}{'lowering':>10}{'Inductor':>10}")
+    shares = []
+    for name in WITH_INDUCTOR:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            mock.patch.dict("os.environ", TMPDIR=folder),
+        ):
+            [ours], [theirs] = (
+                in_new_process("lowering.py", name, tool, runs=1) for tool in ("fxx", "Inductor")
+            )
+        print(f"{name:22}{ours * 1e3:10.0f}{theirs * 1e3:10.0f}", flush=True)
+        shares.append(ours / theirs)
+    verdict("lowering in % of Inductor's cold compile", max(shares) * 100, 1, at_most=True)
+
+
+@torch.no_grad()
+def seconds_to_prepare(name: str, tool: str) -> float:
+    torch.set_num_threads(1)
+    case = (zoo.MODELS | zoo.FULL_SIZE)[name]()
+    model = Flat(case.module, case.inputs(2, 16))
+    if tool == "Inductor":
+        return with_inductor(model)[1]
+    return until_first_result(partial(fxx.lower, model, tuple(model.inputs)), model.inputs)[1]
 
 
 class TenOperators(nn.Module):
@@ -121,3 +150,7 @@ def fusion() -> None:
             ours, eager, clone, copy = milliseconds(calls, rounds=11)
         print(f"ms: fxx {ours:.1f}, eager {eager:.1f}, clone {clone:.1f}, copy_ {copy:.1f}")
         verdict("ten operators on 16 million floats", eager / ours, 4)
+
+
+if __name__ == "__main__":
+    print(seconds_to_prepare(*sys.argv[1:]))

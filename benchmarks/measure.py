@@ -5,10 +5,13 @@ from __future__ import annotations
 import copy
 import gc
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from timeit import timeit
 from typing import Any
 
@@ -93,6 +96,13 @@ class ProgramSteps:
             check_against_eager(loaded[0].module(), self.model, self.inputs)
         self.is_checked = True
         return seconds
+
+
+def in_new_process(script: str, *arguments: object, runs: int = 5) -> list[float]:
+    """The median of each number that a script prints."""
+    command = [sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
+    rows = [subprocess.check_output(command, text=True).split() for _ in range(runs)]
+    return [statistics.median(map(float, column)) for column in zip(*rows, strict=True)]
 
 
 def interleaved(measures: Sequence[Callable[[], float]], rounds: int) -> list[float]:

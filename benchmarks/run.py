@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import os
-import subprocess
 import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
 from statistics import geometric_mean, median
 from time import process_time
 from timeit import timeit
@@ -22,12 +20,13 @@ from torch import nn
 import fxx
 import large_graph
 import zoo
-from lowering import fusion, lowered
+from lowering import cold, fusion, lowered
 from measure import (
     Capture,
     ProgramSteps,
     call_times,
     check_against_eager,
+    in_new_process,
     interleaved,
     peak_bytes,
     summarize,
@@ -205,13 +204,6 @@ def run() -> None:
     verdict("peak memory over eager's, worst model", max(memory.values()), 1, at_most=True)
 
 
-def in_new_process(script: str, *arguments: object, runs: int = 5) -> list[float]:
-    """The median of each number that a script prints."""
-    command = [sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
-    rows = [subprocess.check_output(command, text=True).split() for _ in range(runs)]
-    return [median(map(float, column)) for column in zip(*rows, strict=True)]
-
-
 def scaling() -> None:
     print(f"{'operators':>10}{'capture ms':>12}{'MiB':>8}{'us each':>9}{'bytes each':>12}")
     each = []
@@ -242,7 +234,7 @@ SECTIONS: dict[str, Callable[[], None]] = {
     for f in (
         *(export, dynamic, programs, run, scaling, startup, trace, edit),
         *(compile, steady, decoding, training, breaks),
-        *(lowered, fusion, int8),
+        *(lowered, cold, fusion, int8),
     )
 }
 

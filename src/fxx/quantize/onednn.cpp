@@ -5,7 +5,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/randint.h>
@@ -156,9 +156,17 @@ c10::MemoryFormat channels_last(const at::Tensor& like) {
 }
 
 at::Tensor padded(const at::Tensor& codes, c10::IntArrayRef padding, int64_t zero_point) {
-  std::vector<int64_t> sides;
-  for (const int64_t amount : padding) sides.insert(sides.begin(), 2, amount);
-  return at::constant_pad_nd(codes, sides, zero_point);
+  std::vector<int64_t> sizes = codes.sizes().vec();
+  for (size_t d = 0; d < padding.size(); ++d) sizes[d + 2] += 2 * padding[d];
+  at::Tensor whole = at::empty(sizes, codes.options(), channels_last(codes)).fill_(zero_point);
+  at::Tensor inside = whole;
+  for (int64_t d = 0; d < std::ssize(padding); ++d)
+    inside = inside.narrow(d + 2, padding[d], codes.size(d + 2));
+  // A copy goes along the channels of its target, which is slow for the few that an image has.
+  constexpr int64_t kFewChannels = 4;
+  if (codes.size(1) > kFewChannels) return inside.copy_(codes), whole;
+  for (int64_t c = 0; c < codes.size(1); ++c) inside.select(1, c).copy_(codes.select(1, c));
+  return whole;
 }
 
 /// The bias, less what the zero points of the input and of the residual add to the result.

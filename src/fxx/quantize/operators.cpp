@@ -171,24 +171,19 @@ Tensor linear(const Tensor& input, const Tensor& input_grid, const Tensor& weigh
       .run(sizes, {{1, 1}, {0, 0}, {1, 1}}, to_image, from_image);
 }
 
-/// Raises each element of `result` to the greatest in its window, one offset at a time.
-void take_maxima(Tensor result, const Tensor& input, c10::IntArrayRef window,
+/// Raises each element of `result` to the greatest in its window along one axis.
+void take_maxima(const Tensor& result, const Tensor& input, int64_t axis, int64_t taps,
                  const Geometry& geometry) {
-  if (window.empty()) {
-    at::maximum_out(result, result, input);
-    return;
-  }
-  const int64_t dim = input.dim() - std::ssize(window);
-  const size_t axis = geometry.stride.size() - window.size();
+  const int64_t dim = input.dim() - std::ssize(geometry.stride) + axis;
   const int64_t step = geometry.stride[axis];
-  for (int64_t k = 0; k < window.front(); ++k) {
+  for (int64_t k = 0; k < taps; ++k) {
     const int64_t offset = (k * geometry.dilation[axis]) - geometry.padding[axis];
     const int64_t first = offset < 0 ? (step - 1 - offset) / step : 0;
     const Tensor source = input.slice(dim, (first * step) + offset, std::nullopt, step);
     const int64_t count = std::min(source.size(dim), result.size(dim) - first);
     if (count <= 0) continue;
-    take_maxima(result.narrow(dim, first, count), source.narrow(dim, 0, count), window.slice(1),
-                geometry);
+    Tensor part = result.narrow(dim, first, count);
+    at::maximum_out(part, part, source.narrow(dim, 0, count));
   }
 }
 
@@ -199,9 +194,17 @@ Tensor max_pool(const Tensor& input, c10::IntArrayRef kernel_size, c10::IntArray
   check_dtype("input", input, at::kByte);
   check_each("kernel_size", kernel_size, spatial, 1);
   const Geometry geometry{stride.vec(), padding.vec(), dilation.vec()};
-  Tensor result = empty_channels_last(slid(input, c10::fromIntArrayRefSlow(kernel_size), geometry),
-                                      spatial, input.options());
-  if (!input.is_meta()) take_maxima(result.zero_(), input, kernel_size, geometry);
+  const Sizes last = slid(input, c10::fromIntArrayRefSlow(kernel_size), geometry);
+  if (input.is_meta()) return empty_channels_last(last, spatial, input.options());
+  // One axis at a time takes fewer passes than the whole window, and over longer runs.
+  Tensor result = input;
+  Sizes sizes = input.sym_sizes().vec();
+  for (int64_t axis = 0; axis < spatial; ++axis) {
+    sizes.end()[axis - spatial] = last.end()[axis - spatial];
+    const Tensor source =
+        std::exchange(result, empty_channels_last(sizes, spatial, input.options()).zero_());
+    take_maxima(result, source, axis, kernel_size[axis], geometry);
+  }
   return result;
 }
 

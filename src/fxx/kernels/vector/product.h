@@ -7,8 +7,8 @@
 
 namespace fxx::kernels::CPU_CAPABILITY {
 
-constexpr int kTileVectors = kLanes<float> >= 8 ? 2 : 4;
-constexpr int kTileRows = kLanes<float> == 16 ? 8 : 6;
+constexpr int kTileVectors = kLanes<float> == 8 ? 2 : 4;
+constexpr int kTileRows = 6;
 constexpr int64_t kPanelWidth = kTileVectors * kLanes<float>;
 
 inline void pack(const float* weight, Product::Strides strides, int64_t depth, int64_t columns,
@@ -43,7 +43,8 @@ inline void pack(const float* weight, Product::Strides strides, int64_t depth, i
 struct Tile {
   const float* const* rows;
   const float* panel;
-  const float* upcoming;  ///< A quarter of a panel that will be needed soon.
+  const float* upcoming;  ///< A part of the next panel, to be fetched meanwhile.
+  int64_t pace;           ///< How many 64ths of that panel it is, at most 16.
   const float* bias;
   const float* residual;
   float* output;
@@ -77,6 +78,8 @@ template <int kRows, int kVectors>
 
   const float* panel = tile.panel;
   const float* upcoming = tile.upcoming;
+  constexpr int kLines = kPanelWidth / 16;
+  const int64_t pace = tile.pace;
   const int64_t length = task.run_length;
   std::array<const float*, kRows> rows;
   unrolled<kRows>([&](auto r) { rows[r] = tile.rows[r]; });
@@ -90,9 +93,8 @@ template <int kRows, int kVectors>
   };
   for (const int64_t run : task.runs) {
     int64_t k = run;
-    for (; k + 4 <= run + length; k += 4, upcoming += kPanelWidth) {
-      unrolled<kPanelWidth / 16>(
-          [&](auto line) { __builtin_prefetch(upcoming + (line * 16), 0, 2); });
+    for (; k + 4 <= run + length; k += 4, upcoming += kLines * pace) {
+      unrolled<kLines>([&](auto line) { __builtin_prefetch(upcoming + (line * pace), 0, 2); });
       unrolled<4>([&](auto i) { accumulate(k + i); });
     }
     for (; k < run + length; ++k) accumulate(k);
@@ -134,7 +136,9 @@ class Multiplier {
     // A band's input and output should stay in the second cache while the panels pass.
     constexpr int64_t kCachedFloats = 64 << 10;
     const int64_t fitting = kCachedFloats / (task.run_length + task.columns);
-    const int64_t bands = divide_up(rows_, std::clamp(fitting, kLeastBand, kLargestBand));
+    // But each band reads all the weights, and wide panels make up for an input that is far away.
+    const int64_t least = depth_ * task.columns > kCachedFloats ? 6 * kPanelWidth : kLeastBand;
+    const int64_t bands = divide_up(rows_, std::clamp(fitting, least, kLargestBand));
     band_ = round_up(divide_up(rows_, bands), kTileRows);
     bands_ = divide_up(rows_, band_);
   }
@@ -174,10 +178,13 @@ class Multiplier {
     const int64_t panel_size = depth_ * kPanelWidth;
     auto* packed =
         task_.weight_strides ? static_cast<float*>(scratch(panel_size * sizeof(float))) : nullptr;
+    // Memory could not keep up if the first tiles fetched all of the next panel.
+    const int64_t pace = std::min<int64_t>(divide_up(64, divide_up(count, kTileRows)), 16);
 
     for (int64_t p = first_panel; p < end_panel; ++p) {
       const int64_t column = p * kPanelWidth;
       Tile tile{.panel = weight + (p * panel_size),
+                .pace = pace,
                 .bias = task_.bias ? task_.bias->in<float>(buffers_) + column : nullptr,
                 .width = std::min(kPanelWidth, task_.columns - column)};
       if (const auto& strides = task_.weight_strides) {
@@ -193,7 +200,7 @@ class Multiplier {
                                                       : kTileRows;
         const int64_t offset = ((first_row + r) * task_.output_stride) + column;
         tile.rows = &rows[r];
-        tile.upcoming = next_panel + (std::min<int64_t>(turn, 3) * (panel_size / 4));
+        tile.upcoming = next_panel + (std::min(turn * pace, 64 - pace) * panel_size / 64);
         tile.residual = task_.residual ? task_.residual->in<float>(buffers_) + offset : nullptr;
         tile.output = output + offset;
         multiply(task_, tile, height);
