@@ -103,7 +103,7 @@ class Writer {
 
   std::string builtin(const char* name) {
     std::string& spelled = builtins_[name];
-    if (spelled.empty()) spelled = spell_global(py::module_::import("builtins").attr(name));
+    if (spelled.empty()) spelled = spell_global(import_module("builtins").attr(name));
     return spelled;
   }
 

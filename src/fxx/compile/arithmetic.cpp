@@ -18,11 +18,10 @@ py::handle deputy_class() {
   static const py::handle type = [] {
     py::dict methods;
     for (const py::handle name : support("OPERATOR_METHODS")) {
-      const py::cpp_function method(
-          [function = diverted(py::module_::import("operator").attr(name))](
-              const py::tuple& self, const py::args& others) {
-            return function(py::handle(items_of(self)[0]), *others);
-          });
+      const py::cpp_function method([function = diverted(import_module("operator").attr(name))](
+                                        const py::tuple& self, const py::args& others) {
+        return function(py::handle(items_of(self)[0]), *others);
+      });
       methods[name] = own(PyInstanceMethod_New(method.ptr()));
     }
     return as_object(&PyType_Type)("Deputy", py::make_tuple(as_object(&PyTuple_Type)), methods)

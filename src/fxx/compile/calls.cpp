@@ -84,7 +84,7 @@ py::object bind(py::handle descriptor, py::handle object, py::handle type) {
 /// Nothing if the call leaves a `functools.Placeholder` open.
 std::optional<Call> spread_partial(const Call& call) {
   static const py::handle placeholder =
-      py::getattr(py::module_::import("functools"), "Placeholder", py::handle()).release();
+      py::getattr(import_module("functools"), "Placeholder", py::handle()).release();
   const py::tuple leading = call.callee.attr("args");
   const auto named = own<py::dict>(PyDict_Copy(call.callee.attr("keywords").ptr()));
   for (size_t i = call.count(); i < call.values.size(); ++i)

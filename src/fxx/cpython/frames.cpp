@@ -30,7 +30,7 @@ class PythonCode final : public Code {
     const py::gil_scoped_acquire gil;
     const py::object file = code_.attr("co_filename");
     const int number = line_number(offset);
-    const py::object text = py::module_::import("linecache").attr("getline")(file, number);
+    const py::object text = import_module("linecache").attr("getline")(file, number);
     return {printable(file), number, printable(code_.attr("co_qualname")),
             printable(text.attr("strip")())};
   }

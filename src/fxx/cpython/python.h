@@ -25,10 +25,16 @@ inline void check(int status) {
   if (status < 0) throw py::error_already_set();
 }
 
+/// Unlike pybind11's, it does not go through the builtins of the running frame, which may be none.
+inline py::object import_module(const char* name) {
+  const py::tuple innermost = py::make_tuple("__name__");
+  return own(PyImport_ImportModuleLevel(name, nullptr, nullptr, innermost.ptr(), 0));
+}
+
 /// An attribute of a module, as a reference that is never given back. That suits statics, which
 /// are destroyed after the interpreter.
 inline py::handle import_forever(const char* module, const char* name) {
-  return py::object(py::module_::import(module).attr(name)).release();
+  return py::object(import_module(module).attr(name)).release();
 }
 
 inline py::handle interned(const char* text) {

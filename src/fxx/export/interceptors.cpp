@@ -95,7 +95,7 @@ constexpr auto kEntries = std::to_array<Entry>({
 
 const std::vector<Patch*>& patches() {
   static const std::vector<Patch*> all = [] {
-    const py::object resolve = py::module_::import("pkgutil").attr("resolve_name");
+    const py::object resolve = import_module("pkgutil").attr("resolve_name");
     std::vector<Patch*> made;
     for (const auto& [owner, names, handler] : kEntries) {
       for (const auto& name : std::views::split(names, ' ')) {
@@ -126,7 +126,7 @@ py::object handlers::dispatch(std::string_view name, Stack arguments) {
 }
 
 py::object handlers::support(const char* name) {
-  return py::module_::import("fxx.export._support").attr(name);
+  return import_module("fxx.export._support").attr(name);
 }
 
 }  // namespace fxx

@@ -169,7 +169,7 @@ py::object apply_autograd_function(Recorder& recorder, const Intercepted& call) 
   if (recorder.host().opens_functions()) return run_opened(recorder, call, arguments);
   py::object result = run_unseen(recorder, call, arguments, name);
   // Not `cls.apply`: a subclass's own `apply` has already run, up to this very call.
-  const py::object base = py::module_::import("torch.autograd").attr("Function");
+  const py::object base = import_module("torch.autograd").attr("Function");
   py::object apply = base.attr("__dict__")["apply"].attr("__get__")(py::none(), call.self);
   recorder.record_call(std::make_shared<PythonFunction>(std::move(apply), keywords), arguments,
                        to_ivalue(result));
@@ -220,7 +220,7 @@ py::object call_script(Recorder& recorder, const Intercepted& call) {
   }
   recorder.sensitivity().include({.strides = uses("aten::stride") || uses("aten::is_contiguous"),
                                   .autocast = uses("prim::dtype")});
-  return py::module_::import("torch._C").attr("_jit_interpret_graph")(*prepared);
+  return import_module("torch._C").attr("_jit_interpret_graph")(*prepared);
 }
 
 py::object check_condition(Recorder& recorder, const Intercepted& call) {
@@ -254,7 +254,7 @@ py::object extreme(Recorder& /*recorder*/, const Intercepted& call) {
     return call.proceed();
   }
   auto best = py::handle(values[0]).cast<py::object>();
-  const py::object pick = py::module_::import("torch").attr(("sym_" + call.patch.name()).c_str());
+  const py::object pick = import_module("torch").attr(("sym_" + call.patch.name()).c_str());
   for (const py::handle value : values.subspan(1)) best = pick(best, value);
   return best;
 }

@@ -13,7 +13,7 @@ namespace {
 py::handle resolve_forever(const Target& target) {
   std::string name = qualified_name(target);
   name[name.find('.')] = ':';
-  return py::module_::import("pkgutil").attr("resolve_name")(name).release();
+  return import_module("pkgutil").attr("resolve_name")(name).release();
 }
 
 const std::array<py::handle, kBuiltinCount>& builtin_functions() {

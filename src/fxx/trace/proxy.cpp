@@ -228,15 +228,14 @@ void define_proxy(py::module_& module) {
       .method("__bool__", [](py::handle self) { return ask_tracer("to_bool", self); })
       .method("__contains__",
               [](py::handle self, py::handle item) {
-                return record(self, py::module_::import("operator").attr("contains"),
+                return record(self, import_module("operator").attr("contains"),
                               py::make_tuple(self, item));
               })
       .method("__copy__",
               [](py::handle self) { return make_proxy(node_of(self), tracer_of(self)); })
       .method("__deepcopy__",
               [](py::handle self, py::handle /*memo*/) {
-                return record(self, py::module_::import("copy").attr("deepcopy"),
-                              py::make_tuple(self));
+                return record(self, import_module("copy").attr("deepcopy"), py::make_tuple(self));
               })
       .method("keys", [](py::handle self) { return ask_tracer("keys", self); });
   define_operators(members);

@@ -250,6 +250,7 @@ max(x.sum(), 0), min(x[0, 0], x[1, 1]), max(0.5, x.mean())
 def test_expression(expression):
     modules = (bisect, collections, copy, functools, heapq, itertools, math, operator, re, typing)
     scope = globals() | {module.__name__: module for module in modules} | {"np": np}
+    collections.Counter().most_common(1)  # Python 3.14 sets a global of its own on the first call.
     check_one_graph(eval(f"lambda x: ({expression})", scope))
 
 

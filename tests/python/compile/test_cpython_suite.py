@@ -5,8 +5,10 @@ import functools
 import gc
 import importlib
 import multiprocessing
+import sysconfig
 import unittest
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -28,6 +30,8 @@ _REBUILT = "it looks at the memory of a container that has been made again"
 EXCEPTIONS = {
     "builtin.BuiltinTest.test_filter_pickle": _WRAPPED,
     "builtin.BuiltinTest.test_map_pickle": _WRAPPED,
+    "builtin.BuiltinTest.test_map_pickle_strict": _WRAPPED,
+    "builtin.BuiltinTest.test_map_pickle_strict_fail": _WRAPPED,
     "iter.TestCase.test_iter_callable": _WRAPPED,
     "itertools.TestExamples.test_accumulate_reducible_none": _WRAPPED,
     **{
@@ -39,6 +43,11 @@ EXCEPTIONS = {
         for name in ("", "_hash_only_once", "_with_keyword_args", "_with_maxsize_none")
     },
     "functools.TestLRUC.test_lru_with_keyword_args_maxsize_none": "likewise",
+    "functools.TestCacheC.test_cache": "likewise",
+    **{
+        f"itertools.TestBasicOps.test_{name}_result_gc": "the engine holds an earlier item"
+        for name in ("combinations", "combinations_with_replacement", "permutations", "product")
+    },
     "functools.TestLRUPy.test_lru_reentrancy_with_len": "its own `len` fails on the engine's lists",
     "exceptions.ExceptionTests.test_recursion_in_except_handler": "it measures the stack's depth",
     **{
@@ -52,6 +61,7 @@ EXCEPTIONS = {
     "dict.DictTest.test_splittable_popitem": _REBUILT,
     "list.ListTest.test_preallocation": _REBUILT,
     "tuple.TupleTest.test_bug7466": _REBUILT,
+    "tuple.TupleTest.test_track_literals": _REBUILT,
     "raise.TestTracebackType.test_attrs": "a frame is another object after a break",
     "enumerate.TestReversed.test_bug1229429": "it counts references, and the engine holds some",
 }
@@ -109,7 +119,8 @@ def run_module(name):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", MODULES)
 def test_module(name):
-    pytest.importorskip("test.support", reason="this Python came without its tests")
+    if not (Path(sysconfig.get_path("stdlib")) / "test" / "test_grammar.py").exists():
+        pytest.skip("this Python came without its tests")
     # Some start a subinterpreter, after which autograd cannot run in their process.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         counts, failures = pool.submit(run_module, name).result()
