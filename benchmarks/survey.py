@@ -102,9 +102,12 @@ def compare(actual: list[Any], expected: list[Any], tolerance: float) -> str:
 
 @dataclass(frozen=True)
 class Trials:
+    """In the order that eager ran them, since a model may change itself for good at some size."""
+
     example: Trial
     same_sizes: Trial
     other_sizes: list[Trial]
+    same_sizes_again: Trial
     awkward_sizes: list[Trial]
 
 
@@ -123,7 +126,7 @@ def eager_trials(case: Case) -> Trials:
     assert not compare(trial(EXAMPLE, 2).expected, other.expected, 0), "eager does not repeat"
     assert compare(example.expected, other.expected, 0.05), "the results ignore the inputs"
     others = [trial(sizes, 3) for sizes in OTHER_SIZES]
-    return Trials(example, other, others, list(possible(AWKWARD_SIZES)))
+    return Trials(example, other, others, trial(EXAMPLE, 5), list(possible(AWKWARD_SIZES)))
 
 
 def dynamic_shapes(case: Case, dim: Any) -> Any:
@@ -184,8 +187,7 @@ def check_fxx_compile(case: Case, trials: Trials) -> Outcome:
         for _ in range(2):
             trials.same_sizes.check(case, call)
         assert reports[-1].cached_calls > reports[-2].cached_calls, "no graph was used"
-        # The awkward ones come last, since a model may change itself for good to serve them.
-        for trial in [*trials.other_sizes, trials.same_sizes, *trials.awkward_sizes]:
+        for trial in [*trials.other_sizes, trials.same_sizes_again, *trials.awkward_sizes]:
             trial.check(case, compiled)
 
     try:
