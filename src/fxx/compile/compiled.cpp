@@ -67,21 +67,20 @@ bool is_lasting(Reason reason) {
 class DynamoPause {
  public:
   DynamoPause() {
-    if (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault)
-      callback_ = set_callback(Py_None);
+    if (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == _PyEval_EvalFrameDefault)
+      return;
+    static const py::handle set_callback = support("set_eval_frame");
+    set_callback_ = set_callback;
+    callback_ = set_callback(py::none());
   }
   DynamoPause(const DynamoPause&) = delete;
   DynamoPause& operator=(const DynamoPause&) = delete;
   ~DynamoPause() {
-    if (callback_) set_callback(callback_);
+    if (callback_) Py_XDECREF(PyObject_CallOneArg(set_callback_.ptr(), callback_.ptr()));
   }
 
  private:
-  static py::object set_callback(py::handle callback) {
-    static const py::handle set = support("set_eval_frame");
-    return py::reinterpret_steal<py::object>(PyObject_CallOneArg(set.ptr(), callback.ptr()));
-  }
-
+  py::handle set_callback_;
   py::object callback_;
 };
 
