@@ -30,6 +30,15 @@ C10_ALWAYS_INLINE void unrolled(const F& f) {
   }(std::make_integer_sequence<int, kCount>());
 }
 
+/// The array of `f(0)` to `f(kCount - 1)`. One that is declared and then filled stays in memory,
+/// since a loop runs the constructors of its vectors.
+template <int kCount, class F>
+C10_ALWAYS_INLINE auto array_of(const F& f) {
+  return [&]<int... kEach>(std::integer_sequence<int, kEach...>) C10_ALWAYS_INLINE_ATTRIBUTE {
+    return std::array{f(kEach)...};
+  }(std::make_integer_sequence<int, kCount>());
+}
+
 /// Walks the offsets of a strided array in order, from its element `start` on.
 class Cursor {
  public:

@@ -70,34 +70,27 @@ inline void finish_tile(const Product& task, const Tile& tile, float* sums, int6
 template <int kRows, int kVectors>
 [[gnu::flatten]] void multiply_tile(const Product& task, const Tile& tile) {
   using V = Vec<float>;
-  std::array<V, size_t{kRows} * kVectors> sums;
+  auto sums = array_of<kRows * kVectors>([](int) { return V(0); });
   const auto each_sum = [&](const auto& f) {
     unrolled<kRows * kVectors>([&](auto i) { f(sums[i], i / kVectors, i % kVectors * V::size()); });
   };
-  each_sum([](V& sum, int, int) { sum = V(0); });
 
   const float* panel = tile.panel;
-  const float* upcoming = tile.upcoming;
-  constexpr int kLines = kPanelWidth / 16;
-  const int64_t pace = tile.pace;
+  const auto* upcoming = reinterpret_cast<const std::byte*>(tile.upcoming);
+  const int64_t step = tile.pace * kPanelWidth * int64_t{sizeof(float)} / 64;
   const int64_t length = task.run_length;
-  std::array<const float*, kRows> rows;
-  unrolled<kRows>([&](auto r) { rows[r] = tile.rows[r]; });
-  const auto accumulate = [&](int64_t k) {
-    std::array<V, kVectors> weights;
-    unrolled<kVectors>([&](auto v) { weights[v] = V::loadu(panel + (v * V::size())); });
-    each_sum([&](V& sum, int r, int n) {
-      sum = at::vec::fmadd(V(rows[r][k]), weights[n / V::size()], sum);
-    });
-    panel += kPanelWidth;
-  };
+  const auto rows = array_of<kRows>([&](int r) { return tile.rows[r]; });
   for (const int64_t run : task.runs) {
-    int64_t k = run;
-    for (; k + 4 <= run + length; k += 4, upcoming += kLines * pace) {
-      unrolled<kLines>([&](auto line) { __builtin_prefetch(upcoming + (line * pace), 0, 2); });
-      unrolled<4>([&](auto i) { accumulate(k + i); });
+    // Unrolled by hand, the loop makes GCC spill sums.
+#pragma GCC unroll 4
+    for (int64_t k = run; k < run + length; ++k, panel += kPanelWidth, upcoming += step) {
+      __builtin_prefetch(upcoming, 0, 2);
+      const auto weights =
+          array_of<kVectors>([&](int v) { return V::loadu(panel + (v * V::size())); });
+      each_sum([&](V& sum, int r, int n) {
+        sum = at::vec::fmadd(V(rows[r][k]), weights[n / V::size()], sum);
+      });
     }
-    for (; k < run + length; ++k) accumulate(k);
   }
 
   if (const float* bias = tile.bias)

@@ -58,12 +58,11 @@ class Slider {
     const auto& [height, width] = std::tie(task_.height, task_.width);
     const int64_t channels = task_.channels;
     const float* weights = task_.weight.in<float>(buffers_) + channel;
-    std::array<V, kVectors> totals;
-    unrolled<kVectors>([&](auto v) {
+    auto totals = array_of<kVectors>([&](int v) C10_ALWAYS_INLINE_ATTRIBUTE {
       if constexpr (kKind == Kind::Weighted) {
-        totals[v] = V::loadu(weights + (height.taps * width.taps * channels) + (v * kWidth), count);
+        return V::loadu(weights + (height.taps * width.taps * channels) + (v * kWidth), count);
       } else {
-        totals[v] = V(kKind == Kind::Max ? -std::numeric_limits<float>::infinity() : 0);
+        return V(kKind == Kind::Max ? -std::numeric_limits<float>::infinity() : 0);
       }
     });
     for (int64_t i = down.first; i < down.end; ++i) {
