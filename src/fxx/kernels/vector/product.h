@@ -86,7 +86,7 @@ template <int kRows, int kVectors>
     for (int64_t k = run; k < run + length; ++k, panel += kPanelWidth, upcoming += step) {
       __builtin_prefetch(upcoming, 0, 2);
       const auto weights =
-          array_of<kVectors>([&](int v) { return V::loadu(panel + (v * V::size())); });
+          array_of<kVectors>([&](int v) { return V::loadu(panel + (v * kLanes<float>)); });
       each_sum([&](V& sum, int r, int n) {
         sum = at::vec::fmadd(V(rows[r][k]), weights[n / V::size()], sum);
       });
