@@ -93,6 +93,7 @@ def state_of_thread():
         torch.backends.mha.get_fastpath_enabled(),
         sys.gettrace(),
         gc.isenabled(),
+        fxx.export._recording._lock._is_owned(),
     )
 
 

@@ -24,7 +24,9 @@ os.register_at_fork(
 def exclusive() -> Iterator[None]:
     """Exports take turns, since each patches torch and puts fake tensors into its model."""
     global _running
-    with _lock:
+    # In CPython 3.14, Ctrl-C can come between the `__enter__` of a lock and its `with` block.
+    try:
+        _lock.acquire()
         if _running:
             raise ExportError("export was called by a model that is itself being exported")
         _running = True
@@ -32,6 +34,11 @@ def exclusive() -> Iterator[None]:
             yield
         finally:
             _running = False
+    finally:
+        try:  # noqa: SIM105  # Ctrl-C can come inside `suppress`, too.
+            _lock.release()
+        except RuntimeError:  # The wait for it was interrupted.
+            pass
 
 
 @contextlib.contextmanager
