@@ -1,5 +1,6 @@
 #include "fxx/archive/package.h"
 #include "fxx/bindings/bindings.h"
+#include "fxx/cpython/collector.h"
 #include "fxx/export/python_values.h"
 #include "fxx/export/pytree.h"
 #include "fxx/ir/interrupts.h"
@@ -34,6 +35,9 @@ void raise_unless_ordinary(const std::exception_ptr& error) {
 PYBIND11_MODULE(_C, module) {
   pybind11::register_local_exception_translator(translate);
   fxx::raise_if_interrupt = raise_unless_ordinary;
+  fxx::import_forever("os", "register_at_fork")(
+      pybind11::arg("after_in_child") =
+          pybind11::cpp_function(&fxx::CollectorPause::forget_other_threads));
   fxx::bind_node(module);
   fxx::bind_graph(module);
   fxx::bind_passes(module);

@@ -1,4 +1,5 @@
 #include "fxx/bindings/bindings.h"
+#include "fxx/cpython/collector.h"
 #include "fxx/objects/arguments.h"
 #include "fxx/objects/module_effects.h"
 #include "fxx/passes/common_subexpressions.h"

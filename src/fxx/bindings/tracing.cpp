@@ -1,6 +1,7 @@
 #include <pybind11/stl.h>
 
 #include "fxx/bindings/bindings.h"
+#include "fxx/cpython/collector.h"
 #include "fxx/objects/meta.h"
 #include "fxx/trace/builder.h"
 #include "fxx/trace/fake_run.h"

@@ -11,6 +11,7 @@
 #include "fxx/compile/access.h"
 #include "fxx/compile/call.h"
 #include "fxx/compile/segmenter.h"
+#include "fxx/cpython/collector.h"
 
 namespace fxx::compile {
 

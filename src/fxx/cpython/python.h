@@ -90,20 +90,6 @@ class Nesting {
   ~Nesting();
 };
 
-/// Holds off the cycle collector during work that allocates much and leaves little garbage.
-class CollectorPause {
- public:
-  CollectorPause() : was_on_(PyGC_Disable() != 0) {}
-  CollectorPause(const CollectorPause&) = delete;
-  CollectorPause& operator=(const CollectorPause&) = delete;
-  ~CollectorPause() {
-    if (was_on_) PyGC_Enable();
-  }
-
- private:
-  bool was_on_;
-};
-
 /// As in `torch.nn.modules.linear.Linear`.
 inline std::string qualified_type_name(py::handle type) {
   return std::string(py::str(type.attr("__module__"))) + '.' +

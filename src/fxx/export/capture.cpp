@@ -8,6 +8,7 @@
 #include <cctype>
 
 #include "fxx/cpython/birth_watch.h"
+#include "fxx/cpython/collector.h"
 #include "fxx/export/dimensions.h"
 #include "fxx/export/interceptors.h"
 #include "fxx/export/module_calls.h"

@@ -2,6 +2,7 @@
 
 #include <c10/core/GradMode.h>
 
+#include "fxx/cpython/collector.h"
 #include "fxx/export/holders.h"
 #include "fxx/export/python_values.h"
 #include "fxx/record/recorder.h"

@@ -4,6 +4,7 @@
 
 #include <ranges>
 
+#include "fxx/cpython/collector.h"
 #include "fxx/export/exported_module.h"
 #include "fxx/export/holders.h"
 #include "fxx/export/module_slots.h"

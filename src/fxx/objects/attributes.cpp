@@ -2,6 +2,7 @@
 
 #include <ranges>
 
+#include "fxx/cpython/collector.h"
 #include "fxx/export/module_slots.h"
 
 namespace fxx {

@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/overloaded.h>
 
+#include "fxx/cpython/collector.h"
 #include "fxx/export/python_function.h"
 #include "fxx/objects/arguments.h"
 #include "fxx/objects/meta.h"

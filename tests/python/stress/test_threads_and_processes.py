@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import os
 import signal
 import sys
@@ -96,6 +98,33 @@ def test_eight_threads_share_a_result_while_one_captures(name):
         on_all_threads(work)
 
 
+@contextlib.contextmanager
+def capture_on_another_thread():
+    """Gives a function that lets the capture finish."""
+    begun, may_end = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        traced = pool.submit(fxx.symbolic_trace, lambda x: (begun.set(), may_end.wait(120), x)[-1])
+
+        def finish():
+            may_end.set()
+            traced.result()
+
+        try:
+            assert begun.wait(120)
+            yield finish
+        finally:
+            finish()
+
+
+def test_collector_rests_until_the_last_capture_ends():
+    """Or the finalizers that it runs would pass for part of a program that is being compiled."""
+    seen = []
+    with capture_on_another_thread() as finish:
+        fxx.symbolic_trace(lambda x: (finish(), seen.append(gc.isenabled()), x)[-1])
+    assert seen == [False]
+    assert gc.isenabled()
+
+
 def in_a_fork(work):
     child = os.fork()
     if child == 0:
@@ -138,3 +167,13 @@ def test_fork_during_the_export_of_another_thread_gets_a_whole_model():
         in_a_fork(lambda: check_capture("export", model))
         x = torch.randn(3, 4)
         assert_close(program.result().module()(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_fork_during_the_capture_of_another_thread_collects_garbage():
+    def capture_and_look():
+        check_capture("compile", Net())
+        assert gc.isenabled()
+
+    with capture_on_another_thread():
+        in_a_fork(capture_and_look)
