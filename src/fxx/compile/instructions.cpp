@@ -293,7 +293,8 @@ void Engine::analyse_with(const Step& step) {
   const Instruction& instruction = step.instruction();
   // No call instruction shows the engine these calls.
   const auto require_python = [&](py::handle method, const char* what, py::handle object) {
-    if (method && !PyFunction_Check(method.ptr()) && !Patch::displaced_by(method) &&
+    if (const py::handle original = Patch::displaced_by(method)) method = original;
+    if (method && !PyFunction_Check(method.ptr()) &&
         !is_called_from(support("HARMLESS_CONTEXT_USERS")))
       throw Refusal(Reason::UnknownCall, what + describe_object(object));
   };

@@ -282,8 +282,7 @@ Patch* Patch::create(py::handle owner, std::string_view name, Handler handler) {
 
 py::handle Patch::displaced_by(py::handle callable) {
   for (const Patch* patch : std::span(patches).first(patch_count)) {
-    if (patch->is_stand_in(callable) && PyFunction_Check(patch->original().ptr()))
-      return patch->original();
+    if (patch->is_stand_in(callable)) return patch->original();
   }
   return {};
 }

@@ -39,8 +39,8 @@ class Patch {
   /// may be called at any later time.
   static Patch* create(py::handle owner, std::string_view name, Handler handler);
 
-  /// The Python function in whose place a patch has put `callable`, or null. Other threads than the
-  /// one that wanted the patch meet it too.
+  /// The function in whose place a patch has put `callable`, or null. Other threads than the one
+  /// that wanted the patch meet it too.
   static py::handle displaced_by(py::handle callable);
   static bool has_displaced(py::handle function);
 
