@@ -3,6 +3,7 @@
 Running this file adds what is new to `public_api.json`.
 """
 
+import enum
 import importlib
 import inspect
 import json
@@ -23,6 +24,11 @@ def is_ours(value):
 
 def parameters_of(value):
     """As in a `def`, with `=` for any default. None if it is not called or does not say."""
+    if isinstance(value, enum.EnumType):
+        return None  # They are Python's, and differ between its versions.
+    if isinstance(value, type) and value.__text_signature__:
+        # Newer Pythons overlook it beside an `__init__` that is written in C++.
+        value = eval(f"lambda {value.__text_signature__[1:-1]}: None")
     try:
         parameters = inspect.signature(value).parameters.values()
     except (TypeError, ValueError):

@@ -244,9 +244,9 @@ void define_proxy(py::module_& module) {
                                   py::arg("args") = py::none(), py::arg("kwargs") = py::none());
   py::setattr(type, "__torch_function__", own(PyClassMethod_New(dispatch.ptr())));
 
-  const py::dict facts(
-      py::arg("__module__") = "fxx.proxy",
-      py::arg("__doc__") = "An attribute of a Proxy. Calling it gives a call_method node.");
+  const char* doc =
+      "Attribute(root, attr)\n--\n\nAn attribute of a Proxy. Calling it gives a call_method node.";
+  const py::dict facts(py::arg("__module__") = "fxx.proxy", py::arg("__doc__") = doc);
   attribute_type = py::type::handle_of(type)("Attribute", py::make_tuple(type), facts).release();
   Members(attribute_type)
       .method("__init__", initialize_attribute, py::arg("root"), py::arg("attr"))
