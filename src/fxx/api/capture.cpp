@@ -48,6 +48,12 @@ constexpr auto kRemedies = std::to_array<std::pair<Reason, std::string_view>>({
   decline(cause, own != kRemedies.end() ? own->second : text.substr(end + 1));
 }
 
+/// torch 2.13 turns to Python for the plain sizes of a symbolic tensor, and finds none.
+bool wanted_plain_sizes(const c10::Error& error) {
+  return error.msg().find("with symbolic sizes") != std::string::npos ||
+         error.msg().find("Cannot access Python interpreter") != std::string::npos;
+}
+
 /// The program's own exceptions pass as they are.
 [[noreturn]] void report(const std::exception_ptr& failure) {
   try {
@@ -58,7 +64,7 @@ constexpr auto kRemedies = std::to_array<std::pair<Reason, std::string_view>>({
     if (touched_fake_memory(error))
       decline("the program reaches for the memory of a tensor, and capture runs without data",
               "Use tensor operations. Make a tensor from a vector before the capture.");
-    if (error.msg().find("with symbolic sizes") != std::string::npos)
+    if (wanted_plain_sizes(error))
       decline("the program asks for a size that varies as a plain integer",
               "Use sym_size() and the operators that end in _symint, or leave the Dim out.");
     throw;
