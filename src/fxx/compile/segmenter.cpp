@@ -54,10 +54,12 @@ std::optional<Wait> Segmenter::wait_of(const Frame& caller, const Frame& callee)
 
 std::vector<const Place*> Segmenter::waiting_places(const std::vector<Frame>& frames,
                                                     size_t& depth) const {
+  // Each break saves all the frames, so breaks all through a deep recursion would cost its square.
+  constexpr size_t kMaxDepth = 256;
   std::vector<const Place*> places(start_.begin(), start_.end() - (start_.empty() ? 0 : 1));
   if (frames.size() <= places.size() || (start_.empty() && !wait_of(base_, frames[0])))
     return depth = 0, std::vector<const Place*>();
-  for (depth = places.size() + 1; depth < frames.size(); ++depth) {
+  for (depth = places.size() + 1; depth < std::min(frames.size(), kMaxDepth); ++depth) {
     const Frame& caller = frames[depth - 1];
     const std::optional<Wait> wait = wait_of(caller, frames[depth]);
     if (!wait) break;

@@ -48,6 +48,8 @@ EXCEPTIONS = {
         f"itertools.TestBasicOps.test_{name}_result_gc": "the engine holds an earlier item"
         for name in ("combinations", "combinations_with_replacement", "permutations", "product")
     },
+    "itertools.TestBasicOps.test_pairwise_result_gc": "it asks whether a tuple is gc-tracked",
+    "functools.TestLRUC.test_lru_recursion": "it nearly fills the C stack, which the engine shares",
     "functools.TestLRUPy.test_lru_reentrancy_with_len": "its own `len` fails on the engine's lists",
     "exceptions.ExceptionTests.test_recursion_in_except_handler": "it measures the stack's depth",
     **{

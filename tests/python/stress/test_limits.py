@@ -121,6 +121,21 @@ def test_compile_meets_endless_recursion_as_eager_does():
         fxx.compile(descend)(torch.ones(1))
 
 
+def test_compile_does_not_resume_after_a_very_deep_break():
+    def descend(x, depth, captured):
+        captured.append(torch.compiler.is_compiling())
+        x = x + 1 if x.sum() > 0 else x - 1
+        return descend(x, depth - 1, captured) if depth > 0 else x
+
+    compiled = fxx.compile(descend)
+    for x in torch.ones(2), -torch.ones(2), torch.full((2,), 3.0):
+        captured = []
+        assert torch.equal(compiled(x, 400, captured), descend(x, 400, []))
+        assert len(captured) == 401
+        assert all(captured[:200])
+        assert not any(captured[300:])
+
+
 def endless(x):
     while True:
         x = x + 1
