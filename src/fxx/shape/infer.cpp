@@ -203,6 +203,10 @@ Inferred infer(const Operator& op, c10::DispatchKeySet keys, c10::ArrayRef<c10::
   } catch (const Refusal& refusal) {
     if (!is_for_lack_of_a_number(refusal)) throw;
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a true error comes again below.
+  } catch (const std::exception& error) {
+    // torch 2.13 asks Python for the plain sizes of a symbolic tensor, so this is Python's error.
+    if (std::string_view(error.what()).find("dispatch_on_subclass") == std::string_view::npos)
+      throw;
   }
   return {joined_to_autograd(probe(op, arguments, pool, directly), arguments), true};
 }
