@@ -88,23 +88,56 @@ class Connection {
 
 #else
 
+py::handle monitoring() {
+  static const py::handle module = import_forever("sys", "monitoring");
+  return module;
+}
+
 /// Events are the whole interpreter's, so threads share one tool of `sys.monitoring`.
-class Connection {
+class SharedTool {
  public:
-  Connection() {
-    if (users == 0) connect();
+  SharedTool() {
+    if (users == 0) claim();
     ++users;
   }
-  Connection(const Connection&) = delete;
-  Connection& operator=(const Connection&) = delete;
-  ~Connection() {
+  SharedTool(const SharedTool&) = delete;
+  SharedTool& operator=(const SharedTool&) = delete;
+  ~SharedTool() {
     if (--users > 0) return;
     try {
-      monitoring().attr("set_events")(tool, 0);
-      monitoring().attr("free_tool_id")(tool);
+      monitoring().attr("set_events")(id, 0);
+      monitoring().attr("free_tool_id")(id);
     } catch (py::error_already_set& error) {
       error.discard_as_unraisable("ending fxx's use of sys.monitoring");
     }
+  }
+
+  static inline int id = 0;
+
+ private:
+  static void claim() {
+    // The lowest ids are set aside for debuggers, coverage and profilers.
+    for (id = 4; !monitoring().attr("get_tool")(id).is_none(); --id) {
+      if (id == 0)
+        throw std::runtime_error("fxx needs a tool id of sys.monitoring, and all are in use");
+    }
+    monitoring().attr("use_tool_id")(id, "fxx");
+  }
+
+  static inline int users = 0;
+};
+
+class Connection {
+ public:
+  /// Audit hooks run in here, and let other threads in. So none counts on another to have done it.
+  Connection() {
+    static PyMethodDef definition = {
+        "fxx_step", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(on_event)),
+        METH_FASTCALL, nullptr};
+    static const py::handle callback = own(PyCFunction_New(&definition, nullptr)).release();
+    const py::object event = monitoring().attr("events").attr("INSTRUCTION");
+    monitoring().attr("register_callback")(SharedTool::id, event, callback);
+    monitoring().attr("set_events")(SharedTool::id, event);
   }
 
   static bool has_debugger() {
@@ -117,31 +150,12 @@ class Connection {
   /// Code is prepared for events when it starts, or when its own events change.
   static void take_in(py::handle generator) {
     const py::object set = monitoring().attr("set_local_events");
-    set(tool, code_of_generator(generator), monitoring().attr("events").attr("INSTRUCTION"));
-    set(tool, code_of_generator(generator), 0);
+    set(SharedTool::id, code_of_generator(generator),
+        monitoring().attr("events").attr("INSTRUCTION"));
+    set(SharedTool::id, code_of_generator(generator), 0);
   }
 
  private:
-  static py::handle monitoring() {
-    static const py::handle module = import_forever("sys", "monitoring");
-    return module;
-  }
-
-  static void connect() {
-    static PyMethodDef definition = {
-        "fxx_step", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(on_event)),
-        METH_FASTCALL, nullptr};
-    // The lowest ids are set aside for debuggers, coverage and profilers.
-    for (tool = 4; !monitoring().attr("get_tool")(tool).is_none(); --tool) {
-      if (tool == 0)
-        throw std::runtime_error("fxx needs a tool id of sys.monitoring, and all are in use");
-    }
-    const py::object event = monitoring().attr("events").attr("INSTRUCTION");
-    monitoring().attr("use_tool_id")(tool, "fxx");
-    monitoring().attr("register_callback")(tool, event, own(PyCFunction_New(&definition, nullptr)));
-    monitoring().attr("set_events")(tool, event);
-  }
-
   static PyObject* on_event(PyObject* /*self*/, PyObject* const* args, Py_ssize_t /*count*/) {
     return guarded([&] {
       if (Stepper::is_on())
@@ -152,8 +166,7 @@ class Connection {
   }
 
   static constexpr int kDebuggerTool = 0;
-  static inline int users = 0;
-  static inline int tool = 0;
+  SharedTool tool_;
 };
 
 #endif

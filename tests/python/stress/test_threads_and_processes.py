@@ -125,6 +125,21 @@ def test_collector_rests_until_the_last_capture_ends():
     assert gc.isenabled()
 
 
+@pytest.mark.skipif(not hasattr(sys, "monitoring"), reason="it came with CPython 3.12")
+def test_another_thread_compiles_while_an_audit_hook_holds_up_a_capture():
+    waiting = [lambda: check_capture("compile", Net())]
+
+    def hook(event, _):
+        if waiting and event == "sys.monitoring.register_callback":
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(waiting.pop()).result()
+
+    sys.addaudithook(hook)
+    check_capture("compile", Net())
+    assert not waiting
+    assert "fxx" not in map(sys.monitoring.get_tool, range(6))
+
+
 def in_a_fork(work):
     child = os.fork()
     if child == 0:
