@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import fxx
+from fx_helpers import script
 from fxx.export import Dim
 from fxx.quantization import Quantizer
 from helpers import assert_same, other_values
@@ -362,13 +363,14 @@ def small_net():
 def test_a_traced_result_scripts_pickles_and_compiles():
     module, x = check(small_net(), IMAGE, "traced", layers=3), torch.randn(IMAGE)
     for twin in (
-        reloaded(torch.jit.save, torch.jit.load, torch.jit.script(module)),
         reloaded(torch.save, lambda file: torch.load(file, weights_only=False), module),
         fxx.compile(module, fullgraph=True),
         fxx.symbolic_trace(module),
         torch.export.export(module, (x,)).module(),
     ):
         assert_same(twin(x), module(x))
+    twin = script(module)
+    assert_same(reloaded(torch.jit.save, torch.jit.load, twin)(x), module(x))
 
 
 def test_the_state_dict_holds_all_that_was_calibrated():
