@@ -131,7 +131,8 @@ class Forward:
     def __init__(self, graph: Graph) -> None:
         """Nothing may edit `graph` afterwards."""
         self.graph = graph
-        self._scope: dict[str, Any] = {"__name__": "fxx.generated", "__builtins__": builtins}
+        # No `__name__`: the Dynamo of torch 2.13 would import it.
+        self._scope: dict[str, Any] = {"__builtins__": builtins}
         file = f"<fxx graph>.{next(_file_numbers)}"
         if is_standard(graph._codegen):
             self.function = _C.Variables(graph).assemble(self._scope, file, 1)
