@@ -38,6 +38,7 @@ endif()
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/torch.cmake)
 include(cmake/json.cmake)
+find_package(ZLIB REQUIRED)
 
 # Torch's headers take most of the time of a file, so the files of a folder are compiled as one.
 function(fxx_sources result)
@@ -56,7 +57,7 @@ fxx_sources(core_sources ir shape record runtime passes kernels plan quantize ar
 include(cmake/kernels.cmake)
 add_library(fxx_core OBJECT ${core_sources})
 target_include_directories(fxx_core PUBLIC src)
-target_link_libraries(fxx_core PUBLIC torch::cpu PRIVATE json::headers)
+target_link_libraries(fxx_core PUBLIC torch::cpu PRIVATE json::headers ZLIB::ZLIB)
 
 fxx_sources(python_sources cpython export objects codegen trace compile bindings)
 Python_add_library(_C MODULE WITH_SOABI ${python_sources})

@@ -17,7 +17,7 @@ target_link_options(fxx PRIVATE LINKER:--no-undefined)
 target_compile_definitions(fxx PRIVATE FXX_VERSION="${FXX_VERSION}")
 
 fxx_sources(cli_sources cli)
-add_executable(fxx-run ${cli_sources} src/fxx/api/draft.cpp)
+add_executable(fxx-run ${cli_sources} src/fxx/archive/atomic_file.cpp)
 target_include_directories(fxx-run PRIVATE src)
 target_link_libraries(fxx-run PRIVATE fxx json::headers)
 

@@ -73,11 +73,17 @@ using Values = std::vector<c10::IValue>;
 using NamedValues = std::map<std::string, c10::IValue>;
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
+struct LoadOptions {
+  /// Leaves the weights in the file, to be read on first use and shared among processes. Their
+  /// checksums are then not verified, and nothing may write into the file while they are in use.
+  bool mmap = false;
+};
+
 /// A program with its weights. Copies are handles to the same one.
 class FXX_API Model {
  public:
-  /// Maps the weights, so nothing may truncate the file or write into it while they are in use.
-  static Model load(const std::filesystem::path& path);
+  /// Reads the whole file and verifies its checksums. The model then no longer needs it.
+  static Model load(const std::filesystem::path& path, LoadOptions options = {});
   /// Replaces `path` only once the new file is whole.
   void save(const std::filesystem::path& path) const;
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import tempfile
+import contextlib
 import textwrap
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from fxx._atomic import replacing
 from fxx._attributes import hooks_of
 from fxx._names import is_identifier
 from fxx.codegen import PythonCode
@@ -49,13 +50,14 @@ def write_folder(
         forward=textwrap.indent(code.definition.rstrip(), "    "),
     )
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        staging = Path(scratch)
-        torch.save(
-            {k: v for k, v in vars(module).items() if k in wanted}, staging / "attributes.pt"
-        )
-        (staging / "module.py").write_text(source, encoding="utf-8")
-        (staging / "__init__.py").write_text(f"from .module import {name}\n", encoding="utf-8")
+    with contextlib.ExitStack() as stack:
+        files = attributes, definition, package = [
+            stack.enter_context(replacing(folder / file, "" if folder.exists() else folder.parent))
+            for file in ("attributes.pt", "module.py", "__init__.py")
+        ]
+        torch.save({k: v for k, v in vars(module).items() if k in wanted}, attributes)
+        definition.write(source.encode())
+        package.write(f"from .module import {name}\n".encode())
+        for file in files:
+            file.flush()
         folder.mkdir(exist_ok=True)
-        for file in list(staging.iterdir()):
-            file.replace(folder / file.name)

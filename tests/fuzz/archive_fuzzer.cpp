@@ -7,7 +7,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace fxx::archive;
   const std::string_view bytes(reinterpret_cast<const char*>(data), size);
   try {
-    const Package package = bytes.starts_with('{') ? read_model(bytes) : read(Bytes::copy(bytes));
+    const Package package =
+        bytes.starts_with('{') ? read_model(bytes) : read(Source::memory(bytes));
     for (const at::Tensor& tensor : package.state) {
       if (tensor.is_cpu() && tensor.numel() < 1024) tensor.detach().clone();
     }

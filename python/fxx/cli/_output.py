@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterator
 from typing import IO
 
+from fxx._atomic import replacing
 from fxx.cli._outcome import CommandError
 from fxx.cli._target import Target
-from fxx.export._files import _replacing
 
 
 def check(path: str) -> None:
@@ -27,7 +27,7 @@ def writing(path: str, target: Target) -> Iterator[IO[bytes]]:
     if target.file and os.path.exists(path) and os.path.samefile(path, target.file):
         raise CommandError(f"{path!r} is the target itself. Give -o another name")
     try:
-        with _replacing(path) as file:
+        with replacing(path) as file:
             yield file
     except OSError as error:
         raise CommandError(f"cannot write {path!r}: {error.strerror}") from error

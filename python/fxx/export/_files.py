@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import io
 import os
 import pickle
-import secrets
-import stat
-from collections.abc import Iterator
+import shutil
+import tempfile
 from typing import IO, TYPE_CHECKING, Any
 
 import torch
 
 import fxx
+from fxx._atomic import replacing
 from fxx._C import Package, Program
 from fxx.export import _trees
 from fxx.export._errors import ArchiveError
@@ -78,8 +79,8 @@ def save(
             "fxx.from_torch converts one of torch.export's"
         )
     package = _pack(ep._as_edited(portable=True))
-    examples = _dump_examples(ep.example_inputs, pickle_protocol)
-    with _replacing(os.fspath(f)) if isinstance(f, (str, os.PathLike)) else _binary(f) as file:
+    examples = _dump_examples(ep.example_inputs, package, pickle_protocol)
+    with replacing(f) if isinstance(f, (str, os.PathLike)) else _binary(f) as file:
         package.write(examples, extra_files or {}, functools.partial(_write_all, file))
 
 
@@ -96,36 +97,35 @@ def _write_all(file: IO[bytes], data: memoryview) -> None:
         rest = rest[written:]
 
 
-@contextlib.contextmanager
-def _replacing(path: str) -> Iterator[IO[bytes]]:
-    target = os.path.realpath(path)
-    mode = os.stat(target).st_mode if os.path.exists(target) else None
-    if mode is not None and not stat.S_ISREG(mode):
-        with open(path, "wb") as file:  # A pipe or a device is written to, and a folder raises.
-            yield file
-        return
-    draft = os.path.join(os.path.dirname(target), f".{secrets.token_hex(8)}.pt2.tmp")
-    try:
-        with open(draft, "xb") as file:
-            yield file
-        if mode is not None:
-            os.chmod(draft, stat.S_IMODE(mode))
-        os.replace(draft, target)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, path) from None
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(draft)
+def _tensors_in(value: Any) -> dict[int, torch.Tensor]:
+    """The plain tensors that pickling would reach, by their id."""
+    tensors: dict[int, torch.Tensor] = {}
+
+    class Finder(pickle.Pickler):
+        def persistent_id(self, item: Any) -> int | None:
+            if not isinstance(item, torch.Tensor):
+                return None
+            if type(item) in (torch.Tensor, torch.nn.Parameter) and not item.is_meta:
+                tensors[id(item)] = item
+            return id(item)
+
+    Finder(io.BytesIO()).dump(value)
+    return tensors
 
 
-def _dump_examples(examples: Examples | None, protocol: int) -> bytes:
-    """They are a convenience, so those that only running code could read are left out."""
+def _dump_examples(examples: Examples | None, package: Package, protocol: int) -> bytes:
+    """They are a convenience, so those that cannot be pickled are left out."""
+    if examples is None:
+        return b""
     stream = io.BytesIO()
     try:
-        torch.save(examples, stream, pickle_protocol=protocol)
+        # `torch.save` would write all the storage of a view.
+        tensors = _tensors_in(examples)
+        trimmed = dict(zip(tensors, package.trimmed(list(tensors.values())), strict=True))
+        torch.save(copy.deepcopy(examples, trimmed), stream, pickle_protocol=protocol)
     except (pickle.PicklingError, AttributeError, TypeError):
         return b""
-    return stream.getvalue() if examples is not None else b""
+    return stream.getvalue()
 
 
 def _load_examples(data: bytes) -> Examples | None:
@@ -141,10 +141,13 @@ def load(
     *,
     extra_files: dict[str, Any] | None = None,
     expected_opset_version: dict[str, int] | None = None,
+    mmap: bool = False,
 ) -> ExportedProgram:
     """Read a program that fxx or `torch.export` saved. No code from the file runs.
 
-    The weights of a path are mapped, not copied, and changing them does not change the file.
+    The program owns its weights, and every checksum is verified. With `mmap`, the weights of a path
+    stay in the file instead: they are not verified, and nothing may write into the file while they
+    are in use.
     `extra_files` is filled with the file's own, as text where they are UTF-8.
 
     Raises:
@@ -152,17 +155,17 @@ def load(
     """
     is_path = isinstance(f, (str, os.PathLike))
     name = os.fspath(f) if isinstance(f, (str, os.PathLike)) else getattr(f, "name", None)
-    try:
-        with open(f, "rb") if isinstance(f, (str, os.PathLike)) else _binary(f) as file:
-            if is_path and os.path.isfile(str(name)):
-                package = Package.open(os.fsencode(str(name)))
-            else:
-                package = Package.parse(_read_all(file))
-        examples = functools.partial(_load_examples, package.example_inputs())
-        exported = _unpack(package, package.state(), examples)
-    except (ArchiveError, ValueError, RecursionError) as error:
-        shown = repr(name) if isinstance(name, str) else "the archive"
-        raise ArchiveError(f"cannot load {shown}: {error}") from None
+    with open(f, "rb") if isinstance(f, (str, os.PathLike)) else _binary(f) as file:
+        path = os.fsencode(name) if is_path and name and os.path.isfile(name) else None
+        if mmap and path is None:
+            raise ValueError("mmap=True needs the path of a regular file")
+        try:
+            package = _read(file) if path is None else Package.open(path, mmap)
+            examples = functools.partial(_load_examples, package.example_inputs())
+            exported = _unpack(package, package.state(), examples)
+        except (ArchiveError, ValueError, RecursionError) as error:
+            shown = repr(name) if isinstance(name, str) else "the archive"
+            raise ArchiveError(f"cannot load {shown}: {error}") from None
     if extra_files is not None:
         for key, contents in package.extra_files().items():
             extra_files[os.fsdecode(key)] = contents
@@ -171,19 +174,33 @@ def load(
     return exported
 
 
-def _read_all(file: IO[bytes]) -> bytes:
-    data = file.read()
-    if not data and file.seekable():  # It has just been written to.
-        file.seek(0)
-        data = file.read()
-    return data
+def _read(file: IO[bytes]) -> Package:
+    """From the file's position on, and a piece at a time."""
+    try:
+        start = file.tell()
+        file.seek(0, os.SEEK_END)
+    except (AttributeError, OSError):  # A pipe or a download, and a zip file is read from its end.
+        with tempfile.TemporaryFile() as spool:
+            shutil.copyfileobj(file, spool)
+            return _read(spool)
+    end = file.tell()
+    start = start if start < end else 0  # It has just been written to.
+
+    def read(offset: int, count: int) -> bytes:
+        file.seek(start + offset)
+        return bytes(file.read(count))
+
+    package = Package.read(end - start, read)
+    file.seek(end)
+    return package
 
 
 def program_to_torch(ep: ExportedProgram) -> torch.export.ExportedProgram:
     from torch._export.serde import schema, serialize
 
     exported = ep._as_edited(portable=True)
-    model = serialize._bytes_to_dataclass(schema.ExportedProgram, _pack(exported).json().encode())
+    text = _pack(exported).json_for_torch()
+    model = serialize._bytes_to_dataclass(schema.ExportedProgram, text.encode())
     theirs = serialize.ExportedProgramDeserializer().deserialize(
         model, dict(exported.state_dict), dict(exported.constants), exported.example_inputs
     )

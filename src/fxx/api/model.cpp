@@ -2,14 +2,13 @@
 
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <mutex>
 
 #include "fxx/api/arguments.h"
-#include "fxx/api/draft.h"
 #include "fxx/api/ports.h"
+#include "fxx/archive/atomic_file.h"
 #include "fxx/ir/print.h"
 #include "fxx/plan/lowered.h"
 #include "fxx/record/recorder.h"
@@ -25,6 +24,8 @@ auto reporting(Error::Kind kind, std::string_view context, const Work& work) {
     return work();
   } catch (const Error&) {
     throw;
+  } catch (const std::filesystem::filesystem_error& error) {
+    throw Error(kind, "cannot write '", error.path1().string(), "': ", error.code().message());
   } catch (const std::exception& error) {
     throw Error(kind, context, message_of(error));
   }
@@ -36,12 +37,6 @@ bool differentiates(const Graph& graph) {
     if (operator_of(node) == &gradient) return true;
   }
   return false;
-}
-
-archive::Bytes map_file(const std::filesystem::path& path) {
-  if (access(path.c_str(), R_OK) != 0) throw std::system_error(errno, std::generic_category());
-  if (!std::filesystem::is_regular_file(path)) throw archive::Error("it is not a regular file");
-  return archive::Bytes::map(path);
 }
 
 }  // namespace
@@ -110,20 +105,20 @@ std::string message_of(const std::exception& error) {
   return error.what();
 }
 
-Model Model::load(const std::filesystem::path& path) {
+Model Model::load(const std::filesystem::path& path, LoadOptions options) {
   // Buffers made in inference mode could not be updated outside it.
   const c10::InferenceMode normal_tensors(false);
   return reporting(Error::Kind::File, "cannot load '" + path.string() + "': ", [&] {
-    return make_model(archive::read(map_file(path)));
+    return make_model(archive::read(archive::Source::file(path, options.mmap)));
   });
 }
 
 void Model::save(const std::filesystem::path& path) const {
   const auto lock = impl_->lock();
   reporting(Error::Kind::File, "cannot save '" + path.string() + "': ", [&] {
-    Draft draft(path);
-    archive::write(impl_->package, [&](std::string_view data) { draft.write(data); });
-    draft.commit();
+    archive::AtomicFile file(path);
+    archive::write(impl_->package, [&](std::string_view data) { file.write(data); });
+    file.commit();
   });
 }
 
@@ -132,8 +127,8 @@ const std::vector<Port>& Model::outputs() const { return impl_->outputs; }
 
 std::vector<Dim> Model::dims() const {
   std::vector<Dim> dims;
-  for (const auto& [symbol, min, max, admits_small] : impl_->package.program.dimensions)
-    dims.push_back({original_expr_of(symbol)->symbol, admits_small ? 0 : min, max});
+  for (const FlatProgram::Dimension& dimension : impl_->package.program.dimensions)
+    dims.push_back({original_expr_of(dimension.symbol)->symbol, dimension.min, dimension.max});
   return dims;
 }
 

@@ -47,7 +47,10 @@ constexpr auto kFunctions = std::to_array<Function>({
     {"GreaterThan", Le, true},
     {"And", And},
     {"Or", Or},
+    {"BitwiseFn_bitwise_and", And},
+    {"BitwiseFn_bitwise_or", Or},
     {"Not", Not},
+    {"torch.sym_not", Not},
     {"Abs", Abs},
     {"abs", Abs},
     {"ToFloat", Float},
@@ -56,6 +59,7 @@ constexpr auto kFunctions = std::to_array<Function>({
     {"TruncToInt", Trunc},
     {"math.trunc", Trunc},
     {"int", Trunc},
+    {"torch.sym_int", Trunc},
     {"FloorToInt", Floor},
     {"floor", Floor},
     {"math.floor", Floor},
@@ -78,24 +82,29 @@ struct Infix {
 };
 
 constexpr int kComparison = 4;
-constexpr int kSign = 7;
+constexpr int kShift = 7;
+constexpr int kSign = 10;
 /// A token comes before any that it starts with.
 constexpr auto kInfixes = std::to_array<Infix>({
     {"or ", 1, Or},
     {"and ", 2, And},
+    {"<<", kShift, Mul},
+    {">>", kShift, FloorDiv},
     {"==", kComparison, Eq},
     {"!=", kComparison, Ne},
     {"<=", kComparison, Le},
     {">=", kComparison, Le, true},
     {"<", kComparison, Lt},
     {">", kComparison, Lt, true},
-    {"+", 5, Add},
-    {"-", 5, Sub},
-    {"**", 8, Pow},
-    {"*", 6, Mul},
-    {"//", 6, FloorDiv},
-    {"/", 6, TrueDiv},
-    {"%", 6, Mod},
+    {"|", 5, Or},
+    {"&", 6, And},
+    {"+", 8, Add},
+    {"-", 8, Sub},
+    {"**", 11, Pow},
+    {"*", 9, Mul},
+    {"//", 9, FloorDiv},
+    {"/", 9, TrueDiv},
+    {"%", 9, Mod},
 });
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
@@ -164,8 +173,7 @@ class Parser {
   }
 
   const Expr* apply(Builtin op, bool is_reversed, const Expr* a, const Expr* b) {
-    if ((op == And || op == Or) && (a->kind != NumberKind::Bool || b->kind != NumberKind::Bool))
-      fail();
+    if ((op == And || op == Or) && (a->kind != b->kind || a->kind == NumberKind::Float)) fail();
     return is_reversed ? pool_.apply(op, b, a) : pool_.apply(op, a, b);
   }
 
@@ -175,13 +183,46 @@ class Parser {
     const Expr* compared = nullptr;  // The `b` of `a < b`, for a `< c` that follows.
     while (const Infix* infix = next_infix(least)) {
       const Expr* right = expression(infix->binding + (infix->op == Pow ? 0 : 1));
+      if (infix->binding < kComparison && left->kind != NumberKind::Bool) fail();
+      if (infix->binding == kShift) right = pool_.apply(Pow, pool_.constant(2), right);
       const bool chains = compared != nullptr && infix->binding == kComparison;
       const Expr* result = apply(infix->op, infix->is_reversed, chains ? compared : left, right);
       left = chains ? pool_.apply(And, left, result) : result;
       compared = infix->binding == kComparison ? right : nullptr;
     }
+    if (least == 0 && take("if ")) left = conditional(left);
     --depth_;
     return left;
+  }
+
+  /// The rest of `chosen if condition else other`.
+  const Expr* conditional(const Expr* chosen) {
+    const Expr* condition = expression(1);
+    require("else ");
+    return choice(condition, chosen, expression(0));
+  }
+
+  /// The rest of `Piecewise(ExprCondPair(a, condition), ..., ExprCondPair(z, true))`.
+  const Expr* piecewise() {
+    if (++depth_ > kMaxExpressionDepth) fail();
+    require("ExprCondPair(");
+    const Expr* result = expression(0);
+    require(",");
+    const Expr* condition = enclosed();
+    if (take(",")) {
+      result = choice(condition, result, piecewise());
+    } else if (!take(")") || condition->decide() != true) {
+      fail();
+    }
+    --depth_;
+    return result;
+  }
+
+  const Expr* choice(const Expr* condition, const Expr* chosen, const Expr* other) {
+    if (condition->kind != NumberKind::Bool || chosen->kind != NumberKind::Int ||
+        other->kind != NumberKind::Int)
+      fail();
+    return pool_.apply(Add, other, pool_.apply(Mul, condition, pool_.apply(Sub, chosen, other)));
   }
 
   const Infix* next_infix(int least) {
@@ -202,6 +243,7 @@ class Parser {
     if (name == "False" || name == "false") return pool_.constant(false);
     if (name == "L") return input();
     if (!take("(")) return scope_.symbol(std::string(name), NumberKind::Int);
+    if (name == "Piecewise") return piecewise();
     if (name == "Integer" || name == "Identity") return enclosed();
     return name == "Symbol" || name == "Float" ? literal(name == "Symbol") : call(name);
   }
@@ -315,14 +357,21 @@ std::string ExpressionPrinter::spell(const Expr* expr) {
   if (!expr->op || expr->depth > kMaxDepth || is_infinite(expr->a) || is_infinite(expr->b))
     return as_symbol();
 
-  const std::string& a = print(expr->a);
-  const std::string b = expr->b != nullptr ? print(expr->b) : "";
+  // sympy does no arithmetic on a truth.
+  const auto operand = [&](const Expr* e) {
+    if (e->kind != NumberKind::Bool || expr->kind == NumberKind::Bool) return print(e);
+    return join("Piecewise(ExprCondPair(Integer(1), ", print(e),
+                "), ExprCondPair(Integer(0), true))");
+  };
+  const std::string a = operand(expr->a);
+  const std::string b = expr->b != nullptr ? operand(expr->b) : "";
   if (a.size() + b.size() > kMaxExpressionLength / 2) return as_symbol();
   if (expr->op == Neg) return join("Mul(Integer(-1), ", a, ")");
   if (expr->op == Sub) return join("Add(", a, ", Mul(Integer(-1), ", b, "))");
   if (expr->op == Sqrt) return join("FloatPow(", a, ", Float('0.5', precision=53))");
   std::string_view name = std::ranges::find(kFunctions, expr->op, &Function::op)->name;
   if (expr->op == Pow && is_float) name = "FloatPow";
+  if (expr->kind == NumberKind::Int && (expr->op == And || expr->op == Or)) return as_symbol();
   if (expr->op == TrueDiv && expr->a->kind == NumberKind::Float) name = "FloatTrueDiv";
   return join(name, "(", a, b.empty() ? "" : ", ", b, ")");
 }

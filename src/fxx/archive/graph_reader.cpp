@@ -2,6 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "fxx/archive/arithmetic_reader.h"
 #include "fxx/ir/regions.h"
 #include "fxx/ir/words.h"
 
@@ -43,6 +44,14 @@ const Operator& operator_named(std::string_view target) {
             : ", which is not defined here. If it is a custom operator, import its library first");
   }
   return Operator::of(*handle);
+}
+
+std::optional<Builtin> control_flow_named(std::string_view target) {
+  if (!target.starts_with("torch.ops.higher_order")) return std::nullopt;
+  for (auto i = static_cast<size_t>(Builtin::Cond); i < kBuiltinCount; ++i) {
+    if (target_of(static_cast<Builtin>(i)) == target) return static_cast<Builtin>(i);
+  }
+  return std::nullopt;
 }
 
 /// Whether an argument can be what a schema asks for. Kernels rely on that.
@@ -140,7 +149,14 @@ Argument GraphReader::element(std::string_view tag, const Json& json) {
   if (!json.is_array() || (!tag.ends_with('s') && tag != "mixed"))
     throw Error("it has an argument of the unsupported kind '", tag, "'");
   Sequence list{Sequence::Kind::List, {}};
-  for (const Json& entry : items(json)) list.items.push_back(element(item, entry));
+  for (const Json& entry : items(json)) {
+    // A list of scalars goes by its widest kind, but each is spelled as what it is.
+    const bool is_number = item == "int" || item == "float";
+    list.items.push_back(element(is_number && entry.is_boolean()          ? "bool"
+                                 : is_number && entry.is_number_integer() ? "int"
+                                                                          : std::string_view(item),
+                                 entry));
+  }
   return list;
 }
 
@@ -195,38 +211,20 @@ Node* GraphReader::add_operator(const Operator& op, const Json& inputs, Name nam
   return graph_.create(Opcode::CallFunction, name, &op, std::move(args), std::move(kwargs));
 }
 
-Node* GraphReader::add_builtin(const std::string& target, const Json& inputs, Name name) {
-  static const auto kBuiltins = [] {
-    std::unordered_map<std::string, Builtin> table = {{"_operator.gt", Builtin::Lt},
-                                                      {"_operator.ge", Builtin::Le},
-                                                      {"_operator.pos", Builtin::Add},
-                                                      {"torch.sym_int", Builtin::Trunc},
-                                                      {"torch._sym_sqrt", Builtin::Sqrt}};
-    for (size_t i = 1; i < kBuiltinCount; ++i)
-      table.emplace(target_of(static_cast<Builtin>(i)), static_cast<Builtin>(i));
-    return table;
-  }();
-  const auto found = kBuiltins.find(target);
-  if (found == kBuiltins.end()) {
-    if (target.starts_with("torch.ops.")) return add_operator(operator_named(target), inputs, name);
-    throw Error("it calls ", target, ", which is no operator");
-  }
-  const Builtin builtin = found->second;
+Node* GraphReader::add_call(const std::string& target, const Json& inputs, Name name) {
+  const std::optional<Builtin> flow = control_flow_named(target);
+  if (!flow && target.starts_with("torch.ops."))
+    return add_operator(operator_named(target), inputs, name);
   Arguments args;
   for (const Json& input : items(inputs)) args.push_back(argument(field(input, "arg")));
-  if (target == "_operator.pos") args.emplace_back(c10::IValue(0));
-  if (target == "_operator.gt" || target == "_operator.ge") std::ranges::reverse(args);
-  const auto is_number = [](const Argument& a) {
-    return a.node() ? a.node()->value.number() != nullptr
-                    : a.constant() && a.constant()->isScalar();
-  };
-  if (args.size() != info(builtin).arity ||
-      (is_arithmetic(builtin) && !std::ranges::all_of(args, is_number)))
+  if (!flow) return add_arithmetic(graph_, values_.pool(), origin_, target, args, name);
+
+  if (args.size() != info(*flow).arity)
     throw Error("it calls ", target, " with the wrong arguments");
   for (Argument& arg : args) {
     if (auto* operands = std::get_if<Sequence>(&arg)) operands->kind = Sequence::Kind::Tuple;
   }
-  return graph_.create(Opcode::CallFunction, name, builtin, std::move(args));
+  return graph_.create(Opcode::CallFunction, name, *flow, std::move(args));
 }
 
 /// The nodes of a block join this graph, between the two that change the mode.
@@ -310,6 +308,8 @@ void GraphReader::add_node(const Json& json) {
              modules ? origins_.call(text(*modules)) : nullptr};
 
   const Json* exact = optional_field(json, "fxx");
+  if (const Json* original = exact != nullptr ? optional_field(*exact, "same_as") : nullptr)
+    return define(text(field(json, "name")), named(text(*original)));
   const Json& spelling = exact != nullptr ? *exact : json;
   const std::string& target = text(field(spelling, "target"));
   if (target == kGradBlock || target == kAutocastBlock)
@@ -320,8 +320,8 @@ void GraphReader::add_node(const Json& json) {
   const std::string* name = given                 ? &text(*given)
                             : outputs.size() == 1 ? name_in(outputs[0])
                                                   : nullptr;
-  Node& node = *add_builtin(target, field(spelling, "inputs"),
-                            Name::parse(name != nullptr ? *name : "call"));
+  Node& node =
+      *add_call(target, field(spelling, "inputs"), Name::parse(name != nullptr ? *name : "call"));
   node.origin = origin_;
   const Operator* op = operator_of(node);
   const size_t count = op != nullptr ? op->schema().returns().size() : outputs.size();

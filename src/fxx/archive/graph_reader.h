@@ -27,7 +27,7 @@ class GraphReader {
   Argument subgraph(const Json& json);
   void add_node(const Json& json);
   Node* add_operator(const Operator& op, const Json& inputs, Name name);
-  Node* add_builtin(const std::string& target, const Json& inputs, Name name);
+  Node* add_call(const std::string& target, const Json& inputs, Name name);
   void add_block(const Json& json, bool is_autocast);
   void bind(Node& node, const Json& output);
   void bind_items(Node& node, const Json::array_t& outputs, bool are_tensors);

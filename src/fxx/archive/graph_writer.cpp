@@ -4,6 +4,8 @@
 #include <ATen/core/function_schema.h>
 #include <c10/util/overloaded.h>
 
+#include <set>
+
 #include "fxx/ir/print.h"
 #include "fxx/passes/effects.h"
 #include "fxx/shape/symbolic.h"
@@ -114,8 +116,10 @@ std::string GraphWriter::argument(const Argument& argument, const c10::Type* dec
       [&](Node* node) {
         const auto* body = node->value.graph();
         if (body == nullptr) return reference(node->name().str(), node->value);
-        return tagged("as_graph", join(R"({"name":)", quote(node->name().str()), R"(,"graph":)",
-                                       graph(**body, is_loop_condition(*node)), "}"));
+        return tagged(
+            "as_graph",
+            join(R"({"name":)", quote(node->name().str()), R"(,"graph":)",
+                 graph(**body, is_loop_condition(*node) ? Role::Bare : Role::Inner), "}"));
       },
       [](c10::ScalarType dtype) { return tagged("as_scalar_type", encode(dtype)); },
       [](c10::Layout layout) { return tagged("as_layout", encode(layout)); },
@@ -128,7 +132,7 @@ std::string GraphWriter::list(const Arguments& items, const c10::Type* declared)
   size_t nones = 0;
   size_t strings = 0;
   size_t numbers = 0;
-  size_t kind = 0;
+  std::set<size_t> kinds;
   bool symbolic = false;
   for (const Argument& item : items) {
     const c10::IValue* value = item.constant();
@@ -140,7 +144,7 @@ std::string GraphWriter::list(const Arguments& items, const c10::Type* declared)
       continue;
     ++numbers;
     symbolic = symbolic || node != nullptr;
-    kind = std::max(kind, kind_of(node != nullptr ? *node->value.number() : value->toScalar()));
+    kinds.insert(kind_of(node != nullptr ? *node->value.number() : value->toScalar()));
   }
   const auto each = [&](std::string_view tag, const auto& spell) {
     return tagged(tag, list_of(items, spell));
@@ -155,7 +159,12 @@ std::string GraphWriter::list(const Arguments& items, const c10::Type* declared)
   if (tensors + nones == items.size()) return each("as_optional_tensors", whole);
   if (strings == items.size())
     return each("as_strings", [](auto& item) { return quote(item.constant()->toStringView()); });
-  if (numbers != items.size()) return each("as_mixed", whole);
+  // PyTorch would make all the numbers of a list alike, so it must fail to read one where that
+  // shows.
+  const bool is_of_scalars = type != nullptr && type->kind() == c10::TypeKind::NumberType;
+  if (numbers != items.size() || (kinds.size() > 1 && is_of_scalars && ints_stay_ints_))
+    return each("as_mixed", whole);
+  const size_t kind = *kinds.rbegin();
   if (!symbolic)
     return each(join("as_", kKindNames.at(kind), "s"),
                 [](auto& item) { return plain(item.constant()->toScalar()); });
@@ -178,6 +187,10 @@ std::string GraphWriter::declare(Body& body, const std::string& name, const Valu
 }
 
 std::string GraphWriter::inputs(const Node& node, const Operator* op) {
+  ints_stay_ints_ = std::ranges::any_of(node.inputs(), [](const Use& use) {
+    const TensorSpec* spec = use.value->value.tensor();
+    return spec != nullptr && c10::isIntegralType(spec->dtype, /*includeBool=*/true);
+  });
   Items inputs;
   for (size_t i = 0; i < node.args().size(); ++i) {
     const c10::Argument* formal = op != nullptr ? &op->schema().arguments().at(i) : nullptr;
@@ -273,8 +286,9 @@ void GraphWriter::add_block(Body& body, const Node& entry, Nodes nodes) {
     inputs.add(input("", tagged_number(false)));  // Whether it caches its casts.
   }
   const std::string name = c10::str("submod_", blocks_++);
-  inputs.add(input("", tagged("as_graph", join(R"({"name":")", name, R"(","graph":)",
-                                               graph(operands, nodes, results), "}"))));
+  inputs.add(
+      input("", tagged("as_graph", join(R"({"name":")", name, R"(","graph":)",
+                                        graph(operands, nodes, results, Role::Inner), "}"))));
   for (Node* operand : operands) inputs.add(input("", argument(operand)));
   body.nodes.add(R"({"target":")", is_autocast ? kAutocastBlock : kGradBlock, R"(","inputs":)",
                  inputs.list(), R"(,"outputs":)", outputs.list(), R"(,"metadata":)",
@@ -282,7 +296,30 @@ void GraphWriter::add_block(Body& body, const Node& entry, Nodes nodes) {
                  quote(entry.name().str()), "}");
 }
 
-std::string GraphWriter::graph(Nodes inputs, Nodes nodes, const Arguments& results, bool is_bare) {
+std::string GraphWriter::result_name(const Node& node) const {
+  return node.name().str() + (copied.count(&node) > 0 ? "__copy" : "");
+}
+
+std::string GraphWriter::result(const Argument& result) {
+  const Node* node = result.node();
+  return copied.count(node) > 0 ? reference(result_name(*node), node->value) : argument(result);
+}
+
+void GraphWriter::add_copies(Body& body, const Arguments& results) {
+  NodeSet done;
+  for (const Argument& result : results) {
+    const Node* node = result.node();
+    if (copied.count(node) == 0 || !done.insert(node).second) continue;
+    const std::string name = result_name(*node);
+    body.nodes.add(R"({"target":"torch.ops.aten.clone.default","inputs":[)",
+                   input("self", argument(result)), R"(],"outputs":[)",
+                   declare(body, name, node->value), R"(],"metadata":)",
+                   origins.metadata(node->origin), R"(,"name":)", quote(name), R"(,"fxx":)",
+                   tagged("same_as", quote(node->name().str())), "}");
+  }
+}
+
+std::string GraphWriter::graph(Nodes inputs, Nodes nodes, const Arguments& results, Role role) {
   Body body;
   const std::string declared = list_of(inputs, [&](const Node* node) {
     const auto fixed = constants.find(node);
@@ -305,22 +342,26 @@ std::string GraphWriter::graph(Nodes inputs, Nodes nodes, const Arguments& resul
     add_block(body, node, rest.first(length));
     i += length + 1;
   }
-  return join(R"({"inputs":)", declared, R"(,"outputs":)",
-              list_of(results, [&](auto& r) { return argument(r); }), R"(,"nodes":)",
-              body.nodes.list(), R"(,"tensor_values":)", body.values[0].object(),
+  if (role == Role::Root) add_copies(body, results);
+  const auto spell_result = [&](auto& r) { return role == Role::Root ? result(r) : argument(r); };
+  return join(R"({"inputs":)", declared, R"(,"outputs":)", list_of(results, spell_result),
+              R"(,"nodes":)", body.nodes.list(), R"(,"tensor_values":)", body.values[0].object(),
               R"(,"sym_bool_values":)", body.values[1].object(), R"(,"sym_int_values":)",
               body.values[2].object(), R"(,"sym_float_values":)", body.values[3].object(),
-              R"(,"custom_obj_values":{},"is_single_tensor_return":)", spell(is_bare), "}");
+              R"(,"custom_obj_values":{},"is_single_tensor_return":)", spell(role == Role::Bare),
+              "}");
 }
 
-std::string GraphWriter::graph(const Graph& graph, bool is_bare) {
+std::string GraphWriter::root(const Graph& graph) { return this->graph(graph, Role::Root); }
+
+std::string GraphWriter::graph(const Graph& graph, Role role) {
   std::vector<Node*> inputs;
   std::vector<Node*> nodes;
   for (Node& node : graph.nodes()) {
     if (node.opcode() != Opcode::Output)
       (node.opcode() == Opcode::Placeholder ? inputs : nodes).push_back(&node);
   }
-  return this->graph(inputs, nodes, results_of(graph), is_bare);
+  return this->graph(inputs, nodes, results_of(graph), role);
 }
 
 }  // namespace fxx::archive

@@ -1,6 +1,7 @@
 // A graph as PyTorch's JSON.
 #pragma once
 
+#include "fxx/archive/aliases.h"
 #include "fxx/archive/expression_text.h"
 #include "fxx/archive/json_text.h"
 #include "fxx/archive/origin_text.h"
@@ -13,11 +14,14 @@ bool is_left_out(const Node& node);
 
 class GraphWriter {
  public:
-  /// A bare graph has one result, and no tuple around it.
-  std::string graph(const Graph& graph, bool is_bare = false);
+  std::string root(const Graph& graph);
   /// `declared` is the type in the operator's schema, if there is one.
   std::string argument(const Argument& argument, const c10::Type* declared = nullptr);
+  /// A result of the root, and the name of one that is a node.
+  std::string result(const Argument& result);
+  std::string result_name(const Node& node) const;
 
+  NodeSet copied;  ///< For PyTorch, the root returns copies of these.
   std::unordered_map<const Node*, Argument> constants;  ///< The inputs that may not vary.
   ExpressionPrinter expressions;
   OriginPrinter origins;
@@ -30,7 +34,14 @@ class GraphWriter {
   };
   using Nodes = std::span<Node* const>;
 
-  std::string graph(Nodes inputs, Nodes nodes, const Arguments& results, bool is_bare = false);
+  enum class Role : uint8_t {
+    Root,
+    Inner,
+    Bare,  ///< It has one result, and no tuple around it.
+  };
+
+  std::string graph(const Graph& graph, Role role);
+  std::string graph(Nodes inputs, Nodes nodes, const Arguments& results, Role role);
   std::string declare(Body& body, const std::string& name, const Value& value);
   std::string number(const c10::Scalar& value);
   std::string list(const Arguments& items, const c10::Type* declared);
@@ -39,9 +50,11 @@ class GraphWriter {
                     const std::vector<Value>& parts, bool is_list);
   std::string outputs(Body& body, const Node& node);
   void add_node(Body& body, const Node& node);
+  void add_copies(Body& body, const Arguments& results);
   void add_block(Body& body, const Node& entry, Nodes nodes);
 
   size_t blocks_ = 0;
+  bool ints_stay_ints_ = false;  ///< Whether that matters to the call that is being written.
 };
 
 }  // namespace fxx::archive

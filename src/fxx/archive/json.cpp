@@ -24,21 +24,28 @@ size_t skip_string(std::string_view text, size_t at) {
 
 }  // namespace
 
+std::optional<std::string> exceeded_limit(std::string_view text) {
+  if (text.size() > kMaxJsonBytes) return c10::str("is larger than ", kMaxJsonBytes >> 20, " MiB");
+  int depth = 0;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char c = text[at];
+    if (c == '"') at = skip_string(text, at);
+    if (c == ']' || c == '}') --depth;
+    if ((c == '[' || c == '{') && ++depth > kMaxJsonDepth)
+      return c10::str("is nested more than ", kMaxJsonDepth, " deep");
+  }
+  return std::nullopt;
+}
+
 Json parse_json(std::string_view text) {
-  if (text.size() > kMaxJsonBytes)
-    throw Error("its JSON is larger than ", kMaxJsonBytes >> 20, " MiB");
+  if (const std::optional<std::string> excess = exceeded_limit(text))
+    throw Error("its JSON ", *excess);
   std::string quoted;
   size_t copied = 0;
-  int depth = 0;
   for (size_t at = 0; at < text.size(); ++at) {
     const char c = text[at];
     if (c == '"') {
       at = skip_string(text, at);
-    } else if (c == '[' || c == '{') {
-      if (++depth > kMaxJsonDepth)
-        throw Error("its JSON is nested more than ", kMaxJsonDepth, " deep");
-    } else if (c == ']' || c == '}') {
-      --depth;
     } else if (c == 'I' || c == 'N' || c == '-') {
       for (const auto& [word, value] : kNotFinite) {
         if (!text.substr(at).starts_with(word)) continue;

@@ -10,6 +10,8 @@ namespace fxx::archive {
 
 using Json = nlohmann::json;
 
+/// Says how a text is beyond what `parse_json` takes, if it is.
+std::optional<std::string> exceeded_limit(std::string_view text);
 /// It also takes Python's `Infinity` and `NaN`, as strings.
 Json parse_json(std::string_view text);
 

@@ -1,8 +1,9 @@
 // `model.json`: the graph, and what its inputs and results stand for.
 #include <torch/headeronly/version.h>
 
+#include "fxx/archive/aliases.h"
 #include "fxx/archive/graph_writer.h"
-#include "fxx/archive/package.h"
+#include "fxx/archive/json.h"
 #include "fxx/shape/symbolic.h"
 
 namespace fxx::archive {
@@ -10,6 +11,12 @@ namespace {
 
 std::string name_of(const Node* node) {
   return node != nullptr ? quote(node->name().str()) : "null";
+}
+
+std::string within_limits(std::string json) {
+  if (const std::optional<std::string> excess = exceeded_limit(json))
+    refuse(Reason::NotPortable, "a program whose description " + *excess);
+  return json;
 }
 
 class ModelWriter {
@@ -20,6 +27,7 @@ class ModelWriter {
     for (const FlatProgram::Input& input : program_.inputs) {
       if (input.fixed) writer_.constants.emplace(input.placeholder, *input.fixed);
     }
+    writer_.copied = overwritten_results(program_);
     for (const Node& node : program_.graph->nodes()) {
       const ModuleCall* call = writer_.origins.root == nullptr ? node.origin.module.get() : nullptr;
       for (; call != nullptr; call = call->caller.get()) writer_.origins.root = call;
@@ -27,7 +35,7 @@ class ModelWriter {
   }
 
   std::string write() {
-    const std::string graph = writer_.graph(*program_.graph);  // It names the symbols.
+    const std::string graph = writer_.root(*program_.graph);  // It names the symbols.
     return join(
         R"({"graph_module":{"graph":)", graph, R"(,"signature":{"input_specs":)", input_specs(),
         R"(,"output_specs":)", output_specs(), R"(},"module_call_graph":)", module_calls(),
@@ -88,12 +96,12 @@ class ModelWriter {
                                                                          : "buffer";
       specs.add(
           tagged(join(what, "_mutation"),
-                 join(R"({"arg":{"name":)", name_of(results[i].node()), "},\"", what,
-                      "_name\":", is_user ? name_of(input.placeholder) : quote(input.path),
+                 join(R"({"arg":{"name":)", quote(writer_.result_name(*results[i].node())), "},\"",
+                      what, "_name\":", is_user ? name_of(input.placeholder) : quote(input.path),
                       R"(,"fxx":)", tagged("in_place", spell(program_.updates[i].in_place)), "}")));
     }
     for (const Argument& result : std::span(results).subspan(program_.updates.size()))
-      specs.add(tagged("user_output", tagged("arg", writer_.argument(result))));
+      specs.add(tagged("user_output", tagged("arg", writer_.result(result))));
     return specs.list();
   }
 
@@ -104,8 +112,8 @@ class ModelWriter {
   std::string signature(const Arguments& inputs, const Arguments& outputs, const CallFormat& format,
                         std::string_view names) {
     return join(R"({"inputs":)", arguments(inputs), R"(,"outputs":)", arguments(outputs),
-                R"(,"in_spec":)", quote(format.arguments), R"(,"out_spec":)", quote(format.result),
-                R"(,"forward_arg_names":)", names, "}");
+                R"(,"in_spec":)", quote(within_limits(format.arguments)), R"(,"out_spec":)",
+                quote(within_limits(format.result)), R"(,"forward_arg_names":)", names, "}");
   }
 
   std::string module_calls() {
@@ -195,6 +203,8 @@ class ModelWriter {
 
 }  // namespace
 
-std::string write_model(const Package& package) { return ModelWriter(package).write(); }
+std::string write_model(const Package& package) {
+  return within_limits(ModelWriter(package).write());
+}
 
 }  // namespace fxx::archive

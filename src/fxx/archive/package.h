@@ -8,18 +8,12 @@
 
 #include <functional>
 #include <map>
-#include <span>
 
+#include "fxx/archive/error.h"
+#include "fxx/archive/source.h"
 #include "fxx/record/flat_program.h"
 
 namespace fxx::archive {
-
-/// The file is not one that can be read. The message gives the cause.
-class Error : public std::runtime_error {
- public:
-  template <class... Parts>
-  explicit Error(const Parts&... parts) : std::runtime_error(c10::str(parts...)) {}
-};
 
 /// The containers around the leaves of a call's arguments and result, as PyTorch's JSON for them.
 struct CallFormat {
@@ -37,20 +31,14 @@ struct Package {
   std::map<std::string, std::string> extra_files;
 };
 
+/// Whether a tensor has the shape and the dtype that the graph has for it.
+bool is_as_recorded(const at::Tensor& tensor, const FlatProgram::Input& input);
+
 using Sink = std::function<void(std::string_view)>;
+/// Refuses what `read` could not read.
 void write(const Package& package, const Sink& sink);
-
-/// Memory that stays valid, and may be written to, as long as someone holds `owner`.
-struct Bytes {
-  std::span<char> span;
-  std::shared_ptr<void> owner;
-
-  /// Writes stay in this process.
-  static Bytes map(const std::string& path);
-  static Bytes copy(std::string_view data);
-};
-/// The tensors share the memory of `file`.
-Package read(const Bytes& file);
+/// The tensors have memory of their own, unless `source` is mapped.
+Package read(const Source& source);
 
 /// The same for `model.json` alone, which has all but the tensors, the examples and extra files.
 std::string write_model(const Package& package);

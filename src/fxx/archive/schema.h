@@ -16,14 +16,14 @@ constexpr int kSchemaMajor = 8;
 constexpr int kSchemaMinor = 20;
 constexpr int kOpsetVersion = 10;
 /// Of what stands under the keys named `fxx`.
-constexpr int kExtensionVersion = 1;
+constexpr int kExtensionVersion = 2;
 
 constexpr size_t kMaxJsonBytes = size_t{256} << 20;
 constexpr int kMaxJsonDepth = 256;
-constexpr size_t kMaxRank = 64;
 constexpr size_t kMaxExpressionLength = size_t{1} << 16;
 constexpr int kMaxExpressionDepth = 128;
-/// Compressed records may unpack to this many times the size of the file, or to `kMaxJsonBytes`.
+/// Besides what its tensors take, a file may unpack to this many times its size, or to
+/// `kMaxJsonBytes`.
 constexpr size_t kMaxInflation = 16;
 
 template <class T>

@@ -15,7 +15,7 @@ TensorSpec read_tensor_spec(const Json& meta, c10::function_ref<c10::SymInt(cons
                   flag(field(meta, "requires_grad"))};
   const Json::array_t& sizes = items(field(meta, "sizes"));
   const Json::array_t& strides = items(field(meta, "strides"));
-  if (sizes.size() != strides.size() || sizes.size() > kMaxRank)
+  if (sizes.size() != strides.size())
     throw Error("a tensor has ", sizes.size(), " sizes and ", strides.size(), " strides");
   for (size_t d = 0; d < sizes.size(); ++d) {
     spec.sizes.push_back(number(sizes[d]));
@@ -81,7 +81,6 @@ const Expr* ValueReader::symbol(const std::string& name, NumberKind kind) {
   if (dimension.min > dimension.max) throw Error("the range of '", name, "' is empty");
   if (!in_inputs_ || kind != NumberKind::Int) return known = pool_->symbol(kind);
 
-  dimension.admits_small = names_ == nullptr && dimension.min <= 2;
   const Json* own = names_ != nullptr ? optional_field(*names_, name) : nullptr;
   known = pool_->symbol(kind, range_of(dimension), {}, own != nullptr ? text(*own) : name);
   dimension.symbol = Symbolic::scalar(pool_, known).toSymInt();

@@ -1,5 +1,8 @@
 #include <pybind11/stl.h>
 
+#include "fxx/archive/aliases.h"
+#include "fxx/archive/atomic_file.h"
+#include "fxx/archive/blocks.h"
 #include "fxx/bindings/bindings.h"
 #include "fxx/export/python_values.h"
 #include "fxx/export/rewriting.h"
@@ -42,6 +45,52 @@ void write(Package& package, std::string examples, std::map<std::string, std::st
   });
 }
 
+/// `read(offset, count)` gives at most that many bytes.
+Package read_stream(uint64_t size, py::handle read) {
+  return archive::read({size, [&](uint64_t offset, std::span<char> into) {
+                          const py::bytes data = read(offset, into.size());
+                          return std::string_view(data).copy(into.data(), into.size());
+                        }});
+}
+
+py::list trimmed(const Package& package, const py::list& examples) {
+  std::vector<at::Tensor> tensors;
+  for (const py::handle example : examples) tensors.push_back(as_tensor(example));
+  py::list results;
+  for (const at::Tensor& tensor :
+       archive::trimmed(tensors, archive::depends_on_strides(package.program)))
+    results.append(to_python(tensor));
+  return results;
+}
+
+/// Python ends the file's life with `close`, since a traceback may keep the object.
+class Replacement {
+ public:
+  Replacement(const std::string& path, const std::string& folder) {
+    const py::gil_scoped_release opening_a_pipe_waits;
+    file_ = std::make_unique<archive::AtomicFile>(path, folder);
+  }
+
+  archive::AtomicFile& file() const {
+    if (!file_) throw py::value_error("the file is closed");
+    return *file_;
+  }
+  void close() { file_.reset(); }
+
+ private:
+  std::unique_ptr<archive::AtomicFile> file_;
+};
+
+void translate_file_error(
+    std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::filesystem::filesystem_error& failure) {
+    errno = failure.code().value();
+    PyErr_SetFromErrnoWithFilename(PyExc_OSError, failure.path1().c_str());
+  }
+}
+
 /// Each tensor of a parameter is one `nn.Parameter`, however many names it has.
 py::list state_of(const Package& package) {
   static const py::handle parameter = import_forever("torch.nn", "Parameter");
@@ -58,14 +107,27 @@ py::list state_of(const Package& package) {
 }  // namespace
 
 void bind_archive(py::module_& module) {
+  py::register_local_exception_translator(translate_file_error);
+  py::class_<Replacement>(module, "AtomicFile")
+      .def(py::init<std::string, std::string>())
+      .def("fileno", [](const Replacement& self) { return self.file().descriptor(); })
+      .def("commit", [](const Replacement& self) { self.file().commit(); })
+      .def("close", &Replacement::close);
   py::class_<Package>(module, "Package")
       .def(py::init(&pack))
-      .def_static("open",
-                  [](const std::string& path) { return archive::read(archive::Bytes::map(path)); })
-      .def_static("parse",
-                  [](std::string_view data) { return archive::read(archive::Bytes::copy(data)); })
+      .def_static("open", [](const std::string& path,
+                             bool map) { return archive::read(archive::Source::file(path, map)); })
+      .def_static("read", read_stream)
+      .def_static(
+          "parse",
+          [](std::string_view data) { return archive::read(archive::Source::memory(data)); })
       .def_static("from_json", archive::read_model)
-      .def("json", archive::write_model)
+      .def("json_for_torch",
+           [](const Package& self) {
+             archive::require_copies_suffice(self.program, self.state);
+             return archive::write_model(self);
+           })
+      .def("trimmed", trimmed)
       .def("write", write)
       .def("formats", formats_of)
       .def_readonly("argument_names", &Package::argument_names)

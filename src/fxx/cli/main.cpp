@@ -82,7 +82,7 @@ void time_calls(const Model& model, const Inputs& inputs, std::optional<int> run
 void run(const Options& options) {
   if (options.threads) at::set_num_threads(*options.threads);
   Stopwatch watch;
-  Model model = Model::load(options.model);
+  Model model = Model::load(options.model, {.mmap = options.mmap});
   const double loading = watch.lap();
   if (options.lower) model = model.lower();
   const double lowering = watch.lap();
@@ -135,6 +135,9 @@ Status run_command(std::span<char* const> words) {
     if (error.kind() == Error::Kind::File) return complain(Status::File, error.what());
     return complain(error.kind() == Error::Kind::Input ? Status::Input : Status::Failed,
                     error.what());
+  } catch (const std::filesystem::filesystem_error& error) {
+    return complain(Status::File, c10::str("cannot write '", error.path1().string(),
+                                           "': ", error.code().message()));
   } catch (const c10::Error& error) {
     return complain(Status::Failed, error.msg());
   } catch (const std::exception& error) {
@@ -146,7 +149,7 @@ Status run_command(std::span<char* const> words) {
 }  // namespace fxx::cli
 
 int main(int count, char** words) {
-  // A write beyond a quota must fail, and not end the process with its draft on the disk.
+  // A write beyond a quota is then an error with a message, and not the end of the process.
   std::signal(SIGXFSZ, SIG_IGN);
   return static_cast<int>(fxx::cli::run_command({words + std::min(count, 1), words + count}));
 }

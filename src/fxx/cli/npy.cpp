@@ -110,7 +110,7 @@ at::Tensor read_npy(InputFile& file) {
   return tensor.permute(backwards).contiguous();
 }
 
-void write_npy(const std::string& name, const at::Tensor& tensor, Draft& draft) {
+void write_npy(const std::string& name, const at::Tensor& tensor, AtomicFile& output) {
   constexpr size_t kAlignment = 64;
   const std::string_view dtype = spell_dtype(&Dtype::npy, tensor.scalar_type());
   if (dtype.empty())
@@ -122,11 +122,11 @@ void write_npy(const std::string& name, const at::Tensor& tensor, Draft& draft) 
                tensor.dim() == 1 ? "," : "", "), }");
   const size_t unpadded = kNpyMagic.size() + 4 + header.size() + 1;
   header.append(kAlignment - (unpadded % kAlignment), ' ') += '\n';
-  draft.write(kNpyMagic);
-  write_integer(1, 2, draft);  // Version 1.0.
-  write_integer(header.size(), 2, draft);
-  draft.write(header);
-  write_elements(tensor, draft);
+  output.write(kNpyMagic);
+  write_integer(1, 2, output);  // Version 1.0.
+  write_integer(header.size(), 2, output);
+  output.write(header);
+  write_elements(tensor, output);
 }
 
 }  // namespace fxx::cli

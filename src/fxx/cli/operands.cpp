@@ -143,16 +143,16 @@ Outputs::Outputs(const std::vector<Port>& ports, const std::vector<std::string>&
 }
 
 void Outputs::write(const Values& results) const {
-  std::list<Draft> drafts;
+  std::list<AtomicFile> files;
   for (const auto& [path, outputs] : files_) {
     NamedTensors tensors;
     for (const size_t i : outputs) tensors.emplace_back(ports_[i].name, as_tensor(results[i]));
-    Draft& draft = drafts.emplace_back(path);
-    path.extension() == ".npy" ? write_npy(tensors[0].first, tensors[0].second, draft)
-                               : write_safetensors(tensors, draft);
-    draft.close();
+    AtomicFile& file = files.emplace_back(path);
+    path.extension() == ".npy" ? write_npy(tensors[0].first, tensors[0].second, file)
+                               : write_safetensors(tensors, file);
+    file.flush();
   }
-  for (Draft& draft : drafts) draft.commit();
+  for (AtomicFile& file : files) file.commit();
 }
 
 }  // namespace fxx::cli

@@ -52,6 +52,8 @@ constexpr auto kOptions = std::to_array<Option>({
      [](Options& options, const std::string& file) { options.outputs.push_back(file); }},
     {"", "--lower", "", "freeze the weights and lower the program for speed first",
      set<&Options::lower>},
+    {"", "--mmap", "", "map the weights, and neither read them first nor verify them",
+     set<&Options::mmap>},
     {"-j", "--threads", "N", "use N threads",
      [](Options& options, const std::string& n) { options.threads = count("--threads", n, 1024); }},
     {"", "--time", "", "time the calls of one second, on made-up tensors if there is no INPUT",

@@ -26,6 +26,7 @@ struct Options {
   std::optional<int> threads;
   std::optional<int> runs;
   bool lower = false;
+  bool mmap = false;
   bool time = false;
   bool info = false;
   bool graph = false;

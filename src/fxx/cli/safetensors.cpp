@@ -76,7 +76,7 @@ NamedTensors read_safetensors(InputFile& file) {
   return tensors;
 }
 
-void write_safetensors(NamedTensors tensors, Draft& draft) {
+void write_safetensors(NamedTensors tensors, AtomicFile& output) {
   // With the widest first, each is aligned.
   std::ranges::sort(tensors, std::greater(),
                     [](const auto& entry) { return entry.second.element_size(); });
@@ -93,9 +93,9 @@ void write_safetensors(NamedTensors tensors, Draft& draft) {
   }
   std::string text = header.dump();
   text.append(-text.size() % kLengthBytes, ' ');
-  write_integer(text.size(), kLengthBytes, draft);
-  draft.write(text);
-  for (const auto& [name, tensor] : tensors) write_elements(tensor, draft);
+  write_integer(text.size(), kLengthBytes, output);
+  output.write(text);
+  for (const auto& [name, tensor] : tensors) write_elements(tensor, output);
 }
 
 }  // namespace fxx::cli

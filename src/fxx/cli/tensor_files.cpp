@@ -111,13 +111,13 @@ NamedTensors read_tensors(const std::filesystem::path& path) {
   file.fail("it is neither a .npy nor a safetensors file");
 }
 
-void write_elements(const at::Tensor& tensor, Draft& draft) {
+void write_elements(const at::Tensor& tensor, AtomicFile& output) {
   const at::Tensor plain = tensor.to_dense().resolve_conj().resolve_neg().cpu().contiguous();
-  draft.write({static_cast<const char*>(plain.const_data_ptr()), plain.nbytes()});
+  output.write({static_cast<const char*>(plain.const_data_ptr()), plain.nbytes()});
 }
 
-void write_integer(uint64_t value, size_t count, Draft& draft) {
-  draft.write({reinterpret_cast<const char*>(&value), count});
+void write_integer(uint64_t value, size_t count, AtomicFile& output) {
+  output.write({reinterpret_cast<const char*>(&value), count});
 }
 
 }  // namespace fxx::cli

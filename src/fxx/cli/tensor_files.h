@@ -5,18 +5,20 @@
 #include <fstream>
 #include <span>
 
-#include "fxx/api/draft.h"
+#include "fxx/archive/atomic_file.h"
 #include "fxx/fxx.h"
 
 namespace fxx::cli {
+
+using archive::AtomicFile;
 
 static_assert(std::endian::native == std::endian::little);
 
 /// The tensor of a `.npy` file has no name. The contents tell the format, and the name does not.
 NamedTensors read_tensors(const std::filesystem::path& path);
 
-void write_npy(const std::string& name, const at::Tensor& tensor, Draft& draft);
-void write_safetensors(NamedTensors tensors, Draft& draft);
+void write_npy(const std::string& name, const at::Tensor& tensor, AtomicFile& output);
+void write_safetensors(NamedTensors tensors, AtomicFile& output);
 
 // What the two formats share.
 
@@ -60,8 +62,8 @@ constexpr std::string_view kNpyMagic = "\x93NUMPY";
 at::Tensor read_npy(InputFile& file);
 NamedTensors read_safetensors(InputFile& file);
 
-void write_elements(const at::Tensor& tensor, Draft& draft);
+void write_elements(const at::Tensor& tensor, AtomicFile& output);
 /// Little-endian, in `count` bytes.
-void write_integer(uint64_t value, size_t count, Draft& draft);
+void write_integer(uint64_t value, size_t count, AtomicFile& output);
 
 }  // namespace fxx::cli

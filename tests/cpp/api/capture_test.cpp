@@ -22,6 +22,7 @@ fxx::Model reloaded(const fxx::Model& model) {
   const std::filesystem::path path = c10::str(testing::TempDir(), "fxx é ", getpid(), ".pt2");
   model.save(path);
   fxx::Model loaded = fxx::Model::load(path);
+  std::filesystem::resize_file(path, 0);  // The model owns its weights.
   std::filesystem::remove(path);
   return loaded;
 }

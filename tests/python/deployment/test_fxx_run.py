@@ -229,3 +229,20 @@ def test_no_output_is_replaced_unless_all_are_whole():
     fail(FILE, "No such file", *words, "nowhere/b.safetensors")
     fail(FILE, "Write to a .safetensors file", *words, "output.2=b.npy")
     assert Path("a.npy").read_text() == "precious"
+
+
+def test_weights_are_verified_unless_they_are_mapped():
+    model, x = nn.Linear(8, 8), torch.randn(8)
+    path = Path(save_model(model, torch.ones(8)))
+    assert_close(run_on(path, {"input": x}, "--mmap")["output"], model(x))
+    path.write_bytes(path.read_bytes().replace(model.weight.detach().numpy().tobytes(), bytes(256)))
+    fail(FILE, "fails its checksum", path, "in.safetensors")
+    assert_close(run_on(path, {"input": x}, "--mmap")["output"], model.bias)
+
+
+def test_an_output_is_as_private_as_the_file_that_it_replaces():
+    path = save_model(Call(torch.sin), torch.ones(2))
+    (output := Path("y.npy")).touch(0o600)
+    np.save("x.npy", np.zeros(2, "f4"))
+    succeed(path, "x.npy", "-o", output)
+    assert (output.stat().st_mode & 0o777, np.load(output).tolist()) == (0o600, [0, 0])

@@ -28,7 +28,7 @@ ARCHIVES = Path(__file__).parents[2] / "archives"
 
 
 class Everything(nn.Module):
-    """The model of `archives/version_1.pt2`, so its results must never change."""
+    """The model of the files in `archives`, so its results must never change."""
 
     def __init__(self):
         super().__init__()
@@ -73,10 +73,20 @@ def test_file_of_pytorchs():
     assert (2, 50) in program.range_constraints.values()
 
 
-@pytest.mark.parametrize("path", sorted(ARCHIVES.glob("*.pt2")), ids=lambda path: path.stem)
-def test_archives_of_released_versions_open(path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_archives_of_released_versions_open(version):
+    path = ARCHIVES / f"version_{version}.pt2"
     assert_is_everything(load(path).module())
     assert_is_everything(fxx.export.unflatten(load(path)))
+
+
+def test_stored_archive_with_shared_and_rebound_state():
+    """`whole` gains the input, and the results are its bits, a column of it, and the last input."""
+    module = load(ARCHIVES / "shared_state" / "version_2.pt2").module()
+    for calls in (1, 2):
+        whole = torch.full((2, 3), 1.5 * calls)
+        expected = whole.view(torch.int32), whole[:, 1], torch.full((3,), 1.5 * (calls - 1))
+        assert_close(module(torch.full((3,), 1.5)), expected)
 
 
 def test_what_is_kept_besides_the_graph():
@@ -122,21 +132,6 @@ def test_functional_program_of_pytorchs_updates_in_place():
     theirs = torch.export.export(model, (torch.ones(3),)).run_decompositions()
     module, x = load(saved(theirs, torch.export.save)).module(), torch.ones(3)
     assert (module(x).sum(), module(x).sum(), x.sum()) == (6, 18, 12)
-
-
-def test_weights_are_mapped_privately(tmp_path):
-    path = tmp_path / "my módel.pt2"
-    save(export(nn.Linear(2, 2), torch.ones(2)), path)
-    before, program = path.read_bytes(), load(path)
-    weight = program.state_dict["weight"]
-    with open("/proc/self/maps") as maps:
-        (span,) = (line.split()[0] for line in maps if str(path) in line)
-    start, end = (int(bound, 16) for bound in span.split("-"))
-    assert start <= weight.data_ptr() < end
-    weight.data.fill_(3)
-    assert path.read_bytes() == before
-    save(program, path)
-    assert (weight.sum(), load(path).state_dict["weight"].sum()) == (12, 12)
 
 
 def test_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
@@ -254,7 +249,7 @@ CONFIG = {"record": "weights_config.json"}
 DAMAGE = {
     "schema version 99.20 is too new": edit("schema_version", "major", value=99),
     "archive version is too new": {"archive_version": lambda _: b"7"},
-    "newer version of fxx": edit("fxx", "version", value=2),
+    "newer version of fxx": edit("fxx", "version", value=99),
     "lacks 'models/model.json'": {"model.json": lambda _: None},
     "malformed at byte": {"model.json": lambda data: data[:999]},
     "nested more than": {"model.json": lambda _: b"[" * 100_000},
@@ -318,12 +313,12 @@ def test_pickled_code_does_not_run(tmp_path):
 
 
 def test_random_edits_load_or_raise_an_archive_error():
-    whole = saved(everything()).getvalue()
-    start = whole.index(b'{"graph_module"')
+    whole = zipfile.ZipFile(saved(everything())).read("archive/models/model.json")
     generator, outcomes = random.Random(0), collections.Counter()
     for _ in range(500):
-        data = bytearray(whole)
-        data[generator.randrange(start, len(whole))] = generator.choice(b"0129-abs_\xff")
+        text = bytearray(whole)
+        text[generator.randrange(len(whole))] = generator.choice(b"0129-abs_\xff")
+        data = rewritten({"model.json": lambda _, text=text: bytes(text)})
         try:
             outcomes[type(load(io.BytesIO(data)))] += 1
         except ArchiveError:
