@@ -85,6 +85,12 @@ int64_t power(int64_t base, int64_t exponent) {
 int64_t negate(int64_t a) { return sub(int64_t{0}, a); }
 double negate(double a) { return -a; }
 
+c10::Scalar bitwise(Builtin builtin, const c10::Scalar& a, const c10::Scalar& b) {
+  TORCH_CHECK_TYPE(!a.isFloatingPoint() && !b.isFloatingPoint(), "& and | take no floats");
+  const int64_t bits = builtin == Builtin::And ? a.toLong() & b.toLong() : a.toLong() | b.toLong();
+  return a.isBoolean() && b.isBoolean() ? c10::Scalar(bits != 0) : c10::Scalar(bits);
+}
+
 template <class T>
 c10::Scalar evaluate_as(Builtin builtin, T a, T b) {
   const auto real = static_cast<double>(a);
@@ -106,8 +112,6 @@ c10::Scalar evaluate_as(Builtin builtin, T a, T b) {
     case Builtin::Ne: return a != b;
     case Builtin::Lt: return a < b;
     case Builtin::Le: return a <= b;
-    case Builtin::And: return a != 0 && b != 0;
-    case Builtin::Or: return a != 0 || b != 0;
     case Builtin::Not: return a == 0;
     case Builtin::Neg: return negate(a);
     case Builtin::Abs: return std::signbit(real) ? negate(a) : a;
@@ -127,6 +131,7 @@ c10::Scalar evaluate_as(Builtin builtin, T a, T b) {
 const BuiltinInfo& info(Builtin builtin) { return kBuiltins.at(static_cast<size_t>(builtin)); }
 
 c10::Scalar evaluate(Builtin builtin, const c10::Scalar& a, const c10::Scalar& b) {
+  if (builtin == Builtin::And || builtin == Builtin::Or) return bitwise(builtin, a, b);
   if (a.isFloatingPoint() || b.isFloatingPoint()) {
     return evaluate_as(builtin, a.toDouble(), b.toDouble());
   }

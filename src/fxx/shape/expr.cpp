@@ -27,9 +27,9 @@ NumberKind result_kind(Builtin op, const Expr* a, const Expr* b) {
     case Ne:
     case Lt:
     case Le:
-    case And:
-    case Or:
     case Not: return NumberKind::Bool;
+    case And:
+    case Or: return std::max(a->kind, b->kind);
     case TrueDiv:
     case Float:
     case Sqrt: return NumberKind::Float;
@@ -47,6 +47,7 @@ Range range_of(const Expr& expr) {
   const Expr* b = expr.b != nullptr ? expr.b : expr.a;
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only applications come here.
   const Builtin op = *expr.op;
+  if ((op == And || op == Or) && expr.kind != NumberKind::Bool) return {};
   if (!is_float(expr.a) && !is_float(b) && !is_float(&expr))
     return integer_range(op, expr.a->range, b->range);
   const auto as_float = [](const Expr* operand) {

@@ -42,6 +42,7 @@ const Expr* Simplifier::simplify(Builtin op, const Expr* a, const Expr* b) {
 
 const Expr* Simplifier::logic(Builtin op, const Expr* a, const Expr* b) {
   if (op != Not) {
+    if (a->kind != NumberKind::Bool || b->kind != NumberKind::Bool) return nullptr;
     const bool neutral = op == And;
     if (a->decide() == neutral || a == b) return b;
     if (b->decide() == neutral) return a;
