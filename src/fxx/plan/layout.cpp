@@ -37,6 +37,17 @@ bool Layout::fits(const at::Tensor& tensor) const {
   return true;
 }
 
+bool Layout::has_order_of(const at::Tensor& tensor) const {
+  const c10::IntArrayRef actual = tensor.strides();
+  const auto moves = [&](size_t d) { return sizes[d] > 1 && actual[d] > 0; };
+  for (size_t a = 0; a < sizes.size(); ++a) {
+    for (size_t b = 0; b < sizes.size(); ++b) {
+      if (moves(a) && moves(b) && strides[a] < strides[b] && actual[a] > actual[b]) return false;
+    }
+  }
+  return true;
+}
+
 at::Tensor Layout::allocate() const { return at::detail::empty_strided_cpu(sizes, strides, dtype); }
 
 at::Tensor Layout::on(c10::Storage storage, int64_t offset) const {

@@ -23,6 +23,8 @@ struct Layout {
 
   /// Dimensions of one element may have any stride.
   bool fits(const at::Tensor& tensor) const;
+  /// Whether a tensor of these sizes would fit, but for gaps and repeated elements.
+  bool has_order_of(const at::Tensor& tensor) const;
   int64_t numel() const { return c10::multiply_integers(sizes); }
   size_t bytes() const { return numel() * c10::elementSize(dtype); }
 

@@ -31,7 +31,7 @@ bool is_watched(c10::ArrayRef<c10::IValue> arguments) {
 
 /// All that a plan takes for granted.
 std::vector<int64_t> key_of(c10::ArrayRef<c10::IValue> values) {
-  std::vector<int64_t> key;
+  std::vector<int64_t> key = {static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};
   for (const c10::IValue& value : values) {
     if (value.isInt()) key.push_back(value.toInt());
     key.push_back(value.isTensor() ? value.toTensor().dim() : -1);

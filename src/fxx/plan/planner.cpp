@@ -32,9 +32,14 @@ constexpr Words kReadShapes(
 constexpr Words kKeepOrder(
     "convolution conv2d conv3d conv_transpose2d conv_transpose3d max_pool2d "
     "max_pool2d_with_indices "
-    "avg_pool2d adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d group_norm "
-    "native_group_norm upsample_nearest2d upsample_bilinear2d upsample_bicubic2d pixel_shuffle "
+    "avg_pool2d adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d "
+    "upsample_nearest2d upsample_bilinear2d upsample_bicubic2d pixel_shuffle "
     "pixel_unshuffle prelu _to_copy");
+/// Like those, these are as accurate in any layout. Others are not: with the channels last, ATen's
+/// group norm takes the difference of two large sums, and its vector norm adds one by one.
+constexpr Words kAnyOrder(
+    "sum mean amax amin linear matmul mm bmm addmm scaled_dot_product_attention cat index "
+    "index_select gather embedding");
 
 bool holds_stand_in(const c10::IValue& value) {
   return std::ranges::any_of(tensors_in(value), Buffers::is_stand_in);
@@ -120,10 +125,20 @@ class Planner final : public Interpreter {
       // It checks what the plan has made sure of, or strides, which are the plan's own business.
       if (name == "_assert_tensor_metadata") return;
       const Stack args = operands(node);
-      if (runs_now(node, name, args)) return Interpreter::run(node);
+      if (runs_now(node, name, args)) return run_now(node);
       if (apply_rule(node, args)) return;
     }
     add_call(node);
+  }
+
+  /// A rule trusts the recorded dtypes, which a factory does not give under another default dtype.
+  void run_now(const Node& node) {
+    Interpreter::run(node);
+    const TensorSpec* spec = node.value.tensor();
+    const c10::IValue& value = (*this)[node];
+    TORCH_CHECK(spec == nullptr || !value.isTensor() || !value.toTensor().defined() ||
+                    value.toTensor().scalar_type() == spec->dtype,
+                "'", node.name().str(), "' has another dtype than it was exported with");
   }
 
   bool runs_now(const Node& node, std::string_view name, const Stack& args) {
@@ -163,6 +178,23 @@ class Planner final : public Interpreter {
     Buffer& buffer = builder_.buffers[tensor];
     if (buffer.kind == Buffer::Kind::Arena) buffer.kind = Buffer::Kind::Allocated;
     return tensor;
+  }
+
+  static bool takes_any_order(const Node& node) {
+    const std::string_view name = operation_of(node);
+    return kKeepOrder.contains(name) || kAnyOrder.contains(name) ||
+           operator_of(node)->handle().hasTag(at::Tag::pointwise);
+  }
+
+  /// The tensor of `input` with its dimensions in eager's order, which decides ATen's rounding.
+  at::Tensor in_accurate_order(const Node& input, const Node& reader) {
+    at::Tensor tensor = (*this)[input].toTensor();
+    std::optional<Layout> layout = recorded(input.value);
+    if (!layout || !is_plannable(tensor) || !tensor.is_floating_point()) return tensor;
+    // Only the example may have had the channels last.
+    if (operation_of(reader).ends_with("group_norm"))
+      layout = Layout::contiguous(tensor.scalar_type(), tensor.sizes());
+    return layout->has_order_of(tensor) ? tensor : builder_.conform(tensor, *layout);
   }
 
   void pass(Step& step, Call& call, uint32_t slot, const c10::IValue& value) {
@@ -217,8 +249,10 @@ class Planner final : public Interpreter {
     for (const Use& use : node.inputs()) {
       const Node& input = *use.value;
       if (boxed_[input.id()]) continue;
-      const c10::IValue value = (*this)[input];
-      pass(step, call, input.id(), sensitive && value.isTensor() ? handed_over(input) : value);
+      c10::IValue value = (*this)[input];
+      if (value.isTensor() && (sensitive || !takes_any_order(node)))
+        value = sensitive ? handed_over(input) : in_accurate_order(input, node);
+      pass(step, call, input.id(), value);
     }
     if (!layouts) {
       call.boxed_result = node.id();
