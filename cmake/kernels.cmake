@@ -9,8 +9,9 @@ set_property(SOURCE ${vector_sources} PROPERTY COMPILE_OPTIONS
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set_property(SOURCE ${vector_folder}/avx2.cpp APPEND PROPERTY COMPILE_OPTIONS ${avx2})
+  # GCC 12 warns of its own `_mm512_undefined_ps`.
   set_property(SOURCE ${vector_folder}/avx512.cpp APPEND PROPERTY COMPILE_OPTIONS
-               ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
+               ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -Wno-uninitialized)
 endif()
 
 # The linker keeps the first copy of an inline function, which must be one that any processor runs.

@@ -162,12 +162,16 @@ def rows(rng):
     function, dim = rng.choice(ROWS), rng.choice([-1, -1, rng.randrange(len(shape))])
     shape[-1] = shape[-1] or 2
     special = rng.choice([0, 0.01])
-    return compare(
+    plan = compare(
         lambda a, b: function(a * 0.5 + b, dim),
         lambda: (numbers(rng, shape, dtype, special), numbers(rng, shape[-1:], dtype, 0)),
         lambda *pair: assert_near(*pair, factor=10),
         native=False,
     )
+    # The product and the sum before it are fused in any case.
+    is_covered = shape[dim] > 1 and shape[-1] > 1 and math.prod(shape) <= 4096
+    assert not is_covered or " row_" in plan, plan
+    return plan
 
 
 class Layer(nn.Module):
@@ -193,7 +197,7 @@ def near_with_nan(rng, model, shape, **options):
 
 
 def linear(rng):
-    depth, columns = rng.choice([1, 3, 8, 37, 200]), rng.choice([1, 7, 8, 16, 25, 32, 70])
+    depth, columns = rng.choice([1, 3, 8, 37, 200, 700]), rng.choice([1, 7, 8, 16, 25, 32, 70])
     batch = [rng.choice([1, 2, 5, 7, 23]) for _ in range(rng.randint(0, 2))]
     model = Layer(rng, nn.Linear(depth, columns, bias=rng.random() < 0.7))
     return near_with_nan(rng, model, [*batch, depth])
@@ -209,7 +213,8 @@ def convolution(rng):
     arguments = (groups * inputs, groups * outputs, taps, stride, padding, dilation, groups)
     model = Layer(rng, kind(*arguments, bias=rng.random() < 0.7))
     shape = [rng.randint(1, 2), groups * inputs, *(rng.randint(7, 11) for _ in range(rank))]
-    return near_with_nan(rng, model, shape, native=groups == 1)
+    is_depthwise = rank < 3 and outputs == 1
+    return near_with_nan(rng, model, shape, native=groups == 1 or outputs >= 8 or is_depthwise)
 
 
 def pool(rng):
@@ -233,7 +238,7 @@ def pool(rng):
 
 def attention(rng):
     batch, groups, share = rng.randint(1, 2), rng.randint(1, 3), rng.randint(1, 2)
-    length, keys, width, out = (rng.choice([2, 5, 16, 19, 40]) for _ in range(4))
+    length, keys, width, out = (rng.choice([2, 5, 16, 19, 40, 70]) for _ in range(4))
     kind = rng.choice(["none", "causal", "bool", "float"])
     scale = rng.choice([None, 0.2])
 
@@ -258,6 +263,9 @@ def every_operator():
         # With gaps eager takes its scalar kernels. Its vector ones differ from them here and there.
         a, b = pairs.to(dtype).t()
         lowered = fxx.lower(Call(lambda a, b: [f(a, b) for f in POINTWISE.values()]), (b, a))
+        assert ": fused" in lowered.plan(), lowered.plan()
+        # Powers and scaled sums of 16 bits are left to ATen.
+        assert dtype.itemsize == 2 or ": call" not in lowered.plan(), lowered.plan()
         for (name, function), actual in zip(POINTWISE.items(), lowered(a, b), strict=True):
             expected, tolerance = function(a, b), TOLERANCES[dtype]
             # For these, eager's own error near zero is not relative.

@@ -81,6 +81,7 @@ struct Place {
   X(Store, "store", 1)       \
   X(Spread, "spread", 1)     \
   X(RowSum, "row_sum", 1)    \
+  X(RowMean, "row_mean", 1)  \
   X(RowMax, "row_max", 1)
 
 enum class Op : uint8_t {

@@ -2,11 +2,8 @@
 // enough that choosing an instruction costs little beside running it.
 #pragma once
 
-#include <ATen/cpu/vec/functional.h>
-
-#include <limits>
-
 #include "fxx/kernels/vector/arithmetic.h"
+#include "fxx/kernels/vector/reductions.h"
 
 namespace fxx::kernels::CPU_CAPABILITY {
 
@@ -106,11 +103,9 @@ class Machine {
           load(instruction, result);
         break;
       case Op::Spread: spread(values_[a].data, result); break;
-      case Op::RowSum: reduce(values_[a].data, result, 0, std::plus<>()); break;
-      case Op::RowMax:
-        reduce(values_[a].data, result, -std::numeric_limits<T>::infinity(),
-               [](V x, V y) { return at::vec::maximum(x, y); });
-        break;
+      case Op::RowSum: for_rows<row_sum<T>>(values_[a].data, result); break;
+      case Op::RowMean: for_rows<row_mean<T>>(values_[a].data, result); break;
+      case Op::RowMax: for_rows<row_max<T>>(values_[a].data, result); break;
       default:
         loop_for<T>(instruction.op)(result, {values_[a], values_[b], values_[c]},
                                     rows_ * width(instruction));
@@ -159,29 +154,10 @@ class Machine {
       fill(result + (row * length), numbers[row], length);
   }
 
-  template <class Combine>
-  void reduce(const T* from, T* result, T identity, const Combine& combine) const {
-    const int64_t length = length_;
-    const int64_t rest = length % kLanes<T>;
-    for (int64_t row = 0; row < rows_; ++row, from += length) {
-      V total = reduce_vectors(from, length - rest, V(identity), combine);
-      if (rest != 0)
-        total = combine(total, V::set(V(identity), V::loadu(from + length - rest, rest), rest));
-      result[row] = at::vec::vec_reduce_all<T>(combine, total);
-    }
-  }
-
-  /// A long row goes by halves, which keeps the error of a sum small.
-  template <class Combine>
-  static V reduce_vectors(const T* from, int64_t count, V identity, const Combine& combine) {
-    if (count > 64 * kLanes<T>) [[unlikely]] {
-      const int64_t half = round_up(count / 2, kLanes<T>);
-      return combine(reduce_vectors(from, half, identity, combine),
-                     reduce_vectors(from + half, count - half, identity, combine));
-    }
-    V total = identity;
-    for (int64_t i = 0; i < count; i += kLanes<T>) total = combine(total, V::loadu(from + i));
-    return total;
+  template <auto kReduce>
+  [[gnu::flatten]] void for_rows(const T* from, T* result) const {
+    for (int64_t row = 0, length = length_; row < rows_; ++row)
+      result[row] = kReduce(std::span(from + (row * length), length));
   }
 
   const Elementwise& task_;

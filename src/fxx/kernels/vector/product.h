@@ -10,6 +10,7 @@ namespace fxx::kernels::CPU_CAPABILITY {
 constexpr int kTileVectors = kLanes<float> == 8 ? 2 : 4;
 constexpr int kTileRows = 6;
 constexpr int64_t kPanelWidth = kTileVectors * kLanes<float>;
+constexpr int64_t kLongestSum = 256;
 
 inline void pack(const float* weight, Product::Strides strides, int64_t depth, int64_t columns,
                  float* panels) {
@@ -80,25 +81,48 @@ template <int kRows, int kVectors>
   const int64_t step = tile.pace * kPanelWidth * int64_t{sizeof(float)} / 64;
   const int64_t length = task.run_length;
   const auto rows = array_of<kRows>([&](int r) { return tile.rows[r]; });
+  // The error of a sum grows with its length, so a long one is set aside from time to time.
+  alignas(64) std::array<float, kRows * kPanelWidth> spilled;
+  bool has_spilled = false;
+  const auto add_spilled = [&] {
+    if (has_spilled)
+      each_sum(
+          [&](V& sum, int r, int n) { sum = sum + V::loadu(&spilled[(r * kPanelWidth) + n]); });
+  };
+  const auto spill = [&] {
+    each_sum([&](V& sum, int r, int n) { sum.store(&spilled[(r * kPanelWidth) + n]); });
+  };
+  int64_t room = kLongestSum;
   for (const int64_t run : task.runs) {
-    // Unrolled by hand, the loop makes GCC spill sums.
+    for (int64_t k = run; k < run + length;) {
+      if (room == 0) {
+        add_spilled();
+        spill();
+        each_sum([](V& sum, int, int) { sum = V(0); });
+        has_spilled = true;
+        room = kLongestSum;
+      }
+      const int64_t end = std::min(run + length, k + room);
+      room -= end - k;
+      // Unrolled by hand, the loop makes GCC spill sums.
 #pragma GCC unroll 4
-    for (int64_t k = run; k < run + length; ++k, panel += kPanelWidth, upcoming += step) {
-      __builtin_prefetch(upcoming, 0, 2);
-      const auto weights =
-          array_of<kVectors>([&](int v) { return V::loadu(panel + (v * kLanes<float>)); });
-      each_sum([&](V& sum, int r, int n) {
-        sum = at::vec::fmadd(V(rows[r][k]), weights[n / V::size()], sum);
-      });
+      for (; k < end; ++k, panel += kPanelWidth, upcoming += step) {
+        __builtin_prefetch(upcoming, 0, 2);
+        const auto weights =
+            array_of<kVectors>([&](int v) { return V::loadu(panel + (v * kLanes<float>)); });
+        each_sum([&](V& sum, int r, int n) {
+          sum = at::vec::fmadd(V(rows[r][k]), weights[n / V::size()], sum);
+        });
+      }
     }
   }
+  add_spilled();
 
   if (const float* bias = tile.bias)
     each_sum([&](V& sum, int, int n) { sum = sum + V::loadu(bias + n); });
   if (tile.width < kVectors * kLanes<float> || task.activation.value_or(Op::Relu) != Op::Relu) {
-    alignas(64) std::array<float, kRows * kPanelWidth> spilled;
     if (kVectors < kTileVectors) spilled.fill(0);
-    each_sum([&](V& sum, int r, int n) { sum.store(&spilled[(r * kPanelWidth) + n]); });
+    spill();
     return finish_tile(task, tile, spilled.data(), kRows);
   }
   const int64_t stride = task.output_stride;

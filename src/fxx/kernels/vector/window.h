@@ -51,6 +51,7 @@ class Slider {
   using V = Vec<float>;
   using Kind = Window::Kind;
   static constexpr int64_t kWidth = kLanes<float>;
+  static constexpr bool kIsMean = kKind == Kind::Mean || kKind == Kind::MeanWithPadding;
 
   template <int kVectors>
   void reduce(const float* input, float* output, const Taps& down, const Taps& across,
@@ -67,6 +68,9 @@ class Slider {
     });
     for (int64_t i = down.first; i < down.end; ++i) {
       const int64_t line = ((down.origin + (i * height.dilation)) * width.input) + across.origin;
+      // A mean has many taps, and adding them line by line keeps its error small.
+      const auto above = totals;
+      if constexpr (kIsMean) unrolled<kVectors>([&](auto v) { totals[v] = V(0); });
       for (int64_t j = across.first; j < across.end; ++j) {
         const float* pixel = input + ((line + (j * width.dilation)) * channels) + channel;
         unrolled<kVectors>([&](auto v) {
@@ -79,8 +83,9 @@ class Slider {
           }
         });
       }
+      if constexpr (kIsMean) unrolled<kVectors>([&](auto v) { totals[v] = above[v] + totals[v]; });
     }
-    if constexpr (kKind == Kind::Mean || kKind == Kind::MeanWithPadding) {
+    if constexpr (kIsMean) {
       const int64_t divisor = kKind == Kind::Mean
                                   ? (down.end - down.first) * (across.end - across.first)
                                   : down.with_padding * across.with_padding;

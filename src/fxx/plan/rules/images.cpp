@@ -165,14 +165,14 @@ at::Tensor pool(Site& site, Window::Kind kind, const Dims& dilation) {
 }
 
 at::Tensor adaptive_mean(Site& site) {
-  // A window adds its taps one by one, which is too coarse for more.
-  constexpr int64_t kMostTaps = 1 << 12;
+  // A window adds the taps of each axis one by one, which is too coarse for more.
+  constexpr int64_t kMostTaps = 64;
   const at::Tensor input = site.tensor(0);
   if (!is_channels_last_image(input)) return {};
   const Dims& sizes = site.recorded.sizes;
   const Dims taps = {input.size(2) / sizes[2], input.size(3) / sizes[3]};
   if (input.size(2) % sizes[2] != 0 || input.size(3) % sizes[3] != 0) return {};
-  if (taps[0] * taps[1] > kMostTaps) return {};
+  if (std::max(taps[0], taps[1]) > kMostTaps) return {};
   return slide(site, Window::Kind::Mean, axes_of(site, taps, taps, {0, 0}, {1, 1}));
 }
 

@@ -20,7 +20,12 @@ at::Tensor compute(Site& site, c10::ScalarType dtype, const Write& write) {
 Rule arithmetic(Write write) {
   return [write = std::move(write)](Site& site) {
     const c10::ScalarType dtype = site.recorded.dtype;
-    return Terms::cover(dtype, site.args) ? compute(site, dtype, write) : at::Tensor();
+    // Integers give the default dtype, which may have changed since the graph was recorded.
+    const bool is_sure = dtype == c10::get_default_dtype_as_scalartype() ||
+                         std::ranges::any_of(tensors_in(site.args), [&](const at::Tensor& tensor) {
+                           return tensor.scalar_type() == dtype && !is_wrapped_number(tensor);
+                         });
+    return is_sure && Terms::cover(dtype, site.args) ? compute(site, dtype, write) : at::Tensor();
   };
 }
 

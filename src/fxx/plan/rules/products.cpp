@@ -64,7 +64,10 @@ at::Tensor matmul(Site& site) {
   constexpr int64_t kLargest = 1 << 22;
   const at::Tensor a = site.tensor(0);
   const at::Tensor b = site.tensor(1);
-  if (site.recorded.dtype != at::kFloat || a.dim() < 2 || b.dim() < 2) return {};
+  const auto fits = [](const at::Tensor& t) {
+    return t.scalar_type() == at::kFloat && t.dim() >= 2;
+  };
+  if (site.recorded.dtype != at::kFloat || !fits(a) || !fits(b)) return {};
   if (a.size(-2) * a.size(-1) * b.size(-1) > kLargest) return {};
   at::Tensor output = site.builder.buffers.add(Layout::contiguous(at::kFloat, site.recorded.sizes));
   multiply(site.builder, a, b, output);
@@ -72,7 +75,7 @@ at::Tensor matmul(Site& site) {
 }
 
 at::Tensor attention_weights(Builder& builder, const at::Tensor& scores, double scale,
-                             const at::Tensor& mask) {
+                             const at::Tensor& mask, bool is_causal) {
   std::vector<at::Tensor> inputs = {scores};
   if (mask.defined()) inputs.push_back(mask);
   Fusion& fusion = builder.fuse(scores.sizes(), scores.dim() - 1, false, inputs);
@@ -80,11 +83,26 @@ at::Tensor attention_weights(Builder& builder, const at::Tensor& scores, double 
   if (mask.defined()) {
     const Formula given = Formula::load(fusion, mask, false);
     constexpr double kNever = -std::numeric_limits<double>::infinity();
-    x = x + (mask.scalar_type() == at::kBool ? given(Op::Where, 0., kNever) : given);
+    // As in ATen, a causal mask replaces a score, even a NaN. Any other is added to it.
+    x = is_causal ? given(Op::Where, x, kNever)
+                  : x + (mask.scalar_type() == at::kBool ? given(Op::Where, 0., kNever) : given);
   }
   at::Tensor weights = builder.buffers.add(Layout::of(scores));
   softmax(x, /*safe=*/true).store(weights);
   return weights;
+}
+
+/// ATen's causal kernel reads keys and values in bands of this many, as far as its queries reach.
+constexpr int64_t kCausalBand = 512;
+
+/// `output = weights @ value`. A weight of zero lets a NaN through, so it reads no more than ATen.
+void multiply_causally(Builder& builder, const at::Tensor& weights, const at::Tensor& value,
+                       const at::Tensor& output) {
+  for (int64_t first = 0; first < output.size(-2); first += kCausalBand) {
+    const int64_t end = first + kCausalBand;
+    multiply(builder, weights.slice(-2, first, end).slice(-1, 0, end), value.slice(-2, 0, end),
+             output.slice(-2, first, end));
+  }
 }
 
 at::Tensor attention(Site& site) {
@@ -96,12 +114,13 @@ at::Tensor attention(Site& site) {
     return part.scalar_type() == at::kFloat && part.dim() == 4 && part.size(0) == parts[0].size(0);
   };
   if (!std::ranges::all_of(parts, fits) || site.args[4].toDouble() != 0) return {};
+  const bool is_causal = site.args[5].toBool();
   const auto [batch, heads, length] = std::array{query.size(0), query.size(1), query.size(2)};
   const auto [groups, keys] = std::pair(key.size(1), key.size(2));
   if (value.size(1) != groups || heads % groups != 0 || keys == 1) return {};
   if (batch * heads * length * keys > kMostScores) return {};
   at::Tensor mask = site.tensor(3);
-  if (site.args[5].toBool()) {
+  if (is_causal) {
     if (mask.defined()) return {};
     mask = site.weights.derived(c10::str("causal ", length, ' ', keys), {}, [&] {
       return at::ones({parts[0].size(2), parts[1].size(2)}, at::kBool).tril();
@@ -117,12 +136,13 @@ at::Tensor attention(Site& site) {
   multiply(builder, grouped(query), grouped(key).mT(), grouped(scores));
   const double scale =
       site.args[6].isNone() ? 1 / std::sqrt(query.size(3)) : site.args[6].toDouble();
-  const at::Tensor weights = attention_weights(builder, scores, scale, mask);
+  const at::Tensor weights = attention_weights(builder, scores, scale, mask, is_causal);
   // Heads are joined next, and this layout makes that a view.
   at::Tensor output =
       builder.buffers.add(Layout::contiguous(at::kFloat, {batch, length, heads, value.size(3)}))
           .transpose(1, 2);
-  multiply(builder, grouped(weights), grouped(value), grouped(output));
+  (is_causal ? multiply_causally : multiply)(builder, grouped(weights), grouped(value),
+                                             grouped(output));
   return output;
 }
 

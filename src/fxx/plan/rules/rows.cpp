@@ -51,7 +51,7 @@ Formula over_root_mean_square(const Formula& x, double length, double epsilon) {
 }
 
 Formula layer_norm(const Terms& x, double length) {
-  const Formula y = over_root_mean_square(x[0] - x[0](Op::RowSum) / length, length, x.number(4));
+  const Formula y = over_root_mean_square(x[0] - x[0](Op::RowMean), length, x.number(4));
   if (x.has(2) && x.has(3)) return y(Op::MultiplyAdd, x[2], x[3]);
   return x.has(2) ? y * x[2] : x.has(3) ? y + x[3] : y;
 }
@@ -69,7 +69,7 @@ void add_row_rules(Rules& rules) {
   rules.add({"sum.dim_IntList"},
             over_argument(true, [](const Terms& x, double) { return x[0](Op::RowSum); }));
   rules.add({"mean.dim"},
-            over_argument(true, [](const Terms& x, double n) { return x[0](Op::RowSum) / n; }));
+            over_argument(true, [](const Terms& x, double) { return x[0](Op::RowMean); }));
   rules.add({"amax"}, over_argument(true, [](const Terms& x, double) { return x[0](Op::RowMax); }));
   rules.add({"softmax.int", "_softmax"},
             over_argument(false, [](const Terms& x, double) { return softmax(x[0], false); }));
