@@ -41,7 +41,10 @@ def random_layer(rng):
     kernel, stride, dilation = ([rng.randint(1, 3) for _ in range(spatial)] for _ in range(3))
     padding = [rng.choice([0, 1, 1, 4]) for _ in range(spatial)]
     batch = rng.choice([[], [0], [1], [1], [3], [2] if spatial else [2, 3, 2]])
-    sizes = [(k - 1) * d + rng.choice([1, 2, 9]) for k, d in zip(kernel, dilation, strict=True)]
+    sizes = [
+        max((k - 1) * d + rng.choice([1 - 2 * p, 1, 2, 9]), 1)
+        for k, d, p in zip(kernel, dilation, padding, strict=True)
+    ]
     x, grid = codes(*batch, groups * inputs, *sizes), random_grid(rng, 0.02)
     weight = torch.randint(-64, 65, (groups * outputs, inputs, *kernel), dtype=torch.int8)
     scale, bias = torch.randn(len(weight)) / 64 / weight[0].numel() ** 0.5, torch.randn(len(weight))
@@ -104,6 +107,32 @@ def test_strides_that_onednn_gets_wrong_on_amx(sizes, kernel, stride):
         assert torch.equal(torch.get_rng_state(), state)
 
 
+def uses_onednn(function, *args):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        function(*args)
+    return "onednn::qconv_pointwise" in {event.name for event in profiler.events()}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kernel", "stride", "padding", "dilation"),
+    [
+        ((33, 2, 41), (3, 3), [3, 1], [4, 1], [3, 1]),
+        ((8, 1, 8, 8), (2, 2, 2), [1, 1, 1], [1, 1, 1], [2, 2, 2]),
+        ((8, 9, 2), (1, 2), [1, 1], [0, 2], [1, 3]),
+        ((8, 9, 9), (1, 1), [1, 1], [1, 0], [1, 1]),
+    ],
+)
+def test_windows_that_miss_the_input_stay_away_from_onednn(
+    sizes, kernel, stride, padding, dilation
+):
+    """It crashes on them with AMX."""
+    x, weight = codes(1, *sizes), torch.randint(-4, 5, (64, sizes[0], *kernel), dtype=torch.int8)
+    args = x, UNIT, weight, torch.ones(64), torch.ones(64), stride, padding, dilation, 1
+    convolve = F.conv2d if len(kernel) == 2 else F.conv3d
+    assert_close(int8.conv(*args), convolve(x.float(), weight.float(), *args[4:]))
+    assert not uses_onednn(int8.conv, *args)
+
+
 def plain_linear(x, weight):
     return int8.linear(x, UNIT, weight, torch.ones(len(weight)), torch.zeros(len(weight)))
 
@@ -121,10 +150,10 @@ def test_long_sums_do_not_overflow():
 
 def test_the_kernel_is_onednns():
     x, weight = codes(3, 16), torch.ones(8, 16, dtype=torch.int8)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-        plain_linear(x, weight)
     is_expected = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
-    assert ("onednn::qconv_pointwise" in {event.name for event in profiler.events()}) == is_expected
+    assert uses_onednn(plain_linear, x, weight) == is_expected
+    dilated = torch.ones(8, 8, 3, 3).char(), torch.ones(8), torch.ones(8), [1, 1], [2, 2], [2, 2], 1
+    assert uses_onednn(int8.conv, codes(1, 8, 9, 9), UNIT, *dilated) == is_expected
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -132,7 +161,7 @@ def test_a_weight_is_packed_again_when_it_changes(mode):
     with mode():
         x, weight = codes(3, 16), torch.ones(8, 16, dtype=torch.int8)
         changes = (lambda: None, weight.neg_, lambda: weight.set_(weight * 3), weight[2].zero_)
-        for change in changes:
+        for change in (*changes, lambda: weight.data.add_(1), lambda: weight.numpy().fill(5)):
             change()
             assert_close(plain_linear(x, weight), x.float() @ weight.float().T)
 
@@ -165,10 +194,30 @@ def test_max_pool():
 
 def test_quantize_rounds_and_saturates():
     grid = torch.tensor([0.5, 10])
-    x = torch.tensor([0, 0.2, 0.3, -0.3, -9, 1e30, torch.inf, -torch.inf, torch.nan]).repeat(20)
-    expected = torch.tensor([10, 10, 11, 9, 0, 255, 255, 0, 0], dtype=torch.uint8).repeat(20)
+    x = torch.tensor([0, 0.2, 0.3, -0.3, -9, 1e30, torch.inf, -torch.inf]).repeat(20)
+    expected = torch.tensor([10, 10, 11, 9, 0, 255, 255, 0], dtype=torch.uint8).repeat(20)
     assert_close(int8.quantize(x, grid), expected)
     assert_close(int8.quantize(x[::2], grid), expected[::2])
+
+
+@pytest.mark.parametrize("position", [0, 100, 198])
+def test_no_byte_stands_for_nan(position):
+    for value, finite in ((torch.nan, False), (-torch.nan, False), (-torch.inf, True)):
+        x = torch.randn(200)
+        x[position] = value
+        for view in (x, x[::2]):
+            with pytest.raises(RuntimeError, match="no byte stands"):
+                int8.quantize(view, UNIT, finite)
+
+
+@pytest.mark.usefixtures("_each_kernel")
+@pytest.mark.parametrize("low", [None, 0.0, -1.0])
+def test_a_nan_in_a_residual_is_not_lost(low):
+    layer = codes(3, 16), UNIT, torch.ones(8, 16).char(), torch.ones(8), torch.zeros(8)
+    residual = torch.randn(3, 8).index_fill(1, torch.tensor(2), torch.nan)
+    assert int8.linear(*layer, residual=residual, min=low).isnan().equal(residual.isnan())
+    with pytest.raises(RuntimeError, match="no byte stands"):
+        int8.linear(*layer, residual=residual, min=low, output_grid=UNIT)
 
 
 def test_bad_arguments():
@@ -182,6 +231,7 @@ def test_bad_arguments():
         (1, torch.zeros(2), "positive scale"),
         (1, UNIT.double(), "cannot change its dtype"),
         (3, ones[:2], "each of the 3 output channels"),
+        (4, ones * torch.nan, "must be finite"),
         (5, [0, 1], "stride must be 2 numbers of at least 1"),
         (8, 2, "cannot convolve 2 groups"),
     ]:

@@ -431,6 +431,31 @@ def test_values_that_are_not_finite_are_passed_over():
     assert_near(quantizer.quantize(), model, torch.randn(64, 8))
 
 
+@each_capture
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_an_input_that_is_not_finite_gives_no_score(capture, value):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(64, 8)
+    quantized = calibrated(CAPTURES[capture](model, (x,)), x).quantize()
+    x[5, 5] = value
+    with pytest.raises(RuntimeError, match="NaN or an infinity"):
+        quantized(x)
+
+
+@pytest.mark.parametrize(
+    ("layer", "batch", "other"),
+    [(nn.Linear(4, 4), (64, 4), (2, 4, 4)), (nn.Conv1d(4, 4, 1), (16, 4, 4), (4, 4))],
+)
+def test_a_folded_batch_norm_checks_the_rank(layer, batch, other):
+    """At the other rank, the norm's channels are not the layer's."""
+    model = nn.Sequential(layer, norm(kind=nn.BatchNorm1d)).eval()
+    quantized = calibrated(fxx.symbolic_trace(model), torch.randn(batch)).quantize()
+    assert_near(quantized, model, torch.randn(batch))
+    with pytest.raises(AssertionError, match=f"must have {len(batch)} dimensions"):
+        quantized(torch.randn(other))
+    quantized = calibrated(fxx.symbolic_trace(model), torch.randn(other)).quantize()
+    assert_near(quantized, model, torch.randn(other))
+
+
 def test_a_model_that_is_not_float32_is_warned_of():
     model, x = nn.Sequential(conv()).double(), torch.randn(IMAGE).double()
     with pytest.warns(UserWarning, match="every layer stays float.*float32"):

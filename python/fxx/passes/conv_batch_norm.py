@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxx._assumptions import ModeAssumption, assume
+from fxx._assumptions import Assumption, ModeAssumption, assume
 from fxx._attributes import attribute_at, free_name, hooks_of, place_at
 from fxx.graph_module import GraphModule
 from fxx.node import Node
@@ -48,6 +49,21 @@ def _folded(weight: Any, bias: Any, rank: int, norm: Sequence[Any], eps: float) 
     return aten.type_as.default(scaled, weight), aten.type_as.default(bias, weight)
 
 
+def assume_batched(node: Node, rank: int) -> None:
+    """A norm scales dimension 1, which has a layer's channels only at the rank of its weight."""
+    message = (
+        "batch normalization was folded into a layer of this module, so that layer's input must "
+        f"have {rank} dimensions. Add a batch dimension, or use the original model"
+    )
+    assume(node, Assumption(((getattr, "ndim"), (operator.eq, rank)), message))
+
+
+def _rank(node: Node) -> int | None:
+    """If the graph has been exported, or its shapes have been propagated."""
+    shape = getattr(node.meta.get("val", node.meta.get("tensor_meta")), "shape", None)
+    return None if shape is None else len(shape)
+
+
 def _only_input(node: Node) -> Node | None:
     source = node.args[0] if node.args else None
     return source if isinstance(source, Node) and len(source.users) == 1 else None
@@ -65,8 +81,12 @@ def _fold_layers(gm: GraphModule) -> bool:
         conv, norm = attribute_at(gm, source.target), attribute_at(gm, node.target)
         if _LAYERS.get(type(conv)) is not type(norm) or norm.training or norm.running_mean is None:
             continue
-        if hooks_of(conv) or hooks_of(norm):
+        if hooks_of(conv) or hooks_of(norm) or len(norm.running_mean) != len(conv.weight):
             continue
+        if _rank(source) not in (None, conv.weight.dim()):
+            continue
+        if isinstance(norm, nn.BatchNorm1d):  # The others reject an input without a batch.
+            assume_batched(source, conv.weight.dim())
         # Its parent is the model's own if the graph also uses that as a whole.
         parent = attribute_at(gm, source.target.rpartition(".")[0])
         if readers[source.target] > 1 or (parent is not gm and type(parent) is not nn.Module):
@@ -103,6 +123,8 @@ def _fold_operators(gm: GraphModule) -> bool:
         _, *statistics, training, _, eps, _ = node.args
         if conv is None or conv.target not in ranks or training or statistics[2] is None:
             continue
+        if _rank(conv) not in (None, ranks[conv.target]):
+            continue
         x, weight, bias, *options = (*conv.args, None)[: max(len(conv.args), 3)]
         if any(value and value.op not in ("placeholder", "get_attr") for value in statistics):
             continue
@@ -115,6 +137,8 @@ def _fold_operators(gm: GraphModule) -> bool:
             )
             weight, bias = _folded(weight, bias, ranks[conv.target], norm, eps)
         conv.args = (x, weight.node, bias.node, *options)
+        if "val" not in conv.meta:
+            assume_batched(conv, ranks[conv.target])
         node.replace_all_uses_with(conv)
         graph.erase_node(node)
     changed = any(node._erased for node in old)

@@ -13,6 +13,7 @@ from fxx import _C
 from fxx._assumptions import ModeAssumption, assume
 from fxx.graph_module import GraphModule
 from fxx.node import Node
+from fxx.passes.conv_batch_norm import assume_batched
 from fxx.quantization._calibration import Calibration
 from fxx.quantization._inference import erase, independent, with_graph
 from fxx.quantization._layers import Layer, Survey
@@ -103,7 +104,7 @@ class Rewriter:
             value = self._call(torch.ops.aten.pad, value, *layer.pad)
         if value not in self._quantized:
             grid = self._grid(layer.input)
-            self._quantized[value] = self._call(int8.quantize, value, grid)
+            self._quantized[value] = self._call(int8.quantize, value, grid, finite=True)
         return self._quantized[value]
 
     def _run(self, layer: Layer, codes: Node) -> None:
@@ -129,6 +130,8 @@ class Rewriter:
         if self._storage.must_be_contiguous(layer):
             result = self._call(torch.ops.aten.contiguous, result)
         self._replace(layer.result, result)
+        if "batch_norm" in layer.fused and "_fxx_program" not in vars(self._holder):
+            assume_batched(codes, layer.weight.dim())
 
     def _call(self, operator: Any, *args: Any, name: str | None = None, **kwargs: Any) -> Node:
         # Programs name the overload, which TorchScript would not understand.

@@ -3,7 +3,9 @@
 #include <ATen/TensorIterator.h>
 #include <ATen/ops/empty_like.h>
 
+#include <bit>
 #include <cmath>
+#include <span>
 
 namespace fxx::int8 {
 namespace {
@@ -16,23 +18,32 @@ void convert_block(To* __restrict to, const From* __restrict from, F f) {
   for (int64_t i = 0; i < kBlock; ++i) to[i] = f(from[i]);
 }
 
-template <class To, class From, class F>
-at::Tensor convert(const at::Tensor& source, F f) {
+/// The bits of a magnitude order as it does, with NaN above infinity.
+int32_t magnitude_bits(float value) { return std::bit_cast<int32_t>(value) & INT32_MAX; }
+
+/// `check` sees each block of the source while that is in the cache.
+template <class To, class From, class F, class Check>
+at::Tensor convert(const at::Tensor& source, F f, Check check) {
   at::Tensor result = at::empty_like(source, c10::CppTypeToScalarType<To>::value);
   at::TensorIterator elements = at::TensorIteratorConfig()
                                     .check_all_same_dtype(false)
                                     .add_output(result)
                                     .add_const_input(source)
                                     .build();
-  elements.for_each([f](char** data, const int64_t* strides, int64_t count) {
+  elements.for_each([f, check](char** data, const int64_t* strides, int64_t count) {
     auto* to = reinterpret_cast<To*>(data[0]);
     const auto* from = reinterpret_cast<const From*>(data[1]);
     const int64_t to_step = strides[0] / int64_t{sizeof(To)};
     const int64_t from_step = strides[1] / int64_t{sizeof(From)};
     int64_t i = 0;
-    for (; to_step == 1 && from_step == 1 && i + kBlock <= count; i += kBlock)
+    for (; to_step == 1 && from_step == 1 && i + kBlock <= count; i += kBlock) {
+      check(std::span<const From, kBlock>(from + i, kBlock));
       convert_block(to + i, from + i, f);
-    for (; i < count; ++i) to[i * to_step] = f(from[i * from_step]);
+    }
+    for (; i < count; ++i) {
+      check(std::span<const From, 1>(from + (i * from_step), 1));
+      to[i * to_step] = f(from[i * from_step]);
+    }
   });
   return result;
 }
@@ -65,15 +76,25 @@ Grid Grid::of(const at::Tensor& stored) {
 
 uint8_t Grid::code(float value) const { return encoder(*this)(value); }
 
-at::Tensor quantize(const at::Tensor& values, Grid grid) {
-  return convert<uint8_t, float>(values, encoder(grid));
+at::Tensor quantize(const at::Tensor& values, Grid grid, bool finite) {
+  using Limits = std::numeric_limits<float>;
+  const int32_t largest = magnitude_bits(finite ? Limits::max() : Limits::infinity());
+  return convert<uint8_t, float>(values, encoder(grid), [largest](auto block) {
+    int32_t slack = 0;
+    for (const float value : block) slack |= largest - magnitude_bits(value);
+    TORCH_CHECK(slack >= 0,
+                "an int8 layer got NaN or an infinity, for which no byte stands. Replace those "
+                "first, with torch.nan_to_num for example, or use the float model");
+  });
 }
 
 at::Tensor dequantize(const at::Tensor& codes, Grid grid) {
   return convert<float, uint8_t>(
-      codes, [scale = grid.scale, zero = static_cast<int32_t>(grid.zero_point)](uint8_t code) {
+      codes,
+      [scale = grid.scale, zero = static_cast<int32_t>(grid.zero_point)](uint8_t code) {
         return static_cast<float>(code - zero) * scale;
-      });
+      },
+      [](auto) {});
 }
 
 }  // namespace fxx::int8

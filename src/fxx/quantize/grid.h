@@ -10,15 +10,16 @@ struct Grid {
   /// From its stored form, a float tensor of the two numbers.
   static Grid of(const at::Tensor& stored);
 
-  /// The nearest byte. NaN, which has none, counts as too low.
+  /// The nearest byte, for any value but NaN.
   uint8_t code(float value) const;
 
   float scale;
   int64_t zero_point;
 };
 
-/// Both keep the layout of a dense tensor.
-at::Tensor quantize(const at::Tensor& values, Grid grid);
+/// Both keep the layout of a dense tensor. No byte stands for NaN, so that throws, and with
+/// `finite` so does an infinity.
+at::Tensor quantize(const at::Tensor& values, Grid grid, bool finite = false);
 at::Tensor dequantize(const at::Tensor& codes, Grid grid);
 
 }  // namespace fxx::int8

@@ -53,7 +53,8 @@ at::Tensor convolve(const Activation& input, const Filter& filter, const Epilogu
   // The kernel adds its result to the residual's own memory, so both are bytes or neither is.
   if (saturates(epilogue) && (!residual || residual->grid))
     return onednn::convolve(input, filter, *packed, residual, /*relu=*/false, epilogue.grid);
-  const bool relu = epilogue.min == 0;
+  // The kernel's ReLU makes zero of a NaN, which a float residual may bring.
+  const bool relu = epilogue.min == 0 && (!residual || residual->grid);
   return finish(
       onednn::convolve(input, filter, *packed, residual, relu, std::nullopt),
       {.min = relu ? std::nullopt : epilogue.min, .max = epilogue.max, .grid = epilogue.grid});

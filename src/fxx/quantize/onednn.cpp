@@ -95,60 +95,53 @@ std::shared_ptr<const Packed> pack_anew(const Filter& filter) {
   return packed;
 }
 
-/// Tells whether a tensor still holds what it did.
-class Contents {
- public:
-  explicit Contents(const at::Tensor& tensor)
-      : tensor_(tensor.getIntrusivePtr()),
-        storage_(tensor.storage().getWeakStorageImpl()),
-        data_(tensor.const_data_ptr()),
-        sizes_(tensor.sizes().vec()),
-        version_(tensor.is_inference() ? 0 : tensor._version()),
-        copy_(tensor.is_inference() ? tensor.contiguous().clone() : at::Tensor()) {}
-
-  bool is_gone() const { return tensor_.expired() || storage_.expired(); }
-  bool are_those_of(const at::Tensor& tensor) const {
-    if (is_gone() || tensor.const_data_ptr() != data_ || tensor.sizes() != sizes_) return false;
-    if (!copy_.defined()) return !tensor.is_inference() && tensor._version() == version_;
-    const at::Tensor dense = tensor.contiguous();
-    return std::memcmp(dense.const_data_ptr(), copy_.const_data_ptr(), copy_.nbytes()) == 0;
-  }
-
- private:
-  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor_;
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
-  const void* data_;
-  std::vector<int64_t> sizes_;
-  int64_t version_;
-  at::Tensor copy_;  ///< Tensors made in inference mode do not count their versions.
-};
-
+/// The bytes are compared on each call, since a write through `.data` or NumPy leaves no other
+/// trace.
 class PackCache {
  public:
   std::shared_ptr<const Packed> get(const Filter& filter) {
-    const c10::TensorImpl* key = filter.weight.unsafeGetTensorImpl();
+    std::shared_ptr<const Entry> entry = find(filter);
+    if (entry && has_same_bytes(filter.weight, entry->copy)) return entry->packed;
+    entry = std::make_shared<Entry>(Entry{WeakTensor(filter.weight.getIntrusivePtr()),
+                                          filter.weight.clone(c10::MemoryFormat::Contiguous),
+                                          filter.geometry, pack_anew(filter)});
     const std::scoped_lock lock(mutex_);
-    for (auto [entry, end] = entries_.equal_range(key); entry != end; ++entry) {
-      if (entry->second.geometry != filter.geometry) continue;
-      if (entry->second.contents.are_those_of(filter.weight)) return entry->second.packed;
-      entries_.erase(entry);
-      break;
-    }
-    std::erase_if(entries_, [](const auto& entry) { return entry.second.contents.is_gone(); });
-    return entries_
-        .emplace(key, Entry{Contents(filter.weight), filter.geometry, pack_anew(filter)})
-        ->second.packed;
+    std::erase_if(entries_, [&](const auto& item) {
+      return item.second->weight.expired() ||
+             (item.first == key_of(filter) && item.second->geometry == filter.geometry);
+    });
+    entries_.emplace(key_of(filter), entry);
+    return entry->packed;
   }
 
  private:
+  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
   struct Entry {
-    Contents contents;
+    WeakTensor weight;
+    at::Tensor copy;
     Geometry geometry;
     std::shared_ptr<const Packed> packed;
   };
 
+  static const c10::TensorImpl* key_of(const Filter& filter) {
+    return filter.weight.unsafeGetTensorImpl();
+  }
+
+  static bool has_same_bytes(const at::Tensor& weight, const at::Tensor& copy) {
+    return weight.sizes() == copy.sizes() && std::memcmp(weight.contiguous().const_data_ptr(),
+                                                         copy.const_data_ptr(), copy.nbytes()) == 0;
+  }
+
+  std::shared_ptr<const Entry> find(const Filter& filter) {
+    const std::scoped_lock lock(mutex_);
+    for (auto [item, end] = entries_.equal_range(key_of(filter)); item != end; ++item) {
+      if (item->second->geometry == filter.geometry) return item->second;
+    }
+    return nullptr;
+  }
+
   std::mutex mutex_;
-  std::unordered_multimap<const c10::TensorImpl*, Entry> entries_;
+  std::unordered_multimap<const c10::TensorImpl*, std::shared_ptr<const Entry>> entries_;
 };
 
 c10::MemoryFormat channels_last(const at::Tensor& like) {
@@ -164,8 +157,11 @@ at::Tensor padded(const at::Tensor& codes, c10::IntArrayRef padding, int64_t zer
     inside = inside.narrow(d + 2, padding[d], codes.size(d + 2));
   // A copy goes along the channels of its target, which is slow for the few that an image has.
   constexpr int64_t kFewChannels = 4;
-  if (codes.size(1) > kFewChannels) return inside.copy_(codes), whole;
-  for (int64_t c = 0; c < codes.size(1); ++c) inside.select(1, c).copy_(codes.select(1, c));
+  if (codes.size(1) > kFewChannels) {
+    inside.copy_(codes);
+  } else {
+    for (int64_t c = 0; c < codes.size(1); ++c) inside.select(1, c).copy_(codes.select(1, c));
+  }
   return whole;
 }
 
@@ -181,6 +177,22 @@ at::Tensor accumulator(const Activation& residual, bool as_bytes) {
   const c10::MemoryFormat format = channels_last(residual.tensor);
   return as_bytes || !residual.grid ? residual.tensor.clone(format)
                                     : residual.floats().contiguous(format);
+}
+
+bool are_ones(c10::IntArrayRef steps) {
+  return std::ranges::all_of(steps, [](int64_t step) { return step == 1; });
+}
+
+/// Whether a window can lie wholly in the padding, or have the whole input between two of its taps.
+bool can_miss(const at::Tensor& input, const Filter& filter) {
+  const auto& [stride, padding, dilation, groups] = filter.geometry;
+  for (int64_t d = -std::ssize(padding); d < 0; ++d) {
+    const int64_t margin = padding.end()[d];
+    if (margin == 0) continue;
+    const int64_t step = dilation.end()[d];
+    if (step > input.size(d) || margin > (filter.shaped_weight().size(d) - 1) * step) return true;
+  }
+  return false;
 }
 
 /// On random bytes, since the caller's may be too plain to show a fault.
@@ -199,8 +211,8 @@ bool agrees_with_floats(const Activation& like, const Filter& filter, const Pack
 
 bool is_right_for(const Activation& input, const Filter& filter, const Packed& packed) {
   constexpr size_t kMostVerdicts = 1024;
-  if (std::ranges::all_of(filter.geometry.stride, [](int64_t step) { return step == 1; }))
-    return true;
+  if (can_miss(input.tensor, filter)) return false;
+  if (are_ones(filter.geometry.stride) && are_ones(filter.geometry.dilation)) return true;
   std::vector<int64_t> key = input.tensor.sizes().vec();
   key.push_back(input.grid ? input.grid->zero_point : 0);
   const std::scoped_lock lock(packed.mutex);
@@ -229,7 +241,9 @@ at::Tensor convolve(const Activation& input, const Filter& filter, const Packed&
   auto [stride, padding, dilation, groups] = filter.geometry;
 
   at::Tensor codes = input.tensor;
-  if (from.zero_point != 0 && std::ranges::any_of(padding, std::identity())) {
+  // The kernel skips the taps in its own padding, which is where it goes wrong with a dilation.
+  if ((from.zero_point != 0 || !are_ones(dilation)) &&
+      std::ranges::any_of(padding, std::identity())) {
     codes = padded(codes, padding, from.zero_point);
     std::ranges::fill(padding, 0);
   }

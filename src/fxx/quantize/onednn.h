@@ -13,8 +13,9 @@ struct Packed;
 /// does not change. Null if oneDNN is absent or turned off, or would be wrong or slow for it.
 std::shared_ptr<const Packed> pack(const Filter& filter);
 
-/// Whether the kernel is right for inputs like this one. On AMX it is wrong for some strided
-/// convolutions, by no simple rule, so each is tried once for each size.
+/// Whether the kernel is right for inputs like this one. On AMX it may crash if a window misses the
+/// input. And it is wrong for some strided convolutions, by no simple rule, so each that is strided
+/// or dilated is tried once for each size.
 bool is_right_for(const Activation& input, const Filter& filter, const Packed& packed);
 
 /// Gives bytes if there is a `grid`, in which case a residual must be bytes too.

@@ -11,6 +11,8 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <cmath>
+#include <span>
 
 #include "fxx/quantize/layer.h"
 
@@ -37,6 +39,11 @@ void check_each(const char* name, c10::IntArrayRef values, int64_t count, int64_
   TORCH_CHECK(std::ssize(values) == count &&
                   std::ranges::all_of(values, [&](int64_t value) { return value >= least; }),
               name, " must be ", count, " numbers of at least ", least, ", but is ", values);
+}
+
+bool is_finite(const Tensor& dense) {
+  return std::ranges::all_of(std::span(dense.const_data_ptr<float>(), dense.numel()),
+                             [](float number) { return std::isfinite(number); });
 }
 
 /// The sizes of `input` after a window has slid along its last dimensions.
@@ -80,6 +87,8 @@ struct LayerCall {
 
     const Activation image{to_image(input), Grid::of(input_grid)};
     const Filter filter{weight, weight_scale.contiguous(), bias.contiguous(), std::move(geometry)};
+    TORCH_CHECK(is_finite(filter.scale) && is_finite(filter.bias),
+                "the scale and the bias of an int8 operator must be finite");
     Epilogue epilogue{.min = min, .max = max, .grid = grid_of(output_grid)};
     if (residual) epilogue.residual = {*residual, grid_of(residual_grid)};
     Tensor result;
@@ -208,10 +217,11 @@ Tensor max_pool(const Tensor& input, c10::IntArrayRef kernel_size, c10::IntArray
   return result;
 }
 
-Tensor quantize_onto(const Tensor& input, const Tensor& grid) {
+Tensor quantize_onto(const Tensor& input, const Tensor& grid, bool finite) {
   const PlainCalls plain;
   check_dtype("input", input, at::kFloat);
-  return input.is_meta() ? at::empty_like(input, at::kByte) : quantize(input, Grid::of(grid));
+  return input.is_meta() ? at::empty_like(input, at::kByte)
+                         : quantize(input, Grid::of(grid), finite);
 }
 
 }  // namespace
@@ -231,7 +241,7 @@ TORCH_LIBRARY(fxx_int8, library) {
       "*, Tensor? residual=None, Tensor? residual_grid=None, float? min=None, float? max=None, "
       "Tensor? output_grid=None";
   const std::string window = "int[] stride, int[] padding, int[] dilation";
-  define("quantize", "Tensor input, Tensor grid", quantize_onto);
+  define("quantize", "Tensor input, Tensor grid, bool finite=False", quantize_onto);
   define("conv", product + window + ", int groups, " + epilogue, conv);
   define("linear", product + epilogue, linear);
   define("max_pool", "Tensor input, int[] kernel_size, " + window, max_pool);

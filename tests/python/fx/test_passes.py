@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxx
-from fx_helpers import calls, rejects, rows
+from fx_helpers import calls, rejects, rows, script
 from fxx import passes
 from fxx.experimental.const_fold import split_const_subgraphs
 from fxx.experimental.optimization import fuse
@@ -187,6 +187,26 @@ class TestBatchNormFolding:
         model, x = self.model()
         rejects(fuse(model).train(), x, match="folded")
         assert calls(fuse(model.train())).count("norms") == 3
+
+    @pytest.mark.parametrize(
+        ("conv", "shape"), [(nn.Conv1d(3, 3, 1), (3, 3)), (nn.Conv2d(3, 4, 1), (3, 4, 5))]
+    )
+    def test_norm_over_another_dimension(self, conv, shape):
+        """Without a batch, the norm's channels are not the convolution's."""
+        model, x = nn.Sequential(conv, nn.BatchNorm1d(shape[1])).eval(), torch.randn(shape)
+        model[1].running_mean.normal_()
+        program, traced = fxx.export.export(model, (x,)), fxx.symbolic_trace(model)
+        ShapeProp(traced).propagate(x)
+        for gm in (program.module(), program.graph_module, traced):
+            assert not passes.fold_batch_norm(gm)
+        assert_close(fxx.lower(program)(x), model(x))
+
+    def test_unknown_rank_is_checked(self):
+        model, x = nn.Sequential(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3)).eval(), torch.randn(2, 3, 3)
+        model[1].running_mean.normal_()
+        gm = fuse(model)
+        assert_close((gm(x), script(gm)(x)), (model(x), model(x)))
+        rejects(gm, x[0], match="must have 3 dimensions")
 
 
 class TestReplacePattern:
