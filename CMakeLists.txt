@@ -53,7 +53,7 @@ function(fxx_sources result)
 endfunction()
 
 # An object library, because an archive would drop the objects that only register operators.
-fxx_sources(core_sources ir shape record runtime passes kernels plan quantize archive)
+fxx_sources(core_sources ir ops shape record runtime passes kernels plan quantize archive)
 include(cmake/kernels.cmake)
 add_library(fxx_core OBJECT ${core_sources})
 target_include_directories(fxx_core PUBLIC src)

@@ -85,7 +85,7 @@ def describe_function(function: Any) -> tuple[str, str]:
     if isinstance(function, OpOverloadPacket):
         if any(schema.is_mutable for schema in function._schemas.values()) and name[-1] != "_":
             name = name if place.path.startswith("ops.aten.") else f"{name}_"
-        is_known = place.path.startswith("ops.aten.") or name.endswith("_")
+        is_known = place.path.startswith(("ops.aten.", "ops.profiler.")) or name.endswith("_")
     else:
         is_known = bool(_OPERATION_MODULES.fullmatch(place.module))
     return ".".join(place), name if is_known and function not in _NO_OPERATIONS else ""

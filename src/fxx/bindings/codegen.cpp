@@ -5,6 +5,7 @@
 #include "fxx/codegen/source.h"
 #include "fxx/passes/effects.h"
 #include "fxx/record/modes.h"
+#include "fxx/record/settings.h"
 
 namespace fxx {
 
@@ -23,7 +24,8 @@ void bind_codegen(py::module_& module) {
   module.def("changes_modes", [](py::handle graph) {
     // NOLINTNEXTLINE(readability-use-anyofallof): a Chain is no standard range.
     for (const Node& node : GraphObject::of(graph).graph.nodes()) {
-      if (changes_mode(node)) return true;
+      if (changes_mode(node) || (operator_of(node) && changes_setting(*operator_of(node))))
+        return true;
     }
     return false;
   });

@@ -30,14 +30,34 @@ void raise_unless_ordinary(const std::exception_ptr& error) {
   if (!raised.matches(PyExc_Exception)) throw raised;
 }
 
+/// Python runs its handlers on the main thread alone, so no other need wait for the GIL.
+unsigned long main_thread = 0;
+
+void find_main_thread() {
+  main_thread =
+      fxx::import_module("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+}
+
+void run_signal_handlers() {
+  if (PyThread_get_thread_ident() != main_thread) return;
+  const pybind11::gil_scoped_acquire gil;
+  fxx::check(PyErr_CheckSignals());
+}
+
+void after_fork_in_child() {
+  fxx::CollectorPause::forget_other_threads();
+  main_thread = PyThread_get_thread_ident();
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   pybind11::register_local_exception_translator(translate);
   fxx::raise_if_interrupt = raise_unless_ordinary;
-  fxx::import_forever("os", "register_at_fork")(
-      pybind11::arg("after_in_child") =
-          pybind11::cpp_function(&fxx::CollectorPause::forget_other_threads));
+  fxx::handle_signals = run_signal_handlers;
+  find_main_thread();
+  fxx::import_forever("os", "register_at_fork")(pybind11::arg("after_in_child") =
+                                                    pybind11::cpp_function(&after_fork_in_child));
   fxx::bind_node(module);
   fxx::bind_graph(module);
   fxx::bind_passes(module);

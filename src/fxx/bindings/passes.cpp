@@ -1,10 +1,17 @@
+#include <pybind11/stl.h>
+
+#include <ATen/core/function_schema.h>
+
 #include "fxx/bindings/bindings.h"
 #include "fxx/cpython/collector.h"
+#include "fxx/export/python_values.h"
 #include "fxx/objects/arguments.h"
 #include "fxx/objects/module_effects.h"
+#include "fxx/ops/traits.h"
 #include "fxx/passes/common_subexpressions.h"
 #include "fxx/passes/dead_code.h"
 #include "fxx/passes/rewrite.h"
+#include "fxx/shape/tensors.h"
 
 namespace fxx {
 namespace {
@@ -172,6 +179,17 @@ void bind_passes(py::module_& module) {
   module.def("operation_effects", [](std::string_view name) {
     const Effects effects = effects_of_operation(name);
     return py::make_tuple(effects.writes, effects.random, effects.result == Effects::Result::Fresh);
+  });
+  module.def("operator_table", names_in_table);
+  module.def("call_effects", [](std::string_view name, const py::tuple& values) {
+    const Operator& op = Operator::named(name);
+    const Stack arguments = elements_of(to_ivalue(values)).vec();
+    TORCH_CHECK_VALUE(arguments.size() == op.schema().arguments().size(), "wrong number of values");
+    const Positions written = written_arguments(op, arguments);
+    return py::dict(py::arg("written") = std::vector(written.begin(), written.end()),
+                    py::arg("may_alias") = may_alias(op), py::arg("draws") = draws(op, arguments),
+                    py::arg("views_or_copies") = has_trait(op, Trait::ViewsOrCopies),
+                    py::arg("gives_contiguous") = has_trait(op, Trait::GivesContiguous));
   });
   module.def("eliminate_dead_code", remove_dead_code);
   module.def("eliminate_common_subexpressions", remove_common_subexpressions);

@@ -45,6 +45,16 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "Pass every tensor that it reads to apply()."},
     {Reason::GlobalState, "the model changes {}, which a graph cannot repeat",
      "Change it before or after calling the model."},
+    {Reason::ChangingState,
+     "the model changes {} in forward, and a later call would compute something else",
+     "A graph repeats no Python. Keep such a value in a tensor with register_buffer, or pass it\n"
+     "in. If only the first call differs, call the model once before the export."},
+    {Reason::ChangingNumber,
+     "a random number, a time or an iterator decides what this computes, and a graph would keep "
+     "one value of it",
+     "Draw it with torch.rand or its kin, or pass it in as a tensor."},
+    {Reason::SavedTensorHooks, "a graph would not call these hooks for saved tensors",
+     "Set them around the call of the exported module, or export under torch.no_grad()."},
     {Reason::FreshGenerator, "this draws from a torch.Generator that is made anew on every call",
      "Seed it with manual_seed, or keep it as an attribute of the module."},
     {Reason::SharedState, "the model assigns to {}, but another attribute holds the same tensor",

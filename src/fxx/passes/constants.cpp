@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "fxx/ops/traits.h"
 #include "fxx/passes/effects.h"
 #include "fxx/runtime/interpreter.h"
 #include "fxx/shape/fake_tensor.h"
@@ -32,10 +33,9 @@ Node* GraphWithConstants::call_before(Node& place, std::string_view op, Argument
 }
 
 Argument argument_at(const Node& node, size_t position) {
-  if (position < node.args().size()) return node.args()[position];
+  if (const Argument* given = given_argument(node, position)) return *given;
   const c10::Argument& formal = operator_of(node)->schema().arguments().at(position);
-  const Argument* keyword = find_keyword(node.kwargs(), formal.name());
-  return keyword != nullptr ? *keyword : formal.default_value().value_or(c10::IValue());
+  return formal.default_value().value_or(c10::IValue());
 }
 
 bool is_none(const Argument& argument) {

@@ -7,7 +7,11 @@
 #include "fxx/ir/refusal.h"
 #include "fxx/ir/subgraphs.h"
 #include "fxx/ir/words.h"
+#include "fxx/ops/traits.h"
+#include "fxx/passes/layout_dependence.h"
 #include "fxx/shape/fake_tensor.h"
+#include "fxx/shape/infer.h"
+#include "fxx/shape/symbolic.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx {
@@ -20,8 +24,23 @@ constexpr auto kComposite = c10::DispatchKey::CompositeImplicitAutograd;
 constexpr Words kPrimitive(
     "aten.set_data.default aten.requires_grad_.default aten.retain_grad.default");
 
-bool hides_effects(const Operator& op) {
-  return op.schema().hasAnyAliasInfo() || op.handle().hasTag(at::Tag::maybe_aliasing_or_mutating);
+bool hides_effects(const Operator& op, const Stack& arguments, bool graph_writes) {
+  if (op.schema().hasAnyAliasInfo() || op.handle().hasTag(at::Tag::maybe_aliasing_or_mutating) ||
+      !written_arguments(op, arguments).empty())
+    return true;
+  const bool contracts = op.path() == "aten.einsum.default" && elements_of(arguments[1]).size() > 1;
+  return graph_writes && has_trait(op, Trait::HidesView) && !contracts;
+}
+
+/// Whether the tensors of two calls lie in memory alike.
+bool same_layouts(const Stack& ours, const Stack& theirs) {
+  return std::ranges::equal(tensors_in(ours), tensors_in(theirs), [](auto& a, auto& b) {
+    return a.dim() == b.dim() && known(a.sym_storage_offset().sym_eq(b.sym_storage_offset())) &&
+           std::ranges::all_of(std::views::iota(int64_t{0}, a.dim()), [&](int64_t d) {
+             return known(a.sym_size(d).sym_eq(1)) ||
+                    known(a.sym_stride(d).sym_eq(b.sym_stride(d)));
+           });
+  });
 }
 
 /// These say in their schemas whether they update the running statistics.
@@ -74,10 +93,21 @@ class Detaching final : public Interpreter {
   ska::flat_hash_set<const Node*> without_grad_;
 };
 
+bool may_write(const Node& node) {
+  return !written_arguments(node).empty() ||
+         (node.is_call() && operator_of(node) == nullptr && !builtin_of(node));
+}
+
+bool sees_memory(const Node& node) { return has_trait(node, Trait::SeesMemory); }
+
 class Decomposer final : public Retracer {
  public:
   Decomposer(const FlatProgram& program, DecompositionTable& table, Host& language)
-      : Retracer(program, language), table_(table) {}
+      : Retracer(program, language),
+        table_(table),
+        graph_writes_(any_node(*program.graph, may_write)),
+        keeps_layouts_(writes_depend_on_layout(*program.graph) ||
+                       any_node(*program.graph, sees_memory)) {}
 
   Retraced run(bool keeps_modes) {
     recorder().modes().muted = !keeps_modes;
@@ -102,7 +132,8 @@ class Decomposer final : public Retracer {
     // Its strides would be those of the example.
     if (path == "aten._reshape_alias.default")
       return Stack{call_operator("aten::view", {arguments[0], arguments[1]})};
-    const Entry entry = std::ranges::count(underway_, &op) > 0 ? Entry::None : entry_for(op);
+    const Entry entry =
+        std::ranges::count(underway_, &op) > 0 ? Entry::None : entry_for(op, arguments);
     if (entry != Entry::Function &&
         (path == "aten.batch_norm.default" || path == "aten.native_batch_norm.default")) {
       // The honest ones take no empty input, and for that no statistics change.
@@ -111,20 +142,21 @@ class Decomposer final : public Retracer {
       results.resize(op.schema().returns().size());
       return results;
     }
-    return entry != Entry::None ? attempt(op, entry, arguments) : std::nullopt;
+    return entry != Entry::None ? attempt(op, keys, entry, arguments) : std::nullopt;
   }
 
-  Entry entry_for(const Operator& op) {
-    const auto [found, is_new] = entries_.emplace(&op, Entry::None);
-    if (!is_new) return found->second;
-    Entry entry = table_.find(op);
-    if (entry == Entry::None && hides_effects(op)) entry = Entry::CompositeKernel;
-    if (entry == Entry::CompositeKernel && !op.handle().hasKernelForDispatchKey(kComposite))
-      entry = Entry::None;
-    return entries_[&op] = entry;
+  Entry entry_for(const Operator& op, const Stack& arguments) {
+    if (entries_.count(&op) == 0) entries_[&op] = table_.find(op);
+    Entry entry = entries_[&op];
+    if (entry == Entry::None && hides_effects(op, arguments, graph_writes_))
+      entry = Entry::CompositeKernel;
+    const bool lacks_kernel =
+        entry == Entry::CompositeKernel && !op.handle().hasKernelForDispatchKey(kComposite);
+    return lacks_kernel ? Entry::None : entry;
   }
 
-  std::optional<Stack> attempt(const Operator& op, Entry entry, const Stack& arguments) {
+  std::optional<Stack> attempt(const Operator& op, c10::DispatchKeySet keys, Entry entry,
+                               const Stack& arguments) {
     underway_.push_back(&op);
     const auto done = c10::make_scope_exit([this] { underway_.pop_back(); });
     const size_t lost = lost_freedom();
@@ -135,7 +167,8 @@ class Decomposer final : public Retracer {
       Recorder::Stretch stretch(recorder());
       const std::optional<Stack> results =
           entry == Entry::Function ? table_.call(op, arguments) : run_composite(op, arguments);
-      if (results && !unheard.first() && lost_freedom() == lost && are_recorded(*results)) {
+      if (results && !unheard.first() && lost_freedom() == lost && are_recorded(*results) &&
+          (entry != Entry::Function || keeps_layouts(op, keys, arguments, *results))) {
         stretch.keep();
         return results;
       }
@@ -157,6 +190,14 @@ class Decomposer final : public Retracer {
     }
   }
 
+  /// PyTorch's decompositions keep values, but not always strides.
+  bool keeps_layouts(const Operator& op, c10::DispatchKeySet keys, const Stack& arguments,
+                     const Stack& results) {
+    if (!keeps_layouts_ || op.schema().is_mutable()) return true;
+    const ExprPool::Trial forgetful(*recorder().pool());
+    return same_layouts(results, infer(op, keys, arguments, recorder().pool()).results);
+  }
+
   bool are_recorded(const Stack& results) {
     bool recorded = true;
     for_each_tensor(results, [&](const at::Tensor& tensor) {
@@ -166,6 +207,8 @@ class Decomposer final : public Retracer {
   }
 
   DecompositionTable& table_;
+  const bool graph_writes_;
+  const bool keeps_layouts_;  ///< Since the graph can tell them.
   ska::flat_hash_map<const Operator*, Entry> entries_;
   std::vector<const Operator*> underway_;
 };

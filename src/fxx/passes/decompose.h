@@ -20,7 +20,8 @@ class DecompositionTable {
 
 /// Replaces the operators of the table, and those that hide whether they alias or write, by the
 /// operators that they call. Autocast becomes casts, and `no_grad` becomes `detach`. An operator
-/// stays if replacing it would fix a dynamic dimension, or rule out a size of 1.
+/// stays if replacing it would fix a dynamic dimension, rule out a size of 1, or change a layout
+/// that the graph can tell.
 Retraced decompose(const FlatProgram& program, DecompositionTable& table, Host& language);
 
 }  // namespace fxx

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "fxx/ir/words.h"
+#include "fxx/ops/traits.h"
 
 namespace fxx {
 namespace {
@@ -18,12 +19,11 @@ constexpr Words kWrite(
 constexpr Words kNotInPlace("and_ or_ not_ is_");
 constexpr Words kOrdered(
     "_assert _assert_async _assert_scalar _check _check_is_size assert_is_none backward "
-    "register_hook retain_grad manual_seed print");
+    "register_hook retain_grad manual_seed print _record_function_enter _record_function_enter_new "
+    "_record_function_exit");
 /// Random functions that have no operator of their name.
 constexpr Words kRandom(
     "dropout1d dropout2d dropout3d gumbel_softmax multi_head_attention_forward");
-/// In training, these update statistics that their schemas call inputs.
-constexpr Words kNormalize("batch_norm instance_norm native_batch_norm cudnn_batch_norm");
 constexpr Words kImmutable(
     "size dim ndimension numel nelement stride item len int float bool isinstance hasattr callable "
     "is_ is_not not_ contains is_floating_point shape ndim dtype device layout sym_size");
@@ -34,17 +34,6 @@ constexpr Words kArithmetic("truediv floordiv mod and_ or_ xor invert lshift rsh
 constexpr Words kViews(
     "getitem getattr tuple list pos float double half bfloat16 long int bool cpu cuda type "
     "interpolate normalize");
-/// Operators that may return an input or a view of one, although their schemas do not say so.
-constexpr Words kHiddenViews(
-    "dropout feature_dropout alpha_dropout feature_alpha_dropout type_as einsum meshgrid data "
-    "broadcast_tensors atleast_1d atleast_2d atleast_3d sum_to_size cartesian_prod to_dense "
-    "dequantize unsafe_chunk unsafe_split unsafe_split_with_sizes _unsafe_view conj_physical");
-
-bool returns_alias(const Operator* op) {
-  return !op->schema().is_mutable() && std::ranges::any_of(op->schema().returns(), [](auto& r) {
-    return r.alias_info() != nullptr;
-  });
-}
 
 bool is_random(const Operator* op) { return op->handle().hasTag(at::Tag::nondeterministic_seeded); }
 
@@ -57,7 +46,7 @@ Effects effects_of_operator(const Operator& op) {
   const c10::FunctionSchema& schema = op.schema();
   if (bare_name(op).starts_with("_assert")) return effects_of_operation("_assert");
   const bool writes = schema.is_mutable();
-  const bool fresh = !writes && !returns_alias(&op) && !kHiddenViews.contains(bare_name(op));
+  const bool fresh = !writes && !may_alias(op);
   return {.result = fresh ? Result::Fresh : Result::Alias,
           .known = true,
           .writes = writes,
@@ -77,11 +66,12 @@ const Argument* positional(const Node& node, size_t index) {
 }
 
 bool updates_statistics(const Node& node) {
-  // Their signatures agree on where this flag stands.
+  if (!has_trait(operation_of(node), Trait::UpdatesStatistics)) return false;
+  if (operator_of(node) != nullptr) return !written_arguments(node).empty();
+  // The signatures of the functions agree on where this flag stands.
   constexpr size_t kFlag = 5;
-  return kNormalize.contains(operation_of(node)) &&
-         (is_set(positional(node, kFlag)) || is_set(find_keyword(node.kwargs(), "training")) ||
-          is_set(find_keyword(node.kwargs(), "use_input_stats")));
+  return is_set(positional(node, kFlag)) || is_set(find_keyword(node.kwargs(), "training")) ||
+         is_set(find_keyword(node.kwargs(), "use_input_stats"));
 }
 
 bool reads_immutable_attribute(const Node& node) {
@@ -114,7 +104,8 @@ Effects effects_of_operation(std::string_view name) {
   if (kControlFlow.contains(name)) return {.ordered = true};  // Its graphs may write or check.
   if (kArithmetic.contains(name)) return {.result = Result::Fresh, .known = true};
   if (overloads.empty()) return {.known = random, .random = random};
-  const bool aliases = kHiddenViews.contains(name) || std::ranges::any_of(overloads, returns_alias);
+  const bool aliases =
+      std::ranges::any_of(overloads, [](const Operator* op) { return may_alias(*op); });
   return {.result = aliases ? Result::Alias : Result::Fresh, .known = true, .random = random};
 }
 
@@ -159,13 +150,8 @@ std::vector<const Node*> written_by(const Node& node) {
     if (argument != nullptr)
       argument->for_each_node([&](const Node* input) { written.push_back(input); });
   };
-  if (const auto* op = std::get_if<const Operator*>(&node.target())) {
-    const std::vector<c10::Argument>& formals = (*op)->schema().arguments();
-    for (size_t i = 0; i < formals.size(); ++i) {
-      if (formals[i].alias_info() == nullptr || !formals[i].alias_info()->isWrite()) continue;
-      add(i < node.args().size() ? &node.args()[i]
-                                 : find_keyword(node.kwargs(), formals[i].name()));
-    }
+  if (operator_of(node) != nullptr) {
+    for (const size_t position : written_arguments(node)) add(given_argument(node, position));
   } else if (const Argument* out = find_keyword(node.kwargs(), "out"); is_set(out)) {
     add(out);
   } else if (!node.args().empty()) {
@@ -186,7 +172,7 @@ bool EffectAnalysis::any_alias(std::vector<const Node*> seeds, Visit visit, cons
     // A view is of its first input. The others are sizes and indices.
     const bool is_view =
         effects.known && !user.args().empty() && user.args()[0].node() != nullptr &&
-        !kHiddenViews.contains(operation_of(user)) && user.target() != Target(Builtin::Add);
+        !has_trait(operation_of(user), Trait::HidesView) && user.target() != Target(Builtin::Add);
     return !is_view || user.args()[0].node() == input;
   };
   while (!seeds.empty()) {

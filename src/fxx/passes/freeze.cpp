@@ -1,6 +1,5 @@
 #include "fxx/passes/freeze.h"
 
-#include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
 
 #include <unordered_set>
@@ -9,22 +8,22 @@
 #include "fxx/ir/refusal.h"
 #include "fxx/ir/subgraphs.h"
 #include "fxx/ir/words.h"
+#include "fxx/ops/traits.h"
 #include "fxx/passes/common_subexpressions.h"
 #include "fxx/passes/constants.h"
 #include "fxx/passes/dead_code.h"
 #include "fxx/passes/functionalize.h"
+#include "fxx/passes/layout_dependence.h"
+#include "fxx/record/settings.h"
 #include "fxx/runtime/input_check.h"
-#include "fxx/runtime/pages.h"
+#include "fxx/runtime/private_state.h"
 #include "fxx/shape/fake_tensor.h"
 
 namespace fxx {
 namespace {
 
-constexpr Words kSeeMemory(
-    "as_strided as_strided_scatter as_strided_copy sym_stride sym_storage_offset is_set_to");
 constexpr Words kSeeMemoryOrGradients(
     "fxx.check_layout.default fxx.grad.default fxx.autograd_grad.default");
-constexpr Words kIdentities("alias detach lift_fresh_copy");
 
 class NoDecompositions final : public DecompositionTable {
   Entry find(const Operator& /*op*/) override { return Entry::None; }
@@ -45,6 +44,19 @@ void check_state(const FlatProgram& program, std::span<const at::Tensor> state) 
   }
 }
 
+/// Whether only the values of its tensors matter to a graph: it writes to none, and looks neither
+/// at their memory nor at their gradients.
+bool is_functional(const Graph& graph) {
+  EffectAnalysis effects;
+  return !any_node(graph, [&](const Node& node) {
+    const Operator* op = operator_of(node);
+    if (op == nullptr) return node.is_call() && !builtin_of(node);
+    return !effects.of(node).known || !written_arguments(node).empty() || changes_mode(node) ||
+           changes_setting(*op) || has_trait(*op, Trait::SeesMemory) ||
+           kSeeMemoryOrGradients.contains(op->path());
+  });
+}
+
 /// This also removes the casts, copies and dropout that do nothing, and makes autocast explicit.
 std::optional<Frozen> made_functional(Frozen frozen, Host& language) {
   NoDecompositions table;
@@ -63,8 +75,7 @@ std::optional<Frozen> made_functional(Frozen frozen, Host& language) {
 
 void remove_identities(Graph& graph) {
   for (Node& node : graph.nodes()) {
-    if (operator_of(node) != nullptr && kIdentities.contains(operation_of(node)))
-      graph.replace_uses(node, node.args()[0]);
+    if (has_trait(node, Trait::KeepsValues)) graph.replace_uses(node, node.args()[0]);
   }
 }
 
@@ -110,7 +121,9 @@ Frozen optimized(const Frozen& source) {
                  .updates = source.program.updates,
                  .dimensions = source.program.dimensions,
                  .modules = source.program.modules,
+                 .conditions = source.program.conditions,
                  .training = source.program.training}};
+  frozen.is_optimized = true;
   std::vector<size_t> moved(inputs.size());
   std::unordered_set<std::string> paths;
   for (const FlatProgram::Input& input : inputs) paths.insert(input.path);
@@ -134,39 +147,13 @@ Frozen optimized(const Frozen& source) {
   return frozen;
 }
 
-/// Copies what shares memory with the `originals`. Tensors that share it among them still do.
-void make_private(std::vector<at::Tensor>& state, std::span<const at::Tensor> originals) {
-  std::unordered_map<const c10::StorageImpl*, c10::Storage> copies;
-  for (const at::Tensor& original : originals) {
-    if (original.has_storage()) copies[original.storage().unsafeGetStorageImpl()];
-  }
-  for (at::Tensor& tensor : state) {
-    tensor = is_plain(tensor) ? tensor.detach().resolve_conj().resolve_neg() : tensor.clone();
-    if (!is_plain(tensor)) continue;
-    const auto found = copies.find(tensor.storage().unsafeGetStorageImpl());
-    if (found == copies.end()) continue;
-    c10::Storage& copy = found->second;
-    const at::TensorOptions options = tensor.options();
-    if (!copy) {
-      const at::Tensor bytes = at::empty({0}, options.dtype(at::kByte)).set_(tensor.storage());
-      copy = empty_on_pages(bytes.sizes(), bytes.options()).copy_(bytes).storage();
-    }
-    tensor = at::empty({0}, options)
-                 .set_(copy, tensor.storage_offset(), tensor.sizes(), tensor.strides());
-  }
+/// Whether the functional form of a program holds only for some of the calls that it accepts.
+bool is_special_case(const FlatProgram& program, const FlatProgram& functional) {
+  return functional.sensitivity.strides != program.sensitivity.strides ||
+         (!program.dimensions.empty() && writes_depend_on_layout(*program.graph));
 }
 
 }  // namespace
-
-bool is_functional(const Graph& graph) {
-  EffectAnalysis effects;
-  return !any_node(graph, [&](const Node& node) {
-    const Operator* op = operator_of(node);
-    if (op == nullptr) return node.is_call() && !builtin_of(node);
-    return !effects.of(node).known || effects.of(node).writes || changes_mode(node) ||
-           kSeeMemory.contains(operation_of(node)) || kSeeMemoryOrGradients.contains(op->path());
-  });
-}
 
 Frozen freeze(const FlatProgram& program, std::span<const at::Tensor> state, Host& language) {
   const c10::InferenceMode lasting_tensors(false);
@@ -175,12 +162,27 @@ Frozen freeze(const FlatProgram& program, std::span<const at::Tensor> state, Hos
   const std::optional<Frozen> functional = made_functional(frozen, language);
   const c10::NoGradGuard no_grad;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  if (functional) {
-    frozen = optimized(*functional);
-    // A call conforms the layouts of its inputs, so only what the model itself looked at matters.
-    frozen.program.sensitivity.strides = program.sensitivity.strides;
+  if (!functional) {
+    make_private(frozen.state, state);
+    return frozen;
   }
-  make_private(frozen.state, functional ? functional->state : state);
+  Frozen fast = optimized(*functional);
+  // A call conforms the layouts of its inputs, so only what the model itself can tell matters.
+  fast.program.sensitivity.strides =
+      program.sensitivity.strides || draws_depend_on_layout(*program.graph) ||
+      (functional->program.sensitivity.strides && writes_depend_on_layout(*program.graph));
+  if (!is_special_case(program, fast.program)) {
+    make_private(fast.state, functional->state);
+    return fast;
+  }
+  // The two share their state, which only an update in place keeps shared.
+  const bool rebinds = !std::ranges::all_of(program.updates, &FlatProgram::Update::in_place);
+  if (!rebinds) frozen.state.insert(frozen.state.end(), fast.state.begin(), fast.state.end());
+  make_private(frozen.state, functional->state);
+  if (rebinds) return frozen;
+  fast.state.assign(frozen.state.begin() + std::ssize(state), frozen.state.end());
+  frozen.state.resize(state.size());
+  frozen.special_case = std::make_shared<const Frozen>(std::move(fast));
   return frozen;
 }
 

@@ -14,11 +14,11 @@ class Host;
 struct Frozen {
   FlatProgram program;
   std::vector<at::Tensor> state;  ///< One for each input that is state. No one else holds them.
+  /// If so, only the values of its tensors matter to the graph, and it can be planned.
+  bool is_optimized = false;
+  /// An optimized form that holds only for the example's layouts. It shares the state.
+  std::shared_ptr<const Frozen> special_case;
 };
-
-/// Whether only the values of its tensors matter to a graph: it writes to none, and looks neither
-/// at their memory nor at their gradients.
-bool is_functional(const Graph& graph);
 
 /// Makes the program functional, and then does ahead of time all that its weights allow. One that
 /// cannot be made so stays as it is. `state` is left alone.

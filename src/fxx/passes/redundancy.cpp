@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "fxx/ops/traits.h"
 #include "fxx/passes/common_subexpressions.h"
 #include "fxx/passes/dead_code.h"
 
@@ -27,9 +28,7 @@ Conduct conduct_of(const Node& node, const Operator& op, const Effects& effects)
   if (path.starts_with("fxx.expect") || path.starts_with("aten._assert")) return Conduct::Checks;
   if (!path.starts_with("aten.") || path.starts_with("aten.requires_grad_"))
     return Conduct::Unknown;
-  const auto is_statistic = [](const c10::Argument& a) { return a.name().starts_with("running_"); };
-  if (effects.writes || effects.ordered ||
-      std::ranges::any_of(op.schema().arguments(), is_statistic))
+  if (effects.writes || effects.ordered || has_trait(op, Trait::UpdatesStatistics))
     return Conduct::Writes;
   return effects.random ? Conduct::Draws : Conduct::Pure;
 }

@@ -29,6 +29,15 @@ bool is_watched(c10::ArrayRef<c10::IValue> arguments) {
                              [](auto& t) { return !is_plain(t) || is_fake(t); });
 }
 
+bool is_differentiated(c10::ArrayRef<c10::IValue> arguments) {
+  bool found = false;
+  for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+    found = found || tensor.key_set().has(c10::DispatchKey::FuncTorchGradWrapper) ||
+            tensor._fw_grad(/*level=*/0).defined();
+  });
+  return found;
+}
+
 /// All that a plan takes for granted.
 std::vector<int64_t> key_of(c10::ArrayRef<c10::IValue> values) {
   std::vector<int64_t> key = {static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};
@@ -66,9 +75,11 @@ void unshare(c10::IValue& result) {
 
 Lowered::Lowered(Frozen frozen)
     : program_(std::move(frozen.program)),
-      is_functional_(is_functional(*program_.graph)),
+      is_functional_(frozen.is_optimized),
       changes_state_(!is_functional_ || !program_.updates.empty()),
       executor_(program_.graph),
+      special_case_(frozen.special_case ? std::make_unique<Lowered>(*frozen.special_case)
+                                        : nullptr),
       state_(std::move(frozen.state)) {}
 
 Frozen Lowered::frozen() const {
@@ -86,9 +97,8 @@ Stack Lowered::with_state(const Stack& arguments) const {
   return inputs;
 }
 
-/// A kernel trusts its sizes, so nothing reaches a plan unchecked.
-void Lowered::check(const Stack& inputs) const {
-  InputCheck check(program_.dimensions, false);
+std::optional<std::string> Lowered::find_misfit(const Stack& inputs, bool strides_matter) const {
+  InputCheck check(program_.dimensions, strides_matter);
   for (size_t i = 0; i < inputs.size(); ++i)
     check.observe(inputs[i], program_.inputs[i].placeholder->value, program_.inputs[i].path);
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -96,9 +106,10 @@ void Lowered::check(const Stack& inputs) const {
     const TensorSpec* spec = input.placeholder->value.tensor();
     if (spec == nullptr || input.fixed) continue;
     TORCH_CHECK_TYPE(inputs[i].isTensor(), "the argument '", input.path, "' must be a tensor");
-    const InputCheck::Mismatch reason = check.mismatch(inputs[i].toTensor(), *spec);
-    TORCH_CHECK_VALUE(!reason, "the argument '", input.path, "' ", reason.value_or(""));
+    if (const InputCheck::Mismatch reason = check.mismatch(inputs[i].toTensor(), *spec))
+      return c10::str("the argument '", input.path, "' ", *reason);
   }
+  return std::nullopt;
 }
 
 std::shared_ptr<const plan::Plan> Lowered::plan_for(const Stack& inputs) const {
@@ -109,7 +120,9 @@ std::shared_ptr<const plan::Plan> Lowered::plan_for(const Stack& inputs) const {
     plans_.splice(plans_.begin(), plans_, found);
     return found->plan;
   }
-  check(inputs);
+  // A kernel trusts its sizes, so nothing reaches a plan unchecked.
+  const std::optional<std::string> misfit = find_misfit(inputs, /*strides_matter=*/false);
+  TORCH_CHECK_VALUE(!misfit, misfit.value_or(""));
   Entry entry{std::move(key)};
   try {
     const c10::InferenceMode lasting_constants(false);
@@ -131,7 +144,14 @@ std::shared_ptr<const plan::Plan> Lowered::plan_for(const Stack& inputs) const {
 
 void Lowered::prepare(const Stack& arguments) const {
   const std::scoped_lock lock(state_mutex_);
+  if (special_case_) special_case_->prepare(arguments);
   if (is_functional_ && !is_watched(arguments)) plan_for(with_state(arguments));
+}
+
+bool Lowered::has_plan_for(const Stack& arguments) const {
+  const Stack inputs = with_state(arguments);
+  return !is_watched(arguments) && !find_shared_update(program_, inputs) &&
+         !find_misfit(inputs, program_.sensitivity.strides) && plan_for(inputs);
 }
 
 Stack Lowered::compute(Stack inputs) const {
@@ -162,11 +182,17 @@ Stack Lowered::run(const Stack& arguments) const {
   std::unique_lock lock(state_mutex_, std::defer_lock);
   if (changes_state_) lock.lock();
   const c10::NoGradGuard no_grad;
+  TORCH_CHECK_VALUE(!is_differentiated(arguments),
+                    "a lowered module has no derivatives, in forward mode or under torch.func. Use "
+                    "the model, or its exported program");
+  if (special_case_ && special_case_->has_plan_for(arguments)) return special_case_->run(arguments);
   const Stack inputs = with_state(arguments);
   const std::optional<std::string> shared = find_shared_update(program_, inputs);
   TORCH_CHECK_VALUE(!shared, shared.value_or(""));
   Stack results = compute(inputs);
-  std::ranges::for_each(results, unshare);
+  // Where the graph writes, the state must share its memory as the model's does.
+  const size_t kept = is_functional_ ? 0 : program_.updates.size();
+  std::ranges::for_each(std::span(results).subspan(kept), unshare);
   for (size_t i = 0; i < program_.updates.size(); ++i) {
     const auto [input, in_place] = program_.updates[i];
     if (in_place) {
@@ -180,6 +206,7 @@ Stack Lowered::run(const Stack& arguments) const {
 }
 
 std::string Lowered::describe() const {
+  if (special_case_) return special_case_->describe();
   if (!is_functional_)
     return "no plan, since the graph depends on how its tensors lie in memory, or on autograd";
   const std::scoped_lock lock(plans_mutex_);

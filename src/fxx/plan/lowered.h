@@ -34,7 +34,8 @@ class Lowered {
   };
 
   std::shared_ptr<const plan::Plan> plan_for(const Stack& inputs) const;
-  void check(const Stack& inputs) const;
+  bool has_plan_for(const Stack& arguments) const;
+  std::optional<std::string> find_misfit(const Stack& inputs, bool strides_matter) const;
   Stack compute(Stack inputs) const;
   Stack with_state(const Stack& arguments) const;
 
@@ -42,6 +43,7 @@ class Lowered {
   const bool is_functional_;
   const bool changes_state_;
   const Executor executor_;
+  const std::unique_ptr<const Lowered> special_case_;  ///< It serves the calls that it can.
 
   mutable std::mutex state_mutex_;  ///< Held through a call that changes the state.
   mutable std::vector<at::Tensor> state_;

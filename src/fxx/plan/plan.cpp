@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/overloaded.h>
 
+#include "fxx/ir/interrupts.h"
 #include "fxx/ir/print.h"
 #include "fxx/runtime/calls.h"
 #include "fxx/runtime/executor.h"
@@ -129,6 +130,7 @@ Stack Plan::run(const Stack& values, Workspace& workspace) const {
     std::visit([&](const auto& place) { run.take_input(values[input.first], place); },
                input.second);
   for (const Step& step : steps) {
+    poll_interrupts();
     try {
       run.run(step);
     } catch (const NodeError&) {

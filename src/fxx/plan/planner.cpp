@@ -8,7 +8,7 @@
 #include <map>
 #include <ranges>
 
-#include "fxx/ir/words.h"
+#include "fxx/ops/traits.h"
 #include "fxx/passes/effects.h"
 #include "fxx/plan/rule.h"
 #include "fxx/runtime/calls.h"
@@ -19,27 +19,6 @@
 
 namespace fxx::plan {
 namespace {
-
-/// These read nothing of a tensor but its sizes and dtype, so they run on stand-ins.
-constexpr Words kViews(
-    "select slice narrow transpose t permute squeeze unsqueeze expand expand_as broadcast_to split "
-    "split_with_sizes chunk unbind unsafe_split unsafe_chunk diagonal unfold movedim swapaxes mT "
-    "numpy_T");
-constexpr Words kReadShapes(
-    "sym_size sym_numel new_zeros new_ones new_full new_empty zeros_like ones_like full_like "
-    "empty_like");
-/// Their results have the dimensions in the order of their first argument's.
-constexpr Words kKeepOrder(
-    "convolution conv2d conv3d conv_transpose2d conv_transpose3d max_pool2d "
-    "max_pool2d_with_indices "
-    "avg_pool2d adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d "
-    "upsample_nearest2d upsample_bilinear2d upsample_bicubic2d pixel_shuffle "
-    "pixel_unshuffle prelu _to_copy");
-/// Like those, these are as accurate in any layout. Others are not: with the channels last, ATen's
-/// group norm takes the difference of two large sums, and its vector norm adds one by one.
-constexpr Words kAnyOrder(
-    "sum mean amax amin linear matmul mm bmm addmm scaled_dot_product_attention cat index "
-    "index_select gather embedding");
 
 bool holds_stand_in(const c10::IValue& value) {
   return std::ranges::any_of(tensors_in(value), Buffers::is_stand_in);
@@ -145,8 +124,10 @@ class Planner final : public Interpreter {
     if (const std::optional<Builtin> builtin = builtin_of(node)) return !is_control_flow(*builtin);
     const bool is_pure = !name.empty() && (effects_.of(node).is_pure() || name == "_assert_scalar");
     if (!is_pure) return false;
-    if (std::ranges::none_of(args, holds_stand_in) || kReadShapes.contains(name)) return true;
-    if (!kViews.contains(name) || std::ranges::any_of(std::span(args).subspan(1), holds_stand_in))
+    if (std::ranges::none_of(args, holds_stand_in) || has_trait(node, Trait::ReadsShapeOnly))
+      return true;
+    if (!has_trait(node, Trait::RestridesOnly) ||
+        std::ranges::any_of(std::span(args).subspan(1), holds_stand_in))
       return false;
     const auto* items = node.value.items();
     return items != nullptr
@@ -181,8 +162,7 @@ class Planner final : public Interpreter {
   }
 
   static bool takes_any_order(const Node& node) {
-    const std::string_view name = operation_of(node);
-    return kKeepOrder.contains(name) || kAnyOrder.contains(name) ||
+    return has_trait(node, Trait::KeepsOrder) || has_trait(node, Trait::TakesAnyOrder) ||
            operator_of(node)->handle().hasTag(at::Tag::pointwise);
   }
 
@@ -235,7 +215,7 @@ class Planner final : public Interpreter {
     if (first == nullptr || !(*this)[*first].isTensor()) return eager;
     const at::Tensor& model = (*this)[*first].toTensor();
     const bool follows =
-        kKeepOrder.contains(operation_of(node)) || op->handle().hasTag(at::Tag::pointwise);
+        has_trait(*op, Trait::KeepsOrder) || op->handle().hasTag(at::Tag::pointwise);
     return follows && is_plannable(model) && model.dim() == std::ssize(eager.sizes)
                ? Layout::dense(eager.dtype, eager.sizes, model.strides())
                : eager;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "fxx/ops/traits.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx {
@@ -52,16 +53,9 @@ CallArguments spell_call(const c10::FunctionSchema& schema, c10::ArrayRef<c10::I
   return call;
 }
 
-void for_each_written(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> values,
+void for_each_written(const Operator& op, c10::ArrayRef<c10::IValue> values,
                       c10::function_ref<void(const at::Tensor&)> f) {
-  for (size_t i = 0; i < values.size(); ++i) {
-    const c10::Argument& formal = schema.arguments()[i];
-    const c10::AliasInfo* alias = formal.alias_info();
-    // Normalization updates its running statistics, although its schema does not say so.
-    if ((alias != nullptr && alias->isWrite()) || formal.name().starts_with("running_")) {
-      for_each_tensor(values[i], f);
-    }
-  }
+  for (const size_t position : written_arguments(op, values)) for_each_tensor(values[position], f);
 }
 
 }  // namespace fxx

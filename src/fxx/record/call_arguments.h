@@ -5,6 +5,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include "fxx/ir/argument.h"
+#include "fxx/ir/target.h"
 
 namespace fxx {
 
@@ -18,7 +19,7 @@ CallArguments spell_call(const c10::FunctionSchema& schema, c10::ArrayRef<c10::I
                          c10::function_ref<Argument(const c10::IValue&)> convert);
 
 /// Calls `f` on each tensor that the call may write to.
-void for_each_written(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> values,
+void for_each_written(const Operator& op, c10::ArrayRef<c10::IValue> values,
                       c10::function_ref<void(const at::Tensor&)> f);
 
 }  // namespace fxx

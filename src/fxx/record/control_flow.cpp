@@ -2,6 +2,7 @@
 
 #include <ATen/ops/stack.h>
 
+#include "fxx/ir/interrupts.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/record/recorder.h"
 #include "fxx/shape/infer.h"
@@ -185,7 +186,10 @@ Stack cond(const c10::IValue& predicate, Body then, Body otherwise) {
 Stack while_loop(Body condition, Body body, Stack carried) {
   if (Recorder* recorder = Recorder::listening())
     return record_loop(*recorder, condition, body, carried);
-  while (is_true(condition(carried).at(0))) carried = body(carried);
+  while (is_true(condition(carried).at(0))) {
+    poll_interrupts();  // Neither function need have a step.
+    carried = body(carried);
+  }
   return carried;
 }
 

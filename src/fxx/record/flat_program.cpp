@@ -13,6 +13,8 @@ FlatProgram FlatProgram::moved_to(std::shared_ptr<const Graph> other,
                                   c10::function_ref<const Node*(const Node&)> position) const {
   FlatProgram moved = *this;
   moved.graph = std::move(other);
+  moved.measured.clear();
+  moved.alternatives.clear();
   for (Input& input : moved.inputs) {
     const Node* placeholder = value(*input.placeholder).node();
     TORCH_CHECK(placeholder != nullptr && placeholder->opcode() == Opcode::Placeholder,

@@ -59,12 +59,18 @@ struct FlatProgram {
   std::vector<Assignment> assignments;
 
   Sensitivity sensitivity;
+  std::vector<Condition> conditions;
+  /// Programs with the same inputs, for calls that do not meet the conditions but meet theirs.
+  std::vector<FlatProgram> alternatives;
+  /// By id, the nodes whose sizes or dtype the model read. Empty if that is not known.
+  std::vector<bool> measured;
   std::optional<bool> training;
 
   size_t state_count() const;
 
-  /// The same program on a graph that was made from this one. `value` gives what has taken the
-  /// place of a node, or None, and `position` the last node that came from it or before it.
+  /// The same program, without its alternatives, on a graph that was made from this one. `value`
+  /// gives what has taken the place of a node, or None, and `position` the last node that came from
+  /// it or before it.
   FlatProgram moved_to(std::shared_ptr<const Graph> other,
                        c10::function_ref<Argument(const Node&)> value,
                        c10::function_ref<const Node*(const Node&)> position) const;

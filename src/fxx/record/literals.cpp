@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "fxx/ops/traits.h"
 #include "fxx/record/call_arguments.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/tensors.h"
@@ -17,9 +18,9 @@ constexpr int64_t kMaxElements = 1 << 16;
 
 bool is_repeatable(const Operator& op) {
   const bool autocast = !c10::impl::tls_is_dispatch_keyset_excluded(c10::autocast_dispatch_keyset);
-  return op.path().starts_with("aten.") && op.path().find("empty") == std::string::npos &&
-         op.path().find("resize") == std::string::npos && !op.schema().returns().empty() &&
-         !op.handle().hasTag(at::Tag::nondeterministic_seeded) && !autocast;
+  return op.path().starts_with("aten.") && !has_trait(op, Trait::GivesUnset) &&
+         !op.schema().returns().empty() && !op.handle().hasTag(at::Tag::nondeterministic_seeded) &&
+         !autocast;
 }
 
 bool are_small(const Stack& results) {
@@ -53,7 +54,7 @@ void Literals::observe(const Operator& op, const Stack& arguments, const Stack& 
   // A result may be a view that we could not compute, and that is written to later.
   const auto forget_one = [&](const at::Tensor& tensor) { forget(tensor); };
   for_each_tensor(results, forget_one);
-  for_each_written(op.schema(), arguments, forget_one);
+  for_each_written(op, arguments, forget_one);
 }
 
 void Literals::forget(const at::Tensor& tensor) { known_.erase(storage_of(tensor)); }

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "fxx/record/settings.h"
+
 namespace fxx {
 namespace {
 
@@ -65,7 +67,7 @@ void Mode::write(int64_t state) const {
 
 void clear_autocast_cache() { at::autocast::clear_cache(); }
 
-ModeStates::ModeStates() {
+ModeStates::ModeStates() : pushed_settings_(pushed_settings()) {
   states_.emplace_back(Mode::grad(), Mode::grad().read());
   for (const c10::DeviceType device : at::autocast::_AUTOCAST_SUPPORTED_DEVICES) {
     states_.emplace_back(Mode{device}, Mode{device}.read());
@@ -73,6 +75,7 @@ ModeStates::ModeStates() {
 }
 
 void ModeStates::restore() const {
+  pop_settings_to(pushed_settings_);
   for (const auto& [mode, state] : states_) {
     if (mode.read() != state) mode.write(state);
   }
@@ -126,6 +129,10 @@ void ModeTracker::sync() {
       entered(nullptr, mode);
     }
   }
+}
+
+bool ModeTracker::is_set(Mode mode) const {
+  return std::ranges::count(scopes_, mode, &Scope::mode) > 0;
 }
 
 void ModeTracker::leave(std::vector<Scope>::iterator scope) {

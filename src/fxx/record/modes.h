@@ -45,6 +45,7 @@ class ModeStates {
  private:
   friend class ModeTracker;
   c10::SmallVector<std::pair<Mode, int64_t>, 12> states_;
+  size_t pushed_settings_;
 };
 
 /// Autocast caches its casts of weights, and must forget those of fake ones.
@@ -66,6 +67,8 @@ class ModeTracker {
   /// Takes the present states to be those that the graph is called in.
   void start_over() { expected_ = {}; }
 
+  /// Whether the program has set `mode` itself, so that the caller's has no say.
+  bool is_set(Mode mode) const;
   /// While it is set, changes leave no trace in the graph.
   bool muted = false;
 

@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "fxx/ir/target.h"
+#include "fxx/ops/traits.h"
 
 namespace fxx {
 
@@ -21,7 +21,7 @@ struct OperatorFacts {
   /// Whether it may fail on other arguments with the same sizes, strides and dtypes.
   bool may_fail(c10::ArrayRef<c10::IValue> arguments) const;
   /// The positions of the arguments that it writes to.
-  c10::ArrayRef<size_t> written(c10::ArrayRef<c10::IValue> arguments) const;
+  Positions written(c10::ArrayRef<c10::IValue> arguments) const;
 
   const Operator* op;
   bool is_aten;
@@ -39,13 +39,8 @@ struct OperatorFacts {
  private:
   bool sized_by_data_;
   bool indexes_;
-  bool selects_;
-  bool counts_up_;
-  bool reshapes_;
+  bool may_write_;
   bool infallible_;
-  bool divides_;
-  c10::SmallVector<size_t, 2> written_;
-  std::optional<size_t> training_;
 };
 
 }  // namespace fxx

@@ -2,6 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DefaultDtype.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <array>
@@ -31,6 +32,7 @@ enum class Special : uint8_t {
   Check,
   Gradient,
   ModeChange,
+  SettingChange,
   Seed,
   Unrecorded
 };
@@ -53,6 +55,8 @@ Special classify(const Operator& op) {
         {"fxx::exit_grad_mode", ModeChange},
         {"fxx::enter_autocast", ModeChange},
         {"fxx::exit_autocast", ModeChange},
+        {"fxx::push_setting", SettingChange},
+        {"fxx::pop_setting", SettingChange},
         {"fxx::manual_seed", Seed},
         {"fxx::set_rng_state", Seed},
     });
@@ -117,6 +121,10 @@ Recorder::Recorder(Graph& graph, Host& host, std::shared_ptr<ExprPool> pool)
         origin_ = host_.origin();
         return append(&op, std::move(args));
       }),
+      settings_([this](const Operator& op, Arguments args) {
+        origin_ = host_.origin();
+        if (!modes_.muted) append(&op, std::move(args));
+      }),
       memo_(*pool_) {
   resume();
 }
@@ -164,6 +172,11 @@ Stack Recorder::record(const Operator& op, c10::DispatchKeySet keys, Stack argum
     return {};
   }
   if (special == Special::ModeChange) return record_mode_change(op, std::move(arguments));
+  if (special == Special::SettingChange) {
+    call_unrecorded(op, arguments);
+    settings_.note(Setting::named(arguments[0].toStringView()));
+    return {};
+  }
   if (special == Special::Literal && !is_fake(arguments[0].toTensor())) {
     return record_literal(arguments[0].toTensor());
   }
@@ -229,7 +242,9 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
       return record_untyped(op, arguments, std::move(call));
     }
   } else {
+    auto failure = c10::make_scope_exit([&] { host_.note_failure(arguments); });
     results = memo_.results(op, keys, arguments, infer_results);
+    failure.release();
   }
   if (numbers_.check_assumptions()) host_.review_assumptions(/*by_program=*/false);
   if (is_query(op, results)) {
@@ -243,6 +258,8 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
     }
   }
 
+  if (!uncopied_.empty())
+    for_each_written(op, arguments, [this](const at::Tensor& tensor) { note_sharing(tensor); });
   Node* node = append(&op, std::move(call.args), std::move(call.kwargs));
   if (results.size() == 1) bind(node, results[0]);
   if (results.size() > 1) bind(node, c10::ivalue::Tuple::create(results));
@@ -326,7 +343,7 @@ void Recorder::record_call(Target target, const Stack& arguments, const c10::IVa
   // The callee may have looked at anything, and may write to any of its arguments.
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {
     literals_.forget(tensor);
-    sensitivity_.strides |= uncopied_.contains(tensor.storage().unsafeGetStorageImpl());
+    note_sharing(tensor);
   });
 }
 
@@ -337,7 +354,38 @@ void Recorder::record_node(Target target, Arguments args, const c10::IValue& res
 
 bool Recorder::assume(const c10::SymBool& condition) {
   catch_up();
-  return expect(condition);
+  const bool can_hold = expect(condition);
+  if (!can_hold) host_.note_failure({condition});
+  return can_hold;
+}
+
+void Recorder::keep_view_or_copy(const Operator& op, const at::Tensor& source,
+                                 const at::Tensor& result) {
+  const bool reshapes =
+      !op.schema().argumentIndexWithName("memory_format") && op.path() != "aten.ravel.default";
+  const c10::SymBool copies = reshapes ? reshape_copies(source, result.sym_sizes())
+                                       : relayout_copies(source, result.sym_strides());
+  require(result.is_alias_of(source) ? copies.sym_not()
+                                     : copies.sym_or(source.sym_numel().sym_eq(0)));
+}
+
+/// The example itself need not meet it, since layouts are those of typical sizes.
+void Recorder::require(const c10::SymBool& condition) {
+  if (condition.maybe_as_bool()) return;
+  append(&Operator::named("aten::_assert_scalar"),
+         {argument(condition),
+          c10::IValue("at these sizes a view would be a copy, or the reverse, and the model can "
+                      "tell. Use view() or clone(), or export with these sizes")});
+}
+
+void Recorder::note_sharing(const at::Tensor& fake) {
+  static const Operator& contiguous = Operator::named("aten::contiguous");
+  const auto [first, last] = uncopied_.equal_range(storage_of(fake));
+  for (const auto& [storage, tensor] : std::ranges::subrange(first, last)) {
+    sensitivity_.strides = true;
+    keep_view_or_copy(contiguous, tensor, tensor);
+  }
+  if (stretches_ == 0) uncopied_.erase(first, last);
 }
 
 /// What an operator assumes is checked once its results are known.
@@ -354,6 +402,7 @@ void Recorder::touch(const Stack& values) {
 
 Node* Recorder::finish(const Stack& results) {
   catch_up();
+  settings_.finish();
   Arguments outputs;
   for (const c10::IValue& value : results) outputs.push_back(argument(value));
   Node* output = graph_.output(std::move(outputs));
@@ -368,6 +417,7 @@ void Recorder::catch_up() {
     refuse(Reason::GlobalState, "the default dtype");
   }
   modes_.sync();
+  settings_.sync();
   origin_ = host_.origin();
 }
 
@@ -387,19 +437,14 @@ Node* Recorder::append(Target target, Arguments args, Keywords kwargs) {
 /// When a conversion returns its input, the program's two names mean one tensor, and so does the
 /// graph. With other strides or under autocast they would be two.
 void Recorder::note_sensitivity(const Operator& op, const Stack& arguments, const Stack& results) {
-  if (!uncopied_.empty()) {
-    for_each_written(op.schema(), arguments, [&](const at::Tensor& tensor) {
-      sensitivity_.strides |= uncopied_.contains(tensor.storage().unsafeGetStorageImpl());
-    });
-  }
   if (results.size() != 1 || arguments.empty() || !results[0].isTensor() ||
       !results[0].isSameIdentity(arguments[0]) || op.schema().is_mutable()) {
     return;
   }
   sensitivity_.autocast |= op.path().starts_with("aten.to.") || op.path() == "aten.type_as.default";
   if (sets_memory_format(op, arguments)) {
-    const c10::Storage& storage = results[0].toTensor().storage();
-    uncopied_.emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
+    const at::Tensor& same = results[0].toTensor();
+    uncopied_.emplace(storage_of(same), fake_view(same, same.sym_sizes(), same.sym_strides(), 0));
   }
 }
 
@@ -431,6 +476,7 @@ Node* Recorder::Stretch::parameter(const c10::IValue& fake) {
 
 Region Recorder::Stretch::region() {
   recorder_.modes_.sync();
+  recorder_.settings_.sync();
   Region region = Region::between(*before_, *recorder_.graph_.root());
   // A constant that was lifted meanwhile comes after `before_` if that is the last state.
   std::erase_if(region.nodes, [](Node* node) { return node->opcode() == Opcode::Placeholder; });

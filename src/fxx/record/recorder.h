@@ -17,6 +17,7 @@
 #include "fxx/record/modes.h"
 #include "fxx/record/number_nodes.h"
 #include "fxx/record/sensitivity.h"
+#include "fxx/record/settings.h"
 #include "fxx/shape/memo.h"
 
 namespace fxx {
@@ -52,6 +53,10 @@ class Host {
                                       const Stack& /*arguments*/) {
     return {};
   }
+  /// A call or a check has raised for these values, and the program may catch that and go on.
+  virtual void note_failure(const Stack& /*values*/) {}
+  /// The program calls another, which holds only under `condition`. `inputs` are those it is about.
+  virtual void note_condition(const Condition& /*condition*/, const Stack& /*inputs*/) {}
   /// Whether a function with a backward of its own is recorded as the operators that it calls.
   virtual bool opens_functions() const { return false; }
 };
@@ -95,6 +100,11 @@ class Recorder final : private Listener {
   void check_sizes(const Stack& values);
   /// Whether a condition can hold. If that is undecided, the graph checks it at this point.
   bool assume(const c10::SymBool& condition);
+  /// Makes the graph reject the sizes at which `op` would copy `source` if it has given a view of
+  /// it, and the reverse.
+  void keep_view_or_copy(const Operator& op, const at::Tensor& source, const at::Tensor& result);
+  /// The program has relied on the identity of a tensor, or on what it shares its memory with.
+  void note_sharing(const at::Tensor& fake);
   /// Lifts the constants among `values` now, as using them would.
   void touch(const Stack& values);
   /// Keeps the nodes that read the sizes of inputs, even if no other node reads them.
@@ -139,6 +149,7 @@ class Recorder final : private Listener {
   const std::shared_ptr<ExprPool>& pool() const { return pool_; }
   Bindings& bindings() { return bindings_; }
   ModeTracker& modes() { return modes_; }
+  SettingTracker& settings() { return settings_; }
   Sensitivity& sensitivity() { return sensitivity_; }
   /// The program made this generator, so it starts afresh on each call. The graph's would not, and
   /// drawing from it is refused until it is seeded.
@@ -161,6 +172,7 @@ class Recorder final : private Listener {
   Node* append_operator(const Operator& op, const Stack& arguments);
   Node* append(Target target, Arguments args, Keywords kwargs = {});
   void catch_up();
+  void require(const c10::SymBool& condition);
 
   void on_assumption();
 
@@ -181,6 +193,7 @@ class Recorder final : private Listener {
   std::function<std::optional<bool>()> outer_asserted_truth_;
   NumberNodes numbers_;
   ModeTracker modes_;
+  SettingTracker settings_;
   Literals literals_;
   ShapeMemo memo_;
 
@@ -195,8 +208,8 @@ class Recorder final : private Listener {
   int stretches_ = 0;
 
   Sensitivity sensitivity_;
-  /// Storages for which a change of layout happened to make no copy.
-  std::unordered_map<const c10::StorageImpl*, Pin<c10::StorageImpl>> uncopied_;
+  /// By storage, the tensors for which a change of layout happened to make no copy.
+  std::unordered_multimap<const c10::StorageImpl*, at::Tensor> uncopied_;
   std::vector<at::Generator> unseeded_;
 };
 

@@ -6,6 +6,7 @@
 
 #include <ranges>
 
+#include "fxx/ir/interrupts.h"
 #include "fxx/record/modes.h"
 #include "fxx/runtime/calls.h"
 #include "fxx/runtime/operands.h"
@@ -108,6 +109,7 @@ Stack Executor::run_within(const Stack& inputs, Environment* environment) const 
 
   Stack stack;
   for (const Step& step : std::span(steps_).first(steps_.size() - 1)) {
+    poll_interrupts();
     try {
       for (const Operand& operand : step.operands) stack.push_back(operand.load(slots));
       step.call(stack, environment);

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "fxx/ir/print.h"
+#include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/strides.h"
 #include "fxx/shape/symbolic.h"
 
@@ -13,6 +14,20 @@ template <class T>
 std::string differs(const char* what, const T& given, const T& recorded) {
   return c10::str("has ", what, ' ', given, ", but the program was exported with ", what, ' ',
                   recorded);
+}
+
+/// Two storages may hold the same memory, as when both come from one NumPy array.
+bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
+  if (!is_plain(a) || !is_plain(b) || is_fake(a) || is_fake(b) || a.is_meta() || b.is_meta())
+    return a.has_storage() && b.has_storage() && a.is_alias_of(b);
+  const auto span_of = [](const at::Tensor& tensor) {
+    int64_t elements = 1;
+    for (int64_t d = 0; d < tensor.dim(); ++d) elements += (tensor.size(d) - 1) * tensor.stride(d);
+    const auto start = reinterpret_cast<intptr_t>(tensor.const_data_ptr());
+    return std::pair(start, start + (elements * tensor.element_size()));
+  };
+  return a.numel() > 0 && b.numel() > 0 && a.device() == b.device() &&
+         span_of(a).first < span_of(b).second && span_of(b).first < span_of(a).second;
 }
 
 }  // namespace
@@ -108,8 +123,7 @@ std::optional<std::string> find_shared_update(const FlatProgram& program, const 
   for (const auto& [updated, in_place] : program.updates) {
     for (size_t i = 0; in_place && updated < inputs.size() && i < inputs.size(); ++i) {
       if (i == updated || !inputs[i].isTensor() || program.inputs[i].placeholder->uses().empty() ||
-          inputs[i].toTensor().storage().unsafeGetStorageImpl() !=
-              inputs[updated].toTensor().storage().unsafeGetStorageImpl())
+          !may_overlap(inputs[i].toTensor(), inputs[updated].toTensor()))
         continue;
       return c10::str("'", program.inputs[updated].path,
                       "', which the program changes, shares its memory with '",

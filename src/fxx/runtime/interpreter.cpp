@@ -1,5 +1,6 @@
 #include "fxx/runtime/interpreter.h"
 
+#include "fxx/ir/interrupts.h"
 #include "fxx/runtime/calls.h"
 #include "fxx/runtime/operands.h"
 #include "fxx/shape/tensors.h"
@@ -17,6 +18,7 @@ Stack Interpreter::operands(const Node& node) {
 }
 
 void Interpreter::run(const Node& node) {
+  poll_interrupts();
   c10::IValue result;
   if (const auto* body = node.value.graph()) {
     result =

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/symbolic.h"
@@ -146,6 +147,41 @@ bool strides_agree(c10::SymIntArrayRef sizes, c10::SymIntArrayRef a, c10::SymInt
     if (known(sizes[d].sym_gt(1)) && known(a.at(d).sym_ne(b.at(d)))) return false;
   }
   return true;
+}
+
+c10::SymBool reshape_copies(const at::Tensor& tensor, c10::SymIntArrayRef sizes) {
+  c10::SymBool copies = false;
+  c10::SymInt elements = 1;  // In the dimensions after `d`.
+  c10::SymInt reach = 0;     // The stride that would continue them.
+  for (int64_t d = tensor.dim(); d-- > 0;) {
+    const c10::SymInt size = tensor.sym_size(d);
+    // A gap in memory does no harm where the new shape has a border too.
+    c10::SymBool has_gap = size.sym_ne(1).sym_and(tensor.sym_stride(d).sym_ne(reach));
+    c10::SymInt new_elements = 1;
+    for (const c10::SymInt& new_size : std::views::reverse(sizes)) {
+      has_gap = has_gap.sym_and(new_elements.sym_ne(elements));
+      new_elements *= new_size;
+    }
+    copies = copies.sym_or(has_gap);
+    elements *= size;
+    const c10::SymInt counts = size.min(2) - 1;  // A dimension of one element has no say.
+    reach += counts * (size * tensor.sym_stride(d) - reach);
+  }
+  return copies;
+}
+
+c10::SymBool relayout_copies(const at::Tensor& tensor, c10::SymIntArrayRef strides) {
+  c10::DimVector order(strides.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int64_t d) { return std::pair(typical(strides[d]), -d); });
+  c10::SymBool copies = false;
+  c10::SymInt dense = 1;
+  for (const int64_t d : order) {
+    copies =
+        copies.sym_or(tensor.sym_size(d).sym_ne(1).sym_and(tensor.sym_stride(d).sym_ne(dense)));
+    dense *= tensor.sym_size(d);
+  }
+  return copies;
 }
 
 Sizes broadcast(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {

@@ -24,6 +24,10 @@ Sizes elementwise_strides(c10::SymIntArrayRef sizes, c10::ArrayRef<at::Tensor> o
 /// Whether two layouts place the elements alike. A dimension of one element has no say.
 bool strides_agree(c10::SymIntArrayRef sizes, c10::SymIntArrayRef a, c10::SymIntArrayRef b);
 
+/// Whether reshaping `tensor` to `sizes` takes a copy, unless it is empty.
+c10::SymBool reshape_copies(const at::Tensor& tensor, c10::SymIntArrayRef sizes);
+/// The same for making it dense, with its dimensions in the order of `strides`.
+c10::SymBool relayout_copies(const at::Tensor& tensor, c10::SymIntArrayRef strides);
 /// The sizes that `a` and `b` broadcast to.
 Sizes broadcast(c10::SymIntArrayRef a, c10::SymIntArrayRef b);
 

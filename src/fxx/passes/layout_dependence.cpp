@@ -1,0 +1,126 @@
+#include "fxx/passes/layout_dependence.h"
+
+#include <ATen/core/function_schema.h>
+
+#include "fxx/ir/subgraphs.h"
+#include "fxx/ops/traits.h"
+#include "fxx/passes/effects.h"
+#include "fxx/shape/tensors.h"
+
+namespace fxx {
+namespace {
+
+using NodeSet = ska::flat_hash_set<const Node*>;
+
+/// Whether a node gives its first argument's memory or a copy, as the layout allows.
+bool chooses_by_layout(const Node& node) {
+  const Operator* op = operator_of(node);
+  if (op == nullptr || node.args().empty() || node.args()[0].node() == nullptr) return false;
+  if (has_trait(*op, Trait::ViewsOrCopies)) return true;
+  return may_alias(*op) && op->schema().argumentIndexWithName("memory_format") &&
+         find_keyword(node.kwargs(), "memory_format") != nullptr;
+}
+
+/// How the memory on one side of a choice is used after it, by position in the graph.
+struct Side {
+  uint32_t first_write = std::numeric_limits<uint32_t>::max();
+  uint32_t last_read = 0;
+};
+
+Side side_of(const Graph& graph, EffectAnalysis& effects, const Node& start, const Node& other,
+             const Node& choice) {
+  Side side;
+  const auto visit = [&](const Node& alias) {
+    if (is_outer(alias)) side.last_read = graph.position(*graph.last());
+    for (const Use& use : alias.uses()) {
+      const uint32_t position = graph.position(*use.user);
+      if (position <= graph.position(choice) || has_trait(*use.user, Trait::ReadsShapeOnly))
+        continue;
+      side.last_read = std::max(side.last_read, position);
+      // A function with a backward of its own may write too.
+      const bool writes = operator_of(*use.user) != nullptr
+                              ? std::ranges::count(written_by(*use.user), &alias) > 0
+                              : use.user->is_call() && !builtin_of(*use.user);
+      if (writes) side.first_write = std::min(side.first_write, position);
+    }
+    return false;
+  };
+  effects.any_alias({&start}, visit, &other);
+  return side;
+}
+
+void find_visible_choices(const Graph& graph, NodeSet& found) {
+  EffectAnalysis effects;
+  const std::vector<bool> written = effects.written_nodes(graph, /*unknown_calls_write=*/true);
+  for (const Node& node : graph.nodes()) {
+    if (const auto* body = node.value.graph()) find_visible_choices(**body, found);
+    if (!written[node.id()] || !chooses_by_layout(node)) continue;
+    const Node& source = *node.args()[0].node();
+    const Side before = side_of(graph, effects, source, node, node);
+    const Side after = side_of(graph, effects, node, source, node);
+    if (before.first_write < after.last_read || after.first_write < before.last_read)
+      found.insert(&node);
+  }
+}
+
+NodeSet visible_choices(const Graph& graph) {
+  NodeSet found;
+  find_visible_choices(graph, found);
+  return found;
+}
+
+/// Whether other strides of the graph's inputs could give this tensor other strides.
+bool follows_input_layout(const Node& tensor, NodeSet& cleared) {
+  for (std::vector<const Node*> todo = {&tensor}; !todo.empty();) {
+    const Node& node = *todo.back();
+    todo.pop_back();
+    const TensorSpec* spec = node.value.tensor();
+    const bool has_layout = spec != nullptr ? !spec->sizes.empty() : !node.value.number();
+    if (!has_layout || !cleared.insert(&node).second || has_trait(node, Trait::GivesContiguous))
+      continue;
+    if (node.opcode() == Opcode::Placeholder) return true;
+    for (const Use& use : node.inputs()) todo.push_back(use.value);
+  }
+  return false;
+}
+
+class ChoiceChecker final : public Interpreter {
+ public:
+  explicit ChoiceChecker(const NodeSet& choices) : choices_(choices) {}
+
+  void run(const Node& node) override {
+    Interpreter::run(node);
+    if (choices_.count(&node) == 0) return;
+    const Node& source = *node.args()[0].node();
+    Recorder& recorder = *Recorder::listening();
+    NodeSet cleared;
+    recorder.sensitivity().strides |= follows_input_layout(source, cleared);
+    recorder.keep_view_or_copy(*operator_of(node), (*this)[source].toTensor(),
+                               (*this)[node].toTensor());
+  }
+
+ private:
+  Stack run_subgraph(const Graph& graph, const Stack& inputs) override {
+    return ChoiceChecker(choices_).run_graph(graph, inputs);
+  }
+
+  const NodeSet& choices_;
+};
+
+}  // namespace
+
+bool writes_depend_on_layout(const Graph& graph) { return !visible_choices(graph).empty(); }
+
+bool draws_depend_on_layout(const Graph& graph) {
+  NodeSet cleared;
+  return any_node(
+      graph, [&](const Node& node) { return draws(node) && follows_input_layout(node, cleared); });
+}
+
+Retraced check_layout_choices(const FlatProgram& program, Host& language) {
+  const NodeSet choices = visible_choices(*program.graph);
+  ChoiceChecker checker(choices);
+  return Retracer(program, language).run(checker);
+}
+
+}  // namespace fxx

@@ -1,0 +1,16 @@
+// Whether a call would give the model the answers that it got when it was recorded.
+#pragma once
+
+#include "fxx/record/flat_program.h"
+
+namespace fxx {
+
+/// The answer on this thread to a question that is about no input.
+int64_t present_answer(const Condition& condition);
+
+/// Why a call does not meet the program's conditions, or nothing. `values` are those of its last
+/// inputs, and conditions on the others pass.
+std::optional<std::string> find_unmet_condition(const FlatProgram& program,
+                                                c10::ArrayRef<c10::IValue> values);
+
+}  // namespace fxx
