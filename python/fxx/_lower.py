@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import sys
 import textwrap
@@ -60,13 +61,22 @@ class LoweredModule(nn.Module):
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> LoweredModule:
-        return LoweredModule(self._shared_program())
+        twin = memo[id(self)] = LoweredModule(self._shared_program())
+        vars(twin).update(copy.deepcopy(self._attributes(), memo))
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         program, archive = self._shared_program(), io.BytesIO()
         export.save(program, archive)
         # An archive only names the classes of containers, and a pickle can hold them.
-        return _unpickle, (archive.getvalue(), program._program.signatures()[None])
+        arguments = archive.getvalue(), program._program.signatures()[None]
+        return _unpickle, arguments, self._attributes()
+
+    def _attributes(self) -> dict[str, Any]:
+        """Its hooks, and whatever else has been put on it."""
+        state: dict[str, Any] = nn.Module.__getstate__(self)  # type: ignore[no-untyped-call]
+        del state["_lowered"]
+        return state
 
 
 def _unpickle(archive: bytes, signature: Any) -> LoweredModule:

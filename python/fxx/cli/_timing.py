@@ -78,7 +78,7 @@ def time_nodes(
 
     def call() -> dict[Node, float]:
         spent.clear()
-        stopwatch.run(*state, *program._program.flatten_arguments(*fresh(inputs)))
+        stopwatch.run(*state, *program._program.flatten_arguments(None, *fresh(inputs)))
         return dict(spent)
 
     with steady():

@@ -29,7 +29,7 @@ def export(
 ) -> ExportedProgram:
     """Capture `mod(*args, **kwargs)` as a graph.
 
-    The model runs once, on tensors without data, and is left as it was.
+    The model runs on tensors without data, and is left as it was.
 
     Args:
         dynamic_shapes: The sizes that may vary, as a tuple or a dict with an entry such as
@@ -95,9 +95,9 @@ def _capture(
     if dropped:
         shown = ", ".join(map(repr, dropped[:5])) + (" and more" if len(dropped) > 5 else "")
         message = (
-            f"the model changed {shown} in forward, and the exported program will not: each of "
-            "its calls behaves like the model's next one. To carry a tensor from call to call, "
-            "give it a first value with register_buffer."
+            f"the model changed {shown} in forward, and the exported program will not. Its "
+            "results do not depend on that. To keep a tensor from call to call, give it a first "
+            "value with register_buffer."
         )
         if strict:
             raise ExportError(message)

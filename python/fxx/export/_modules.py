@@ -12,22 +12,12 @@ from torch import nn
 
 from fxx import _C, codegen
 from fxx._C import Program
+from fxx.export._subgraphs import add_subgraphs, versions_of
 from fxx.graph import Graph
 from fxx.graph_module import GraphModule
 
 if TYPE_CHECKING:
     from fxx.export.exported_program import ExportedProgram
-
-
-def add_subgraphs(graph: Graph, module: nn.Module) -> Graph:
-    """Give `module` a child for each branch and loop body that its graph calls."""
-    for name, body, is_condition in _C.subgraphs(graph):
-        if is_condition:
-            body.output_node().args = body.output_node().args[0]
-        holder = nn.Module()
-        module._modules.setdefault(name, GraphModule(holder, add_subgraphs(body, holder)))
-    graph.owning_module = module
-    return graph
 
 
 def require_mode(program: Program, mode: bool) -> None:
@@ -44,21 +34,31 @@ class _NativeModule(GraphModule):
         nn.Module.__init__(self)
         self._fxx_program = program
 
+    def _note_original(self, graph: Graph) -> Graph:
+        self._fxx_original = versions_of(graph, self)
+        return graph
+
+    def _has_edited_subgraph(self) -> bool:
+        """As in any graph module, recompiling the child is enough."""
+        original = vars(self).get("_fxx_original", ())
+        return len(original) > 1 and versions_of(self._graph, self)[1:] != original[1:]
+
 
 class LiftedModule(_NativeModule):
     """Takes one value for each placeholder of its graph, and returns a tuple of the results."""
 
     @cached_property
     def _graph(self) -> Graph:  # type: ignore[override]
-        graph = add_subgraphs(self._fxx_program.graph(), self)
-        self._fxx_original = graph, graph._version
-        return graph
+        return self._note_original(add_subgraphs(self._fxx_program.graph(), self))
 
     def _is_edited(self) -> bool:
         graph = vars(self).get("_graph")
-        return graph is not None and (graph, graph._version) != vars(self).get("_fxx_original")
+        return graph is not None and versions_of(graph, self) != vars(self).get("_fxx_original")
 
     def forward(self, *inputs: Any) -> Any:
+        if self._has_edited_subgraph():
+            self.recompile()
+            return self.forward(*inputs)
         return self._fxx_program.call_graph(inputs)
 
     def _class_name(self) -> str:
@@ -81,7 +81,7 @@ class ExportedModule(_NativeModule):
 
     @cached_property
     def _graph(self) -> Graph:  # type: ignore[override]
-        return self._unlift(self._fxx_program.graph())
+        return self._note_original(self._unlift(self._fxx_program.graph()))
 
     def _unlift(self, graph: Graph) -> Graph:
         """Make the graph read the state from this module."""
@@ -101,6 +101,9 @@ class ExportedModule(_NativeModule):
         return add_subgraphs(graph, self)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._has_edited_subgraph():
+            self.recompile()
+            return self.forward(*args, **kwargs)
         return self._fxx_program.call_module(self, args, kwargs)
 
     def train(self, mode: bool = True) -> Self:
@@ -120,19 +123,19 @@ class _ModelCall(codegen.CodeGen):
 
     def gen_fn_def(self, free_vars: list[str], maybe_return_annotation: str) -> str:
         head = super().gen_fn_def(["/", "*args", "**kwargs"], "")
-        return f"{head}\n    {codegen.unpacking(free_vars)} = _flatten_arguments(args, kwargs)"
+        return f"{head}\n    {codegen.unpacking(free_vars)} = _flatten_arguments(self, args, kwargs)"
 
     def generate_output(self, output_args: Any, *, repr_fn: Callable[[Any], str] = repr) -> str:
         return f"return _finish_call(self, {repr_fn(output_args)})"
 
     def process_inputs(self, *args: Any) -> Any:
-        return self._program.flatten_arguments(args, {})
+        return self._program.flatten_arguments(None, args, {})
 
     def finish_call(self, module: nn.Module, results: Any) -> Any:
         return self._program.finish_call(module, tuple(results))
 
     def additional_globals(self) -> list[tuple[str, Any]]:
-        def flatten_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-            return self._program.flatten_arguments(args, kwargs)
+        def flatten_arguments(*call: Any) -> list[Any]:
+            return self._program.flatten_arguments(*call)
 
         return [("_flatten_arguments", flatten_arguments), ("_finish_call", self.finish_call)]

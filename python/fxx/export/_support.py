@@ -52,7 +52,7 @@ LIBRARY_PATHS = (
 def is_library(file: str) -> bool:
     """Packages are often installed inside the standard library's folder."""
     is_standard = file.startswith(os.path.dirname(os.__file__) + os.sep) and "-packages" not in file
-    return is_standard or file.startswith(LIBRARY_PATHS)
+    return is_standard or file.startswith((*LIBRARY_PATHS, "<frozen "))
 
 
 class Holder(nn.Module):
@@ -289,3 +289,11 @@ def script_graph(
         float(arg) if type(arg) is int and str(formal.type) in ("float", "Optional[float]") else arg
         for arg, formal in zip(args, formals, strict=True)
     )
+
+
+def round_integer(number: Any, ndigits: int | None = None) -> Any:
+    """As `round` of an int, where a half goes to the even side."""
+    if ndigits is None or ndigits >= 0:
+        return number
+    unit = 10**-ndigits
+    return (2 * number + unit - 1 + number // unit % 2) // (2 * unit) * unit

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import abc
+import collections
+import copy
 from functools import cached_property
 from typing import Any, Self
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.utils import _pytree as pytree
 
 from fxx._C import Unit
 from fxx.export._errors import InputError
-from fxx.export._modules import add_subgraphs, require_mode
+from fxx.export._modules import require_mode
+from fxx.export._subgraphs import add_subgraphs, versions_of, with_subgraphs
 from fxx.export._support import Holder
 from fxx.export.exported_program import ExportedProgram
 from fxx.graph import Graph
@@ -40,17 +43,14 @@ class InterpreterModule(Holder):
     def graph(self) -> Graph:
         """Edits take effect on the next call."""
         graph = add_subgraphs(self._fxx_unit.graph(), self)
-        self._fxx_running = graph, graph._version
+        self._fxx_running = versions_of(graph, self)
         return graph
 
     def finalize(self) -> None:
         """Follow the edits to `graph` now."""
-        if "graph" in vars(self) and vars(self).get("_fxx_running") != (
-            self.graph,
-            self.graph._version,
-        ):
-            self._fxx_unit = self._fxx_unit.with_graph(self.graph)
-            self._fxx_running = self.graph, self.graph._version
+        if "graph" in vars(self) and vars(self).get("_fxx_running") != versions_of(self.graph, self):
+            self._fxx_unit = self._fxx_unit.with_graph(with_subgraphs(self.graph, self))
+            self._fxx_running = versions_of(self.graph, self)
 
     def print_readable(self, print_output: bool = True) -> str:
         """The code of this module, and of each one in it that the model called."""
@@ -79,6 +79,29 @@ class InterpreterModule(Holder):
 
     def _get_name(self) -> str:
         return type(self).__name__
+
+
+def require_unchanged(module: nn.Module, path: str) -> None:
+    """For a submodule whose operators stand in a branch or a loop of another's graph."""
+    changes = (*(f"_{name}" for name in _HOOKS), "forward")
+    if not isinstance(module, InterpreterModule) or any(map(vars(module).get, changes)):
+        raise InputError(
+            f"{path.removeprefix('_fxx_root.')!r} is called inside a cond or a loop, where a "
+            "replacement or a hook would have no effect. Change the model itself and export it "
+            "again, or edit the graph of the branch"
+        )
+
+
+def _with_own_buffers(exported: ExportedProgram) -> dict[str, Tensor]:
+    """Whatever shares a buffer's memory shares the copy's, but parameters are never copied."""
+    tensors = exported._tensors()
+    memory: dict[str, set[int]] = collections.defaultdict(set)
+    for kind, path, _ in exported._program.state():
+        kept = kind == "PARAMETER" or tensors[path].requires_grad
+        memory["kept" if kept else kind].add(tensors[path].untyped_storage()._cdata)
+    own = memory["BUFFER"] - memory["kept"]
+    shared = {path: t for path, t in tensors.items() if t.untyped_storage()._cdata in own}
+    return tensors | copy.deepcopy(shared)
 
 
 class FlatArgsAdapter(abc.ABC):
@@ -115,7 +138,7 @@ class UnflattenedModule(InterpreterModule):
         self._fxx_in_spec = exported.call_spec.in_spec if flat_args_adapter else None
         self.flat_args_adapter = flat_args_adapter
         self.training = bool(exported._program.training())
-        exported._program.unflatten(self, exported._tensors())
+        exported._program.unflatten(self, _with_own_buffers(exported))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.flat_args_adapter is not None and self._fxx_in_spec is not None:

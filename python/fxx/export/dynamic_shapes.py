@@ -202,7 +202,7 @@ class AdditionalInputs:
     def verify(self, ep: ExportedProgram) -> None:
         """Raise `InputError` unless the program takes all the examples."""
         for args, kwargs in self._calls:
-            ep._program.flatten_arguments(args, dict(kwargs))
+            ep._program.flatten_arguments(None, args, dict(kwargs))
 
 
 def _argument_names(module: nn.Module, call: Call) -> list[str]:

@@ -17,6 +17,7 @@ from fxx.export import _trees
 from fxx.export._decompositions import finder
 from fxx.export._modules import ExportedModule, LiftedModule
 from fxx.export._recording import compiler_flags, exclusive
+from fxx.export._subgraphs import with_subgraphs
 from fxx.export.dynamic_shapes import ValueRange
 from fxx.export.graph_signature import (
     ExportGraphSignature,
@@ -129,7 +130,7 @@ class ExportedProgram:
     def _as_edited(self, portable: bool = False) -> ExportedProgram:
         """With the edits to `graph`. A portable one also calls no `autograd.Function`."""
         lifted = vars(self).get("graph_module")
-        edited = lifted.graph if lifted is not None and lifted._is_edited() else None
+        edited = with_subgraphs(lifted.graph, lifted) if lifted and lifted._is_edited() else None
         if edited is None and not (portable and self._program.calls_python()):
             return self
         with exclusive(), compiler_flags():

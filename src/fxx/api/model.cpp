@@ -4,14 +4,17 @@
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
+#include <deque>
 #include <mutex>
 
 #include "fxx/api/arguments.h"
 #include "fxx/api/ports.h"
 #include "fxx/archive/atomic_file.h"
 #include "fxx/ir/print.h"
+#include "fxx/passes/alternatives.h"
 #include "fxx/plan/lowered.h"
 #include "fxx/record/recorder.h"
+#include "fxx/runtime/conditions.h"
 #include "fxx/shape/symbolic.h"
 
 namespace fxx {
@@ -46,26 +49,34 @@ struct Model::Impl {
       : package(std::move(contents)),
         inputs(input_ports(package)),
         outputs(output_ports(package)),
-        executor(package.program.graph),
-        needs_grad_mode(differentiates(*package.program.graph)) {}
+        needs_grad_mode(differentiates(*package.program.graph)) {
+    for (size_t i = 0; i <= package.program.alternatives.size(); ++i)
+      executors.emplace_back(variant_of(package.program, i).graph);
+  }
 
   /// Only a program with updates changes `package.state`.
   std::unique_lock<std::mutex> lock() {
-    return package.program.updates.empty() ? std::unique_lock<std::mutex>()
-                                           : std::unique_lock(mutex);
+    const bool may_update =
+        !package.program.updates.empty() || !package.program.alternatives.empty();
+    return may_update ? std::unique_lock(mutex) : std::unique_lock<std::mutex>();
   }
 
-  Stack execute(const Stack& arguments) {
+  Stack with_state(const Stack& arguments) const {
     Stack all(package.state.begin(), package.state.end());
     all.insert(all.end(), arguments.begin(), arguments.end());
-    Stack results = executor.run(all);
+    return all;
+  }
+
+  Stack execute(size_t variant, const Stack& arguments) {
+    const Stack all = with_state(arguments);
+    Stack results = executors[variant].run(all);
     const c10::NoGradGuard no_grad;
     for (c10::IValue& result : results) {
       if (result.isTensor() && result.toTensor().requires_grad())
         result = result.toTensor().detach();
     }
     auto result = results.begin();
-    for (const auto& [input, in_place] : package.program.updates) {
+    for (const auto& [input, in_place] : variant_of(package.program, variant).updates) {
       const at::Tensor& value = (result++)->toTensor();
       in_place ? void(all[input].toTensor().copy_(value)) : void(package.state[input] = value);
     }
@@ -83,7 +94,7 @@ struct Model::Impl {
   archive::Package package;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
-  Executor executor;
+  std::deque<Executor> executors;  ///< One for each variant.
   std::optional<Lowered> lowered;
   bool needs_grad_mode;
   std::mutex mutex;
@@ -152,7 +163,7 @@ Model Model::lower() const {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     archive::Package package = impl_->package;
     Host host;
-    Frozen frozen = freeze(package.program, package.state, host);
+    Frozen frozen = freeze(for_inference(package.program, package.state), package.state, host);
     package.program = frozen.program;
     package.state = frozen.state;
     package.preserved.clear();
@@ -165,16 +176,24 @@ Model Model::lower() const {
 
 Values Model::run(const Values& values, const NamedValues& named) const {
   const auto lock = impl_->lock();
+  const c10::AutoGradMode grad_mode(impl_->needs_grad_mode);
+  size_t variant = 0;
   const Stack arguments = reporting(Error::Kind::Input, "", [&] {
     Stack bound = bind_arguments(impl_->inputs, values, named);
-    check_arguments(impl_->package.program, impl_->inputs, bound, impl_->package.state);
+    const FlatProgram& program = impl_->package.program;
+    const Stack asked =
+        impl_->lowered || program.conditions.empty() ? bound : impl_->with_state(bound);
+    variant = select_variant(program, asked);
+    check_arguments(variant_of(program, variant), impl_->inputs, bound, impl_->package.state);
+    if (const std::optional<std::string> unmet =
+            find_unmet_condition(variant_of(program, variant), asked))
+      throw Error(Error::Kind::Input, *unmet);
     return bound;
   });
-  const c10::AutoGradMode grad_mode(impl_->needs_grad_mode);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   return reporting(Error::Kind::Run, "", [&] {
     const std::optional<Lowered>& lowered = impl_->lowered;
-    return lowered ? impl_->execute_plan(*lowered, arguments) : impl_->execute(arguments);
+    return lowered ? impl_->execute_plan(*lowered, arguments) : impl_->execute(variant, arguments);
   });
 }
 

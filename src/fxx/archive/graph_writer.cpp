@@ -84,10 +84,13 @@ struct StandIn {
   std::string_view of;
   std::string_view target;
   std::array<std::string_view, 2> inputs;
+  std::string_view passing_check;  ///< The name of an input that gets `True`.
 };
 constexpr auto kStandIns = std::to_array<StandIn>({
     {"fxx.check_layout.default", "aten._assert_tensor_metadata.default", {"a", "stride"}},
     {"fxx.lost_custom_backward.default", "aten.alias.default", {"self"}},
+    {"fxx.push_setting.default", "aten._assert_scalar.default", {"assert_msg"}, "self"},
+    {"fxx.pop_setting.default", "aten._assert_scalar.default", {"assert_msg"}, "self"},
 });
 
 }  // namespace
@@ -243,6 +246,8 @@ void GraphWriter::add_node(Body& body, const Node& node) {
       std::ranges::find(kStandIns, op != nullptr ? op->path() : "", &StandIn::of);
   if (stand_in != kStandIns.end()) {
     Items leading;
+    if (!stand_in->passing_check.empty())
+      leading.add(input(stand_in->passing_check, argument(c10::IValue(true)), false));
     for (size_t i = 0; i < stand_in->inputs.size() && !stand_in->inputs.at(i).empty(); ++i)
       leading.add(input(stand_in->inputs.at(i),
                         argument(node.args().at(i), c10::IntType::get().get()), i > 0));

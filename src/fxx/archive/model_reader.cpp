@@ -4,6 +4,7 @@
 #include "fxx/archive/graph_reader.h"
 #include "fxx/archive/guard_reader.h"
 #include "fxx/ir/refusal.h"
+#include "fxx/record/settings.h"
 #include "fxx/runtime/executor.h"
 
 namespace fxx::archive {
@@ -52,6 +53,27 @@ std::optional<bool> mode_in(const Graph& graph) {
     }
   }
   return training;
+}
+
+Condition condition_in(const Json& json) {
+  const auto* kind = std::ranges::find(kConditionKinds, text(field(json, "kind")));
+  if (kind == kConditionKinds.end()) throw Error("it has a condition that fxx does not know");
+  Condition condition{static_cast<Condition::Kind>(kind - kConditionKinds.begin()),
+                      integer(field(json, "answer")),
+                      {},
+                      text(field(json, "line"))};
+  for (const Json& subject : items(field(json, "subjects")))
+    condition.subjects.push_back(text(subject));
+  if (condition.kind == Condition::Kind::Setting) Setting::named(condition.subjects.at(0));
+  if (condition.kind == Condition::Kind::SameTensor && condition.subjects.size() != 2)
+    throw Error("it compares other than two tensors");
+  return condition;
+}
+
+bool is_same_input(const FlatProgram::Input& a, const FlatProgram::Input& b) {
+  return a.path == b.path && (a.kind == InputKind::User) == (b.kind == InputKind::User) &&
+         a.fixed.has_value() == b.fixed.has_value() &&
+         (a.placeholder->value.tensor() == nullptr) == (b.placeholder->value.tensor() == nullptr);
 }
 
 class ModelReader {
@@ -209,6 +231,19 @@ class ModelReader {
           assignment.calls_before > program_.calls.size())
         throw Error("it assigns to state that it does not have");
       program_.assignments.push_back(assignment);
+    }
+    if (optional_field(extension, "conditions") == nullptr) return;
+    for (const Json& json : items(field(extension, "conditions")))
+      program_.conditions.push_back(condition_in(json));
+    for (const Json& json : items(field(extension, "alternatives"))) {
+      const FlatProgram& other =
+          program_.alternatives.emplace_back(ModelReader(json).read().program);
+      const auto user_results = [](const FlatProgram& program) {
+        return results_of(*program.graph).size() - program.updates.size();
+      };
+      if (!std::ranges::equal(program_.inputs, other.inputs, is_same_input) ||
+          user_results(program_) != user_results(other))
+        throw Error("its graphs have different inputs or results");
     }
   }
 

@@ -193,7 +193,23 @@ class ModelWriter {
                 program_.training ? spell(*program_.training) : "null", R"(,"strides_matter":)",
                 spell(program_.sensitivity.strides), R"(,"autocast_matters":)",
                 spell(program_.sensitivity.autocast), R"(,"symbol_names":)", names.object(),
-                R"(,"calls":)", calls, R"(,"assignments":)", assignments, "}");
+                R"(,"calls":)", calls, R"(,"assignments":)", assignments, conditions(), "}");
+  }
+
+  /// An alternative is written as a whole model, on the same tensors.
+  std::string conditions() const {
+    if (program_.conditions.empty()) return "";
+    const auto condition = [](const Condition& c) {
+      return join(R"({"kind":)", quote(kConditionKinds.at(static_cast<size_t>(c.kind))),
+                  R"(,"answer":)", std::to_string(c.answer), R"(,"subjects":)",
+                  list_of(c.subjects, quote), R"(,"line":)", quote(c.line), "}");
+    };
+    const auto model = [&](const FlatProgram& alternative) {
+      const Package package{.program = alternative, .format = package_.format};
+      return ModelWriter(package).write();
+    };
+    return join(R"(,"conditions":)", list_of(program_.conditions, condition), R"(,"alternatives":)",
+                list_of(program_.alternatives, model));
   }
 
   const Package& package_;

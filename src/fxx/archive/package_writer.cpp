@@ -9,6 +9,7 @@
 #include "fxx/archive/blocks.h"
 #include "fxx/archive/json_text.h"
 #include "fxx/archive/package.h"
+#include "fxx/runtime/conditions.h"
 
 namespace fxx::archive {
 namespace {
@@ -30,11 +31,17 @@ void require_storable(const FlatProgram::Input& input, const at::Tensor& tensor)
 struct State {
   explicit State(const Package& package) : tensors(package.state) {
     for (size_t i = 0; i < package.state.size(); ++i) inputs.push_back(&package.program.inputs[i]);
-    const NodeSet addressed = addressed_inputs(*package.program.graph);
+    std::vector<bool> is_addressed(package.state.size());
+    for (size_t v = 0; v <= package.program.alternatives.size(); ++v) {
+      const FlatProgram& variant = variant_of(package.program, v);
+      const NodeSet addressed = addressed_inputs(*variant.graph);
+      for (size_t i = 0; i < package.state.size(); ++i)
+        is_addressed[i] = is_addressed[i] || addressed.count(variant.inputs[i].placeholder) > 0;
+    }
     for (size_t i = 0; i < package.state.size(); ++i) {
       const at::Tensor& tensor = package.state[i];
       require_storable(*inputs[i], tensor);
-      if (addressed.count(inputs[i]->placeholder) == 0) continue;
+      if (!is_addressed[i]) continue;
       const auto count = static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize());
       tensors.push_back(tensor.detach().as_strided(count, 1, 0));
       inputs.push_back(&package.program.inputs[i]);

@@ -18,14 +18,14 @@ class LoweredProgram {
   }
 
   py::object call(const py::tuple& args, const py::dict& kwargs) const {
-    const Stack arguments = bind_inputs(program_, args, kwargs);
+    const Stack arguments = bind_inputs(program_, py::none(), args, kwargs);
     const Leaves leaves = to_leaves(execute([&] { return lowered_.run(arguments); }));
     std::span<const py::object> rest(leaves);
     return program_.signature.output.unflatten(rest);
   }
 
   void prepare(const py::tuple& args, const py::dict& kwargs) const {
-    const Stack arguments = bind_inputs(program_, args, kwargs);
+    const Stack arguments = bind_inputs(program_, py::none(), args, kwargs);
     run_without_gil([&] { lowered_.prepare(arguments); });
   }
 

@@ -41,6 +41,15 @@ py::list subgraphs(py::handle graph) {
   return rows;
 }
 
+void set_subgraph(py::handle graph, const std::string& name, py::handle body) {
+  GraphObject::of(body).graph.verify();
+  std::vector<Argument> copies;
+  const Value value(std::shared_ptr<const Graph>(copy_graph(GraphObject::of(body).graph, copies)));
+  for (Node& node : GraphObject::of(graph).graph.nodes()) {
+    if (node.opcode() == Opcode::GetAttr && node.path() == name) node.value = value;
+  }
+}
+
 /// (kind, path, persistent) for each input that is state.
 py::list describe_state(const Program& program) {
   constexpr std::array kKinds = {"PARAMETER", "BUFFER", "CONSTANT_TENSOR"};
@@ -149,7 +158,7 @@ void bind_program(py::module_& module) {
            [](const Program& self) {
              return std::pair(self.signature.positional.named, self.signature.positional.rest);
            })
-      .def("calls_python", [](const Program& self) { return calls_host(*self.flat.graph); })
+      .def("calls_python", [](const Program& self) { return calls_host(self.flat); })
       .def("retraced",
            [](const Program& self, py::handle edited) {
              return with_constants(
@@ -175,6 +184,7 @@ void bind_program(py::module_& module) {
 
   module.def("capture", capture_program);
   module.def("subgraphs", subgraphs);
+  module.def("set_subgraph", set_subgraph);
   module.def("flatten", [](py::handle tree) {
     Leaves leaves;
     const TreeSpec spec = TreeSpec::flatten(tree, "an argument", leaves);

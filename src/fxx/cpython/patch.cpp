@@ -8,7 +8,7 @@ namespace fxx {
 namespace {
 
 // C functions carry no closure, so each patch gets entry points of its own, made by a template.
-constexpr size_t kMaxPatches = 88;
+constexpr size_t kMaxPatches = 128;
 std::array<Patch*, kMaxPatches> patches;
 size_t patch_count = 0;
 
@@ -232,7 +232,9 @@ Patch* patch_constructor(PyTypeObject* type, const EntryPoints& entries) {
 Patch* patch_function(py::handle function, const EntryPoints& entries) {
   return new PointerPatch(
       &reinterpret_cast<PyCFunctionObject*>(function.ptr())->vectorcall, entries.vector,
-      [=](vectorcallfunc, PyObject*, const py::tuple& args, PyObject* kwargs) {
+      [=](vectorcallfunc f, PyObject*, const py::tuple& args, PyObject* kwargs) {
+        if (f != nullptr)
+          return own(f(function.ptr(), items_of(args).data(), args.size(), nullptr));
         return own(PyCFunction_Type.tp_call(function.ptr(), args.ptr(), kwargs));
       });
 }
@@ -254,7 +256,9 @@ Patch* choose_patch(py::handle owner, std::string name, const EntryPoints& entri
     return patch_property(reinterpret_cast<PyGetSetDescrObject*>(found.ptr())->d_getset, assignment,
                           entries);
   }
-  if (type == &PyCFunction_Type && (PyCFunction_GetFlags(found.ptr()) & METH_VARARGS) != 0) {
+  // The interpreter calls builtins of the other kinds without looking at that field.
+  if (type == &PyCFunction_Type &&
+      (PyCFunction_GetFlags(found.ptr()) & (METH_VARARGS | METH_NOARGS)) != 0) {
     return patch_function(found, entries);
   }
   return new AttributePatch(owner, name, entries);

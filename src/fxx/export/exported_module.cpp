@@ -6,6 +6,7 @@
 #include "fxx/export/holders.h"
 #include "fxx/export/python_values.h"
 #include "fxx/record/recorder.h"
+#include "fxx/runtime/conditions.h"
 #include "fxx/runtime/input_check.h"
 
 namespace fxx {
@@ -25,15 +26,22 @@ std::vector<py::object> find_owners(const Program& program, py::handle root) {
   return owners;
 }
 
-void check_modes(const Program& program) {
-  if (program.flat.sensitivity.autocast && !program.modes.autocast_unchanged()) {
+/// `values` are those of the last inputs.
+void check_conditions(const Program& program, const FlatProgram& variant,
+                      c10::ArrayRef<c10::IValue> values) {
+  if (variant.sensitivity.autocast && !program.modes.autocast_unchanged()) {
     throw InputError(
         "autocast is not as it was when the program was exported, and the model depends on the "
         "dtypes of its tensors. Export it under the autocast that you will call it with");
   }
+  if (const std::optional<std::string> unmet = find_unmet_condition(variant, values))
+    throw InputError(*unmet);
   // A program that is being recorded inherits what this one depends on.
-  if (Recorder* recorder = Recorder::listening())
-    recorder->sensitivity().include(program.flat.sensitivity);
+  if (Recorder* recorder = Recorder::listening()) {
+    recorder->sensitivity().include(variant.sensitivity);
+    for (const Condition& condition : variant.conditions)
+      recorder->host().note_condition(condition, subjects_of(condition, variant, values));
+  }
 }
 
 InputCheck::Mismatch mismatch(const InputCheck& check, const c10::IValue& value,
@@ -64,9 +72,8 @@ void check_inputs(const FlatProgram& program, size_t first, c10::ArrayRef<c10::I
 }
 
 /// Stores the new state, and rebuilds the model's result from the rest.
-py::object deliver(const Program& program, const std::vector<py::object>& owners,
-                   const Leaves& results) {
-  const std::vector<FlatProgram::Update>& updates = program.flat.updates;
+py::object deliver(const Program& program, const std::vector<FlatProgram::Update>& updates,
+                   const std::vector<py::object>& owners, const Leaves& results) {
   for (size_t i = 0; i < updates.size(); ++i) {
     if (updates[i].in_place) continue;
     const Program::Place& place = program.state[updates[i].input];
@@ -85,6 +92,25 @@ void write_back(const FlatProgram& program, const Stack& inputs, const Stack& re
                                  !(target.requires_grad() && target.is_leaf()));
     target.copy_(results[i].toTensor());
   }
+}
+
+Stack bind_arguments(const Program& program, const py::tuple& args, const py::dict& kwargs) {
+  Stack values;
+  for (const py::object& leaf : program.signature.bind(args, kwargs))
+    values.push_back(to_ivalue(leaf));
+  return values;
+}
+
+/// For a module whose submodules may have been replaced. What it lacks is None.
+Stack state_by_path(const Program& program, py::handle root) {
+  Stack state;
+  for (const Program::Place& place : program.state) {
+    auto held = borrow(root);
+    for (const py::handle name : place.path.attr("split")("."))
+      held = py::getattr(held, name, py::none());
+    state.push_back(to_ivalue(held));
+  }
+  return state;
 }
 
 }  // namespace
@@ -115,18 +141,20 @@ void populate(const Program& program, py::handle root, const py::dict& tensors) 
   program.executor();
 }
 
-Stack bind_inputs(const Program& program, const py::tuple& args, const py::dict& kwargs) {
-  check_modes(program);
-  Stack values;
-  for (const py::object& leaf : program.signature.bind(args, kwargs))
-    values.push_back(to_ivalue(leaf));
-  check_inputs(program.flat, program.state.size(), values);
-  return values;
+Stack bind_inputs(const Program& program, py::handle root, const py::tuple& args,
+                  const py::dict& kwargs) {
+  Stack arguments = bind_arguments(program, args, kwargs);
+  check_inputs(program.flat, program.state.size(), arguments);
+  const bool needs_state = !root.is_none() && !program.flat.conditions.empty();
+  Stack inputs = needs_state ? state_by_path(program, root) : Stack();
+  if (needs_state) inputs.insert(inputs.end(), arguments.begin(), arguments.end());
+  check_conditions(program, program.flat, needs_state ? inputs : arguments);
+  return arguments;
 }
 
 py::object call_module(const Program& program, py::handle root, const py::tuple& args,
                        const py::dict& kwargs) {
-  const Stack arguments = bind_inputs(program, args, kwargs);
+  const Stack arguments = bind_arguments(program, args, kwargs);
   const std::vector<py::object> owners = find_owners(program, root);
   Stack inputs;
   inputs.reserve(program.flat.inputs.size());
@@ -135,22 +163,27 @@ py::object call_module(const Program& program, py::handle root, const py::tuple&
     inputs.push_back(to_ivalue(
         look_up(owner, shelf(owner, program.flat.inputs[inputs.size()].kind), place.name)));
   }
-  check_inputs(program.flat, 0, inputs);
   inputs.insert(inputs.end(), arguments.begin(), arguments.end());
-  if (const auto shared = find_shared_update(program.flat, inputs)) throw InputError(*shared);
+  const size_t index = select_variant(program.flat, inputs);
+  const FlatProgram& variant = variant_of(program.flat, index);
+  check_inputs(variant, program.state.size(), arguments);
+  check_inputs(variant, 0, c10::ArrayRef(inputs).slice(0, program.state.size()));
+  check_conditions(program, variant, inputs);
+  if (const auto shared = find_shared_update(variant, inputs)) throw InputError(*shared);
 
-  const Executor& executor = program.executor();
+  const Executor& executor = program.executor(index);
   const Stack results = execute([&] {
     Stack values = executor.run(inputs);
-    write_back(program.flat, inputs, values);
+    write_back(variant, inputs, values);
     return values;
   });
-  return deliver(program, owners, to_leaves(results));
+  return deliver(program, variant.updates, owners, to_leaves(results));
 }
 
-py::list flatten_arguments(const Program& program, const py::tuple& args, const py::dict& kwargs) {
+py::list flatten_arguments(const Program& program, py::handle root, const py::tuple& args,
+                           const py::dict& kwargs) {
   py::list leaves;
-  for (const c10::IValue& value : bind_inputs(program, args, kwargs))
+  for (const c10::IValue& value : bind_inputs(program, root, args, kwargs))
     leaves.append(to_python(value));
   return leaves;
 }
@@ -162,8 +195,8 @@ py::object finish_call(const Program& program, py::handle root, const py::tuple&
                                    " results, but the edited graph returns ", results.size()));
   Leaves leaves;
   for (const py::handle result : results) leaves.push_back(borrow(result));
-  return deliver(program, program.flat.updates.empty() ? Leaves() : find_owners(program, root),
-                 leaves);
+  return deliver(program, program.flat.updates,
+                 program.flat.updates.empty() ? Leaves() : find_owners(program, root), leaves);
 }
 
 py::tuple call_graph(const Program& program, const py::tuple& inputs) {
@@ -179,11 +212,17 @@ py::tuple call_graph(const Program& program, const py::tuple& inputs) {
       leaves.push_back(borrow(input));
     }
   }
-  check_modes(program);
   program.signature.check(leaves);
   for (const py::object& leaf : leaves) values.push_back(to_ivalue(leaf));
-  check_inputs(program.flat, 0, values);
-  const Executor& executor = program.executor();
+  // The results of another variant might stand for other updates.
+  const size_t index = select_variant(program.flat, values);
+  const bool fits =
+      std::ranges::equal(variant_of(program.flat, index).updates, program.flat.updates, {},
+                         &FlatProgram::Update::input, &FlatProgram::Update::input);
+  const FlatProgram& variant = variant_of(program.flat, fits ? index : 0);
+  check_inputs(variant, 0, values);
+  check_conditions(program, variant, values);
+  const Executor& executor = program.executor(fits ? index : 0);
   return to_python(c10::ivalue::Tuple::create(execute([&] { return executor.run(values); })));
 }
 

@@ -15,11 +15,13 @@ py::object call_module(const Program& program, py::handle root, const py::tuple&
 
 /// For a graph that Python runs, the two ends of a call: the checked leaves of the arguments, and
 /// the model's result for the graph's results.
-py::list flatten_arguments(const Program& program, const py::tuple& args, const py::dict& kwargs);
+py::list flatten_arguments(const Program& program, py::handle root, const py::tuple& args,
+                           const py::dict& kwargs);
 py::object finish_call(const Program& program, py::handle root, const py::tuple& results);
 
-/// The checked values of the program's inputs that are not state.
-Stack bind_inputs(const Program& program, const py::tuple& args, const py::dict& kwargs);
+/// The checked values of the program's inputs that are not state. `root` may be None.
+Stack bind_inputs(const Program& program, py::handle root, const py::tuple& args,
+                  const py::dict& kwargs);
 /// Runs `work` without the GIL. If a node fails, its own exception is raised with its place.
 Stack execute(c10::function_ref<Stack()> work);
 Leaves to_leaves(c10::ArrayRef<c10::IValue> values);

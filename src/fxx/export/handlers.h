@@ -50,6 +50,18 @@ Handler unsupported;
 /// It serves inside an operator, where no recorder listens.
 py::object fake_context(const Intercepted& call);
 
+// question_handlers.cpp
+Handler asks_grad_mode;
+Handler asks_inference_mode;
+Handler asks_default_dtype;
+Handler asks_requires_grad;
+Handler asks_hash;
+Handler asks_setting;
+Handler set_setting;
+Handler enter_saved_tensors_hooks;
+Handler reads_sizes;
+Handler round_integer;
+
 // control_flow_handlers.cpp
 Handler branch;
 Handler branch_operator;

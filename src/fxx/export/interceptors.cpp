@@ -66,17 +66,37 @@ constexpr auto kEntries = std::to_array<Entry>({
     {"torch:inference_mode", "__exit__", with<exit_mode>},
     {"torch:set_grad_enabled", "__exit__ __call__", with<exit_mode>},
     {"torch:autocast", "__exit__", with<exit_mode>},
+    {"torch._C:",
+     "_set_float32_matmul_precision _set_deterministic_algorithms _set_sdp_use_flash "
+     "_set_sdp_use_mem_efficient _set_sdp_use_math _set_sdp_use_cudnn _set_mkldnn_enabled "
+     "_set_cudnn_enabled",
+     with<set_setting>},
+    {"torch:", "set_flush_denormal", with<set_setting>},
 
     // These work, and what they reveal must then be the same on every call.
     {kTensor, "stride is_contiguous storage_offset", with<reads_layout>},
     {kTensor, "dtype", with<reads_dtype>},
     {"torch:", "is_autocast_enabled", with<reads_dtype>},
+    {kTensor, "shape size numel", with<reads_sizes>},
+    {"torch:", "is_grad_enabled", with<asks_grad_mode>},
+    {"torch:", "is_inference_mode_enabled", with<asks_inference_mode>},
+    {kTensor, "is_inference", with<asks_inference_mode>},
+    {"torch:", "get_default_dtype", with<asks_default_dtype>},
+    {kTensor, "requires_grad grad_fn is_leaf", with<asks_requires_grad>},
+    {"torch:Tensor", "__hash__{}", with<asks_hash>},
+    {"torch._C:",
+     "_get_float32_matmul_precision _get_cublas_allow_tf32 _get_cudnn_allow_tf32 "
+     "_get_deterministic_algorithms _get_flash_sdp_enabled _get_mem_efficient_sdp_enabled "
+     "_get_math_sdp_enabled _get_cudnn_sdp_enabled _get_mkldnn_enabled _get_cudnn_enabled "
+     "_get_cudnn_benchmark _get_cudnn_deterministic",
+     with<asks_setting>},
 
     // These need help to work on fake tensors.
     {kTensor, "new new_tensor", with<on_real_prototype>},
     {"torch:FloatTensor.__class__", "__instancecheck__", with<check_legacy_type>},
     {"builtins:", "min max", with<extreme>},
     {"torch:SymFloat", "__pow__", with<float_power>},
+    {"torch:SymInt", "__round__", with<round_integer>},
     {"torch._tensor_str:", "_str", with<show>},
     {"torch._C:ScriptFunction", "__call__", with<call_script>},
     {"torch._C:ScriptMethod", "__call__", with<call_script>},
@@ -90,6 +110,7 @@ constexpr auto kEntries = std::to_array<Entry>({
     {"torch._C:", "_to_dlpack _to_dlpack_versioned", with<needs_data>},
     {"torch:Generator", "seed", with<unsupported>},
     {kTensor, "_post_accumulate_grad_hooks=", with<unsupported>},
+    {"torch.autograd.graph:saved_tensors_hooks", "__enter__", with<enter_saved_tensors_hooks>},
     {"torch.autograd:", "backward", with<unsupported>},
 });
 

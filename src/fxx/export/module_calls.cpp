@@ -27,7 +27,7 @@ py::handle buffer_hooks() {
 
 ModuleCalls::ModuleCalls(const ModuleTree& tree, std::set<std::string> preserved,
                          Recorder& recorder, Program& program)
-    : preserved_(std::move(preserved)), recorder_(recorder), program_(program) {
+    : preserved_(std::move(preserved)), recorder_(recorder), program_(program), echoes_(recorder) {
   static const py::handle hook =
       py::cpp_function([](py::handle module, const std::string& name, py::handle value) {
         if (active != nullptr) active->on_assignment(module, name, value);
@@ -59,6 +59,10 @@ std::shared_ptr<const ModuleCall> ModuleCalls::current() {
   return active != nullptr ? active->innermost_ : nullptr;
 }
 
+py::handle ModuleCalls::original_of(py::handle tensor) {
+  return active != nullptr ? active->echoes_.original_of(tensor) : tensor;
+}
+
 PyObject* ModuleCalls::divert(PyObject* module, PyObject* args, PyObject* kwargs) {
   // One that is no registered submodule has no path.
   if (active == nullptr || active->modules_.count(module) == 0)
@@ -80,7 +84,15 @@ py::object ModuleCalls::call(Module& module, py::handle self, const py::tuple& a
   const auto leave = c10::make_scope_exit([this, caller = innermost_] { innermost_ = caller; });
   innermost_ = std::make_shared<ModuleCall>(
       ModuleCall{innermost_, *module.path, *module.type, module.calls++});
-  if (module.path->empty() || !is_recording()) return run();
+  if (module.path->empty() || Recorder::listening() != &recorder_) return run();
+  if (recorder_.is_in_stretch()) {
+    // Only its nodes tell that a branch has called it.
+    const size_t nodes = recorder_.graph().id_limit();
+    py::object result = run();
+    if (recorder_.graph().id_limit() == nodes && is_tensor(result))
+      Echoes::pass_through(as_tensor(result));
+    return result;
+  }
 
   std::vector<FlatProgram::Call>& calls = program_.flat.calls;
   const size_t index = calls.size();
@@ -97,8 +109,10 @@ py::object ModuleCalls::call(Module& module, py::handle self, const py::tuple& a
   const size_t first_id = recorder_.graph().id_limit();
   const size_t moves = recorder_.bindings().move_count();
 
+  const Echoes::Givens givens = echoes_.given(args, kwargs);
   py::object result = run();
   recorder_.modes().sync();
+  result = echoes_.separate(std::move(result), givens);
   if (preserved) {
     Leaves leaves;
     program_.preserved[index].output = TreeSpec::flatten(result, "output", leaves);
@@ -160,6 +174,7 @@ void ModuleCalls::finish(c10::function_ref<at::Tensor(size_t input)> final_value
   std::erase_if(flat.assignments, [&](const FlatProgram::Assignment& assignment) {
     return !final_value(assignment.input).is_same(assigned_.at(assignment.input));
   });
+  echoes_.finish(flat);
   const auto revive = [](const Node*& after) {
     after = after->erased() ? after->previous() : after;
   };

@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "fxx/export/echoes.h"
 #include "fxx/export/module_tree.h"
 #include "fxx/export/program.h"
 #include "fxx/record/recorder.h"
@@ -20,6 +21,8 @@ class ModuleCalls {
 
   /// The innermost call under way on this thread.
   static std::shared_ptr<const ModuleCall> current();
+  /// See `Echoes`.
+  static py::handle original_of(py::handle tensor);
 
   /// Completes the program, once its graph is. `final_value` gives the fake that a buffer holds
   /// now.
@@ -42,6 +45,7 @@ class ModuleCalls {
   std::set<std::string> preserved_;
   Recorder& recorder_;
   Program& program_;
+  Echoes echoes_;
   ska::flat_hash_map<const PyObject*, Module> modules_;
   std::unordered_map<PyTypeObject*, std::pair<py::object, std::string>> types_;
   std::shared_ptr<const ModuleCall> innermost_;

@@ -2,6 +2,8 @@
 
 #include <unordered_set>
 
+#include "fxx/runtime/conditions.h"
+
 namespace fxx {
 namespace {
 
@@ -32,7 +34,7 @@ std::vector<Program::Place> Program::place_state(Owners& modules) const {
 
 void Program::set_flat(FlatProgram program) {
   flat = std::move(program);
-  lazy_executor.reset();
+  lazy_executors.assign(1 + flat.alternatives.size(), nullptr);
   // In the model's order, which is that of its `state_dict()`.
   std::unordered_set<std::string_view> holders;
   for (const FlatProgram::Input& input : std::span(flat.inputs).first(flat.state_count()))
@@ -42,6 +44,12 @@ void Program::set_flat(FlatProgram program) {
     if (holders.contains(path)) owners.add(path);
   }
   state = place_state(owners);
+}
+
+const Executor& Program::executor(size_t variant) const {
+  std::shared_ptr<const Executor>& executor = lazy_executors.at(variant);
+  if (!executor) executor = std::make_shared<Executor>(variant_of(flat, variant).graph);
+  return *executor;
 }
 
 }  // namespace fxx

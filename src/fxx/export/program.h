@@ -51,11 +51,8 @@ struct Program {
   ModeStates modes;
 
   /// Made on first use, with the GIL held.
-  const Executor& executor() const {
-    if (!lazy_executor) lazy_executor = std::make_shared<Executor>(flat.graph);
-    return *lazy_executor;
-  }
-  mutable std::shared_ptr<const Executor> lazy_executor;
+  const Executor& executor(size_t variant = 0) const;
+  mutable std::vector<std::shared_ptr<const Executor>> lazy_executors;
 };
 
 }  // namespace fxx

@@ -8,6 +8,7 @@
 #include "fxx/export/python_values.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/ir/subgraphs.h"
+#include "fxx/passes/alternatives.h"
 #include "fxx/passes/functionalize.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/tensors.h"
@@ -108,7 +109,17 @@ class Rewriter {
   Rewriter& operator=(const Rewriter&) = delete;
   ~Rewriter() { outer_modes_.restore(); }
 
-  void take(Retraced next) {
+  /// A call that needs an alternative which the pass refuses will be turned away.
+  void apply(const FlatProgram& program, c10::function_ref<Retraced(const FlatProgram&)> pass) {
+    std::vector<Retraced> variants = {pass(program)};
+    for (const FlatProgram& alternative : program.alternatives) {
+      try {
+        variants.push_back(pass(alternative));
+      } catch (const Refusal&) {
+        continue;
+      }
+    }
+    Retraced next = unite(std::move(variants));
     const size_t first = next.program.state_count() - next.constants.size();
     for (size_t i = 0; i < next.constants.size(); ++i)
       result_.constants[py::str(next.program.inputs[first + i].path)] =
@@ -185,30 +196,33 @@ std::vector<at::Tensor> state_in(const Program& program, const py::dict& tensors
   return state;
 }
 
-bool calls_host(const Graph& graph) {
-  return any_node(graph, [](const Node& node) {
-    return std::holds_alternative<std::shared_ptr<const HostFunction>>(node.target());
-  });
+bool calls_host(const FlatProgram& program) {
+  return std::ranges::any_of(program.alternatives, calls_host) ||
+         any_node(*program.graph, [](const Node& node) {
+           return std::holds_alternative<std::shared_ptr<const HostFunction>>(node.target());
+         });
 }
 
 Rewritten retraced(const Program& program, const Graph* edited) {
   Rewriter rewriter(program);
-  rewriter.take(retrace(edited != nullptr ? moved_to_edited(program.flat, *edited) : program.flat,
-                        rewriter.host));
+  rewriter.apply(edited != nullptr ? moved_to_edited(program.flat, *edited) : program.flat,
+                 [&](const FlatProgram& variant) { return retrace(variant, rewriter.host); });
   return rewriter.finish();
 }
 
 Rewritten decomposed(const Program& program, py::handle find) {
   PythonTable table(find);
   Rewriter rewriter(program);
-  rewriter.take(make_functional(program.flat, table, rewriter.host));
+  rewriter.apply(program.flat, [&](const FlatProgram& variant) {
+    return make_functional(variant, table, rewriter.host);
+  });
   return rewriter.finish();
 }
 
 Frozen frozen(const Program& program, const py::dict& tensors) {
   const std::vector<at::Tensor> state = state_in(program, tensors);
   Rewriter rewriter(program);
-  return freeze(program.flat, state, rewriter.host);
+  return freeze(for_inference(program.flat, state), state, rewriter.host);
 }
 
 Program unpack(const archive::Package& package, const py::dict& signatures) {
@@ -223,6 +237,10 @@ Program unpack(const archive::Package& package, const py::dict& signatures) {
   complete(program.signature, inputs, results_of(*flat.graph).size() - flat.updates.size());
   for (size_t i = 0; i < arguments.size(); ++i)
     arguments[i].path = program.signature.leaves[i].path;
+  for (FlatProgram& alternative : flat.alternatives) {
+    for (size_t i = 0; i < flat.inputs.size(); ++i)
+      alternative.inputs[i].path = flat.inputs[i].path;
+  }
   for (const auto& [index, format] : package.preserved) {
     Signature& signature = program.preserved[index] =
         Signature::described_by(signatures[py::int_(index)]);

@@ -14,8 +14,8 @@ struct Rewritten {
 
 /// Of `tensors`, which are by path, one for each input that is state.
 std::vector<at::Tensor> state_in(const Program& program, const py::dict& tensors);
-/// Whether the graph calls Python, which a file cannot.
-bool calls_host(const Graph& graph);
+/// Whether a graph calls Python, which a file cannot.
+bool calls_host(const FlatProgram& program);
 /// The program with `edited` in the place of its graph, or else with its own, recorded anew.
 Rewritten retraced(const Program& program, const Graph* edited);
 /// A functional program. `find(op)` gives None to keep an operator, True for its composite kernel,

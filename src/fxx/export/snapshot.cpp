@@ -10,23 +10,6 @@ namespace {
 // Further out lie things that the model only refers to, such as a trainer or a data set.
 constexpr int kMaxDistance = 2;
 
-bool is_deque(py::handle object) {
-  static const py::handle deque = import_forever("collections", "deque");
-  return py::type::handle_of(object).is(deque);
-}
-
-bool is_container(py::handle object) {
-  PyObject* raw = object.ptr();
-  return PyDict_Check(raw) || PyList_Check(raw) || PyTuple_Check(raw) ||
-         Py_IS_TYPE(raw, &PySet_Type) || is_deque(object);
-}
-
-bool is_atom(py::handle object) {
-  PyObject* raw = object.ptr();
-  return raw == Py_None || PyLong_CheckExact(raw) || PyBool_Check(raw) || PyFloat_CheckExact(raw) ||
-         PyUnicode_CheckExact(raw);
-}
-
 /// Most of a module's containers are tables of hooks that stay empty.
 bool is_empty(py::handle container) {
   PyObject* raw = container.ptr();
@@ -67,33 +50,12 @@ Snapshot::Snapshot(py::handle model, bool (*is_idle)(py::handle)) : is_idle_(is_
 // NOLINTNEXTLINE(bugprone-exception-escape): only running out of memory escapes.
 Snapshot::~Snapshot() {
   note_filled();
-  std::vector<Item> now;
   for (const Container& container : containers_) {
     try {
-      restore(container, now);
+      if (!is_intact(container)) write_items(container.object, items_of(container));
     } catch (py::error_already_set& error) {
       error.discard_as_unraisable("restoring a model after fxx.export");
     }
-  }
-}
-
-/// The methods of the built-in base are used throughout, since a subclass's might refuse or react.
-void Snapshot::read_items(py::handle container, std::vector<Item>& items) {
-  PyObject* raw = container.ptr();
-  if (PyODict_Check(raw)) {
-    if (PyDict_GET_SIZE(raw) == 0) return;
-    for (const py::handle key : own(PyODict_Type.tp_iter(raw))) {
-      items.push_back({borrow(key), borrow(PyDict_GetItem(raw, key.ptr()))});
-    }
-  } else if (PyDict_Check(raw)) {
-    for (const auto [key, value] : borrow<py::dict>(container))
-      items.push_back({borrow(key), borrow(value)});
-  } else if (PyList_Check(raw) || PyTuple_Check(raw)) {
-    for (PyObject* value : fxx::items_of(container)) {
-      items.push_back({{}, borrow(value)});
-    }
-  } else if (PyObject_Size(raw) > 0) {
-    for (const py::handle value : container) items.push_back({{}, borrow(value)});
   }
 }
 
@@ -118,7 +80,7 @@ bool Snapshot::is_intact(const Container& container) const {
   });
 }
 
-std::span<const Snapshot::Item> Snapshot::items_of(const Container& container) const {
+std::span<const Item> Snapshot::items_of(const Container& container) const {
   return std::span(items_).subspan(container.first_item, container.item_count);
 }
 
@@ -137,6 +99,8 @@ void Snapshot::discover(py::handle value, std::optional<Place> place, int distan
     discover(own(PyObject_GenericGetDict(value.ptr(), nullptr)), place, 0);
   } else if (distance < kMaxDistance && is_helper(value)) {
     discover(own(PyObject_GenericGetDict(value.ptr(), nullptr)), place, distance + 1);
+  } else {
+    strangers_.push_back(value);
   }
 }
 
@@ -251,34 +215,6 @@ std::vector<Snapshot::Change> Snapshot::changes() {
             });
   }
   return changes;
-}
-
-void Snapshot::restore(const Container& container, std::vector<Item>& now) const {
-  if (is_intact(container)) return;
-  const std::span<const Item> then = items_of(container);
-  now.clear();
-  read_items(container.object, now);
-  const auto same_key = [](const Item& a, const Item& b) { return a.key.is(b.key); };
-  const auto same_value = [](const Item& a, const Item& b) { return a.value.is(b.value); };
-  const bool same_keys = std::ranges::equal(then, now, same_key);
-  if (same_keys && std::ranges::equal(then, now, same_value)) return;
-
-  PyObject* raw = container.object.ptr();
-  if (PyDict_Check(raw)) {
-    const bool ordered = PyODict_Check(raw) && !same_keys;
-    if (ordered)
-      py::handle(reinterpret_cast<PyObject*>(&PyODict_Type)).attr("clear")(container.object);
-    if (!same_keys) PyDict_Clear(raw);
-    for (const auto& [key, value] : then) {
-      check((ordered ? PyODict_SetItem : PyDict_SetItem)(raw, key.ptr(), value.ptr()));
-    }
-    return;
-  }
-  py::list values;
-  for (const Item& item : then) values.append(item.value);
-  if (PyList_Check(raw)) return check(PyList_SetSlice(raw, 0, PY_SSIZE_T_MAX, values.ptr()));
-  container.object.attr("clear")();
-  container.object.attr(is_deque(raw) ? "extend" : "update")(values);
 }
 
 }  // namespace fxx

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "fxx/cpython/python.h"
+#include "fxx/export/contents.h"
 
 namespace fxx {
 
@@ -40,15 +40,14 @@ class Snapshot {
   /// In how many places the model holds a tensor.
   size_t holders(py::handle tensor) const;
 
+  bool covers(py::handle container) const { return index_.count(container.ptr()) > 0; }
+  /// What the model holds and this does not look into, such as functions and iterators.
+  std::span<const py::handle> strangers() const { return strangers_; }
+
   /// Where a container or a helper object was replaced, the new one is compared with the old.
   std::vector<Change> changes();
 
  private:
-  /// The key is null outside a dict.
-  struct Item {
-    py::object key;
-    py::object value;
-  };
   struct Place {
     size_t container;
     size_t item;
@@ -65,7 +64,6 @@ class Snapshot {
     py::object twin;
   };
 
-  static void read_items(py::handle container, std::vector<Item>& items);
   std::span<const Item> items_of(const Container& container) const;
   void discover(py::handle value, std::optional<Place> place, int distance);
   void note_filled();
@@ -76,13 +74,13 @@ class Snapshot {
                c10::function_ref<void(const std::string&, py::handle, py::handle)> report) const;
   py::handle swapped(py::handle value) const;
   std::string path_at(std::optional<Place> place) const;
-  void restore(const Container& container, std::vector<Item>& now) const;
 
   bool (*is_idle_)(py::handle);
   std::vector<Container> containers_;
   /// These join `containers_` once they hold something.
   std::vector<std::pair<py::object, std::optional<Place>>> empty_;
   std::vector<Item> items_;
+  std::vector<py::handle> strangers_;
   ska::flat_hash_map<const PyObject*, size_t> index_;  ///< Into `containers_`.
   ska::flat_hash_map<const PyTypeObject*, bool> helper_types_;
   ska::flat_hash_map<PyObject*, Held> tensors_;

@@ -9,6 +9,12 @@ bool is_number(py::handle value) {
   return value && (PyLong_CheckExact(value.ptr()) || PyFloat_CheckExact(value.ptr()));
 }
 
+/// The items of containers are changes of their own.
+bool is_same_to_a_reader(py::handle a, py::handle b) {
+  if (!a || !b || !Py_IS_TYPE(a.ptr(), Py_TYPE(b.ptr()))) return false;
+  return is_container(a) || PyWeakref_Check(a.ptr()) || (is_atom(a) && a.equal(b));
+}
+
 }  // namespace
 
 StateChanges::StateChanges(Snapshot& snapshot) {
@@ -29,6 +35,9 @@ StateChanges::StateChanges(Snapshot& snapshot) {
     } else if (was_tensor || is_tensor_now ||
                (is_number(before) && is_number(after) && !before.equal(after))) {
       dropped.push_back(path);
+      noticeable.push_back(path);
+    } else if (!is_same_to_a_reader(before, after)) {
+      noticeable.push_back(path);
     }
   }
 }

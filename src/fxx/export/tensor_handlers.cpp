@@ -145,9 +145,10 @@ py::object needs_data(Recorder& /*recorder*/, const Intercepted& call) {
   refuse(Reason::NeedsData, name.starts_with("_to_dlpack") ? "DLPack" : name + "()");
 }
 
-py::object subscript(Recorder& /*recorder*/, const Intercepted& call) {
+py::object subscript(Recorder& recorder, const Intercepted& call) {
   const py::handle index = call.argument(0, "");
-  if (!has_traced_number(index)) return call.proceed();
+  // PyTorch leaves out a slice that happens to take all.
+  if (!has_traced_number(index)) return reads_sizes(recorder, call);
   const py::tuple simpler = support("select_numbers")(call.self, index);
   const py::handle value = call.argument(1, "");
   return call.proceed(simpler[0], value ? py::tuple(py::make_tuple(simpler[1], value))
@@ -191,7 +192,7 @@ py::object reads_layout(Recorder& recorder, const Intercepted& call) {
 
 py::object reads_dtype(Recorder& recorder, const Intercepted& call) {
   recorder.sensitivity().autocast = true;
-  return call.proceed();
+  return call.self ? reads_sizes(recorder, call) : call.proceed();
 }
 
 py::object show(Recorder& /*recorder*/, const Intercepted& call) {

@@ -120,13 +120,19 @@ class Unit::Lookups final : public Environment {
       const auto [args, kwargs] = signature->unbind(to_leaves(arguments));
       Leaves leaves;
       signature->output.match(meant.call_from_parent(callee, args, kwargs), leaves);
-      return c10::ivalue::Tuple::create(to_values(leaves));
+      Stack results = to_values(leaves);
+      meant.check_measured(arguments, results);
+      return c10::ivalue::Tuple::create(std::move(results));
     }
     if (const Unit* found = of(callee);
         found != nullptr && *found == meant && only_runs_unit(callee))
       return bare_or_tuple(meant.run(callee, arguments, Caller::Parent));
-    return to_ivalue(meant.call_from_parent(
+    c10::IValue result = to_ivalue(meant.call_from_parent(
         callee, to_python(c10::ivalue::Tuple::create(arguments)), py::dict()));
+    const bool is_several =
+        results_of(meant.graph()).size() > 1 && (result.isTuple() || result.isList());
+    meant.check_measured(arguments, is_several ? elements_of(result).vec() : Stack{result});
+    return result;
   }
 
  private:
@@ -189,6 +195,11 @@ Stack Unit::run(py::handle module, const Stack& inputs, Caller caller) const {
   std::unique_ptr<const Executor>& shared = family_->executors[index_];
   if (!shared) shared = std::make_unique<Executor>(family_->modules[index_].graphs.front());
   const Executor& executor = edited_executor_ ? *edited_executor_ : *shared;
+  static const py::handle require_unchanged =
+      import_forever("fxx.export._unflatten", "require_unchanged");
+  for (const Text& path : family_->modules[index_].inlined)
+    require_unchanged(find(module, path.str()), path.str());
+  if (caller == Caller::Hooks) check_measured(inputs, {});
   Lookups lookups(*this, module);
   if (caller == Caller::User) return execute([&] { return executor.run(inputs, &lookups); });
   if (caller == Caller::Hooks)
@@ -212,7 +223,7 @@ py::object Unit::call(py::handle module, const py::tuple& args, const py::dict& 
   if (index_ + 1 == modules.size()) {
     const Program& program = family_->program;
     return rebuild(program.signature.output,
-                   run(module, bind_inputs(program, args, kwargs), Caller::User));
+                   run(module, bind_inputs(program, module, args, kwargs), Caller::User));
   }
   if (modules[index_].preserved) return call_preserved(module, args, kwargs, meant);
 
@@ -250,6 +261,41 @@ void Unit::check_alone(const Stack& inputs) const {
     if (problem.empty()) return;
   }
   throw InputError("the submodule '" + module.name + "' " + problem);
+}
+
+/// For what a replacement or a hook gives. Without results, it checks the inputs.
+void Unit::check_measured(const Stack& inputs, const Stack& results) const {
+  const ModuleGraph& module = family_->modules[index_];
+  const FlatProgram& program = family_->program.flat;
+  const Stack& values = results.empty() ? inputs : results;
+  const std::vector<bool>& measured =
+      results.empty() ? module.measured_inputs : module.measured_results;
+  InputCheck::Mismatch reason;
+  for (const std::shared_ptr<const Graph>& graph : module.graphs) {
+    Arguments formals;
+    InputCheck check(program.dimensions, /*strides_matter=*/false);
+    for (Node& node : graph->nodes()) {
+      if (node.opcode() != Opcode::Placeholder || formals.size() == inputs.size()) break;
+      check.observe(inputs[formals.size()], node.value, node.path());
+      formals.emplace_back(&node);
+    }
+    const Arguments& recorded = results.empty() ? formals : results_of(*graph);
+    reason.reset();
+    for (size_t i = 0; i < std::min({values.size(), measured.size(), recorded.size()}) && !reason;
+         ++i) {
+      if (!measured[i] || !values[i].isTensor() || recorded[i].node()->value.tensor() == nullptr)
+        continue;
+      TensorSpec spec = *recorded[i].node()->value.tensor();
+      spec.device = values[i].toTensor().device();
+      if (!program.sensitivity.autocast) spec.dtype = values[i].toTensor().scalar_type();
+      reason = check.mismatch(values[i].toTensor(), spec);
+    }
+    if (!reason) return;
+  }
+  throw InputError(
+      c10::str("the submodule '", module.name, results.empty() ? "' got" : "' gave",
+               " a tensor that ", reason.value_or(""),
+               ". The graphs after it rely on that. Change the model itself, and export it again"));
 }
 
 Stack Unit::bind_preserved(const py::tuple& args, const py::dict& kwargs) const {

@@ -36,6 +36,7 @@ class Unit {
                             const Unit* meant) const;
   Stack bind_preserved(const py::tuple& args, const py::dict& kwargs) const;
   void check_alone(const Stack& inputs) const;
+  void check_measured(const Stack& inputs, const Stack& results) const;
 
   std::shared_ptr<Family> family_;
   size_t index_;

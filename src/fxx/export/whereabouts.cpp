@@ -1,10 +1,12 @@
 #include "fxx/export/whereabouts.h"
 
+#include "fxx/export/code_facts.h"
 #include "fxx/export/module_calls.h"
 
 namespace fxx {
 
 Origin Whereabouts::now() {
+  if (pinned) return *pinned;
   frames_below(base_, frames_);
   return {site_of(frames_), ModuleCalls::current()};
 }
@@ -29,12 +31,8 @@ std::shared_ptr<const CallSite> Whereabouts::site_of(std::span<const Frame> fram
 }
 
 std::shared_ptr<const Code> Whereabouts::code_of(py::handle code) {
-  static const py::handle is_library = import_forever("fxx.export._support", "is_library");
   std::shared_ptr<const Code>& known = codes_[code.ptr()];
-  if (!known) {
-    const bool in_library = is_library(code.attr("co_filename")).cast<bool>();
-    known = describe_code(borrow(code), !in_library);
-  }
+  if (!known) known = describe_code(borrow(code), CodeFacts::of(code).is_users());
   return known;
 }
 

@@ -3,6 +3,7 @@
 
 #include <c10/util/flat_hash_map.h>
 
+#include <optional>
 #include <span>
 
 #include "fxx/cpython/frames.h"
@@ -16,6 +17,9 @@ class Whereabouts {
 
   Origin now();
   std::shared_ptr<const CallSite> site_of(std::span<const Frame> frames);
+
+  /// While it is set, `now` gives it.
+  std::optional<Origin> pinned;
 
  private:
   struct Level {

@@ -7,6 +7,7 @@
 
 #include "fxx/ir/refusal.h"
 #include "fxx/ir/regions.h"
+#include "fxx/ir/subgraphs.h"
 #include "fxx/record/number_nodes.h"
 
 namespace fxx {
@@ -50,6 +51,20 @@ bool same_graph(const Graph& a, const Graph& b) {
   return true;
 }
 
+/// By id, the nodes whose sizes decide some that the graph may hold as constants.
+std::vector<bool> feed_measured_nodes(const FlatProgram& program) {
+  std::vector<bool> feeds = program.measured;
+  feeds.resize(program.graph->id_limit());
+  for (const Node& node : program.graph->nodes_backwards()) {
+    const Operator* op = operator_of(node);
+    const bool gives_list =
+        op != nullptr && node.value.items() != nullptr && op->schema().returns().size() == 1;
+    if (!feeds[node.id()] && !gives_list && !(program.measured.empty() && op != nullptr)) continue;
+    for (const Use& use : node.inputs()) feeds[use.value->id()] = true;
+  }
+  return feeds;
+}
+
 /// One call, and its graph so far.
 struct Frame {
   const ModuleCall* call = nullptr;
@@ -65,6 +80,9 @@ struct Frame {
   std::vector<Node*> inputs;
   Arguments results;
   ska::flat_hash_map<Text, size_t> callees;
+  std::vector<bool> measured_inputs;
+  std::vector<bool> measured_results;
+  std::vector<Text> inlined;
 
   // These are in the caller's graph.
   Node* site = nullptr;
@@ -95,6 +113,7 @@ class Unflattener {
         flat_(*program.graph),
         tensors_(tensors),
         set_attribute_(set_attribute),
+        measured_(feed_measured_nodes(program)),
         homes_(flat_.id_limit()),
         state_of_(flat_.id_limit()),
         current_(&frames_.emplace_back()) {
@@ -228,12 +247,16 @@ class Unflattener {
       frame.passed.emplace_back(value_in(*frame.caller, node));
     }
     Node* input = add_input(frame, node.name().str(), node.value);
+    frame.measured_inputs.resize(frame.inputs.size());
+    frame.measured_inputs.back() = measured_[node.id()];
     frame.local.emplace(&node, input);
     return input;
   }
 
   void give_back(Frame& frame, const Node& node) {
     frame.results.emplace_back(value_in(frame, node));
+    frame.measured_results.resize(frame.results.size());
+    frame.measured_results.back() = measured_[node.id()];
     const Inserting after_call(*frame.caller->graph, {frame.site, /*after=*/true});
     Node* item = frame.caller->graph->call(
         Builtin::GetItem, {frame.site, c10::IValue(std::ssize(frame.results) - 1)});
@@ -244,10 +267,25 @@ class Unflattener {
   }
 
   Node* copy(Frame& frame, const Node& node) {
-    if (const auto* body = node.value.graph())
+    if (const auto* body = node.value.graph()) {
+      note_inlined(frame, **body);
       return frame.local[&node] = add_subgraph(*frame.graph, node.name().stem.text(), *body);
+    }
     Node* made = frame.graph->copy(node, [&](Node* input) { return value_in(frame, *input); });
     return frame.local[&node] = made;
+  }
+
+  static void note_inlined(Frame& frame, const Graph& body) {
+    any_node(body, [&](const Node& node) {
+      const ModuleCall* call = node.is_call() ? node.origin.module.get() : nullptr;
+      for (; call != nullptr && call->path != frame.path && !call->path.empty();
+           call = call->caller.get()) {
+        if (const Text path = frame.path_to(call->path);
+            std::ranges::count(frame.inlined, path) == 0)
+          frame.inlined.push_back(path);
+      }
+      return false;
+    });
   }
 
   /// The node of `frame` for a node of the flat graph. It adds what it takes to get it there.
@@ -349,6 +387,13 @@ class Unflattener {
     const bool is_bare = frame.items.size() == 1 && !frame.is_preserved();
     frame.graph->output(std::move(frame.results));
     const size_t index = add_module(frame);
+    const auto include = [](std::vector<bool>& all, const std::vector<bool>& more) {
+      all.resize(std::max(all.size(), more.size()));
+      for (size_t i = 0; i < more.size(); ++i) all[i] = all[i] || more[i];
+    };
+    include(modules_[index].measured_inputs, frame.measured_inputs);
+    include(modules_[index].measured_results, frame.measured_results);
+    modules_[index].inlined = frame.inlined;
     if (frame.caller == nullptr) return;
     Graph& outer = *frame.caller->graph;
     const std::string& name = modules_[index].name;
@@ -388,6 +433,7 @@ class Unflattener {
   const Graph& flat_;
   std::span<const void* const> tensors_;
   const Target& set_attribute_;
+  std::vector<bool> measured_;
   bool reshapes_in_place_ = false;
   ska::flat_hash_map<const ModuleCall*, const FlatProgram::Call*> records_;
   ska::flat_hash_map<const void*, c10::SmallVector<size_t, 1>> ties_;

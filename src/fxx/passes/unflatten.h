@@ -26,6 +26,12 @@ struct ModuleGraph {
   /// For the target of each `call_module` node, the index of what it calls.
   ska::flat_hash_map<Text, size_t> callees;
   bool reads_root = false;
+  /// Which inputs and results must keep their sizes, since the model read sizes that follow from
+  /// them.
+  std::vector<bool> measured_inputs;
+  std::vector<bool> measured_results;
+  /// The submodules whose operators stand in its branches and loops.
+  std::vector<Text> inlined;
 };
 
 /// The root comes last. `tensors` tells the state inputs apart: tied ones have the same entry.

@@ -57,6 +57,8 @@ class Host {
   virtual void note_failure(const Stack& /*values*/) {}
   /// The program calls another, which holds only under `condition`. `inputs` are those it is about.
   virtual void note_condition(const Condition& /*condition*/, const Stack& /*inputs*/) {}
+  /// The program has read the sizes or the dtype of a node's tensor.
+  virtual void note_measure(const Node& /*node*/) {}
   /// Whether a function with a backward of its own is recorded as the operators that it calls.
   virtual bool opens_functions() const { return false; }
 };

@@ -13,7 +13,7 @@ struct Condition {
     InferenceMode,
     DefaultDtype,
     Setting,       ///< The subject is its name.
-    RequiresGrad,  ///< Of each input, as its placeholder has it.
+    RequiresGrad,  ///< The subjects are the names of placeholders, which have the answers.
     SameTensor,    ///< The subjects are the names of two placeholders.
   };
 

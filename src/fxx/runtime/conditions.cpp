@@ -27,11 +27,12 @@ struct GivenInputs {
 /// Each of these gives what the model asked, if it would now get another answer.
 using Question = std::optional<std::string>;
 
-Question changed_requires_grad(const GivenInputs& inputs) {
+Question changed_requires_grad(const Condition& condition, const GivenInputs& inputs) {
   for (size_t i = 0; i < inputs.values.size(); ++i) {
     const TensorSpec* spec = inputs.formals[i].placeholder->value.tensor();
     if (spec != nullptr && inputs.values[i].isTensor() &&
-        inputs.values[i].toTensor().requires_grad() != spec->requires_grad) {
+        inputs.values[i].toTensor().requires_grad() != spec->requires_grad &&
+        std::ranges::count(condition.subjects, inputs.formals[i].placeholder->name().str()) > 0) {
       return c10::str("which tensors require gradients, and '", inputs.formals[i].path, "' then ",
                       spec->requires_grad ? "did" : "did not");
     }
@@ -50,7 +51,7 @@ Question changed_identity(const Condition& condition, const GivenInputs& inputs)
 }
 
 Question changed_answer(const Condition& condition, const GivenInputs& inputs) {
-  if (condition.kind == Kind::RequiresGrad) return changed_requires_grad(inputs);
+  if (condition.kind == Kind::RequiresGrad) return changed_requires_grad(condition, inputs);
   if (condition.kind == Kind::SameTensor) return changed_identity(condition, inputs);
   if (present_answer(condition) == condition.answer) return std::nullopt;
   const char* state = condition.answer != 0 ? "on" : "off";
@@ -84,6 +85,25 @@ std::optional<std::string> find_unmet_condition(const FlatProgram& program,
     }
   }
   return std::nullopt;
+}
+
+size_t select_variant(const FlatProgram& program, c10::ArrayRef<c10::IValue> values) {
+  for (size_t i = 0; i <= program.alternatives.size() && !program.alternatives.empty(); ++i) {
+    if (!find_unmet_condition(variant_of(program, i), values)) return i;
+  }
+  return 0;
+}
+
+Stack subjects_of(const Condition& condition, const FlatProgram& program,
+                  c10::ArrayRef<c10::IValue> values) {
+  const auto formals = std::span(program.inputs).last(values.size());
+  Stack subjects;
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (values[i].isTensor() &&
+        std::ranges::count(condition.subjects, formals[i].placeholder->name().str()) > 0)
+      subjects.push_back(values[i]);
+  }
+  return subjects;
 }
 
 }  // namespace fxx

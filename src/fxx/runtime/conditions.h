@@ -13,4 +13,15 @@ int64_t present_answer(const Condition& condition);
 std::optional<std::string> find_unmet_condition(const FlatProgram& program,
                                                 c10::ArrayRef<c10::IValue> values);
 
+/// 0 is the program itself, and its alternatives follow.
+inline const FlatProgram& variant_of(const FlatProgram& program, size_t index) {
+  return index == 0 ? program : program.alternatives.at(index - 1);
+}
+/// The first whose conditions a call meets, or else 0.
+size_t select_variant(const FlatProgram& program, c10::ArrayRef<c10::IValue> values);
+
+/// The tensors among `values` that a condition is about.
+Stack subjects_of(const Condition& condition, const FlatProgram& program,
+                  c10::ArrayRef<c10::IValue> values);
+
 }  // namespace fxx

@@ -1,0 +1,120 @@
+"""What export knows of libraries, so that it can call a model again without anyone noticing."""
+
+from __future__ import annotations
+
+import functools
+import os
+import random
+import sys
+from collections.abc import Callable, Iterable
+from datetime import date, timedelta
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+from fxx.export._support import holds_model_state, is_library
+
+# By role and package, the names of its functions and methods. A star stands for all.
+_ROLES = {
+    "output": {
+        "builtins": "print input breakpoint",
+        "logging": "debug info warning warn error critical exception log",
+        "_warnings": "*",
+        "_py_warnings": "warn warn_explicit",
+        "pprint": "pp pprint",
+        "_io": "write writelines truncate",
+        "_csv": "writerow writerows",
+        "csv": "writerow writerows writeheader",
+        "json": "dump",
+        "_pickle": "dump",
+        "pathlib": "write_text write_bytes mkdir touch rename replace unlink rmdir",
+        "posix": "write mkdir rmdir remove unlink rename replace system kill _exit",
+        "os": "makedirs",
+        "shutil": "copy copy2 copyfile copytree move rmtree",
+        "subprocess": "run call check_call",
+        "_socket": "send sendall sendto",
+        "queue": "put put_nowait",
+        "time": "sleep",
+        "sys": "exit",
+        "numpy": "save savez savez_compressed savetxt tofile",
+        "torch": "save add_scalar add_scalars add_text add_histogram add_image",
+    },
+    "open": {"_io": "open", "io": "open", "pathlib": "open"},
+    "message": {
+        "builtins": "append",
+        "torch": "_assert _assert_async _check _check_with _check_value record_function",
+    },
+    "text": {"builtins": "str repr format join strip upper lower replace center ljust rjust zfill"},
+    "harmless": dict.fromkeys(
+        "torch fxx numpy builtins math _operator _functools functools itertools collections _abc "
+        "abc copy contextlib dataclasses enum inspect re types typing _bisect random _random time "
+        "datetime".split(),
+        "*",
+    ),
+}
+
+
+def role_of(function: Any) -> str:
+    """The first role that lists it. Code that export can follow is the user's."""
+    if isinstance(function, FunctionType) and not is_library(function.__code__.co_filename):
+        return "user"
+    if isinstance(function, type) and issubclass(function, BaseException):
+        return "message"
+    self = getattr(function, "__self__", None)
+    owner = getattr(function, "__objclass__", None) or type(function if self is None else self)
+    package = str(getattr(function, "__module__", None) or owner.__module__).partition(".")[0]
+    for role, table in _ROLES.items():
+        if {"*", getattr(function, "__name__", "")} & set(table.get(package, "").split()):
+            return role
+    runs_python = isinstance(function, nn.Module) or (
+        package not in sys.stdlib_module_names
+        and holds_model_state(function if isinstance(function, type) else type(function))
+    )
+    return "user" if runs_python else "unknown"
+
+
+def do_nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def open_unwritten(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    if set(mode) & set("wax+"):
+        file, mode = os.devnull, mode.replace("x", "w")
+    return open(file, mode, *args, **kwargs)
+
+
+def much_later(moment: Any) -> Any:
+    """For what a clock gave: another second, minute, hour, day, month and year."""
+    gap = timedelta(days=402, hours=13, minutes=31, seconds=31)
+    if isinstance(moment, date):
+        return moment + gap
+    is_nanoseconds = type(moment) is int
+    return moment + (int(gap.total_seconds()) * 10**9 if is_nanoseconds else gap.total_seconds())
+
+
+@functools.lru_cache(maxsize=1024)
+def holds_state(cls: type) -> bool:
+    """PyTorch's own objects fill caches as they are used, and only its modules are a model's."""
+    is_torchs = str(cls.__module__).partition(".")[0] in ("torch", "fxx")
+    return issubclass(cls, nn.Module) or (holds_model_state(cls) and not is_torchs)
+
+
+class RandomStates:
+    """Those of Python's and NumPy's global generators, and of any among `sources`."""
+
+    def __init__(self, sources: Iterable[Any]) -> None:
+        self._setters: list[Callable[[], None]] = []
+        owners = [getattr(source, "__self__", source) for source in sources]
+        for owner in (random, sys.modules.get("numpy.random"), *owners):
+            if hasattr(owner, "bit_generator"):
+                bits = getattr(owner, "bit_generator")  # noqa: B009
+                self._setters.append(functools.partial(setattr, bits, "state", bits.state))
+            for read, write in (("getstate", "setstate"), ("get_state", "set_state")):
+                if hasattr(owner, read) and not isinstance(owner, random.SystemRandom):
+                    state = getattr(owner, read)()
+                    self._setters.append(functools.partial(getattr(owner, write), state))
+
+    def restore(self) -> None:
+        for setter in self._setters:
+            setter()

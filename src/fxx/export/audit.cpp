@@ -1,0 +1,55 @@
+#include "fxx/export/audit.h"
+
+#include "fxx/export/comparison.h"
+
+namespace fxx {
+namespace {
+
+/// The first may differ from all the others, and two more show a trend.
+constexpr size_t kCalls = 3;
+/// A toss of a coin then goes unnoticed once in 100,000 times.
+constexpr size_t kCallsWithDraws = 17;
+constexpr size_t kMostFlips = 16;
+
+}  // namespace
+
+void audit_later_calls(ExportJob& job, const Scenario& scenario, const Recording& recording) {
+  static const py::handle export_error = import_forever("fxx.export._errors", "ExportError");
+  if (!recording.change && !job.surroundings.has_source()) return;
+  Probes probes;
+  const auto require_same = [&](const CallSequence& sequence) {
+    const std::optional<Difference> difference = find_difference(recording, sequence, scenario);
+    if (!difference) return;
+    const bool is_drawn = !recording.change || (difference->call == 0 && probes.has_drawn());
+    raise_refusal(is_drawn ? Refusal(Reason::ChangingNumber, {}, difference->origin)
+                           : Refusal(Reason::ChangingState, "'" + *recording.change + "'",
+                                     difference->origin));
+  };
+  const CallSequence natural = replay_calls(job, scenario, probes, [&](size_t calls) {
+    probes.observe();
+    return calls < (probes.has_drawn() ? kCallsWithDraws : recording.change ? kCalls : 1);
+  });
+  require_same(natural);
+  // A later call cannot be recorded. Any other error would also end the model's own run.
+  if (natural.failure && !natural.calls.empty() && natural.failure->matches(export_error))
+    throw *natural.failure;
+  if (!probes.has_seen_change() && !probes.has_drawn()) return;
+
+  // The call after the probe shows what that has left behind.
+  const auto probe = [&](c10::function_ref<void()> meddle) {
+    require_same(replay_calls(job, scenario, probes, [&](size_t calls) {
+      calls == 1 ? meddle() : probes.rest();
+      return calls < kCalls;
+    }));
+  };
+  probe([&] { probes.age(); });
+  std::vector<Probes::Site> decisions = probes.open_decisions();
+  // Each instruction has its turn before any has a second.
+  std::ranges::stable_sort(decisions, {},
+                           [](const Probes::Site& site) { return std::get<2>(site); });
+  for (const Probes::Site& site :
+       std::span(decisions).first(std::min(decisions.size(), kMostFlips)))
+    probe([&] { probes.flip(site); });
+}
+
+}  // namespace fxx

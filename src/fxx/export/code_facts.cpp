@@ -1,0 +1,90 @@
+#include "fxx/export/code_facts.h"
+
+#include <c10/util/flat_hash_map.h>
+
+#include <algorithm>
+
+#include "fxx/cpython/bytecode.h"
+#include "fxx/cpython/frames.h"
+#include "fxx/ir/words.h"
+
+namespace fxx {
+namespace {
+
+constexpr Words kImportedSources("random time datetime secrets uuid numpy.random");
+constexpr Words kSourceAttributes("random rng urandom");
+constexpr Words kNumberTypes("int float bool");
+
+CodeFacts::Author author_of(py::handle code) {
+  static const py::handle is_library = import_forever("fxx.export._support", "is_library");
+  static const py::handle torch_paths = import_forever("fxx.export._support", "LIBRARY_PATHS");
+  const py::object file = code.attr("co_filename");
+  if (file.attr("startswith")(torch_paths).cast<bool>()) return CodeFacts::Author::PyTorch;
+  return is_library(file).cast<bool>() ? CodeFacts::Author::Python : CodeFacts::Author::User;
+}
+
+void read_instructions(py::handle code, CodeFacts& facts) {
+  const Bytecode bytecode(code);
+  bool names_type = false;
+  bool names_number_type = false;
+  bool top_is_fixed = false;  // A constant, a global, or an attribute of one.
+  for (const Instruction* at = &bytecode.at(0); at != nullptr; at = bytecode.after(*at)) {
+    const auto name = [&] { return bytecode.name(at->arg).cast<std::string_view>(); };
+    const auto add_to = [&](std::vector<py::handle>& names) {
+      if (std::ranges::count(names, bytecode.name(at->arg).ptr(),
+                             [](py::handle h) { return h.ptr(); }) == 0)
+        names.push_back(bytecode.name(at->arg));
+    };
+    switch (at->touch) {
+      case Touch::LoadGlobal:
+        add_to(facts.globals);
+        facts.asks_identity |= name() == "id";
+        names_type |= name() == "type";
+        names_number_type |= kNumberTypes.contains(name());
+        break;
+      case Touch::LoadAttr:
+        add_to(facts.attributes);
+        facts.names_source |= kSourceAttributes.contains(name());
+        break;
+      case Touch::StoreGlobal:
+      case Touch::DeleteGlobal: add_to(facts.stored_globals); break;
+      case Touch::StoreAttr:
+      case Touch::DeleteAttr: add_to(facts.stored_attributes); break;
+      case Touch::StoreCell:
+      case Touch::DeleteCell: facts.stores_cells = true; break;
+      case Touch::Import:
+      case Touch::ImportFrom: facts.names_source |= kImportedSources.contains(name()); break;
+      default: facts.asks_identity |= at->op == Op::Is && !top_is_fixed;
+    }
+    top_is_fixed = at->op == Op::LoadConstant || at->touch == Touch::LoadGlobal ||
+                   (top_is_fixed && at->touch == Touch::LoadAttr);
+  }
+  facts.asks_type = names_type && names_number_type;
+}
+
+}  // namespace
+
+const CodeFacts& CodeFacts::of(py::handle code) {
+  struct Entry {
+    CodeFacts facts;
+    py::weakref lifetime;
+  };
+  static auto& known = *new ska::flat_hash_map<const PyObject*, std::unique_ptr<Entry>>;
+  if (const auto found = known.find(code.ptr()); found != known.end()) return found->second->facts;
+  auto entry = std::make_unique<Entry>(Entry{
+      {author_of(code)},
+      py::weakref(code, py::cpp_function([key = code.ptr()](py::handle) { known.erase(key); }))});
+  if (entry->facts.is_users()) read_instructions(code, entry->facts);
+  return known.emplace(code.ptr(), std::move(entry)).first->second->facts;
+}
+
+bool is_called_by_user(int depth) {
+  for (Frame frame = Frame::current(); frame.raw != nullptr; frame = frame.caller()) {
+    const CodeFacts::Author author = CodeFacts::of(frame.code).author;
+    if (author == CodeFacts::Author::User) return true;
+    if (author == CodeFacts::Author::PyTorch && depth-- == 0) break;
+  }
+  return false;
+}
+
+}  // namespace fxx

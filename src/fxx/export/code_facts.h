@@ -1,0 +1,34 @@
+// What can be told about a function from its code. It is worked out once for each.
+#pragma once
+
+#include <vector>
+
+#include "fxx/cpython/python.h"
+
+namespace fxx {
+
+struct CodeFacts {
+  /// fxx counts as PyTorch. Whatever belongs to neither library is the user's.
+  enum class Author : uint8_t { User, PyTorch, Python };
+
+  static const CodeFacts& of(py::handle code);
+  bool is_users() const { return author == Author::User; }
+
+  Author author;
+
+  // The rest is known only for the user's code.
+  std::vector<py::handle> globals;
+  std::vector<py::handle> stored_globals;
+  std::vector<py::handle> attributes;
+  std::vector<py::handle> stored_attributes;
+  bool stores_cells = false;
+  bool names_source = false;   ///< Of random numbers or times.
+  bool asks_identity = false;  ///< With `id`, or with `is` between two variables.
+  bool asks_type = false;      ///< It names both `type` and a type of numbers.
+};
+
+/// Whether the running function is the user's, or at most `depth` of PyTorch's calls away from one.
+/// Those of Python's own library do not count.
+bool is_called_by_user(int depth = 0);
+
+}  // namespace fxx

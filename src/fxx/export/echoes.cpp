@@ -1,0 +1,93 @@
+#include "fxx/export/echoes.h"
+
+#include <ranges>
+
+#include "fxx/export/python_values.h"
+#include "fxx/ir/dispatch.h"
+#include "fxx/ir/refusal.h"
+#include "fxx/shape/infer.h"
+#include "fxx/shape/symbolic.h"
+
+namespace fxx {
+
+/// Unlike `alias`, it makes no new tensor for autograd.
+void Echoes::pass_through(const at::Tensor& tensor) {
+  call_operator("aten::resolve_neg", {tensor});
+}
+
+Echoes::Givens Echoes::given(const py::tuple& args, py::handle kwargs) const {
+  Givens givens;
+  const auto add = [&](py::handle value) {
+    if (Node* node = is_tensor(value) ? recorder_.node_of(as_tensor(value)) : nullptr)
+      givens.push_back({value, node});
+  };
+  std::ranges::for_each(items_of(args), add);
+  if (kwargs) {
+    for (const auto [name, value] : borrow<py::dict>(kwargs)) add(value);
+  }
+  return givens;
+}
+
+py::object Echoes::separate(py::object result, const Givens& givens) {
+  if (PyTuple_CheckExact(result.ptr())) {
+    py::list items;
+    for (PyObject* item : items_of(result))
+      items.append(is_tensor(item) ? separate(borrow(item), givens) : borrow(item));
+    return std::ranges::equal(items_of(items), items_of(result)) ? result : py::tuple(items);
+  }
+  const auto* same =
+      std::ranges::find_if(givens, [&](const Given& it) { return it.tensor.is(result); });
+  if (same == givens.end() || as_tensor(result).is_neg()) return result;
+  const at::Tensor& original = as_tensor(result);
+  const bool needs_node = recorder_.node_of(original) == same->node;
+  if (needs_node) pass_through(original);
+  Node* node = recorder_.node_of(original);
+  const at::Tensor echo = original.variable_data();
+  if (original.requires_grad()) make_differentiable(echo);
+  recorder_.bindings().bind(echo, node);
+  recorder_.bindings().bind(original, same->node);
+  return echoes_.emplace_back(Echo{python_twin(echo, result), result, same->node, node, needs_node})
+      .echo;
+}
+
+py::handle Echoes::original_of(py::handle tensor) const {
+  for (const Echo& entry : std::views::reverse(echoes_)) {
+    if (entry.echo.is(tensor)) tensor = entry.original;
+  }
+  return tensor;
+}
+
+void Echoes::finish(FlatProgram& program) {
+  Graph& graph = recorder_.graph();
+  ska::flat_hash_map<const Node*, Node*> merged;
+  const auto survivor = [&](Node* node) { return merged.count(node) > 0 ? merged.at(node) : node; };
+  for (const auto& [echo, original, old_argument, result, has_own_node] : echoes_) {
+    Node* argument = survivor(old_argument);
+    bool is_read_later = false;
+    for (const Use& use : argument->uses()) is_read_later |= use.user->id() > result->id();
+    const auto is_same = [](const c10::SymInt& a, const c10::SymInt& b) {
+      return known(a.sym_eq(b));
+    };
+    if (is_read_later && !std::ranges::equal(as_tensor(echo).sym_sizes(),
+                                             as_tensor(original).sym_sizes(), is_same)) {
+      throw Refusal(Reason::UnsupportedCall,
+                    "reshaping in place a tensor that this submodule gives back", result->origin);
+    }
+    if (is_read_later || !has_own_node) continue;
+    program.measured[argument->id()] =
+        program.measured[argument->id()] || program.measured[result->id()];
+    merged.emplace(result, argument);
+    graph.replace_uses(*result, argument);
+    graph.erase(*result);
+  }
+  if (merged.empty()) return;
+  for (FlatProgram::Call& call : program.calls) {
+    for (Arguments* values : {&call.inputs, &call.outputs}) {
+      for (Argument& value : *values) value.substitute(survivor);
+    }
+  }
+  for (FlatProgram::Assignment& assignment : program.assignments)
+    assignment.value = survivor(const_cast<Node*>(assignment.value));
+}
+
+}  // namespace fxx

@@ -1,0 +1,109 @@
+// Handlers for what a model may ask about its call, and for the settings that it may change.
+#include <c10/core/GradMode.h>
+
+#include "fxx/export/code_facts.h"
+#include "fxx/export/handlers.h"
+#include "fxx/export/python_values.h"
+#include "fxx/ir/refusal.h"
+#include "fxx/ir/words.h"
+#include "fxx/shape/fake_tensor.h"
+
+namespace fxx::handlers {
+namespace {
+
+using Kind = Condition::Kind;
+
+struct Accessors {
+  std::string_view setting;
+  Words functions;  ///< In `torch._C`.
+};
+
+constexpr auto kAccessors = std::to_array<Accessors>({
+    {"float32_matmul_precision",
+     Words("_get_float32_matmul_precision _set_float32_matmul_precision _get_cublas_allow_tf32")},
+    {"cudnn_allow_tf32", Words("_get_cudnn_allow_tf32")},
+    {"flush_denormal", Words("set_flush_denormal")},
+    {"deterministic_algorithms",
+     Words("_get_deterministic_algorithms _set_deterministic_algorithms")},
+    {"flash_sdp", Words("_get_flash_sdp_enabled _set_sdp_use_flash")},
+    {"mem_efficient_sdp", Words("_get_mem_efficient_sdp_enabled _set_sdp_use_mem_efficient")},
+    {"math_sdp", Words("_get_math_sdp_enabled _set_sdp_use_math")},
+    {"cudnn_sdp", Words("_get_cudnn_sdp_enabled _set_sdp_use_cudnn")},
+    {"mkldnn", Words("_get_mkldnn_enabled _set_mkldnn_enabled")},
+    {"cudnn", Words("_get_cudnn_enabled _set_cudnn_enabled")},
+    {"cudnn_benchmark", Words("_get_cudnn_benchmark")},
+    {"cudnn_deterministic", Words("_get_cudnn_deterministic")},
+});
+
+const Setting& setting_of(const Intercepted& call) {
+  return Setting::named(std::ranges::find_if(kAccessors, [&](const Accessors& row) {
+                          return row.functions.contains(call.patch.name());
+                        })->setting);
+}
+
+/// PyTorch's own code asks in order to choose among ways to the same result.
+py::object ask(Recorder& recorder, const Intercepted& call, Kind kind, py::handle tensor = {}) {
+  if (is_called_by_user() && (!tensor || is_plain(as_tensor(tensor))))
+    recorder.host().note_condition({kind}, tensor ? Stack{as_tensor(tensor)} : Stack());
+  return call.proceed();
+}
+
+}  // namespace
+
+py::object asks_grad_mode(Recorder& recorder, const Intercepted& call) {
+  return ask(recorder, call, Kind::GradMode);
+}
+
+py::object asks_inference_mode(Recorder& recorder, const Intercepted& call) {
+  return ask(recorder, call, Kind::InferenceMode);
+}
+
+py::object asks_default_dtype(Recorder& recorder, const Intercepted& call) {
+  return ask(recorder, call, Kind::DefaultDtype);
+}
+
+py::object asks_requires_grad(Recorder& recorder, const Intercepted& call) {
+  return ask(recorder, call, Kind::RequiresGrad, call.self);
+}
+
+/// The patch has a frame of its own.
+py::object asks_hash(Recorder& recorder, const Intercepted& call) {
+  if (is_called_by_user(/*depth=*/1))
+    recorder.host().note_condition({Kind::SameTensor}, {as_tensor(call.args[0])});
+  return call.proceed();
+}
+
+/// The user reaches these through one of PyTorch's functions.
+py::object asks_setting(Recorder& recorder, const Intercepted& call) {
+  if (is_called_by_user(/*depth=*/1))
+    recorder.host().note_condition({Kind::Setting, 0, {std::string(setting_of(call).name)}}, {});
+  return call.proceed();
+}
+
+py::object set_setting(Recorder& recorder, const Intercepted& call) {
+  py::object result = call.proceed();
+  recorder.settings().note(setting_of(call));
+  return result;
+}
+
+/// PyTorch's own hooks, as for checkpoints and offloading, give back what they were given.
+py::object enter_saved_tensors_hooks(Recorder& recorder, const Intercepted& call) {
+  const py::object pack = py::getattr(call.args[0].attr("pack_hook"), "__code__", py::none());
+  if (pack.is_none() || CodeFacts::of(pack).is_users()) {
+    if (c10::GradMode::is_enabled()) refuse(Reason::SavedTensorHooks);
+    recorder.host().note_condition({Kind::GradMode}, {});
+  }
+  return call.proceed();
+}
+
+py::object reads_sizes(Recorder& recorder, const Intercepted& call) {
+  if (const Node* node = recorder.node_of(as_tensor(call.self)))
+    recorder.host().note_measure(*node);
+  return call.proceed();
+}
+
+py::object round_integer(Recorder& /*recorder*/, const Intercepted& call) {
+  return call_python(support("round_integer"), call.args, call.kwargs);
+}
+
+}  // namespace fxx::handlers

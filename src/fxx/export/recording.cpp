@@ -1,0 +1,107 @@
+#include "fxx/export/recording.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include "fxx/export/session.h"
+#include "fxx/shape/fake_tensor.h"
+
+namespace fxx {
+namespace {
+
+/// The first refusal stands, even if the model has caught it.
+void raising_refusals(ExportJob& job, c10::function_ref<void()> work) {
+  const RefusalLog log([&] {
+    const py::gil_scoped_acquire gil;
+    return job.whereabouts.now();
+  });
+  try {
+    work();
+  } catch (const Refusal& refusal) {
+    raise_refusal(log.first().value_or(refusal));
+  } catch (...) {
+    const py::error_already_set error = as_python_error(std::current_exception());
+    if (!error.matches(PyExc_Exception)) throw error;  // An interrupt outranks any refusal.
+    if (log.first()) raise_refusal(*log.first(), &error);
+    if (touched_fake_memory(error))
+      raise_refusal(Refusal(Reason::StrayTensor, {}, {job.whereabouts.site_of(frames_of(error))}),
+                    &error);
+    throw error;
+  }
+  if (log.first()) raise_refusal(*log.first());
+}
+
+Recording in_session(ExportJob& job, const Scenario& scenario, Watcher::Run run, Probes* probes,
+                     c10::function_ref<void(Session&)> work) {
+  Recording recording;
+  try {
+    const auto restore_modes = c10::make_scope_exit([modes = ModeStates()] { modes.restore(); });
+    std::optional<c10::InferenceMode> inference;
+    if (scenario.inference_mode != c10::InferenceMode::is_enabled())
+      inference.emplace(scenario.inference_mode);
+    c10::GradMode::set_enabled(scenario.grad_mode);
+    raising_refusals(job, [&] {
+      Session session(job, scenario, run, probes, recording);
+      work(session);
+    });
+  } catch (...) {
+    job.surroundings.settle();
+    throw;
+  }
+  const std::optional<std::string> outer_change = job.surroundings.settle();
+  if (!recording.change) recording.change = outer_change;
+  return recording;
+}
+
+}  // namespace
+
+Recording record_first(ExportJob& job, const Scenario& scenario) {
+  const Watcher::Run run =
+      job.options.caller.is_none() ? Watcher::Run::First : Watcher::Run::Audited;
+  return in_session(job, scenario, run, nullptr, [](Session& session) { session.record(); });
+}
+
+Recording replay(ExportJob& job, const Scenario& scenario) {
+  return in_session(job, scenario, Watcher::Run::Replay, nullptr,
+                    [](Session& session) { session.record(); });
+}
+
+CallSequence replay_calls(ExportJob& job, const Scenario& scenario, Probes& probes,
+                          c10::function_ref<bool(size_t)> prepare) {
+  CallSequence sequence;
+  job.surroundings.rewind();
+  sequence.recording =
+      in_session(job, scenario, Watcher::Run::Replay, &probes, [&](Session& session) {
+        try {
+          while (prepare(sequence.calls.size())) {
+            CallSequence::Call call;
+            raising_refusals(job, [&] { call = session.record_next(); });
+            sequence.calls.push_back(std::move(call));
+          }
+        } catch (const py::error_already_set& error) {
+          if (is_interrupt(error)) throw;
+          sequence.failure = error;
+        }
+      });
+  return sequence;
+}
+
+bool is_interrupt(const py::error_already_set& error) {
+  return !error.matches(PyExc_Exception) && !error.matches(PyExc_SystemExit);
+}
+
+void raise_refusal(const Refusal& refusal, const py::error_already_set* cause) {
+  const py::object error = import_forever("fxx.export._errors", "ExportError")(refusal.what());
+  // Our own exception only echoes the refusal, but its traceback is the user's.
+  if (cause != nullptr && cause->trace())
+    check(PyException_SetTraceback(error.ptr(), cause->trace().ptr()));
+  if (cause != nullptr &&
+      std::string(py::str(cause->value())).find(refusal.what()) == std::string::npos) {
+    PyException_SetCause(error.ptr(), cause->value().inc_ref().ptr());
+  }
+  PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
+  throw py::error_already_set();
+}
+
+}  // namespace fxx

@@ -1,0 +1,78 @@
+// What a model's code can change outside the model: globals, closures, default arguments, the
+// attributes of classes, and the containers in them. Each function brings in what it names, just
+// before it first runs. So the model can be called again from where it began, and leave no trace.
+#pragma once
+
+#include <c10/util/flat_hash_map.h>
+#include <c10/util/hash.h>
+
+#include <optional>
+#include <set>
+#include <string>
+
+#include "fxx/cpython/frames.h"
+#include "fxx/export/code_facts.h"
+#include "fxx/export/snapshot.h"
+
+namespace fxx {
+
+/// Whether a value gives other results on each use: a clock, a random generator or an iterator, a
+/// method of one, or a module of them.
+bool is_source(py::handle value);
+
+class Surroundings {
+ public:
+  Surroundings() = default;
+  Surroundings(const Surroundings&) = delete;
+  Surroundings& operator=(const Surroundings&) = delete;
+
+  /// `model` has what needs no second copy.
+  void note_call(const Frame& frame, const CodeFacts& facts, const Snapshot& model);
+  void note_strangers(const Snapshot& model);
+  /// Ends a recording, and names something that it has changed. The changes of the first one stay,
+  /// except for fake tensors that it stored. Those of later ones are undone.
+  std::optional<std::string> settle();
+  /// Goes back to before the first recording, until `settle`.
+  void rewind();
+
+  bool has_source() const { return names_source_ || !sources_.empty(); }
+
+ private:
+  using Items = std::vector<Item>;
+  /// A container, or else one variable: a cell, or a key of a dict or a class.
+  struct Place {
+    py::object owner;
+    py::object key;
+    py::object name;
+    Items before;
+    Items after;
+
+    Items read() const;
+    void write(const Items& items) const;
+  };
+  struct Search {
+    const CodeFacts& facts;
+    const Snapshot& model;
+  };
+
+  void visit(py::handle value, py::handle name, const Search& search, int depth);
+  void visit_namespace(py::handle owner, const Search& search, int depth);
+  /// Says whether the place is new.
+  bool add(py::handle owner, py::handle key, py::handle name);
+  void drop_dead_places();
+
+  std::vector<Place> places_;
+  std::set<std::pair<const PyObject*, const PyObject*>> known_;  ///< Owners and keys.
+  /// Code, with its globals or with the class of its `self`.
+  ska::flat_hash_set<std::pair<const PyObject*, const void*>,
+                     c10::hash<std::pair<const PyObject*, const void*>>>
+      visited_;
+  std::vector<py::object> caches_;  ///< Those of `functools`.
+  py::list sources_;
+  py::object random_states_;
+  bool names_source_ = false;
+  bool is_settled_ = false;
+  bool is_rewound_ = false;
+};
+
+}  // namespace fxx

@@ -1,0 +1,48 @@
+// Follows the user's Python while a model is recorded, for what never reaches PyTorch: what the
+// code can change, `is` between tensors, and what it makes of dynamic sizes.
+//
+// Stepping through instructions is slow. So the first recording steps only through the functions
+// whose code calls for it, and says if that was not enough. A replay steps through all of them.
+#pragma once
+
+#include "fxx/cpython/call_watch.h"
+#include "fxx/export/probes.h"
+#include "fxx/export/sizes_as_ints.h"
+#include "fxx/export/surroundings.h"
+
+namespace fxx {
+
+class Watcher final : private CallObserver, private Observer {
+ public:
+  enum class Run : uint8_t {
+    First,
+    Audited,  ///< The first, while another observer steps through it.
+    Replay,   ///< What it would print, log or write is left out.
+  };
+
+  /// `probes` may be null.
+  Watcher(Run run, Surroundings& surroundings, const Snapshot& model, Probes* probes)
+      : run_(run), surroundings_(surroundings), model_(model), probes_(probes) {}
+
+  py::object watch(c10::function_ref<py::object()> call);
+  void note_result(py::handle leaf) { sizes_.use(leaf); }
+  bool needs_replay() const { return has_missed_steps_ || sizes_.has_loose_text(); }
+
+ private:
+  void begin(const Frame& frame) override;
+  void end(const _PyInterpreterFrame* frame) noexcept override;
+  bool watches(py::handle code) override;
+  void before(Step& step) override;
+
+  Run run_;
+  Surroundings& surroundings_;
+  const Snapshot& model_;
+  Probes* probes_;
+  Callees callees_;
+  SizesAsInts sizes_{callees_};
+  std::unique_ptr<Stepper> stepper_;
+  const _PyInterpreterFrame* stepped_frame_ = nullptr;
+  bool has_missed_steps_ = false;
+};
+
+}  // namespace fxx
