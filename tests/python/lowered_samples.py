@@ -3,6 +3,7 @@
 Run as a script, it checks every entry, or those named, and prints what differs.
 """
 
+import collections
 import logging
 import sys
 import warnings
@@ -14,7 +15,7 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves
 
 import fxx
-from operator_samples import UNDEFINED_VALUES, name_of, resized, run, samples_of
+from operator_samples import (EQUAL, HARMLESS, SKIPPED, UNDEFINED_VALUES, compare_resized, eager_result, name_of, resized, samples_of)
 
 
 def assert_near(actual, expected):
@@ -27,40 +28,39 @@ def assert_near(actual, expected):
 
 
 def compare(sample, dynamic):
-    """The first line of the plan. None if the exported program itself does not equal eager."""
+    """The outcome for the example, and then those for other sizes. A wrong value raises."""
+    expected = eager_result(sample, sample.tensors())
+    if not expected:
+        return [SKIPPED]
     try:
-        expected = run(sample, sample.tensors())
         program = sample.export(fxx.export, dynamic)
-        assert_near(run(program.module(), sample.tensors()), expected)
-    except Exception:
-        return None
+    except fxx.export.ExportError:
+        return ["refused"]
     lowered = fxx.lower(program)
     torch.manual_seed(0)
-    assert_near(lowered(sample.tensors()), expected)
+    assert_near(lowered(sample.tensors()), *expected)
     heading = lowered.plan().partition("\n")[0]
+    found = [heading[:200] if "for the latest sizes" in heading else EQUAL]
     sizes = {n for tensor in sample.tensors() for n in tensor.shape if n} if dynamic else ()
-    # Random numbers fall on the elements in the order of the example's layout.
-    is_random = not torch.equal(torch.get_rng_state(), torch.manual_seed(0).get_state())
-    for new in (1, 11) if sizes and not is_random else ():
+    for new in (1, 11) if sizes else ():
         inputs = [resized(tensor, max(sizes), new) for tensor in sample.tensors()]
-        try:
-            expected = run(sample, inputs)
-            assert_near(run(program.module(), inputs), expected)
-        except Exception:
-            continue
-        assert_near(run(lowered, inputs), expected)
-    return heading
+        found.append(compare_resized(fxx.lower(program), sample, inputs, assert_near))
+    return found
 
 
-def problems_of(entry, limit, dynamic):
-    problems = set()
-    for sample in () if entry.name.startswith(UNDEFINED_VALUES) else samples_of(entry, limit):
+def outcomes(entry, limit, dynamic):
+    found = collections.Counter()
+    for sample in samples_of(entry, limit):
         try:
-            if "for the latest sizes" in (heading := compare(sample, dynamic) or ""):
-                problems.add(heading[:200])
+            found.update(compare(sample, dynamic))
         except Exception as error:
-            problems.add(f"{error!r:.200}")
-    return problems
+            found[f"{error!r:.200}"] += 1
+    return found
+
+
+def has_values(entry):
+    """Whether there is anything to compare on the CPU."""
+    return not entry.name.startswith(UNDEFINED_VALUES) and any(samples_of(entry, 1))
 
 
 if __name__ == "__main__":
@@ -68,10 +68,12 @@ if __name__ == "__main__":
     logging.disable()
     torch.set_num_threads(1)
     entries = [e for e in (*op_db, *module_db) if name_of(e) in sys.argv[1:] or not sys.argv[1:]]
+    entries = list(filter(has_values, entries))
     for dynamic in (False, True):
         failed = 0
         for entry in entries:
-            if problems := problems_of(entry, 3 if dynamic else 6, dynamic):
+            found = outcomes(entry, 3 if dynamic else 6, dynamic)
+            if (problems := set(found) - set(HARMLESS)) or not found[EQUAL]:
                 failed += 1
                 print(name_of(entry), sorted(problems)[:2], flush=True)
         print(f"{dynamic=}: {len(entries) - failed} of {len(entries)} entries agree", flush=True)

@@ -10,6 +10,7 @@ import copy
 import io
 import itertools
 import logging
+import re
 import sys
 import warnings
 
@@ -24,6 +25,8 @@ import fxx
 # Their results are uninitialized memory.
 UNDEFINED_VALUES = ("empty", "new_empty", "resize")
 DTYPES = (torch.float32, torch.int64, torch.bool, torch.bfloat16, torch.complex64)
+# Outcomes of a comparison. Any other names a problem: "refused", "shape" or "strides".
+EQUAL, RESIZED, REJECTED, SKIPPED = HARMLESS = "equal", "equal when resized", "rejected", "skipped"
 
 
 def layout(tensor):
@@ -88,37 +91,60 @@ def metadata_differs(program, expected):
     return None
 
 
-def compare(sample, dynamic, has_values=True):
-    """What is amiss with the export of one call: "refused", "shape", "strides" or None.
-
-    A wrong value raises. At other sizes the program may reject the call.
-    """
+def eager_result(sample, inputs, has_values=True):
+    """A list of the result, or an empty one if eager rejects the call or does not repeat itself."""
     try:
-        expected = run(sample, sample.tensors())
+        expected = run(sample, inputs)
         # Some kernels read beyond their inputs in other layouts, and differ from run to run.
         for _ in range(3 if has_values else 0):
-            assert_close(run(sample, sample.tensors()), expected, equal_nan=True)
+            assert_close(run(sample, inputs), expected, equal_nan=True)
     except Exception:
-        return None
+        return []
+    return [expected]
+
+
+def is_rejection(error):
+    """Whether one of the program's own checks turned the call away, and not some operator."""
+    checks = r"in node '\w+' \(torch\.ops\.aten\._assert_(scalar|tensor_metadata)"
+    return isinstance(error, fxx.export.InputError) or bool(re.search(checks, str(error)))
+
+
+def compare_resized(module, sample, inputs, check):
+    """The outcome at other sizes, where a program may reject what eager takes."""
+    try:
+        actual = run(module, inputs)
+    except Exception as error:
+        if not eager_result(sample, inputs, has_values=False):
+            return SKIPPED
+        if is_rejection(error):
+            return REJECTED
+        raise
+    check(actual, run(sample, inputs))
+    return RESIZED
+
+
+def compare(sample, dynamic, has_values=True):
+    """The outcome for the example, and then those for other sizes. A wrong value raises."""
+
+    def check(actual, expected):
+        if has_values:
+            assert_close(actual, expected, equal_nan=True)
+
+    expected = eager_result(sample, sample.tensors(), has_values)
+    if not expected:
+        return [SKIPPED]
     try:
         program = sample.export(fxx.export, dynamic)
     except fxx.export.ExportError:
-        return "refused"
-    actual = run(program.module(), sample.tensors())
-    if has_values:
-        assert_close(actual, expected, equal_nan=True)
-    if problem := metadata_differs(program, expected):
-        return problem
+        return ["refused"]
+    module = program.module()
+    check(run(module, sample.tensors()), *expected)
+    found = [metadata_differs(program, *expected) or EQUAL]
     sizes = sorted({n for tensor in sample.tensors() for n in tensor.shape if n}) if dynamic else []
     for old, new in itertools.product(sizes[-2:], (1, 11)):
-        try:
-            inputs = [resized(tensor, old, new) for tensor in sample.tensors()]
-            actual = run(program.module(), inputs)
-        except Exception:
-            continue
-        if has_values:
-            assert_close(actual, run(sample, inputs), equal_nan=True)
-    return None
+        inputs = [resized(tensor, old, new) for tensor in sample.tensors()]
+        found.append(compare_resized(module, sample, inputs, check))
+    return found
 
 
 def samples_of(entry, limit=None, dtypes=DTYPES):
@@ -147,7 +173,9 @@ def outcomes(entry, limit=None, dynamic=False, dtypes=DTYPES):
     """Counts the outcomes over dtypes and layouts."""
     has_values = not entry.name.startswith(UNDEFINED_VALUES)
     samples = samples_of(entry, limit, dtypes)
-    return collections.Counter(compare(sample, dynamic, has_values) for sample in samples)
+    return collections.Counter(
+        outcome for sample in samples for outcome in compare(sample, dynamic, has_values)
+    )
 
 
 def torch_handles(sample, dynamic):
@@ -164,10 +192,11 @@ def problems_of(entry, dynamic):
     samples = list(samples_of(entry, 8, DTYPES[:2]))
     if not samples or not torch_handles(samples[0], dynamic):
         return None
-    problems = set()
+    problems, found = set(), []
     for sample in samples:
         try:
-            problem = compare(sample, dynamic, not entry.name.startswith(UNDEFINED_VALUES))
+            found += (own := compare(sample, dynamic, not entry.name.startswith(UNDEFINED_VALUES)))
+            problem = None if own[0] in HARMLESS else own[0]
         except AssertionError as error:
             problems.add(f"WRONG {error!r:.150}")
             continue
@@ -175,7 +204,7 @@ def problems_of(entry, dynamic):
             problem = f"{error!r:.150}"
         if problem and problem not in problems and torch_handles(sample, dynamic):
             problems.add(problem)
-    return problems
+    return problems if problems or EQUAL in found else {"no sample was compared"}
 
 
 if __name__ == "__main__":

@@ -114,7 +114,7 @@ class ExportedProgram:
         """
         find, current = finder(decomp_table), self._as_edited()
         with exclusive(), compiler_flags():
-            return current._with(*current._program.decomposed(find))
+            return current._with(*current._program.decomposed(current._tensors(), find))
 
     def validate(self) -> None:
         """Raise if edits have left a graph that is not this program's, or cannot run."""

@@ -164,8 +164,10 @@ void bind_program(py::module_& module) {
              return with_constants(
                  retraced(self, edited.is_none() ? nullptr : &GraphObject::of(edited).graph));
            })
-      .def("decomposed", [](const Program& self,
-                            py::handle find) { return with_constants(decomposed(self, find)); })
+      .def("decomposed",
+           [](const Program& self, const py::dict& tensors, py::handle find) {
+             return with_constants(decomposed(self, tensors, find));
+           })
       .def("populate", populate)
       .def("unflatten", Unit::populate)
       .def("call_module", call_module)

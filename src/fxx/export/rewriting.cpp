@@ -210,11 +210,12 @@ Rewritten retraced(const Program& program, const Graph* edited) {
   return rewriter.finish();
 }
 
-Rewritten decomposed(const Program& program, py::handle find) {
+Rewritten decomposed(const Program& program, const py::dict& tensors, py::handle find) {
+  const std::vector<at::Tensor> state = state_in(program, tensors);
   PythonTable table(find);
   Rewriter rewriter(program);
   rewriter.apply(program.flat, [&](const FlatProgram& variant) {
-    return make_functional(variant, table, rewriter.host);
+    return make_functional(variant, state, table, rewriter.host);
   });
   return rewriter.finish();
 }

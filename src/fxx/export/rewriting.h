@@ -20,7 +20,7 @@ bool calls_host(const FlatProgram& program);
 Rewritten retraced(const Program& program, const Graph* edited);
 /// A functional program. `find(op)` gives None to keep an operator, True for its composite kernel,
 /// or a function.
-Rewritten decomposed(const Program& program, py::handle find);
+Rewritten decomposed(const Program& program, const py::dict& tensors, py::handle find);
 Frozen frozen(const Program& program, const py::dict& tensors);
 
 /// `signatures` has what `Signature::describe` gives: under None for the root, and otherwise under

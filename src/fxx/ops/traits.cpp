@@ -29,8 +29,9 @@ constexpr auto kTraits = std::to_array<Row>({
      "dropout feature_dropout alpha_dropout feature_alpha_dropout type_as einsum meshgrid data "
      "broadcast_tensors atleast_1d atleast_2d atleast_3d sum_to_size cartesian_prod to_dense "
      "dequantize unsafe_chunk unsafe_split unsafe_split_with_sizes _unsafe_view conj_physical "
-     "lift"},
-    {Trait::ViewsOrCopies, "contiguous reshape reshape_as flatten ravel sum_to_size"},
+     "lift flatten_dense_tensors unflatten_dense_tensors histogramdd"},
+    {Trait::ViewsOrCopies,
+     "contiguous reshape reshape_as flatten ravel sum_to_size flatten_dense_tensors"},
     {Trait::SeesMemory,
      "as_strided as_strided_scatter as_strided_copy sym_stride sym_storage_offset is_set_to"},
     {Trait::GivesContiguous,

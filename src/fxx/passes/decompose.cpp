@@ -43,6 +43,26 @@ bool same_layouts(const Stack& ours, const Stack& theirs) {
   });
 }
 
+/// For each result, whether it has the storage of an argument.
+std::vector<bool> views_among(const Stack& results, const Stack& arguments) {
+  const std::vector<at::Tensor> given = tensors_in(arguments);
+  std::vector<bool> views;
+  for_each_tensor(results, [&](const at::Tensor& result) {
+    views.push_back(std::ranges::count(given, storage_of(result), storage_of) > 0);
+  });
+  return views;
+}
+
+/// Whether `out` has another dtype than the input. PyTorch's decompositions then compute in the
+/// input's and cast, which its kernels may not.
+bool converts_into_out(const Operator& op, const Stack& arguments) {
+  const std::vector<at::Tensor> tensors = tensors_in(arguments);
+  return !tensors.empty() && op.schema().arguments().back().is_out() &&
+         std::ranges::all_of(tensors_in(arguments.back()), [&](const at::Tensor& out) {
+           return out.is_floating_point() && out.dtype() != tensors[0].dtype();
+         });
+}
+
 /// These say in their schemas whether they update the running statistics.
 Stack honest_batch_norm(Stack arguments) {
   constexpr size_t kMean = 3;
@@ -137,7 +157,9 @@ class Decomposer final : public Retracer {
     if (entry != Entry::Function &&
         (path == "aten.batch_norm.default" || path == "aten.native_batch_norm.default")) {
       // The honest ones take no empty input, and for that no statistics change.
-      if (arguments[0].toTensor().sym_numel().maybe_as_int() == 0) return std::nullopt;
+      const c10::SymInt count = arguments[0].toTensor().sym_numel();
+      const bool trains = arguments[5].toBool();
+      if (trains ? !expect(count.sym_ne(0)) : count.maybe_as_int() == 0) return std::nullopt;
       Stack results = honest_batch_norm(arguments);
       results.resize(op.schema().returns().size());
       return results;
@@ -147,7 +169,7 @@ class Decomposer final : public Retracer {
 
   Entry entry_for(const Operator& op, const Stack& arguments) {
     if (entries_.count(&op) == 0) entries_[&op] = table_.find(op);
-    Entry entry = entries_[&op];
+    Entry entry = converts_into_out(op, arguments) ? Entry::None : entries_[&op];
     if (entry == Entry::None && hides_effects(op, arguments, graph_writes_))
       entry = Entry::CompositeKernel;
     const bool lacks_kernel =
@@ -168,6 +190,7 @@ class Decomposer final : public Retracer {
       const std::optional<Stack> results =
           entry == Entry::Function ? table_.call(op, arguments) : run_composite(op, arguments);
       if (results && !unheard.first() && lost_freedom() == lost && are_recorded(*results) &&
+          keeps_aliases(op, keys, entry, arguments, *results) &&
           (entry != Entry::Function || keeps_layouts(op, keys, arguments, *results))) {
         stretch.keep();
         return results;
@@ -188,6 +211,17 @@ class Decomposer final : public Retracer {
       table_.raise_if_fatal(std::current_exception());
       return std::nullopt;
     }
+  }
+
+  /// A write can tell a decomposition that gives a view for a copy, or the reverse.
+  bool keeps_aliases(const Operator& op, c10::DispatchKeySet keys, Entry entry,
+                     const Stack& arguments, const Stack& results) {
+    if (!graph_writes_ || op.schema().is_mutable()) return true;
+    const std::vector<bool> views = views_among(results, arguments);
+    if (!may_alias(op)) return std::ranges::count(views, true) == 0;
+    if (entry != Entry::Function) return true;
+    const ExprPool::Trial forgetful(*recorder().pool());
+    return views == views_among(infer(op, keys, arguments, recorder().pool()).results, arguments);
   }
 
   /// PyTorch's decompositions keep values, but not always strides.

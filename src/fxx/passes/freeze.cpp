@@ -57,14 +57,25 @@ bool is_functional(const Graph& graph) {
   });
 }
 
+bool writes_depend_on_sizes(const FlatProgram& program) {
+  return !program.dimensions.empty() && writes_depend_on_layout(*program.graph);
+}
+
 /// This also removes the casts, copies and dropout that do nothing, and makes autocast explicit.
 std::optional<Frozen> made_functional(Frozen frozen, Host& language) {
   NoDecompositions table;
+  const auto take = [&](Retraced next) {
+    frozen.program = std::move(next.program);
+    std::ranges::copy(next.constants, std::back_inserter(frozen.state));
+  };
   try {
-    Retraced functional = make_functional(frozen.program, table, language);
-    frozen.program = std::move(functional.program);
-    std::ranges::copy(functional.constants, std::back_inserter(frozen.state));
+    if (writes_depend_on_sizes(frozen.program))
+      take(with_typical_example(frozen.program, language));
+    take(make_functional(frozen.program, frozen.state, table, language));
   } catch (const Refusal&) {
+    return std::nullopt;
+  } catch (const c10::Error&) {  // Such as a check of the model's own that typical sizes fail.
+    raise_if_interrupt(std::current_exception());
     return std::nullopt;
   }
   const Stack state(frozen.state.begin(), frozen.state.end());
@@ -147,10 +158,26 @@ Frozen optimized(const Frozen& source) {
   return frozen;
 }
 
+/// Whether a caller could pass the memory of an argument that is written to once more.
+bool may_be_given_aliases(const FlatProgram& functional) {
+  const auto is_argument = [](const FlatProgram::Input& input) {
+    return input.kind == InputKind::User && input.placeholder->value.tensor() != nullptr;
+  };
+  return std::ranges::count_if(functional.inputs, is_argument) > 1 &&
+         std::ranges::any_of(functional.updates, [&](const FlatProgram::Update& update) {
+           return functional.inputs[update.input].kind == InputKind::User;
+         });
+}
+
 /// Whether the functional form of a program holds only for some of the calls that it accepts.
 bool is_special_case(const FlatProgram& program, const FlatProgram& functional) {
+  const auto rejects_empty = [](const Node& node) {
+    const std::string_view name = operation_of(node);
+    return name.starts_with("_native_batch_norm_legit") && !name.ends_with("no_training");
+  };
   return functional.sensitivity.strides != program.sensitivity.strides ||
-         (!program.dimensions.empty() && writes_depend_on_layout(*program.graph));
+         writes_depend_on_sizes(program) ||
+         (!program.dimensions.empty() && any_node(*functional.graph, rejects_empty));
 }
 
 }  // namespace
@@ -171,12 +198,13 @@ Frozen freeze(const FlatProgram& program, std::span<const at::Tensor> state, Hos
   fast.program.sensitivity.strides =
       program.sensitivity.strides || draws_depend_on_layout(*program.graph) ||
       (functional->program.sensitivity.strides && writes_depend_on_layout(*program.graph));
-  if (!is_special_case(program, fast.program)) {
+  // The two forms would share their state, which only an update in place keeps shared.
+  const bool rebinds = !std::ranges::all_of(program.updates, &FlatProgram::Update::in_place);
+  if (!is_special_case(program, fast.program) &&
+      (rebinds || !may_be_given_aliases(functional->program))) {
     make_private(fast.state, functional->state);
     return fast;
   }
-  // The two share their state, which only an update in place keeps shared.
-  const bool rebinds = !std::ranges::all_of(program.updates, &FlatProgram::Update::in_place);
   if (!rebinds) frozen.state.insert(frozen.state.end(), fast.state.begin(), fast.state.end());
   make_private(frozen.state, functional->state);
   if (rebinds) return frozen;

@@ -16,7 +16,8 @@ struct Frozen {
   std::vector<at::Tensor> state;  ///< One for each input that is state. No one else holds them.
   /// If so, only the values of its tensors matter to the graph, and it can be planned.
   bool is_optimized = false;
-  /// An optimized form that holds only for the example's layouts. It shares the state.
+  /// An optimized form that holds only for the example's layouts, and for arguments that share no
+  /// memory. It shares the state.
   std::shared_ptr<const Frozen> special_case;
 };
 

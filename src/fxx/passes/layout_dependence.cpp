@@ -2,9 +2,14 @@
 
 #include <ATen/core/function_schema.h>
 
+#include "fxx/ir/refusal.h"
 #include "fxx/ir/subgraphs.h"
+#include "fxx/ir/words.h"
 #include "fxx/ops/traits.h"
 #include "fxx/passes/effects.h"
+#include "fxx/shape/fake_tensor.h"
+#include "fxx/shape/strides.h"
+#include "fxx/shape/symbolic.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx {
@@ -12,13 +17,25 @@ namespace {
 
 using NodeSet = ska::flat_hash_set<const Node*>;
 
-/// Whether a node gives its first argument's memory or a copy, as the layout allows.
+/// The first argument, or the only item of that.
+const Node* source_of(const Node& node) {
+  if (node.args().empty()) return nullptr;
+  const Sequence* list = node.args()[0].sequence();
+  return (list != nullptr && list->items.size() == 1 ? list->items[0] : node.args()[0]).node();
+}
+
+/// Whether a node gives its source's memory or a copy, as the layout allows.
 bool chooses_by_layout(const Node& node) {
   const Operator* op = operator_of(node);
-  if (op == nullptr || node.args().empty() || node.args()[0].node() == nullptr) return false;
+  if (op == nullptr || source_of(node) == nullptr) return false;
   if (has_trait(*op, Trait::ViewsOrCopies)) return true;
-  return may_alias(*op) && op->schema().argumentIndexWithName("memory_format") &&
-         find_keyword(node.kwargs(), "memory_format") != nullptr;
+  if (!may_alias(*op) || find_keyword(node.kwargs(), "memory_format") == nullptr) return false;
+  // `to` tells layouts apart only in images.
+  const TensorSpec* from = source_of(node)->value.tensor();
+  const TensorSpec* to = node.value.tensor();
+  return from == nullptr || to == nullptr ||
+         (from->dtype == to->dtype && from->device == to->device &&
+          (to->sizes.size() == 4 || to->sizes.size() == 5));
 }
 
 /// How the memory on one side of a choice is used after it, by position in the graph.
@@ -55,7 +72,7 @@ void find_visible_choices(const Graph& graph, NodeSet& found) {
   for (const Node& node : graph.nodes()) {
     if (const auto* body = node.value.graph()) find_visible_choices(**body, found);
     if (!written[node.id()] || !chooses_by_layout(node)) continue;
-    const Node& source = *node.args()[0].node();
+    const Node& source = *source_of(node);
     const Side before = side_of(graph, effects, source, node, node);
     const Side after = side_of(graph, effects, node, source, node);
     if (before.first_write < after.last_read || after.first_write < before.last_read)
@@ -84,6 +101,15 @@ bool follows_input_layout(const Node& tensor, NodeSet& cleared) {
   return false;
 }
 
+bool rejects_example(const Node& node) {
+  const Node* condition = operation_of(node) == "_assert_scalar" ? source_of(node) : nullptr;
+  if (condition == nullptr || !condition->value.number()) return false;
+  const c10::Scalar truth = *condition->value.number();
+  if (!truth.isSymbolic()) return false;
+  const std::optional<c10::Scalar>& example = Symbolic::of(truth).expr()->example;
+  return example && !example->toBool();
+}
+
 class ChoiceChecker final : public Interpreter {
  public:
   explicit ChoiceChecker(const NodeSet& choices) : choices_(choices) {}
@@ -91,12 +117,18 @@ class ChoiceChecker final : public Interpreter {
   void run(const Node& node) override {
     Interpreter::run(node);
     if (choices_.count(&node) == 0) return;
-    const Node& source = *node.args()[0].node();
+    const Node& source = *source_of(node);
     Recorder& recorder = *Recorder::listening();
     NodeSet cleared;
     recorder.sensitivity().strides |= follows_input_layout(source, cleared);
-    recorder.keep_view_or_copy(*operator_of(node), (*this)[source].toTensor(),
-                               (*this)[node].toTensor());
+    const at::Tensor given = (*this)[source].toTensor();
+    const at::Tensor result = (*this)[node].toTensor();
+    constexpr Words kFlattenContiguous("ravel flatten_dense_tensors");
+    if (!kFlattenContiguous.contains(operation_of(node)))
+      return recorder.keep_view_or_copy(*operator_of(node), given, result);
+    recorder.keep_view_or_copy(
+        Operator::named("aten::contiguous"), given,
+        fake_view(result, given.sym_sizes(), dense_strides(given.sym_sizes()), 0));
   }
 
  private:
@@ -120,7 +152,23 @@ bool draws_depend_on_layout(const Graph& graph) {
 Retraced check_layout_choices(const FlatProgram& program, Host& language) {
   const NodeSet choices = visible_choices(*program.graph);
   ChoiceChecker checker(choices);
-  return Retracer(program, language).run(checker);
+  Retraced checked = Retracer(program, language).run(checker);
+  any_node(*checked.program.graph, [](const Node& node) {
+    if (rejects_example(node))
+      throw Refusal(Reason::NotFunctional,
+                    "a write to this result, which is a view only at sizes like the example's,",
+                    node.origin);
+    return false;
+  });
+  return checked;
+}
+
+Retraced with_typical_example(const FlatProgram& program, Host& language) {
+  Retraced twin = retrace(program, language);
+  for (const FlatProgram::Dimension& dimension : twin.program.dimensions) {
+    if (const Expr* symbol = original_expr_of(dimension.symbol)) symbol->example = symbol->typical;
+  }
+  return twin;
 }
 
 }  // namespace fxx

@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "fxx/ir/refusal.h"
 #include "fxx/passes/dead_code.h"
 #include "fxx/passes/effects.h"
 #include "fxx/record/dimension_range.h"
@@ -107,6 +108,7 @@ void Retracer::step(Interpreter& interpreter, const Node& node) {
 
 Retraced Retracer::run(Interpreter& interpreter, Finish finish) {
   const auto restore_modes = c10::make_scope_exit([modes = ModeStates()] { modes.restore(); });
+  const RefusalLog located([this] { return origin_; });
   c10::GradMode::set_enabled(true);
   recorder_.modes().start_over();
   for (const FlatProgram::Input& input : source_.inputs) {

@@ -81,7 +81,7 @@ constexpr auto kInverses = std::to_array<Inverse>({
                     "unsqueeze expand")},
     {again, Words("t transpose.int _conj _neg_view")},
     {permute, Words("permute")},
-    {scatter, Words("select.int slice.Tensor diagonal as_strided")},
+    {scatter, Words("select.int slice.Tensor diagonal")},
     {unbind, Words("unbind.int")},
     {split, Words("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes chunk "
                   "unsafe_chunk")},

@@ -182,9 +182,9 @@ Stack Lowered::run(const Stack& arguments) const {
   std::unique_lock lock(state_mutex_, std::defer_lock);
   if (changes_state_) lock.lock();
   const c10::NoGradGuard no_grad;
-  TORCH_CHECK_VALUE(!is_differentiated(arguments),
-                    "a lowered module has no derivatives, in forward mode or under torch.func. Use "
-                    "the model, or its exported program");
+  TORCH_CHECK(!is_differentiated(arguments),
+              "a lowered module has no derivatives, in forward mode or under torch.func. Use "
+              "the model, or its exported program");
   if (special_case_ && special_case_->has_plan_for(arguments)) return special_case_->run(arguments);
   const Stack inputs = with_state(arguments);
   const std::optional<std::string> shared = find_shared_update(program_, inputs);

@@ -186,10 +186,15 @@ Stack cond(const c10::IValue& predicate, Body then, Body otherwise) {
 Stack while_loop(Body condition, Body body, Stack carried) {
   if (Recorder* recorder = Recorder::listening())
     return record_loop(*recorder, condition, body, carried);
-  while (is_true(condition(carried).at(0))) {
+  if (!is_true(condition(carried).at(0))) {
+    for (c10::IValue& value : carried)
+      value = map_tensors(value, [](const at::Tensor& tensor) { return tensor.clone(); });
+    return carried;
+  }
+  do {
     poll_interrupts();  // Neither function need have a step.
     carried = body(carried);
-  }
+  } while (is_true(condition(carried).at(0)));
   return carried;
 }
 

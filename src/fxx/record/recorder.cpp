@@ -361,12 +361,17 @@ bool Recorder::assume(const c10::SymBool& condition) {
 
 void Recorder::keep_view_or_copy(const Operator& op, const at::Tensor& source,
                                  const at::Tensor& result) {
-  const bool reshapes =
-      !op.schema().argumentIndexWithName("memory_format") && op.path() != "aten.ravel.default";
+  const bool reshapes = !op.schema().argumentIndexWithName("memory_format");
   const c10::SymBool copies = reshapes ? reshape_copies(source, result.sym_sizes())
                                        : relayout_copies(source, result.sym_strides());
-  require(result.is_alias_of(source) ? copies.sym_not()
-                                     : copies.sym_or(source.sym_numel().sym_eq(0)));
+  const c10::SymBool as_recorded = storage_of(result) == storage_of(source)
+                                       ? copies.sym_not()
+                                       : copies.sym_or(source.sym_numel().sym_eq(0));
+  if (as_recorded.maybe_as_bool() == true) return;
+  if (!as_recorded.maybe_as_bool() && Symbolic::of(as_recorded).expr()->typical.toBool())
+    return require(as_recorded);
+  // `to` and `sum_to_size` have rules of their own, whose answer only a size of 0 or 1 changes.
+  for (const c10::SymInt& size : source.sym_sizes()) require(size.sym_gt(1));
 }
 
 /// The example itself need not meet it, since layouts are those of typical sizes.
@@ -442,8 +447,10 @@ void Recorder::note_sensitivity(const Operator& op, const Stack& arguments, cons
     return;
   }
   sensitivity_.autocast |= op.path().starts_with("aten.to.") || op.path() == "aten.type_as.default";
-  if (sets_memory_format(op, arguments)) {
-    const at::Tensor& same = results[0].toTensor();
+  const at::Tensor& same = results[0].toTensor();
+  // `to` takes every layout for contiguous, except that of images with the channels last.
+  const bool may_copy = !op.path().starts_with("aten.to.") || same.dim() == 4 || same.dim() == 5;
+  if (may_copy && sets_memory_format(op, arguments)) {
     uncopied_.emplace(storage_of(same), fake_view(same, same.sym_sizes(), same.sym_strides(), 0));
   }
 }

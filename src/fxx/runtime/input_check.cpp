@@ -6,6 +6,7 @@
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/strides.h"
 #include "fxx/shape/symbolic.h"
+#include "fxx/shape/tensors.h"
 
 namespace fxx {
 namespace {
@@ -19,7 +20,7 @@ std::string differs(const char* what, const T& given, const T& recorded) {
 /// Two storages may hold the same memory, as when both come from one NumPy array.
 bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
   if (!is_plain(a) || !is_plain(b) || is_fake(a) || is_fake(b) || a.is_meta() || b.is_meta())
-    return a.has_storage() && b.has_storage() && a.is_alias_of(b);
+    return a.has_storage() && b.has_storage() && storage_of(a) == storage_of(b);
   const auto span_of = [](const at::Tensor& tensor) {
     int64_t elements = 1;
     for (int64_t d = 0; d < tensor.dim(); ++d) elements += (tensor.size(d) - 1) * tensor.stride(d);

@@ -226,3 +226,14 @@ def test_edits_to_the_graph_carry_over():
     x = torch.randn(2)
     for form in FORMS.values():
         assert_close(form(program)(x), (-x).tanh())
+
+
+def test_as_strided_sees_the_layout_that_it_saw():
+    def fn(x):
+        return x.roll(1, 0).as_strided((4, 6), (3, 1))
+
+    example, x = (t.to(memory_format=torch.channels_last) for t in torch.randn(2, 2, 4, 2, 3))
+    module = export(fn, example).run_decompositions().module()
+    assert_close(module(x), fn(x))
+    with pytest.raises(InputError, match="layout"):
+        module(x.contiguous())

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from operator_samples import module_db, op_db, outcomes
+from operator_samples import DTYPES, EQUAL, HARMLESS, RESIZED, SKIPPED, module_db, op_db, outcomes
 
 # At least one for each native rule, and some for the composite kernels and the meta kernels.
 NAMES = [
@@ -133,28 +133,39 @@ NAMES = [
     "fft.rfft2",
     "fft.rfftn",
 ]
+NOT_RESIZED = []
 MODULES = [
     e for i, e in enumerate(module_db) if (i % 4 == 0 or "Margin" in e.name) and not e.is_lazy
 ]
 OPERATORS = {op.full_name: op for op in op_db}
 
 
+def assert_equal_to_eager(found):
+    assert set(found) <= set(HARMLESS)
+    assert found[EQUAL] > 0
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", NAMES)
 def test_operator(name):
-    assert set(outcomes(OPERATORS[name], limit=12)) == {None}
+    found = outcomes(OPERATORS[name], limit=12)
+    assert_equal_to_eager(found)
+    assert found[EQUAL] > found[SKIPPED]
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", NAMES)
 def test_operator_with_dynamic_sizes(name):
-    assert set(outcomes(OPERATORS[name], limit=5, dynamic=True, dtypes=[torch.float32])) <= {None}
+    entry = OPERATORS[name]
+    dtype = next(dtype for dtype in DTYPES if dtype in entry.supported_dtypes("cpu"))
+    found = outcomes(entry, limit=5, dynamic=True, dtypes=[dtype])
+    assert_equal_to_eager(found)
+    assert found[RESIZED] > 0 or name in NOT_RESIZED, found
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("entry", MODULES, ids=lambda entry: entry.name)
 def test_module(entry, dynamic):
-    assert set(outcomes(entry, limit=None if "Margin" in entry.name else 2, dynamic=dynamic)) == {
-        None
-    }
+    limit = None if "Margin" in entry.name else 2
+    assert_equal_to_eager(outcomes(entry, limit=limit, dynamic=dynamic))

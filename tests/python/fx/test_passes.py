@@ -439,3 +439,14 @@ def test_pass_managers():
         passes.PassManager([lambda gm: gm])(gm)
     simple = passes.pass_manager
     assert simple.PassManager([simple.loop_pass(lambda n: n * 2, 3), operator.neg])(1) == -8
+
+
+def test_dead_code_elimination_keeps_profiler_ranges():
+    graph, ops = fxx.Graph(), torch.ops.profiler
+    opened = graph.call_function(ops._record_function_enter_new, ("step",))
+    graph.call_function(ops._record_function_exit, (opened,))
+    graph.call_function(ops._record_function_enter_new.default, ("left open",))
+    graph.call_function(torch.ones, (1,))
+    graph.output(None)
+    graph.eliminate_dead_code()
+    assert len(graph.nodes) == 4

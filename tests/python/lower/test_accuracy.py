@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 
 import pytest
 import torch
@@ -238,7 +239,8 @@ def test_another_default_dtype_gives_eagers_result_or_an_error(function, dtype):
         for x in inputs:
             try:
                 actual = lowered(x)
-            except RuntimeError:
+            except RuntimeError as error:
+                assert re.search("dtype|scalar type|exported with", str(error))  # noqa: PT017
                 continue
             assert_close(actual, function(x))
     finally:

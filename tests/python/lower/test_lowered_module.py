@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import fxx
@@ -281,3 +282,12 @@ def test_bad_input():
     program.state_dict["0.weight"] = torch.ones(3)
     with pytest.raises(ValueError, match=r"'0\.weight' has shape"):
         fxx.lower(program)
+
+
+def test_a_tangent_is_not_dropped_in_silence():
+    x = torch.ones(1)
+    lowered = lower(torch.sin, x)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no derivatives"):
+        lowered(forward_ad.make_dual(x, x))
+    with pytest.raises(RuntimeError, match="no derivatives"):
+        torch.func.jvp(lowered, (x,), (x,))

@@ -10,7 +10,7 @@ import lowered_samples
 import zoo
 from export_helpers import assert_leaves_close
 from helpers import other_inputs
-from operator_samples import name_of
+from operator_samples import EQUAL, HARMLESS, name_of
 
 EXPORTABLE = [name for name in zoo.MODELS if name != "nn_transformer"]
 LAYERS = ("linear", "addmm", "conv", "norm", "softmax", "attention", "pool")
@@ -48,4 +48,8 @@ def test_decomposed_program_is_lowered_too(name):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("entry", [*op_db, *module_db][::12], ids=name_of)
 def test_sample_calls_equal_eager(entry):
-    assert not lowered_samples.problems_of(entry, 2, dynamic=False)
+    if not lowered_samples.has_values(entry):
+        pytest.skip("it has no samples with defined values on the CPU")
+    found = lowered_samples.outcomes(entry, 2, dynamic=False)
+    assert set(found) <= set(HARMLESS)
+    assert found[EQUAL] > 0
