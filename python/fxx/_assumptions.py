@@ -6,7 +6,7 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -60,7 +60,34 @@ def as_assigned(result: Any, target: Any) -> Any:
     return result
 
 
-def with_checks(graph: Graph, root: nn.Module, *, casts: bool = True) -> Graph:
+def _as_assigned_tensor(result: Tensor, target: Tensor) -> Tensor:
+    return result.to(target.dtype)
+
+
+# For TorchScript, which needs one type for each argument.
+vars(as_assigned)["__prepare_scriptable__"] = lambda: _as_assigned_tensor
+
+
+def check(assumption: Any, value: Any, root: nn.Module, inputs: Mapping[str, Any]) -> None:
+    """What the nodes from `with_checks` do, for one who runs a graph without them."""
+    if isinstance(assumption, ModeAssumption):
+        path, training = next(m for m in assumption.modes if _has_submodule(root, m[0]))
+        holds = root.get_submodule(path).training == training
+    else:
+        result = (value,) if assumption.reads_node else ()
+        for function, *rest in assumption.steps:
+            result = (function(*result, *rest),)
+        defaults = [_test_for(v)(inputs.get(name, ...), v) for name, v in assumption.unless]
+        holds = bool(result[0]) or (bool(defaults) and all(each is True for each in defaults))
+    if not holds:
+        raise AssertionError(assumption.message)
+
+
+def _test_for(value: Any) -> Callable[[Any, Any], Any]:
+    return operator.is_ if isinstance(value, bool | None) else operator.eq
+
+
+def with_checks(graph: Graph, root: nn.Module) -> Graph:
     """A copy of `graph` with nodes that enforce its assumptions. Those are marked `check`."""
     checked = copy.copy(graph)
     checked_modes: set[tuple[str, bool]] = set()
@@ -76,7 +103,7 @@ def with_checks(graph: Graph, root: nn.Module, *, casts: bool = True) -> Graph:
                     _add_check(checked, subject, steps, assumption.message)
                 else:
                     _add_mode_check(checked, root, assumption, checked_modes)
-    for node in checked._nodes_with("augmented") if casts else ():
+    for node in checked._nodes_with("augmented"):
         if node.target is node.meta["augmented"]:
             cast = checked.create_node("call_function", as_assigned)
             cast.meta["check"] = True
@@ -118,15 +145,7 @@ def _excuse(graph: Graph, values: tuple[tuple[str, Any], ...]) -> tuple[Step, ..
     inputs = {node.target: node for node in graph.find_nodes(op="placeholder")} if values else {}
     if not values or not all(name in inputs for name, _ in values):
         return ()
-    tests = (
-        _call(
-            graph,
-            operator.is_ if isinstance(value, bool | None) else operator.eq,
-            inputs[name],
-            value,
-        )
-        for name, value in values
-    )
+    tests = (_call(graph, _test_for(value), inputs[name], value) for name, value in values)
     return (
         (operator.or_, functools.reduce(functools.partial(_call, graph, operator.and_), tests)),
     )

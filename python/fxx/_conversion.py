@@ -8,11 +8,12 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from torch import nn
+from torch import Tensor, nn
 
-from fxx._assumptions import with_checks
+from fxx._assumptions import as_assigned, with_checks
 from fxx._attributes import attribute_at, free_name
 from fxx._names import describe_function
+from fxx._tracing.values import guess_type
 from fxx.codegen import CodeGen, is_standard
 from fxx.export import ExportedProgram
 from fxx.export._files import program_from_torch, program_to_torch
@@ -76,7 +77,12 @@ def to_torch(gm: Any) -> Any:
         node.meta["is_constant"] = True
         return node
 
-    for node in with_checks(gm.graph, gm, casts=False).nodes:
+    for node in with_checks(gm.graph, gm).nodes:
+        if node.target is as_assigned:
+            if not issubclass(guess_type(node.args[1]), Tensor):
+                copies[node] = copies[node.args[0]]
+                continue
+            node.meta["is_wrapped"] = True  # Unpickling traces the code again.
         args, kwargs = map_aggregate((node.args, node.kwargs), convert, mutable=True)
         target = _Named(node.target) if _lacks_name(node.target) else node.target
         copies[node] = graph.create_node(node.op, target, args, kwargs, node.name, node.type)
@@ -106,6 +112,9 @@ def from_torch(gm: Any) -> Any:
     for node in gm.graph.nodes:
         if node.meta.get("is_constant") is True:
             copies[node] = vars(holder).pop(str(node.target))
+        elif node.target is as_assigned:
+            copies[node] = copies[node.args[0]]
+            copies[node].meta["augmented"] = copies[node].target
         elif node.meta.get("check") is not True:
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
             target = node.target.func if isinstance(node.target, _Named) else node.target

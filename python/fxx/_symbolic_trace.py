@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import sys
 import types
@@ -18,11 +19,12 @@ from fxx._C import session
 from fxx._dynamo import hidden_from_dynamo
 from fxx._tracing.defaults import allow_defaults, defaults_in_doubt
 from fxx._tracing.errors import refusal
+from fxx._tracing.gradients import allow_other_mode
 from fxx._tracing.inputs import Examples, Inputs, PHBase, annotations_of
 from fxx._tracing.policy import Policy
 from fxx.graph import Graph
 from fxx.graph_module import GraphModule
-from fxx.node import Argument
+from fxx.node import Argument, Node
 from fxx.proxy import ParameterProxy, Proxy, Scope, TracerBase
 
 __all__ = ["PH", "PHBase", "Tracer", "symbolic_trace", "wrap"]
@@ -63,6 +65,8 @@ class Tracer(TracerBase):
     _policy: Policy | None = None
     _examples: Examples | None = None
     _left_out: Collection[str] = ()
+    _is_second_opinion = False
+    _grad_checks: list[Node]
     _annotations: Mapping[str, Any] = types.MappingProxyType({})
 
     def __init__(
@@ -101,7 +105,7 @@ class Tracer(TracerBase):
         self.graph = Graph(tracer_cls=type(self))
         if root is self.root and self.traced_func_name == "forward":
             self.graph._root_hooks = hooks_of(self.root)
-        self.tensor_attrs = {}
+        self.tensor_attrs, self._grad_checks = {}, []
         self._policy = policy = Policy(self, runs_leaves=has_examples or type(self) is not Tracer)
         self._decisions = policy.decisions
         try:
@@ -113,10 +117,28 @@ class Tracer(TracerBase):
             )
         finally:
             self._policy = self._decisions = self._examples = None
+        policy.state.refuse_replaced_tensors()
         for path, value in added.items():
             owner, _, name = path.rpartition(".")
             setattr(attribute_at(self.root, owner), name, value)
+        if self._is_second_opinion:
+            return self.graph
+        policy.state.warn_of_dropped_effects()
+        if policy.decisions.asks_for_grad_mode or self._grad_checks:
+            self._try_other_grad_mode(
+                root, concrete_args, example_inputs=example_inputs, example_kwargs=example_kwargs
+            )
         return self.graph
+
+    def _try_other_grad_mode(self, *args: Any, **kwargs: Any) -> None:
+        second, attributes = copy.copy(self), set(vars(self.root))
+        second._is_second_opinion = True
+        with contextlib.suppress(Exception):  # The other mode then stays refused.
+            with torch.set_grad_enabled(not torch.is_grad_enabled()):
+                Tracer.trace(second, *args, **kwargs)
+            allow_other_mode(self, second)
+        for name in vars(self.root).keys() - attributes:
+            del vars(self.root)[name]
 
     def _find_root(self, root: Root) -> tuple[nn.Module, Callable[..., Any], bool]:
         """The module, the function to trace, and whether that takes the module first."""
@@ -144,6 +166,7 @@ class Tracer(TracerBase):
         self._annotations = annotations_of(function)
         call, args = self.create_args_for_root(function, is_method, concrete_args)
         result = session.run(self, call, tuple(args), policy.tensors)
+        result = policy.spell_out(result)
         if policy.decisions.refused:
             raise policy.decisions.refused
         annotation = self._annotations.get("return")
@@ -296,6 +319,7 @@ def symbolic_trace(
         has_examples = example_inputs is not None or example_kwargs is not None
         if not has_examples and (defaults := defaults_in_doubt(graph)):
             tracers.append(second := Tracer())
+            second._is_second_opinion = True
             second._left_out = {node.target for node in defaults}
             with contextlib.suppress(Exception):  # The call with the defaults then stays refused.
                 other = second.trace(root, concrete_args)

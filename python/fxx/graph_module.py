@@ -16,6 +16,7 @@ from fxx import _C, codegen
 from fxx._assumptions import traced_mode, with_checks, without_checks
 from fxx._attributes import add_hooks, attribute_at, has_attribute, place_at
 from fxx._folder import write_folder
+from fxx._settings import change_setting, restored_on_failure
 from fxx.graph import Graph
 
 __all__ = ["GraphModule"]
@@ -83,7 +84,9 @@ class GraphModule(nn.Module):
     def _compile(self, class_name: str) -> codegen.Forward:
         forward = codegen.Forward(with_checks(self._graph, self))
         members = {"forward": forward.function, "_fxx_forward": forward}
-        if _C.changes_modes(forward.graph):
+        if forward.graph.find_nodes(op="call_function", target=change_setting):
+            members["_call_impl"] = _call_restoring_settings
+        elif _C.changes_modes(forward.graph):
             members["_call_impl"] = _call_restoring_modes
         self._take_own_class(class_name, members)
         for child in self._modules.values():
@@ -210,6 +213,11 @@ def _call_restoring_modes(self: GraphModule, *args: Any, **kwargs: Any) -> Any:
     except BaseException:
         modes.restore()
         raise
+
+
+def _call_restoring_settings(self: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    with restored_on_failure(self.graph.find_nodes(op="call_function", target=change_setting)):
+        return _call_restoring_modes(self, *args, **kwargs)
 
 
 def _attribute_paths(graph: Graph) -> dict[str, None]:

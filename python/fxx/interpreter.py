@@ -8,7 +8,9 @@ from typing import Any
 from torch import nn
 
 from fxx import _C
+from fxx._assumptions import as_assigned, check
 from fxx._attributes import attribute_at, has_attribute, hooks_of
+from fxx._settings import change_setting, restored_on_failure
 from fxx._symbolic_trace import Tracer
 from fxx.export._errors import add_context
 from fxx.graph import Graph
@@ -50,12 +52,24 @@ class Interpreter:
         """Nodes that have a value in `initial_env` are not run."""
         self.env = {} if initial_env is None else initial_env
         self.args_iter = iter(self.graph.process_inputs(*args) if enable_io_processing else args)
+        with restored_on_failure(self.graph.find_nodes(op="call_function", target=change_setting)):
+            return self._run_nodes(args, enable_io_processing)
+
+    def _run_nodes(self, args: _Args, enable_io_processing: bool) -> Any:
         modes = _C.ModeStates()
+        assuming = set() if self._makes_graph(args) else set(self.graph._nodes_with("assumptions"))
+        augmented, unchecked = set(self.graph._nodes_with("augmented")), []
         for node in self.graph.nodes:
             if node in self.env:
                 continue
             try:
-                self.env[node] = result = self.run_node(node)
+                result = self.run_node(node)
+                if node in augmented and node.target is node.meta["augmented"]:
+                    result = as_assigned(result, self.env.get(node.args[0]))
+                self.env[node] = result
+                unchecked += [node] if node in assuming else []
+                while unchecked and node.next.op != "placeholder":
+                    self._check_assumptions(unchecked.pop(0))
             except Exception as error:
                 modes.restore()
                 if self.extra_traceback:
@@ -69,6 +83,15 @@ class Interpreter:
             if node.op == "output":
                 return self.graph.process_outputs(result) if enable_io_processing else result
         return None
+
+    def _makes_graph(self, args: _Args) -> bool:
+        """Whether the values only stand for those of a call."""
+        return isinstance(self, Transformer) or _C.find_proxy(args) is not None
+
+    def _check_assumptions(self, node: Node) -> None:
+        inputs = {n.target: self.env.get(n) for n in self.graph.find_nodes(op="placeholder")}
+        for assumption in node.meta["assumptions"]:
+            check(assumption, self.env[node], self.module, inputs)
 
     def boxed_run(self, args_list: list[Any]) -> Any:
         """As `run`, but empties the list, so that inputs can be freed at their last use."""

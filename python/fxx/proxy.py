@@ -152,6 +152,27 @@ _KEYS = (int, bool, float, str, torch.dtype, torch.device, torch.Size)
 Proxy.__hash__ = _hash  # type: ignore[assignment]
 
 
+def _text(proxy: Proxy, convert: Callable[[Any], str], spec: str = "") -> str:
+    decisions = proxy.tracer._decisions if _C.is_watching() else None
+    if decisions is None:
+        return f"Proxy({proxy.node.name})"
+    return str(_C.unwatched(decisions.texts.show, proxy, convert, spec))
+
+
+def _format(proxy: Proxy, spec: str) -> str:
+    return _text(proxy, lambda value: format(value, spec), spec) if spec else str(proxy)
+
+
+def _str(proxy: Proxy) -> str:
+    has_own_text = type(proxy).__repr__ is not Proxy.__repr__
+    return repr(proxy) if has_own_text else _text(proxy, str)
+
+
+Proxy.__repr__ = lambda self: _text(self, repr)  # type: ignore[method-assign]
+Proxy.__str__ = _str  # type: ignore[assignment]
+Proxy.__format__ = _format  # type: ignore[assignment]
+
+
 class GraphAppendingTracer(TracerBase):
     """For proxies that add to an existing graph."""
 

@@ -44,30 +44,33 @@ def cached_calls(compiled):
     return (compiled._fxx_call if isinstance(compiled, CompiledModule) else compiled)._hits()
 
 
-def assert_same(actual, expected):
-    """Compare values, types and order through nested containers."""
+def assert_same(actual, expected, exact=True):
+    """Compare values, types and order through nested containers. Only a backend may round."""
     assert type(actual).__qualname__ == type(expected).__qualname__
     if isinstance(expected, torch.Tensor):
-        assert_close(actual, expected, equal_nan=True)
+        assert_close(actual, expected, equal_nan=True, **({"rtol": 0, "atol": 0} if exact else {}))
         assert actual.requires_grad == expected.requires_grad
+        if exact and expected.layout == torch.strided and expected.is_floating_point():
+            assert_close(*(t.signbit() & (t == 0) for t in (actual, expected)))
     elif isinstance(expected, dict):
-        assert_same(list(actual.items()), list(expected.items()))
+        assert_same(list(actual.items()), list(expected.items()), exact)
     elif isinstance(expected, (list, tuple, collections.deque)):
         assert len(actual) == len(expected)
         for left, right in zip(actual, expected, strict=True):
-            assert_same(left, right)
+            assert_same(left, right, exact)
     elif isinstance(expected, types.SimpleNamespace) or dataclasses.is_dataclass(expected):
-        assert_same(vars(actual), vars(expected))
+        assert_same(vars(actual), vars(expected), exact)
     elif isinstance(expected, float) and math.isnan(expected):
         assert math.isnan(actual)
     else:
         assert actual == expected
 
 
-def check_story(story, *, captured=True, **options):
+def check_story(story, *, captured=True, cached=True, **options):
     """Tell `story` eagerly and compiled, from the same seeds, and compare.
 
-    With `captured`, no call may fall back to eager, and some must come from the cache.
+    With `captured`, each function must fit one graph and be served from the cache. Without it
+    there may be breaks, but some call must still come from the cache alone, unless not `cached`.
     """
     made = []
 
@@ -82,7 +85,9 @@ def check_story(story, *, captured=True, **options):
 
     expected = tell(lambda fn: fn)
     assert_same(tell(compiling), expected)
-    assert not captured or all(cached_calls(fn) > 0 for fn in made)
+    served = [cached_calls(fn) > 0 for fn in made]
+    assert any(served) if cached else served
+    assert not captured or all(served)
 
 
 def thrice(fn, *args):

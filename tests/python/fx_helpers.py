@@ -6,10 +6,10 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.testing import assert_close
 
 import fxx
 from fxx.proxy import TraceError
+from helpers import assert_same
 
 
 def rows(graph):
@@ -46,14 +46,14 @@ def check(program, *inputs, **options):
             torch.manual_seed(1)
             actual = module(*ours)
             torch.manual_seed(1)
-            assert_close(actual, eager(*theirs))
-            assert_close(
+            assert_same(actual, eager(*theirs))
+            assert_same(
                 *([a for a in side if isinstance(a, torch.Tensor)] for side in (ours, theirs))
             )
         if isinstance(eager, nn.Module):
             state = eager.state_dict()
             shared = [name for name in module.state_dict() if name in state]
-            assert_close(
+            assert_same(
                 [module.state_dict()[name] for name in shared], [state[name] for name in shared]
             )
     return gm

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,8 @@ import torch
 from fxx._assumptions import Assumption, Step, assume
 from fxx._C import Attribute, Proxy, session
 from fxx._names import type_name
-from fxx._tracing.errors import TraceError, refusal, users_frame, users_line
+from fxx._tracing.errors import TraceError, refusal, users_line
+from fxx._tracing.texts import Texts
 from fxx._tracing.values import UNKNOWN, Values
 from fxx.export._support import CONSTANT_TYPES
 
@@ -24,6 +24,8 @@ class Decisions:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self.values = Values(tracer.graph, tracer.root)
+        self.texts = Texts(tracer, self)
+        self.asks_for_grad_mode = False
         self.refused: TraceError | None = None
         """A program that catches this goes on down a path that it never takes on real tensors."""
 
@@ -35,14 +37,14 @@ class Decisions:
     def truth(self, proxy: Proxy) -> bool:
         value = self.values.of(proxy.node, bool)
         if value is not UNKNOWN:
-            asks_for_grad = isinstance(proxy, Attribute) and proxy.attr == "requires_grad"
-            if not (asks_for_grad and takes_general_path(value)):
-                self._require(self._is(proxy, value), f"this condition was {value}")
+            check = self._require(self._is(proxy, value), f"this condition was {value}")
+            if isinstance(proxy, Attribute) and proxy.attr == "requires_grad":
+                self._tracer._grad_checks.append(check.node)
             return bool(value)
-        check = session.check_ahead(self._tracer)
-        if check is None:
+        ahead = session.check_ahead(self._tracer)
+        if ahead is None:
             raise self._refusal("branch")
-        truth, join = check
+        truth, join = ahead
         if join < 0:
             self._require(self._is(proxy, truth))
         else:
@@ -85,14 +87,14 @@ class Decisions:
     def _is(self, proxy: Proxy, truth: bool) -> Proxy:
         return proxy if truth else self.record(operator.not_, proxy)
 
-    def _require(self, condition: Any, traced: str | None = None) -> None:
+    def _require(self, condition: Any, traced: str | None = None) -> Proxy:
         """`traced` says what the examples gave. Without it, the check is the program's own."""
         for excuse in session.excuses(self._tracer):
             condition = excuse if condition is False else excuse | self.record(bool, condition)
         message = (
             _message(traced) if traced else f"this check of the model fails:\n  {users_line()}"
         )
-        self.record(torch._assert, condition, message)
+        return self.record(torch._assert, condition, message)
 
     def _refusal(self, reason: str) -> TraceError:
         error = refusal(reason)
@@ -107,7 +109,7 @@ class Decisions:
         if a is b:
             return True
         proxy, other = (a, b) if isinstance(a, Proxy) else (b, a)
-        if isinstance(other, Proxy):
+        if isinstance(other, Proxy | torch.Tensor):
             same = self.record(operator.is_, a, b)
             answer = self.values.of(same.node, bool) is True
             self._require(self._is(same, answer), f"this condition was {answer}")
@@ -158,12 +160,13 @@ class Decisions:
         self._assume(proxy, ((type,), (operator.is_, kind)), f"was exactly a {type_name(kind)}")
         return kind
 
-    def assume_result(self, call: Step, result: Any) -> None:
+    def assume_result(self, call: Step, result: Any, name: str) -> None:
         """For a call that reads the thread's state. It is made again at this point of the graph."""
+        self.asks_for_grad_mode |= call[0] is torch.is_grad_enabled
         last = self._tracer.graph._root.prev
         steps = (call, (operator.eq, result))
         if last.op != "root" and all(a[0] != steps for a in last.meta.get("assumptions", ())):
-            assume(last, Assumption(steps, _message(f"{call[0].__name__}() was {result}"), False))
+            assume(last, Assumption(steps, _message(f"{name}() was {result}"), False))
 
     def _assume(self, proxy: Proxy, steps: tuple[Step, ...], fact: str) -> None:
         node = proxy.node
@@ -172,12 +175,6 @@ class Decisions:
             assume(node, Assumption(steps, _message(f"{name!r} {fact}")))
 
 
-def takes_general_path(needs_grad: bool) -> bool:
-    """Libraries ask about gradients to find a faster path for inference. The other serves both."""
-    return needs_grad and users_frame().f_code.co_filename.startswith(_INSTALLED)
-
-
-_INSTALLED = os.path.dirname(os.path.dirname(torch.__file__)) + os.sep
 _PROXY_MODULES = ("fxx.proxy", "torch.fx.proxy")
 
 

@@ -38,6 +38,22 @@ _REASONS: dict[str, tuple[str, str]] = {
         "this needs the value of a Proxy as a plain Python object",
         f"{_EXAMPLES} Otherwise {_WRAP}",
     ),
+    "text": (
+        "this looks into a string that shows a Proxy, whose value is unknown",
+        f"{_EXAMPLES} Otherwise {_WRAP}",
+    ),
+    "clock": (
+        "the graph depends on the time that this reads, and would repeat it on every call",
+        "Pass the time in as an input, or read it in a function marked with fxx.wrap.",
+    ),
+    "iterator": (
+        "the graph depends on what this takes from an iterator, and would repeat it on every call",
+        "Pass the item in as an input, or keep a position in a buffer.",
+    ),
+    "array": (
+        "the graph depends on the array that this updates, and cannot repeat the update",
+        "Keep such state in a buffer, and update that in place, with copy_ or +=.",
+    ),
     "check": (
         "whether this is raised depends on a Proxy",
         f"{_EXAMPLES} Otherwise state the condition with torch._assert.",
@@ -62,6 +78,14 @@ _REASONS: dict[str, tuple[str, str]] = {
     "state": (
         "the model assigns to {}, which it also reads, and a graph cannot repeat that",
         "Keep such state in a buffer, and update that in place, with copy_ or +=.",
+    ),
+    "history": (
+        "the model changes {}, which it also reads, and a graph cannot repeat that",
+        "Keep such state in a buffer, or pass it in as an input and return it.",
+    ),
+    "saved": (
+        "the model sets hooks for saved tensors, and a graph cannot repeat that",
+        f"Set them around the call of the traced module, or {_WRAP}",
     ),
     "leaf": (
         "the model assigns to {}, but that module runs only when the graph does",

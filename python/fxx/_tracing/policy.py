@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import datetime
 import functools
 import inspect
+import logging
 import operator
+import os
 import random
 import sys
+import time
+import uuid
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -17,12 +22,13 @@ from torch import nn
 from fxx import _C
 from fxx._assumptions import as_assigned
 from fxx._C import Attribute, Proxy, session
-from fxx._tracing import starred
-from fxx._tracing.decisions import Decisions, takes_general_path
+from fxx._settings import GETTER_OF, change_setting, read_setting
+from fxx._tracing import starred, stored
+from fxx._tracing.decisions import Decisions
 from fxx._tracing.errors import is_users_file, refusal
 from fxx._tracing.state import ModelState
 from fxx._tracing.tensors import RealTensors
-from fxx.export._support import CONSTANT_TYPES
+from fxx.export._support import CONSTANT_TYPES, is_library
 
 if TYPE_CHECKING:
     from fxx._symbolic_trace import Tracer
@@ -30,6 +36,10 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 Handler = Callable[..., Any]
 """Takes the policy, the function that was called, and its arguments."""
+
+_NUMPY_GENERATORS = ("Generator", "RandomState", "BitGenerator")
+_NUMPY_MAKERS = ("default_rng", "RandomState", "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_STATE_METHODS = ("__init__", "seed", "getstate", "get_state", "setstate", "set_state")
 
 
 class Policy:
@@ -46,6 +56,13 @@ class Policy:
         wrapped = map(id, (*tracer._autowrapped, *_numpy_functions()))
         self.with_proxies = _WITH_PROXIES | dict.fromkeys(wrapped, Policy.record_wrapped)
         self.on_return = _ON_RETURN
+        self.generators = (random.Random, *_from_numpy_random(*_NUMPY_GENERATORS))
+        self._seeded: list[Any] = []
+        """Generators that the program has seeded, and that so give the same on each call."""
+        self.unseeded: list[Any] = []
+        """Generators that the program has made. Holding them makes them outlive the trace."""
+        self.spell_out = decisions.texts.spell_out
+        self.varies = functools.partial(stored.varies, tracer)
 
         self.note_mode, self.before_store = self.state.note_mode, self.state.before_store
         self.is_same, self.fail_unless_excused = decisions.is_same, decisions.fail_unless_excused
@@ -76,6 +93,9 @@ class Policy:
             return _Whole(self.decisions, list(container))
         return container
 
+    def refuse(self, reason: str, subject: str, line: str) -> None:
+        raise refusal(reason, subject, line)
+
     def refuse_raise(self) -> None:
         raise refusal("check")
 
@@ -87,6 +107,36 @@ class Policy:
         if not isinstance(function, type):
             proxy.node.meta["is_wrapped"] = True
         return proxy
+
+    def call_with_texts(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def spelled(value: Any) -> Any:
+            return self.spell_out(value) if isinstance(value, str | tuple) else value
+
+        if isinstance(text := getattr(function, "__self__", None), str):
+            function = getattr(spelled(text), function.__name__)
+        return _C.watched(
+            function, *map(spelled, args), **{k: spelled(v) for k, v in kwargs.items()}
+        )
+
+    def draw(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        owner = getattr(method.__self__, "bit_generator", method.__self__)
+        result = method(*args, **kwargs)
+        if method.__name__ in ("seed", "setstate", "set_state"):
+            self._seeded = [each for each in self._seeded if each is not owner]
+            if method.__name__ == "seed" and self.is_fixed_seed(*args, *kwargs.values()):
+                self._seeded.append(owner)
+        if method.__name__ in _STATE_METHODS or any(each is owner for each in self._seeded):
+            session.note_use(self.tracer, args)
+            return result
+        return session.note_changing(self.tracer, result, "random", owner)
+
+    def is_fixed_seed(self, *args: Any) -> bool:
+        return any(arg is not None for arg in args) and not session.is_changing(self.tracer, args)
+
+    def class_of(self, proxy: Proxy) -> type | None:
+        """For `proxy.__class__`. None leaves it as it is."""
+        is_asked_by_user = is_users_file(sys._getframe(1).f_code.co_filename)
+        return self.decisions.type_of(proxy) if is_asked_by_user else None
 
     def call_tensor_method(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         function = getattr(torch.Tensor, method.__name__)
@@ -184,10 +234,32 @@ def _with_settled(policy: Policy, function: Function, /, *args: Any, **kwargs: A
 def _read_mode(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     args = tuple(_settled(policy, arg) for arg in (*args, *kwargs.values()))
     result = function(*args)
-    is_direct = is_users_file(sys._getframe(1).f_code.co_filename)
-    if is_direct and not (function is torch.is_grad_enabled and takes_general_path(result)):
-        policy.decisions.assume_result((function, *args), result)
+    if is_users_file(sys._getframe(1).f_code.co_filename):
+        policy.decisions.assume_result((function, *args), result, function.__name__)
     return result
+
+
+def _read_setting(policy: Policy, function: Function, /, *args: Any) -> Any:
+    """PyTorch's own code counts too: a block that chooses kernels puts back what it has read."""
+    call = args if function is read_setting else (function.__name__, *args)
+    result = read_setting(*call)
+    policy.decisions.assume_result((read_setting, *call), result, f"torch._C.{call[0]}")
+    return result
+
+
+def _change_setting(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    call = args if function is change_setting else (function.__name__, *args)
+    call = tuple(_settled(policy, arg) for arg in call)
+    result = change_setting(*call, **kwargs)
+    policy.record_call(change_setting, *call, **kwargs)
+    return result
+
+
+def _hook_saved_tensors(policy: Policy, function: Function, pack: Any, unpack: Any) -> Any:
+    """PyTorch's own hooks only move the tensors."""
+    if getattr(pack, "__module__", None) != torch.autograd.graph.__name__:
+        raise refusal("saved")
+    return function(pack, unpack)
 
 
 def _change_mode(policy: Policy, function: Function, /, *args: Any) -> Any:
@@ -203,6 +275,7 @@ def _change_mode(policy: Policy, function: Function, /, *args: Any) -> Any:
 def _make_tensor(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     if _C.find_proxy((args, kwargs)) is not None:
         return policy.record_call(function, *args, **kwargs)
+    session.note_use(policy.tracer, args)
     result = function(*args, **kwargs)
     if not any(isinstance(arg, torch.Tensor) for arg in args):
         policy.tensors.note_made(result)
@@ -221,10 +294,39 @@ def _add_hook(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) 
     raise refusal("hook")
 
 
-def _draw(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if function.__name__ in ("getstate", "get_state"):
+def _changing(reason: str) -> Handler:
+    """For a function whose result changes by itself. Timeouts and profilers use them too."""
+
+    def handle(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if is_library(sys._getframe(1).f_code.co_filename):
+            return function(*args, **kwargs)
+        return session.note_changing(policy.tracer, function(*args, **kwargs), reason, None)
+
+    return handle
+
+
+def _date(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if function.__name__ not in ("now", "utcnow", "today"):
         return function(*args, **kwargs)
-    raise refusal("random")
+    return session.note_changing(policy.tracer, function(*args, **kwargs), "clock", None)
+
+
+def _next(policy: Policy, function: Function, /, *args: Any) -> Any:
+    item = _C.watched(function, *args)
+    if is_library(sys._getframe(1).f_code.co_filename):
+        return item
+    return session.note_changing(policy.tracer, item, "iterator", args[0])
+
+
+def _make_generator(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    generator = function(*args, **kwargs)
+    if function is random.SystemRandom or not policy.is_fixed_seed(*args, *kwargs.values()):
+        policy.unseeded.append(generator)
+    return generator
+
+
+def _unwatched(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def _table(*rows: tuple[Iterable[Any], Handler]) -> dict[int, Handler]:
@@ -278,29 +380,55 @@ def _numpy_functions() -> tuple[Function, ...]:
     return _pick_from_numpy(sys.modules["numpy"]) if "numpy" in sys.modules else ()
 
 
+def _from_numpy_random(*names: str) -> list[Any]:
+    if "numpy" not in sys.modules:
+        return []
+    return [getattr(sys.modules["numpy"].random, name) for name in names]
+
+
+_CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
+
+
 def _always() -> dict[int, Handler]:
     """A key may also be an object, for all of its methods."""
-    numpy, torch_fx = (
-        sys.modules.get(name) for name in ("numpy.random", "torch.fx._symbolic_trace")
-    )
+    torch_fx = sys.modules.get("torch.fx._symbolic_trace")
     flags = [getattr(torch_fx, name, None) for name in ("is_fx_tracing", "is_fx_symbolic_tracing")]
-    generators = [random.random.__self__, *([numpy.mtrand._rand] if numpy else [])]  # type: ignore[attr-defined]
-    return _constant_always() | _table((generators, _draw), (filter(None, flags), lambda *_: True))
+    makers = (random.Random, random.SystemRandom, *_from_numpy_random(*_NUMPY_MAKERS))
+    return _constant_always() | _table(
+        (makers, _make_generator), (filter(None, flags), lambda *_: True)
+    )
 
 
 @functools.cache
 def _constant_always() -> dict[int, Handler]:
     names = ("enter_grad_mode", "exit_grad_mode", "enter_autocast", "exit_autocast")
     changes = [getattr(torch.ops.fxx, name) for name in names]
+    getters, setters = (
+        [vars(torch._C)[name] for name in each if name in vars(torch._C)]
+        for each in ((*GETTER_OF.values(), "_get_deterministic_algorithms_warn_only"), GETTER_OF)
+    )
     return _table(
+        ((read_setting, *getters), _read_setting),
+        ((change_setting, *setters), _change_setting),
+        ((torch._C._autograd._push_saved_tensors_default_hooks,), _hook_saved_tensors),
         (
             (torch.is_grad_enabled, torch.is_autocast_enabled, torch.is_inference_mode_enabled),
             _read_mode,
         ),
-        ((torch.get_autocast_dtype,), _read_mode),
+        ((torch.get_autocast_dtype, torch.is_anomaly_enabled), _read_mode),
         ((*changes, *(change.default for change in changes)), _change_mode),
         ((torch.from_numpy, torch.Tensor, *torch._tensor_classes), _make_tensor),
         ((torch.manual_seed,), Policy.record_call),
+        (
+            (getattr(time, name + unit) for name in _CLOCKS for unit in ("", "_ns")),
+            _changing("clock"),
+        ),
+        ((time.localtime, time.gmtime, time.strftime, time.ctime), _changing("clock")),
+        ((datetime.datetime, datetime.date), _date),
+        ((os.urandom, uuid.uuid1, uuid.uuid4), _changing("random")),
+        ((next,), _next),
+        # What becomes of a message is no decision of the program's.
+        ((logging.Logger._log,), _unwatched),
         ((nn.Module.register_forward_hook, nn.Module.register_forward_pre_hook), _add_hook),
         ((torch.utils.checkpoint.checkpoint,), _checkpoint),
         # Libraries then avoid reading data, which examples do not have.

@@ -3,6 +3,7 @@ change, so it is refused if the results depend on it, and warned of otherwise.""
 
 from __future__ import annotations
 
+import copy
 import itertools
 import warnings
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from fxx._attributes import attribute_at
 from fxx._C import Proxy, session
 from fxx._tracing.errors import refusal, users_line
 from fxx.export import DroppedEffectWarning
+from fxx.graph import Graph
 
 if TYPE_CHECKING:
     from fxx._symbolic_trace import Tracer
@@ -23,8 +25,8 @@ class ModelState:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._modes: list[ModeAssumption] = []
-        self._counters: dict[tuple[nn.Module, str], str] = {}
-        """The line that changed each number."""
+        self._dropped: list[str] = []
+        self._replaced: list[str] = []
 
     def note_mode(self, module: nn.Module) -> None:
         path = session.path_of(self._tracer, module)
@@ -47,8 +49,8 @@ class ModelState:
             raise refusal("leaf", subject)
         is_read = session.reads(self._tracer, module, name) > 0
         if _is_number(old) and _is_number(value) and not isinstance(old, bool):
-            self._counters[module, name] = users_line()
-        elif (
+            return  # The session follows counters.
+        if (
             name in module._buffers
             or name in module._parameters
             or name == "training"
@@ -61,30 +63,39 @@ class ModelState:
         graph = self._tracer.graph
         for assumption in self._modes:
             assume(graph._root.next, assumption)
-        for (module, name), line in self._counters.items():
-            if session.reads(self._tracer, module, name) > 1:  # One read is that of `+=`.
-                raise refusal("state", repr(name), line)
-
         changes = session.changes(self._tracer)
         nodes = (
             graph.find_nodes(op="get_attr") + graph.find_nodes(op="call_module") if changes else []
         )
         targets = {node.target for node in nodes}
-        added, dropped = {}, []
+        added = {}
         for path, before, after in changes:
             if before is None and path in targets:
                 added[path] = after
-            elif isinstance(before, Tensor) and path in targets:
-                raise refusal("state", repr(path))
+            elif isinstance(before, Tensor) and path in targets and _is_needed(graph, path):
+                self._replaced.append(repr(path))
             elif isinstance(after, Proxy) or (
                 _is_number(before) and _is_number(after) and before != after
             ):
-                dropped.append(repr(path))
-        if dropped:
-            shown = ", ".join(dropped[:5])
+                self._dropped.append(repr(path))
+        return added
+
+    def refuse_replaced_tensors(self) -> None:
+        """For those that the session has not refused already, with their line."""
+        if self._replaced:
+            raise refusal("state", self._replaced[0])
+
+    def warn_of_dropped_effects(self) -> None:
+        if self._dropped:
+            shown = ", ".join(self._dropped[:5])
             message = f"the model changed {shown} in forward, and the traced module will not"
             warnings.warn(message, DroppedEffectWarning, stacklevel=2)
-        return added
+
+
+def _is_needed(graph: Graph, path: str) -> bool:
+    graph = copy.copy(graph)
+    graph.eliminate_dead_code()
+    return bool(graph.find_nodes(op="get_attr", target=path))
 
 
 def _is_number(value: Any) -> bool:

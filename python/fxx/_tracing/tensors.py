@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxx import _C
 from fxx._attributes import attribute_at
+from fxx._tracing.errors import is_users_file
 from fxx.node import Node, map_aggregate
 
 if TYPE_CHECKING:
@@ -32,6 +34,9 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "__index__": operator.index,
 }
 _DATA_READS = {"item", "tolist", "is_nonzero", "__contains__"}
+_READ_REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"].__get__
+_OVERWRITES = {"copy_", "zero_", "fill_"}
+_ACCUMULATIONS = {"add_", "sub_", "mul_", "div_", "__iadd__", "__isub__", "__imul__", "__idiv__"}
 _LAYOUT_READS = {"element_size", "result_type", "storage_offset", "dense_dim", "sparse_dim"}
 
 
@@ -64,9 +69,17 @@ class RealTensors(TorchFunctionMode):
         """The nodes that bring each such memory into the graph."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _C.is_watching():
-            return _C.unwatched(self.call, func, tuple(args), kwargs or {})
-        return func(*args, **kwargs or {})
+        if not _C.is_watching():
+            return func(*args, **kwargs or {})
+        if func == _READ_REQUIRES_GRAD and is_users_file(sys._getframe(1).f_code.co_filename):
+            return _C.unwatched(self._requires_grad, args[0])
+        return _C.unwatched(self.call, func, tuple(args), kwargs or {})
+
+    def _requires_grad(self, tensor: Tensor) -> bool:
+        """The model's own tensors may be frozen later, so the answer is checked."""
+        if _C.session.path_of(self._tracer, tensor) is None:
+            return tensor.requires_grad
+        return bool(self._tracer.proxy(self._tracer.create_arg(tensor)).requires_grad)
 
     def note_made(self, result: Any) -> None:
         for memory in map(_memory, _tensors_in(result)):
@@ -84,13 +97,17 @@ class RealTensors(TorchFunctionMode):
         if name == "__set__" and (proxy is not None or not self._are_literal(args, args[0])):
             self._record(setattr, (args[0], function.__self__.__name__, args[1]), {})
             return None
+        if isinstance(written, Tensor):
+            self._note_write(written, name, is_literal=proxy is None and not random)
         if proxy is None and not random:
             if self._are_literal((args, kwargs), written):
+                _C.session.note_use(self._tracer, (args, kwargs))
                 self.note_made(result := function(*args, **kwargs))
                 return result
             if name in _CONVERSIONS:
                 return _CONVERSIONS[name](self._tracer.proxy(self._tracer.create_arg(args[0])))
             if written is None and not computes:
+                _C.session.note_use(self._tracer, (args, kwargs))
                 result = function(*args, **kwargs)
                 if name == "__get__" or self._only_views(result, (args, kwargs)):
                     return result
@@ -100,6 +117,13 @@ class RealTensors(TorchFunctionMode):
             result = _C.record_torch_call(proxy, function, args, kwargs)
         # The program goes on with the tensor itself, so `self.count += 1` assigns nothing new.
         return written if isinstance(written, Tensor) and name != "__setitem__" else result
+
+    def _note_write(self, tensor: Tensor, name: str, is_literal: bool) -> None:
+        """A tensor that was stored on first use may be a cache, scratch memory or state."""
+        if name in _OVERWRITES:
+            _C.session.note_write(self._tracer, tensor, id(_memory(tensor)) in self._read_by)
+        elif name in _ACCUMULATIONS or not is_literal:
+            _C.session.note_write(self._tracer, tensor, True)
 
     def _record(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stand_in = _C.Proxy(self._tracer.graph._root, self._tracer)

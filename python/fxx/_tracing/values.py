@@ -14,6 +14,7 @@ from torch import nn
 
 from fxx import _C
 from fxx._attributes import attribute_at
+from fxx._settings import change_setting
 from fxx.export._recording import compiler_flags, exclusive
 from fxx.graph import Graph
 from fxx.node import Node, map_arg
@@ -52,7 +53,9 @@ class Values:
                 return UNKNOWN
 
     def _try_to_run(self, node: Node) -> None:
-        if node.op != "placeholder" and all(n in self.examples for n in node.all_input_nodes):
+        if node.op == "placeholder" or node.target is change_setting:  # The program has set it.
+            return
+        if all(n in self.examples for n in node.all_input_nodes):
             try:
                 self.examples[node] = self._run(node, self.examples)
             except Exception as error:
@@ -87,7 +90,7 @@ class Values:
     def type_of(self, node: Node) -> type:
         """The example's, or else a guess."""
         known = self.of(node, type) if self.examples or node.op == "get_attr" else UNKNOWN
-        return _guess_type(node) if known is UNKNOWN else _PLAIN_TYPES.get(known, known)
+        return guess_type(node) if known is UNKNOWN else _PLAIN_TYPES.get(known, known)
 
 
 _PLAIN_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -102,7 +105,7 @@ _RESULT_TYPES: dict[Any, type] = {
 }
 
 
-def _guess_type(node: Node, depth: int = 8) -> type:
+def guess_type(node: Node, depth: int = 8) -> type:
     if node.op == "placeholder":
         return _declared_type(node)
     if node.target == "size" and len(node.args) + len(node.kwargs) == 1:
@@ -113,7 +116,7 @@ def _guess_type(node: Node, depth: int = 8) -> type:
         return _RESULT_TYPES.get(
             node.args[1] if node.target is getattr else node.target, torch.Tensor
         )
-    kinds = [_guess_type(a, depth - 1) if isinstance(a, Node) else type(a) for a in node.args]
+    kinds = [guess_type(a, depth - 1) if isinstance(a, Node) else type(a) for a in node.args]
     if node.target is operator.getitem and kinds[0] in (torch.Size, tuple, list):
         item = int if kinds[0] is torch.Size else torch.Tensor
         return kinds[0] if kinds[1] is slice else item

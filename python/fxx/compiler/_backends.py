@@ -42,7 +42,7 @@ _CANNOT_TRACE = (
 )
 
 
-def adapt(backend: Backend) -> Callable[[Graph, list[Any], Varying], Callable[..., Any]] | None:
+def adapt(backend: Backend) -> Callable[..., Callable[..., Any]] | None:
     """What the engine calls for each graph, or None for its own executor."""
     if backend is None:
         return None
@@ -50,7 +50,18 @@ def adapt(backend: Backend) -> Callable[[Graph, list[Any], Varying], Callable[..
     if not callable(compiler):
         raise TypeError(f"backend must be a name or a callable, but got {backend!r}")
     checked = functools.partial(_checked, compiler)
-    return lambda graph, inputs, varying: _compile(checked, as_torch_module(graph), inputs, varying)
+
+    def compile_graph(
+        graph: Graph, inputs: list[Any], varying: Varying, *, is_late: bool = False
+    ) -> Callable[..., Any]:
+        gm = as_torch_module(graph)
+        if not is_late:  # The engine takes back whatever the backend does to the inputs.
+            return _compile(checked, gm, inputs, varying)
+        with _examples.trial(gm):
+            examples = _examples.stand_ins(inputs, writes=True, private=True)
+            return _compile(checked, gm, examples, varying)
+
+    return compile_graph
 
 
 def _look_up(name: str) -> Compiler:
@@ -72,7 +83,7 @@ def on_first_call(
 
     def run(*inputs: Any) -> Any:
         if not compiled:
-            compiled.append(compiler(graph, list(inputs), *more))
+            compiled.append(compiler(graph, list(inputs), *more, is_late=True))
         return compiled[0](*inputs)
 
     return run
@@ -143,7 +154,7 @@ class _Variants:
         if len(self._variants) >= MAX_VARIANTS:
             self._give_up(f"the backend has compiled it {MAX_VARIANTS} times")
             return results
-        with _keeping_modes(self._gm), torch.random.fork_rng(devices=[]):
+        with _keeping_modes(self._gm), _examples.trial(self._gm):
             restore_modes()
             try:
                 self._variants.append(self._compile(examples))
@@ -239,15 +250,19 @@ def _compile_around(
         def run_piece(*inputs: Any) -> Any:
             # For a whole graph, the engine's guards answer for these.
             kind = (
-                tuple(x.dim() if isinstance(x, Tensor) else type(x) for x in inputs),
-                writes and _examples.sharing(inputs),
+                tuple(
+                    (x.dim(), x.requires_grad) if isinstance(x, Tensor) else type(x) for x in inputs
+                ),
+                writes and _examples.overlaps(inputs),
             )
             if kind not in by_kind:
                 is_plain = all(isinstance(x, Tensor) or type(x) in (int, float) for x in inputs)
                 if not is_plain or len(by_kind) >= MAX_VARIANTS:
                     return piece(*inputs)
                 try:
-                    by_kind[kind] = _compile_for_tracer(compiler, piece, inputs, varying)
+                    examples = _examples.stand_ins(inputs, writes, private=writes)
+                    with _examples.trial(gm):
+                        by_kind[kind] = _compile_for_tracer(compiler, piece, examples, varying)
                 except Exception as error:
                     results = piece(*inputs)  # Raises if the inputs are to blame.
                     by_kind[kind] = piece

@@ -45,7 +45,9 @@ def as_torch_module(graph: Graph) -> torch.fx.GraphModule:
         torch.ops.fxx.expect.default: expect,
         torch.ops.fxx.expect_rank.default: expect_rank,
         torch.ops.fxx.expect_count.default: expect_count,
+        torch.ops.fxx.expect_same.default: expect_same,
         aten._assert_tensor_metadata.default: check_result,
+        aten.requires_grad_.default: set_requires_grad,
     }
     for node in graph.nodes:
         target: Any = node.target
@@ -55,7 +57,7 @@ def as_torch_module(graph: Graph) -> torch.fx.GraphModule:
             node.target = vars(torch)["sym_sqrt"]
         elif _is_python_arithmetic(target, len(node.args)):
             node.target, node.args = calculate, (target.__module__, target.__name__, *node.args)
-    with_effects: list[Any] = [run_python, set_autocast, check_result, *GUESSES]
+    with_effects: list[Any] = [run_python, set_autocast, set_requires_grad, check_result, *GUESSES]
     for function in with_effects:
         torch.fx.node.has_side_effect(function)
     return to_torch(GraphModule(nn.Module(), graph))
@@ -95,6 +97,23 @@ def set_autocast(device_type: str, dtype: torch.dtype | None) -> None:
     torch.clear_autocast_cache()
 
 
+def is_traced(*values: object) -> bool:
+    """Whether a backend is running the graph to record it."""
+    return torch._C._len_torch_dispatch_stack() > 0 or not all(map(_is_real, values))
+
+
+def _is_real(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return not torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python)
+    return isinstance(value, (int, float))
+
+
+def set_requires_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
+    if is_traced(tensor):
+        raise NeedsRealTensors("a trace would lose the leaf that this makes")
+    return tensor.requires_grad_(requires_grad)
+
+
 def expect(holds: bool) -> None:
     if not holds:
         raise WrongGuess("this graph was captured for other sizes")
@@ -108,7 +127,11 @@ def expect_count(tensors: list[Tensor], count: int) -> None:
     expect(len(tensors) == count)
 
 
-GUESSES = (expect, expect_rank, expect_count)
+def expect_same(tensor: Tensor, other: Tensor, same: bool) -> None:
+    expect((tensor is other) == same)
+
+
+GUESSES = (expect, expect_rank, expect_count, expect_same)
 
 
 def check_result(tensor: Tensor, sizes: list[int], strides: None, dtype: torch.dtype) -> None:

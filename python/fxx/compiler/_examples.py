@@ -2,14 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from fxx.compiler import _floats
+from fxx.compiler._marks import ALLOWED_IN_GRAPH
+
+in_trial = ContextVar("in_trial", default=False)
+"""Whether a run of the graph is only the backend's, in the middle of a cached call."""
+
+
+@contextlib.contextmanager
+def trial(gm: fx.GraphModule) -> Iterator[None]:
+    """Whatever the backend runs in this block draws no numbers for good, and calls no Python."""
+    own = [value for value in vars(gm).values() if isinstance(value, torch.Generator)]
+    states = [(each, each.get_state()) for each in (torch.default_generator, *own)]
+    token = in_trial.set(True)
+    try:
+        with torch.random.fork_rng(enabled=torch.cuda.is_initialized()):  # type: ignore[no-untyped-call]
+            yield
+    finally:
+        in_trial.reset(token)
+        for generator, state in states:
+            generator.set_state(state)
 
 
 def may_write(gm: fx.GraphModule) -> bool:
@@ -20,7 +41,7 @@ def _may_write(node: fx.Node) -> bool:
     if node.target in (_floats.with_float, _floats.add_multiple):
         return str(node.args[0]).endswith("_")
     if not isinstance(node.target, torch._ops.OpOverload):
-        return False
+        return id(node.target) in ALLOWED_IN_GRAPH
     # The schemas of these do not tell that they update their running statistics.
     name = node.target._schema.name
     return node.target._schema.is_mutable or "batch_norm" in name or "instance_norm" in name
@@ -41,6 +62,19 @@ def sharing(inputs: Sequence[Any]) -> tuple[tuple[int, int, bool], ...]:
     return tuple((i, first, inputs[i] is inputs[first]) for i, first in pairs if i != first)
 
 
+def overlaps(inputs: Sequence[Any]) -> tuple[Any, ...]:
+    """All that a backend may assume about inputs that share their memory."""
+    return tuple(
+        (i, first, is_same, _place(inputs[i]), _place(inputs[first]))
+        for i, first, is_same in sharing(inputs)
+    )
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    base = tensor._base
+    return tensor.storage_offset(), None if base is None else (base.shape, base.stride())
+
+
 def stand_ins(inputs: Sequence[Any], writes: bool, private: bool = False) -> list[Any]:
     """Inputs that are no views and share no memory, unless writes could show the difference.
 
@@ -48,21 +82,44 @@ def stand_ins(inputs: Sequence[Any], writes: bool, private: bool = False) -> lis
     """
     shared = {i for i, _, _ in sharing(inputs)}
     if writes and shared:
-        return list(inputs)
+        return _copies(inputs) if private else list(inputs)
     return [
-        _stand_in(x, copies=private or i in shared)
-        if isinstance(x, Tensor)
-        and x.layout == torch.strided
-        and (private or i in shared or x._is_view())
+        _stand_in(x, copy.copy(x.untyped_storage()) if private or i in shared else None)
+        if _is_strided(x) and (private or i in shared or x._is_view())
         else x
         for i, x in enumerate(inputs)
     ]
 
 
-def _stand_in(tensor: Tensor, copies: bool) -> Tensor:
+def _is_strided(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided
+
+
+def _copies(inputs: Sequence[Any]) -> list[Any]:
+    """They share memory and bases as the originals do."""
+    storages: dict[int, torch.UntypedStorage] = {}
+    copies: dict[int, Tensor] = {}
+
+    def make_copy(tensor: Tensor) -> Tensor:
+        base, storage = tensor._base, tensor.untyped_storage()
+        if base is None or (base.dtype, base.requires_grad) != (tensor.dtype, tensor.requires_grad):
+            if storage._cdata not in storages:
+                storages[storage._cdata] = copy.copy(storage)
+            return _stand_in(tensor, storages[storage._cdata])
+        with torch.enable_grad():
+            return copy_of(base).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def copy_of(tensor: Tensor) -> Tensor:
+        if tensor._cdata not in copies:
+            copies[tensor._cdata] = make_copy(tensor)
+        return copies[tensor._cdata]
+
+    return [copy_of(x) if _is_strided(x) else x for x in inputs]
+
+
+def _stand_in(tensor: Tensor, storage: torch.UntypedStorage | None) -> Tensor:
     data = tensor.detach()
-    if copies:
-        storage = copy.copy(data.untyped_storage())
+    if storage is not None:
         data = data.new_empty(0).set_(storage, data.storage_offset(), data.shape, data.stride())
     if tensor.is_leaf:
         return data.requires_grad_(tensor.requires_grad)

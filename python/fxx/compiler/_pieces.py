@@ -28,7 +28,7 @@ def known_obstacles(gm: fx.GraphModule, inputs: Sequence[Any]) -> set[fx.Node]:
 
     numbers = _inputs_of_type(gm, inputs, (int, float))
     floats = _inputs_of_type(gm, inputs, float)
-    always = (run_python, _calls.calculate, torch.ops.aten.item.default)
+    always = (run_python, _calls.calculate, _calls.set_requires_grad, torch.ops.aten.item.default)
     return {
         node
         for node in gm.graph.nodes

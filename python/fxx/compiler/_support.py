@@ -31,7 +31,9 @@ from torch import Tensor, nn
 
 from fxx import _C
 from fxx.compiler._backends import on_first_call
+from fxx.compiler._calls import is_traced
 from fxx.compiler._errors import Abort, CompileError, EagerWarning, NeedsRealTensors, WrongGuess
+from fxx.compiler._examples import in_trial
 from fxx.compiler._marks import ALLOWED_IN_GRAPH, is_compiling
 from fxx.export._support import tensor_from_parts
 
@@ -152,6 +154,21 @@ HARMLESS_CONTEXT_USERS = (
     torch.profiler.record_function.__exit__.__code__,
 )
 
+# Leaving a `with` block through one of these only restores what an error in a graph restores too.
+MODE_EXITS = tuple(
+    vars(block)["__exit__"]
+    for block in (
+        torch.no_grad,
+        torch.enable_grad,
+        torch.set_grad_enabled,
+        torch.autocast,
+        torch.profiler.record_function,
+    )
+)
+
+# By the argument of BINARY_OP.
+ARITHMETIC_SYMBOLS = tuple(symbol for _, symbol in vars(opcode)["_nb_ops"])
+
 # By the conversion of an f-string's field, and by the argument of BINARY_OP.
 FORMATS = (
     format,
@@ -175,12 +192,21 @@ OPERATOR_METHODS = (
 # With dynamic=True, the sizes and numbers in these still vary only once they have changed.
 STATE_HOLDERS = (nn.Module, nn.Parameter, torch.optim.Optimizer)
 
-_PYTHON_KEY = torch._C.DispatchKey.Python
+
 _INSTRUCTIONS = {
     "LOAD_BUILD_CLASS": "a class statement",
     "LOAD_NAME": "the code of a module or a class",
     "GET_AWAITABLE": "await",
 }
+
+
+class Callback(functools.partial[Any]):
+    """What `map` and its like hold during a capture, in the place of the program's `function`."""
+
+    function: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.function,), 0)
 
 
 def author_of(code: types.CodeType) -> int:
@@ -347,15 +373,9 @@ def choose(candidates: list[Any], largest: bool) -> Tensor:
     return best
 
 
-def _is_real(value: object) -> bool:
-    if isinstance(value, (int, float)):
-        return True
-    return isinstance(value, Tensor) and not torch._C._dispatch_keys(value).has(_PYTHON_KEY)
-
-
 def run_python(index: int, *values: Tensor | float) -> tuple[Tensor, ...]:
     """The node for a call that stays in Python, such as an `autograd.Function`'s."""
-    if torch._C._len_torch_dispatch_stack() > 0 or not all(map(_is_real, values)):
+    if is_traced(*values) or in_trial.get():
         raise NeedsRealTensors("this node calls the user's Python code, and cannot be traced")
     return _C.call_opaque(index, values)
 

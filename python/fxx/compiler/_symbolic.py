@@ -15,6 +15,7 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import torch
+import torch._higher_order_ops.auto_functionalize
 from torch import Tensor, fx
 from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext, tracing
@@ -85,6 +86,7 @@ def compile_variant(
     env = ShapeEnv(
         duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
     )
+    _share_rules_with_mode()
     mode = _Mode(shape_env=env, allow_non_fake_inputs=True)
     fakes = [
         _symbolic(mode, *each) for each in zip(gm.graph.nodes, examples, varying, strict=False)
@@ -106,6 +108,14 @@ def compile_variant(
     if not mode.was_entered and not env.guards:
         return Variant(compiled, sizes=sizes)
     return Variant(_without_marks(compiled), _guards(env, symbols), sizes)
+
+
+def _share_rules_with_mode() -> None:
+    """Higher-order operators look up their rule by the exact class of a mode. A custom operator
+    that writes to its arguments becomes one."""
+    for operator in torch._ops._higher_order_ops.values():
+        if rule := operator.python_key_table.get(FakeTensorMode):
+            operator.python_key_table[_Mode] = rule
 
 
 def _without_marks(compiled: Callable[..., Any]) -> Callable[..., Any]:

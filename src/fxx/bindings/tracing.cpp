@@ -60,8 +60,16 @@ void bind_session(py::module_ module) {
              [](Tracer tracer, py::handle root, py::handle policy, const py::function& work) {
                const Stepper::Switch off(false);  // This may be part of another trace.
                const CollectorPause pause;
-               const Session session(tracer, root, policy);
-               return work();
+               ChangingValues changing(policy.attr("varies"));
+               py::object result;
+               {
+                 const Session session(tracer, root, policy, changing);
+                 result = work();
+                 changing.finish();
+               }
+               if (const auto source = changing.lasting_source())
+                 policy.attr("refuse")(source->reason, source->subject, source->line);
+               return result;
              });
   module.def("run", [](Tracer tracer, py::handle function, const py::tuple& args, py::handle mode) {
     return session_of(tracer).run(function, args, mode);
@@ -82,6 +90,20 @@ void bind_session(py::module_ module) {
   });
   module.def("reads", [](Tracer tracer, py::handle owner, py::handle name) {
     return session_of(tracer).reads(owner, name);
+  });
+  module.def("note_text", [](Tracer tracer) { session_of(tracer).note_text(); });
+  module.def("note_use", [](Tracer tracer, py::handle value) {
+    session_of(tracer).changing().note_use(value);
+  });
+  module.def("is_changing", [](Tracer tracer, py::handle value) {
+    return session_of(tracer).changing().is_changing(value);
+  });
+  module.def("note_changing",
+             [](Tracer tracer, py::handle value, std::string reason, py::handle owner) {
+               return session_of(tracer).changing().add_source(value, std::move(reason), owner);
+             });
+  module.def("note_write", [](Tracer tracer, py::handle tensor, bool accumulates) {
+    session_of(tracer).changing().note_write(tensor, accumulates);
   });
   module.def("module_stack", [](Tracer tracer) {
     const Session* session = Session::of(tracer);

@@ -13,7 +13,7 @@ namespace {
 
 /// Guards on a tensor fix these, also for all that is computed from it.
 constexpr Words kTensorFacts(
-    "dtype device layout ndim requires_grad is_leaf grad_fn is_cpu is_cuda is_xpu is_mps is_xla "
+    "dtype device layout ndim requires_grad is_cpu is_cuda is_xpu is_mps is_xla "
     "is_mtia is_ipu is_maia is_vulkan is_meta is_sparse is_sparse_csr is_mkldnn is_quantized "
     "is_nested itemsize T H mT mH real imag");
 
@@ -202,6 +202,14 @@ void Access::tensor_getter(py::handle descriptor, py::handle tensor, py::handle 
     if (heap_.find(tensor) != nullptr && !as_tensor(tensor).is_leaf())
       refuse_attribute(tensor, name);
     heap_.probe(tensor, descriptor);
+  } else if (text == "is_leaf" || text == "grad_fn") {
+    if (heap_.phase() != Phase::Program) return;
+    tape_.guess_unique(as_tensor(tensor));
+    if (text == "is_leaf" || as_tensor(tensor).is_leaf()) return;
+    // Which kernel made a tensor, and so the class of its node, may follow its sizes.
+    if (tape_.footprint().irreversible) refuse_attribute(tensor, name);
+    heap_.find(tensor) != nullptr ? heap_.probe(tensor, descriptor)
+                                  : require_tensor(tensor, ".grad_fn");
   } else if (text == "data") {
     if (heap_.phase() != Phase::Program) return;
     await_result([this, source = borrow(tensor)](py::handle result) {
@@ -245,6 +253,8 @@ void Access::set_native_attribute(py::handle object, py::handle name, py::handle
     return journal_.set_class_attribute(object, name, value);
   }
   if (kind == Kind::Opaque) return journal_.change_unknown(object);
+  if (kind == Kind::Tensor && heap_.phase() == Phase::Program)
+    tape_.guess_unique(as_tensor(object));
   if (const py::handle dict = heap_.instance_dict(object, kind, /*make=*/true))
     journal_.set_entry(dict, name, value);
 }

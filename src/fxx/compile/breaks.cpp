@@ -72,7 +72,9 @@ Refusal Engine::locate(Reason reason, std::string_view subject) {
 void Engine::break_off(Reason reason, std::string_view subject) {
   const Stepper::Switch off(false);
   if (!is_recording()) return;
-  if (options_.fullgraph) {
+  // The program is not to blame, and may fit one graph on the next call.
+  const bool is_contended = reason == Reason::Contended;
+  if (options_.fullgraph && !is_contended) {
     if (!refusal_) refusal_ = locate(reason, subject);
     // If nothing catches the operator's error, the user should get that, and not this refusal.
     if (reason == Reason::CaughtOperatorError) return;
@@ -83,12 +85,15 @@ void Engine::break_off(Reason reason, std::string_view subject) {
   }
 
   tape.stop();
-  const bool goes_on = stepper_ != nullptr && reason != Reason::TooLong;
+  const bool goes_on = stepper_ != nullptr && reason != Reason::TooLong && !is_contended;
   if (std::optional<Continuation> rest =
           goes_on && can_break_ ? segmenter.snapshot() : std::nullopt) {
     entry.break_cause = locate(reason, subject).what();
-    // What follows a class statement would be captured anew for each new class.
-    entry.abandons_frame = reason == Reason::UnknownInstruction;
+    // What follows a class statement would be captured anew for each new class. And a segment would
+    // keep alive what `pop` and its like have taken out.
+    const bool pops =
+        reason == Reason::Finalizer && stepper_->position().instruction->op == Op::Call;
+    entry.abandons_frame = reason == Reason::UnknownInstruction || pops;
     return unwind(std::move(*rest));
   }
   refusal_ = locate(reason, subject);

@@ -81,6 +81,12 @@ Operand Builder::operand(py::handle object) {
     return Operand::in(found->second.reg);
   }
   if (Term* term = heap_.numbers().find(object)) return number_operand(*term);
+  if (const auto found = stand_ins_.find(object.ptr()); found != stand_ins_.end() && !inside_) {
+    used_stand_in_ = true;
+    const Operands first = {Operand::constant({}), Operand::constant(found->second.callee)};
+    return Operand::in(emit(actions::call, operands(found->second.arguments, first)));
+  }
+  if (const py::object function = function_behind_callback(object)) return operand(function);
   if (const Deferred* text = heap_.find_deferred(object); text != nullptr && text->recipe) {
     const Call& call = *text->recipe;
     const Operand callee = call.is_helper ? Operand::constant(call.callee) : operand(call.callee);
@@ -90,15 +96,28 @@ Operand Builder::operand(py::handle object) {
   if (!addresses_.empty() && PyLong_CheckExact(object.ptr()) && addresses_.contains(object))
     throw Refusal(Reason::CannotRebuild, "the id of a new object");
   const Nesting nesting;
-  // A tuple may hold such an address.
-  if (heap_.is_constant(object) && (addresses_.empty() || !PyTuple_Check(object.ptr())))
-    return Operand::constant(object);
+  // A tuple may hold such an address, or a stand-in.
+  const bool is_tuple = PyTuple_Check(object.ptr());
+  if (heap_.is_constant(object) && (!is_tuple || (addresses_.empty() && stand_ins_.empty()))) {
+    if (is_tuple) heap_.numbers().untrack(object, Kind::Tuple);
+    return Operand::constant(heap_.numbers().original(object));
+  }
   const Kind kind = heap_.kind_of(object);
   if (kind == Kind::Tensor) return tensor_operand(object);
   if (kind == Kind::Type) return Operand::in(heap_.register_of(object));
   if (const Outer* outer = heap_.find(object)) return Operand::in(outer->reg);
   heap_.read(object, kind);
   return build(object, kind);
+}
+
+Operand Builder::recomputed(py::handle number, py::handle source, Reg present) {
+  if (number.is(source)) return Operand::in(present);
+  if (!heap_.numbers().derives(number, source)) return operand(number);
+  const Term& term = *heap_.numbers().find(number);
+  Operands call = {Operand::constant({}), Operand::constant(term.function)};
+  for (const py::object& argument : term.arguments)
+    call.push_back(recomputed(argument, source, present));
+  return Operand::in(emit(actions::call, std::move(call)));
 }
 
 Operand Builder::number_operand(Term& term) {
@@ -113,11 +132,6 @@ Operand Builder::tensor_operand(py::handle tensor) {
   const Outer* outer = heap_.find(tensor);
   if (outer != nullptr && (inside_ == nullptr || !tape_.knows(as_tensor(tensor))))
     return Operand::in(outer->reg);
-  if (const auto found = stand_ins_.find(tensor.ptr()); found != stand_ins_.end() && !inside_) {
-    used_stand_in_ = true;
-    const Operands first = {Operand::constant({}), Operand::constant(found->second.callee)};
-    return Operand::in(emit(actions::call, operands(found->second.arguments, first)));
-  }
   Operand where = Operand::tensor(inside_ != nullptr ? inside_->tensors.size() : results_.size());
   if (inside_ != nullptr) {
     inside_->tensors.push_back(borrow(tensor));
@@ -296,7 +310,10 @@ void Builder::follow(py::handle container, Kind kind, Reg reg, bool known) {
 }
 
 void Builder::catch_up_with(Followed& followed) {
-  const Objects now = state_of(followed.object, followed.kind, followed.offset);
+  const Outer* outer = heap_.find(followed.object);
+  const bool may_have_moved_on = outer != nullptr && outer->writes && outer->writes->latest;
+  const Objects now = may_have_moved_on ? *outer->writes->latest
+                                        : state_of(followed.object, followed.kind, followed.offset);
   const auto same = [](const py::object& a, const py::object& b) { return a.is(b); };
   if (followed.contents && std::ranges::equal(now, *followed.contents, same)) return;
   followed.contents = now;
@@ -336,6 +353,12 @@ std::optional<Reg> Builder::built_register(py::handle object) const {
 void Builder::note_stand_in(py::handle stand_in, py::handle callee, Objects arguments) {
   stand_ins_.emplace(stand_in.ptr(),
                      StandIn{borrow(stand_in), borrow(callee), std::move(arguments)});
+}
+
+void Builder::untrack_numbers() const {
+  if (!heap_.numbers().any()) return;
+  for (const auto& [address, built] : built_)
+    heap_.numbers().untrack(built.object, classify(Py_TYPE(built.object.ptr())));
 }
 
 void Builder::fill(Registers& registers) const {

@@ -37,6 +37,8 @@ class Builder {
   void allow_iterators() { allows_iterators_ = true; }
 
   Operand operand(py::handle object);
+  /// Computes `number` again, with what `present` holds in the place of `source`.
+  Operand recomputed(py::handle number, py::handle source, Reg present);
   Reg emit(Action action, Operands operands);
   /// Emits a call with its arguments as they are now. `first` goes before them.
   Reg emit_call(Action action, const Call& call, Operands first = {});
@@ -52,6 +54,8 @@ class Builder {
   void accept_changes();
   /// Fills in the built objects of this call.
   void fill(Registers& registers) const;
+  /// Takes the tracked numbers out of them.
+  void untrack_numbers() const;
 
   /// `stand_in` takes the place of what `callee(*arguments)` gives, and must not escape itself.
   void note_stand_in(py::handle stand_in, py::handle callee, Objects arguments);

@@ -13,6 +13,8 @@ namespace fxx::compile {
 struct Site {
   /// How many times it may be captured before it runs eagerly.
   static constexpr size_t kMaxCaptures = 32;
+  /// After so many, a comparison of data is a break, and not a graph for each outcome.
+  static constexpr size_t kMaxGuesses = 8;
 
   /// The one that was used last comes first. Calls on other threads hold their own references.
   std::vector<std::shared_ptr<const Entry>> entries;

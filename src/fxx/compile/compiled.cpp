@@ -14,17 +14,16 @@
 namespace fxx::compile {
 namespace {
 
-[[noreturn]] void raise_refusal(const std::string& text, py::handle traceback = {}) {
-  static const py::handle error_type = support("CompileError");
-  const py::object error = error_type(text);
-  if (traceback) check(PyException_SetTraceback(error.ptr(), traceback.ptr()));
-  PyErr_SetObject(error_type.ptr(), error.ptr());
-  throw py::error_already_set();
+bool addresses_memory(const Node& node) {
+  const Operator* op = operator_of(node);
+  return op != nullptr && op->path().starts_with("aten.as_strided");
 }
 
 /// A backend may run the graph on its example inputs, which are the user's own tensors.
 void hand_to_backend(Entry& entry, py::handle backend, Registers& registers) {
   const py::object graph = graph_object(*entry.graph);
+  entry.settings.emplace();
+  for (const Node& node : entry.graph->nodes()) entry.uses_offsets |= addresses_memory(node);
   // After such a call its inputs may no longer be examples of themselves.
   if (entry.footprint.irreversible) {
     entry.compiled = support("on_first_call")(backend, graph, entry.varying_inputs);
@@ -151,9 +150,13 @@ class Run {
       return decline(Refusal(Reason::ActiveMode, observer));
     const TorchState state;
     auto& entries = cache_->site_at(at_.place).entries;
+    bool fills_cache = false;
     for (size_t i = 0; i < entries.size(); ++i) {
       const std::shared_ptr<const Entry> entry = entries[i];
-      if (entry->check(positional(), keywords(), state, at_.slots)) continue;
+      if (const auto miss = entry->check(positional(), keywords(), state, at_.slots)) {
+        fills_cache |= miss->guard && entry->guards.is_cache_miss(*miss->guard);
+        continue;
+      }
       const Entry::Outcome outcome = entry->run(at_);
       if (outcome == Entry::Outcome::WrongGuess) continue;
       if (i > 0 && i < entries.size()) std::swap(entries[0], entries[i]);
@@ -162,6 +165,7 @@ class Run {
       return after(*entry);
     }
 
+    if (fills_cache) return Next::Eagerly;  // The entry will serve again after that.
     if (Stepper::under_debugger()) return support("warn_of_debugger")(), Next::Eagerly;
     if (!cache_->has_room_for(at_.place)) {
       const Refusal full(Reason::CacheFull, std::to_string(Site::kMaxCaptures));
@@ -185,12 +189,16 @@ class Run {
   Next capture() {
     static const py::handle abort = support("Abort");
     const auto entry = std::make_shared<Entry>(positional(), borrow(keywords()), at_.slots.size());
-    const bool has_backend = !options_.backend.is_none();
+    // Backends drop tangents.
+    const bool has_backend = !options_.backend.is_none() && !TorchState::has_dual_level();
     const bool grad_mode = c10::GradMode::is_enabled();
     Undo undo;
     Registers registers;
     Engine engine(*entry, *cache_,
-                  {options_.fullgraph, options_.fullgraph || has_backend ? &undo : nullptr});
+                  {.fullgraph = options_.fullgraph,
+                   .undo = options_.fullgraph || has_backend ? &undo : nullptr,
+                   .guesses_on_data = options_.fullgraph ||
+                                      cache_->site_at(at_.place).captures < Site::kMaxGuesses});
     const auto restore_modes = [&] {
       entry->state.restore_modes();
       TorchState::nest_autocast(-entry->autocast_nesting);
@@ -213,7 +221,11 @@ class Run {
       traceback = error.trace();
     }
     const std::optional<Refusal>& refusal = engine.refusal();
-    if (refusal && options_.fullgraph) take_back(), raise_refusal(refusal->what(), traceback);
+    const bool is_contended = refusal && refusal->reason() == Reason::Contended;
+    if (refusal && options_.fullgraph && !is_contended) {
+      take_back();
+      raise_refusal(refusal->what(), traceback);
+    }
     try {
       if (entry->graph && has_backend) hand_to_backend(*entry, options_.backend, registers);
     } catch (const py::error_already_set&) {
@@ -221,7 +233,9 @@ class Run {
       return raise_in_frames();
     }
     if (entry->graph && !has_backend) hand_to_executor(*entry, engine, grad_mode);
-    keep(entry, engine);
+    if (entry->footprint.writes() || entry->uses_offsets)
+      entry->aliasing = entry->find_aliasing(registers);
+    if (!is_contended) keep(entry, engine);
     at_ = std::move(end);
     return at_.place == nullptr || engine.stands_at_break() ? after(*entry) : Next::Segment;
   }

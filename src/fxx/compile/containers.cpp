@@ -28,6 +28,8 @@ Kind Access::readable_kind(py::handle object) {
   const Outer* outer = heap_.find(object);
   if (outer != nullptr && heap_.phase() == Phase::Program && is_users_generator(object))
     journal_.open_generator(object);
+  if (outer != nullptr && heap_.phase() == Phase::Opaque && PyIter_Check(object.ptr()) != 0)
+    tape_.note_irreversible();
   if (heap_.is_tainted(object, {}) || (outer != nullptr && outer->kind == Kind::Opaque))
     throw Refusal(Reason::OpaqueObject, describe_object(object));
   if (outer != nullptr) heap_.read(object, outer->kind);

@@ -46,6 +46,7 @@ Continuation Engine::capture(const Continuation& start, Registers& registers) {
   return watch(registers, [&] {
     Thawed frames(cache_.places, start);
     segmenter.begin_at(start);
+    attempt([&] { began_with_handlers_ = has_handlers(start); });
     for (; !frames.is_done(); segmenter.leave()) {
       attempt([&] { segmenter.enter(frames.innermost()); });
       const Stepper::Switch on(true);
@@ -60,6 +61,10 @@ Continuation Engine::watch(Registers& registers, c10::function_ref<py::object()>
   // Finalizers of unrelated garbage would pass for part of the program.
   pause_.emplace();
   const Turn turn;
+  const auto untrack = c10::make_scope_exit([this] {
+    heap.untrack_numbers();
+    builder.untrack_numbers();
+  });
   Continuation end;
   try {
     Stepper stepper(*this);
@@ -86,6 +91,7 @@ Continuation Engine::watch(Registers& registers, c10::function_ref<py::object()>
   }
   stop();
   entry.guards.seal();
+  for (py::object& slot : end.slots) slot = borrow(numbers.original(slot));
   return end;
 }
 
@@ -130,12 +136,11 @@ void Engine::finish(Continuation& end, Registers& registers) {
   }
   if (graph->node_count() > 1) entry.graph = graph;
   entry.epilogue = std::move(builder.epilogue());
+  entry.early_writes = std::move(journal.early_writes());
+  heap.note_updates();
   heap.fill(registers);
   numbers.fill(registers);
   builder.fill(registers);
-  const auto is_write = [](const Footprint::Change& change) { return change.index() == 0; };
-  if (std::ranges::any_of(entry.footprint.changes, is_write))
-    entry.aliasing = entry.find_aliasing(registers);
   if (builder.used_stand_in() && end.place == nullptr) {
     entry.epilogue.run(registers, builder.results(), first_step_for_result, end_of_result);
     end.slots[0] = borrow(entry.results[0].get(registers, builder.results()));

@@ -10,6 +10,7 @@
 
 #include "fxx/compile/access.h"
 #include "fxx/compile/call.h"
+#include "fxx/compile/choices.h"
 #include "fxx/compile/segmenter.h"
 #include "fxx/cpython/collector.h"
 
@@ -20,8 +21,9 @@ struct Rule;
 class Engine final : private Observer, private Tape::Host {
  public:
   struct Options {
-    bool fullgraph;  ///< Whether a break ends the call.
-    Undo* undo;      ///< Where to save tensors and generators before they change, or null.
+    bool fullgraph;        ///< Whether a break ends the call.
+    Undo* undo;            ///< Where to save tensors and generators before they change, or null.
+    bool guesses_on_data;  ///< Whether a graph for each outcome of a comparison beats a break.
   };
 
   Engine(Entry& entry, Cache& cache, Options options);
@@ -70,6 +72,7 @@ class Engine final : private Observer, private Tape::Host {
   /// Whether the running function is one of a set in `_support.py`.
   bool is_called_from(py::handle codes) const;
   bool is_called_by_user();
+  bool may_guess_on_data() const { return options_.guesses_on_data; }
 
   Entry& entry;
   std::shared_ptr<Graph> graph = std::make_shared<Graph>();
@@ -89,6 +92,7 @@ class Engine final : private Observer, private Tape::Host {
     std::shared_ptr<const HostFunction> run_python;
     std::set<std::pair<const void*, const void*>> copied_memory;  ///< With the copy's memo.
     ska::flat_hash_set<const PyObject*> asked;
+    std::unordered_map<const PyObject*, Choice> choices;  ///< By their stand-ins.
   } notes;
 
  private:
@@ -122,6 +126,10 @@ class Engine final : private Observer, private Tape::Host {
   void stop();
   void abort_if_due();
 
+  // handlers.cpp
+  bool would_notice_failure() override;
+  bool has_handlers(const Continuation& start);
+
   // instructions.cpp
   bool watches(py::handle code) override;
   bool wants_new_frames() const override { return is_recording(); }
@@ -129,6 +137,8 @@ class Engine final : private Observer, private Tape::Host {
   bool is_muted(const Frame& frame);
   void start_frame(Step& step);
   void analyse(Step& step);
+  bool needs_analysis(const Step& step) const;
+  void analyse_drops(const Step& step);
   void analyse_write(Step& step);
   void analyse_display(const Step& step);
   void analyse_operands(Step& step);
@@ -153,6 +163,7 @@ class Engine final : private Observer, private Tape::Host {
   bool can_break_ = false;  ///< Whether the instruction under way has done nothing yet.
   bool is_direct_ = false;  ///< Whether the call in `perform` gives that instruction its result.
   bool is_substituted_ = false;
+  bool began_with_handlers_ = false;
   std::optional<Refusal> refusal_;
   std::vector<const Place*> late_breaks_;
   /// Results of C calls that might prove impossible to make again, and where they came from.

@@ -2,9 +2,12 @@
 
 #include <ATen/SavedTensorHooks.h>
 #include <c10/util/overloaded.h>
+#include <torch/csrc/Exceptions.h>
 
 #include "fxx/compile/support.h"
+#include "fxx/cpython/threads.h"
 #include "fxx/export/python_values.h"
+#include "fxx/ir/refusal.h"
 #include "fxx/record/guesses.h"
 
 namespace fxx::compile {
@@ -37,6 +40,26 @@ bool may_run_again(const py::error_already_set& error) {
                          is_python_class(as_type(error.type())) &&
                          !error.matches(PyExc_RuntimeError);
   return error.matches(PyExc_Exception) && !from_hook;
+}
+
+void run_with_gil(c10::function_ref<void()> work) {
+  torch::PyWarningHandler warnings;
+  try {
+    work();
+  } catch (...) {
+    warnings.set_in_exception();
+    throw;
+  }
+}
+
+/// A backend that traces takes the base of views that overlap, and makes them again from it.
+void add_base(const at::Tensor& tensor, std::vector<int64_t>& pattern) {
+  pattern.push_back(static_cast<int64_t>(tensor.storage().nbytes()));
+  if (!tensor.is_view()) return pattern.push_back(-1);
+  const at::TensorBase& base = tensor._base();
+  pattern.insert(pattern.end(), {base.storage_offset(), base.dim()});
+  pattern.insert(pattern.end(), base.sizes().begin(), base.sizes().end());
+  pattern.insert(pattern.end(), base.strides().begin(), base.strides().end());
 }
 
 bool is_wrong_guess(const std::exception_ptr& error) {
@@ -87,7 +110,8 @@ py::tuple Entry::Running::call_opaque(size_t index, const py::tuple& tensors) {
     throw std::runtime_error(
         "this graph calls back into Python, and works only during a call of its compiled function");
   }
-  const auto& [script, result, pattern] = running->entry_.opaque_calls[index];
+  const auto& [script, result, pattern, is_irreversible] = running->entry_.opaque_calls[index];
+  running->is_reversible_ &= !is_irreversible;
   Registers& registers = running->registers_;
   script.run(registers, contents_of(tensors, Kind::Tuple));
   py::list results;
@@ -100,6 +124,8 @@ std::optional<Entry::Miss> Entry::check(size_t count, py::handle names, const To
   const bool same_names = names ? keywords && same_value(names, keywords) : !keywords;
   if (count != positional || !same_names) return Miss{kSignature};
   if (const std::string_view setting = state.difference(now); !setting.empty())
+    return Miss{setting};
+  if (const std::string_view setting = settings ? settings->difference({}) : ""; !setting.empty())
     return Miss{setting};
   if (needs_no_handler && is_handling_exception()) return Miss{"the exception being handled"};
   if (const std::optional<size_t> guard = guards.first_failure(registers)) return Miss{{}, guard};
@@ -145,9 +171,12 @@ std::vector<int64_t> Entry::find_aliasing(const Registers& registers) const {
     if (!is_tensor(input.get(registers, {}))) continue;
     const at::Tensor& tensor = as_tensor(input.get(registers, {}));
     const std::pair own(std::ssize(pattern), tensor.storage_offset());
-    const auto [user, offset] =
-        first_users.emplace(tensor.storage().unsafeGetStorageImpl(), own).first->second;
+    const auto [first, is_first] =
+        first_users.emplace(tensor.storage().unsafeGetStorageImpl(), own);
+    const auto [user, offset] = first->second;
     pattern.insert(pattern.end(), {user, own.second - offset});
+    if (uses_offsets || (settings && !is_first)) pattern.push_back(own.second);
+    if (settings && !is_first) add_base(tensor, pattern);
   }
   return pattern;
 }
@@ -162,14 +191,15 @@ void Entry::save(Undo& undo, const Registers& registers, size_t count) const {
 }
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): a graph has an executor unless it is compiled.
-Entry::Outcome Entry::run_natively(Registers& registers, Objects& values) const {
+Entry::Outcome Entry::run_natively(Registers& registers, Objects& values, bool keeps_gil) const {
+  const Running running(*this, registers);
   Stack stack;
   stack.reserve(inputs.size());
   for (const Operand& input : inputs) stack.push_back(to_ivalue(input.get(registers, {})));
   Undo undo;
   save(undo, registers, footprint.changes_before_failure);
   try {
-    run_without_gil([&] { stack = executor->run(stack); });
+    (keeps_gil ? run_with_gil : run_without_gil)([&] { stack = executor->run(stack); });
   } catch (const NodeError& failure) {
     const std::exception_ptr cause =
         dynamic_cast<const std::nested_exception&>(failure).nested_ptr();
@@ -177,8 +207,12 @@ Entry::Outcome Entry::run_natively(Registers& registers, Objects& values) const 
     const py::error_already_set error = as_python_error(cause);
     const bool all_saved =
         footprint.changes.size() == footprint.changes_before_failure && !footprint.irreversible;
-    if (!may_run_again(error) || !(all_saved || failure.node_id <= footprint.last_fallible))
+    if (!may_run_again(error)) throw error;
+    if (!all_saved && failure.node_id >= footprint.first_change &&
+        failure.node_id > footprint.last_fallible) {
+      early_writes.run(registers, failure.node_id);
       throw error;
+    }
     if (misjudged == nullptr) misjudged = operator_checked_by(*graph, failure.node_id);
     return undo.restore(), Outcome::Eagerly;
   }
@@ -191,6 +225,7 @@ Entry::Outcome Entry::run_natively(Registers& registers, Objects& values) const 
 /// A backend may reorder the graph, and does not tell which node failed.
 Entry::Outcome Entry::run_compiled(Registers& registers, Objects& values) const {
   static const py::handle wrong_guess = support("WrongGuess");
+  const Running running(*this, registers);
   const Objects given = graph_inputs(registers);
   Undo undo;
   save(undo, registers, footprint.last_fallible ? footprint.changes.size() : 0);
@@ -200,7 +235,11 @@ Entry::Outcome Entry::run_compiled(Registers& registers, Objects& values) const 
     values = contents_of(returned, Kind::Tuple);
   } catch (const py::error_already_set& error) {
     state.restore_modes();
-    if (!footprint.last_fallible || !may_run_again(error)) throw;
+    if (!may_run_again(error)) throw;
+    if (!running.is_reversible() || !(footprint.last_fallible || footprint.is_empty())) {
+      early_writes.run(registers, graph->last()->id());
+      throw;
+    }
     undo.restore();
     return error.matches(wrong_guess) ? Outcome::WrongGuess : Outcome::Eagerly;
   }
@@ -210,21 +249,46 @@ Entry::Outcome Entry::run_compiled(Registers& registers, Objects& values) const 
   return Outcome::Done;
 }
 
-Entry::Outcome Entry::run(Continuation& at) const {
+bool Entry::catch_up(Registers& registers) const {
+  while (!guards.is_current(registers)) {
+    Registers present = registers;
+    const auto reads_alike = [&](const OpaqueCall& call) {
+      return call.script.reads_alike(registers, present);
+    };
+    if (guards.first_failure(present) || !std::ranges::all_of(opaque_calls, reads_alike) ||
+        !std::ranges::equal(graph_inputs(registers), graph_inputs(present), is_interchangeable)) {
+      return false;
+    }
+    registers = std::move(present);
+  }
+  return true;
+}
+
+Entry::Outcome Entry::run_graph(Registers& registers, Objects& values, bool is_shared) const {
   constexpr size_t kMaxMisses = 1024;
+  const bool must_commit = is_shared && guards.has_atomic_updates() && !can_run_twice();
+  const Outcome outcome =
+      compiled ? run_compiled(registers, values) : run_natively(registers, values, must_commit);
+  if (outcome == Outcome::WrongGuess && !footprint.guesses_on_data) {
+    if (misses_.size() == kMaxMisses) misses_.clear();
+    misses_.insert(signature(registers));
+  }
+  if (outcome != Outcome::Done || !is_shared || catch_up(registers)) return outcome;
+  state.restore_modes();
+  if (must_commit)
+    raise_refusal(
+        Refusal(Reason::Contended, "what a compiled graph reads and then updates").what());
+  return can_run_twice() ? Outcome::Eagerly : Outcome::Done;
+}
+
+Entry::Outcome Entry::run(Continuation& at) const {
   if (refusal) return Outcome::Eagerly;
   Registers& registers = at.slots;
+  const bool is_shared = guards.has_updates() && has_other_threads();
+  if (is_shared && !guards.is_current(registers)) return Outcome::Eagerly;  // A guard ran Python.
   Objects values;
-  if (graph) {
-    const Running running(*this, registers);
-    const Outcome outcome =
-        compiled ? run_compiled(registers, values) : run_natively(registers, values);
-    if (outcome == Outcome::WrongGuess) {
-      if (misses_.size() == kMaxMisses) misses_.clear();
-      misses_.insert(signature(registers));
-    }
-    if (outcome != Outcome::Done) return outcome;
-  }
+  const Outcome outcome = graph ? run_graph(registers, values, is_shared) : Outcome::Done;
+  if (outcome != Outcome::Done) return outcome;
   if (final_state) final_state->restore_modes();
   try {
     epilogue.run(registers, values);

@@ -2,7 +2,12 @@
 //
 // No Python object changes until the graph has finished. So if an operator fails, the entry takes
 // back what the graph did to tensors and generators, and the segment runs again eagerly. The user
-// then gets eager's own exception, traceback, handlers and effects.
+// then gets eager's own exception, traceback, handlers and effects. The tape saves no tensors for a
+// failure that no handler awaits: the entry then repeats the writes before it, and raises.
+//
+// Other threads run while the graph does. If the segment updates what it has read, the entry looks
+// again before it writes, as a transaction does. After a conflict it starts its epilogue from the
+// new state, or else runs the segment again. A graph that cannot run twice keeps the GIL.
 #pragma once
 
 #include <memory>
@@ -42,6 +47,8 @@ struct OpaqueCall {
   Script script;
   Reg result;
   Pattern pattern;
+  /// Whether it, or a node before it, has an effect that must not be repeated.
+  bool is_irreversible;
 };
 
 struct Entry {
@@ -63,7 +70,7 @@ struct Entry {
   Outcome run(Continuation& at) const;
 
   Objects graph_inputs(const Registers& registers) const;
-  /// Which inputs share their memory, and how they lie in it.
+  /// Which inputs share their memory, and how they lie in it. A backend may rely on more of that.
   std::vector<int64_t> find_aliasing(const Registers& registers) const;
   /// Saves the first `count` things that the graph changes.
   void save(Undo& undo, const Registers& registers, size_t count) const;
@@ -77,11 +84,13 @@ struct Entry {
     ~Running();
 
     static py::tuple call_opaque(size_t index, const py::tuple& tensors);
+    bool is_reversible() const { return is_reversible_; }
 
    private:
     const Entry& entry_;
     Registers& registers_;
     Running* outer_;
+    bool is_reversible_ = true;
   };
 
   size_t number = 0;  ///< In the order of capture.
@@ -98,6 +107,8 @@ struct Entry {
   std::shared_ptr<const Graph> graph;  ///< Null if the call has no operators.
   std::optional<Executor> executor;
   py::object compiled;  ///< What a backend made of the graph, in place of the executor.
+  std::optional<BackendSettings> settings;  ///< Those that a backend was called under.
+  bool uses_offsets = false;  ///< Whether that may also rely on where each input begins.
   Operands inputs;
   /// The dimensions that vary in each. Nothing for a tensor whose strides are fixed too.
   std::vector<std::optional<Dimensions>> varying_inputs;
@@ -106,6 +117,7 @@ struct Entry {
   std::optional<TorchState> final_state;
   int autocast_nesting = 0;  ///< How many more blocks of autocast it begins than it ends.
   Script epilogue;
+  EarlyWrites early_writes;
 
   const Place* exit = nullptr;  ///< Where it breaks, unless it returns.
   std::optional<std::string> break_cause;
@@ -116,8 +128,12 @@ struct Entry {
   mutable const Operator* misjudged = nullptr;
 
  private:
-  Outcome run_natively(Registers& registers, Objects& values) const;
+  Outcome run_graph(Registers& registers, Objects& values, bool is_shared) const;
+  Outcome run_natively(Registers& registers, Objects& values, bool keeps_gil) const;
   Outcome run_compiled(Registers& registers, Objects& values) const;
+  bool can_run_twice() const { return !footprint.irreversible && !footprint.writes(); }
+  /// Takes in what other threads have changed, unless the graph or a decision depends on it.
+  bool catch_up(Registers& registers) const;
   /// A digest of the sizes and numbers that vary.
   uint64_t signature(const Registers& registers) const;
 

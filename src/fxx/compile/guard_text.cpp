@@ -44,11 +44,7 @@ class GuardText {
       : guards_(guards), loads_(guards.register_count_), labels_(guards.register_count_) {
     for (const auto& [reg, name] : guards.labels_) labels_[reg] = name;
     for (const Command& command : guards.commands_) {
-      if (command.code >= Command::Missing) continue;
-      const int64_t count = command.code != Command::Contents ? 1
-                            : command.kind == Kind::Dict      ? 2 * command.number
-                                                              : command.number;
-      std::fill_n(loads_.begin() + command.out, count, &command);
+      std::fill_n(loads_.begin() + command.out, command.width(), &command);
     }
   }
 
@@ -73,6 +69,7 @@ class GuardText {
       case Command::NoAttributes: return a + " has no attributes";
       case Command::Tensor: return a + " is a " + guards_.tensors_[command.number].describe();
       case Command::Number: return a + " is any " + qualname_of(command.constant);
+      case Command::Droppable: return a + " has no finalizer";
       default: return {};
     }
   }
@@ -95,6 +92,7 @@ class GuardText {
       case Command::Size:
         return load.number == kAllDimensions ? a + ".numel()"
                                              : c10::str(a, ".shape[", load.number, ']');
+      case Command::Cached:
       case Command::Call: return call_path(a, load);
       default: return a + ".__dict__";
     }

@@ -4,7 +4,11 @@
 
 #include <algorithm>
 
+#include "fxx/compile/torch_state.h"
+#include "fxx/cpython/finalizers.h"
+#include "fxx/cpython/lru_cache.h"
 #include "fxx/export/python_values.h"
+#include "fxx/record/listener.h"
 #include "fxx/shape/fake_tensor.h"
 
 namespace fxx::compile {
@@ -44,6 +48,25 @@ bool load_contents(const Command& command, const py::object& container, py::obje
   return true;
 }
 
+int kind_of_tangent(const at::Tensor& tensor) {
+  const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
+  const at::Tensor& tangent = tensor._fw_grad(0);
+  if (!tangent.defined()) return -1;
+  return (2 * static_cast<int>(tangent.scalar_type())) + (tangent.requires_grad() ? 1 : 0);
+}
+
+bool is_droppable(const py::object& object, bool parts_only) {
+  const auto is_owned = [](py::handle part) { return Py_REFCNT(part.ptr()) == 1; };
+  return parts_only ? !has_part_that_dies_visibly(object, is_owned)
+                    : !object || is_atom(object) || !dies_visibly(object, is_owned);
+}
+
+bool is_or_holds(py::handle whole, py::handle part) {
+  return whole.is(part) ||
+         (PyTuple_Check(whole.ptr()) &&
+          std::ranges::any_of(items_of(whole), [&](py::handle i) { return is_or_holds(i, part); }));
+}
+
 bool has_no_attributes(const py::object& object) {
   PyObject* const* dict = _PyObject_GetDictPtr(object.ptr());
   return dict == nullptr || *dict == nullptr || PyDict_GET_SIZE(*dict) == 0;
@@ -60,6 +83,7 @@ TensorGuard::TensorGuard(py::handle tensor, std::optional<Dimensions> varying)
       is_plain(fxx::is_plain(as_tensor(tensor)) && !is_fake(as_tensor(tensor))),
       varying(varying) {
   if (!is_plain) return;
+  if (TorchState::has_dual_level()) tangent = kind_of_tangent(as_tensor(tensor));
   sizes.append(as_tensor(tensor).sizes().begin(), as_tensor(tensor).sizes().end());
   strides.append(as_tensor(tensor).strides().begin(), as_tensor(tensor).strides().end());
 }
@@ -72,6 +96,7 @@ bool TensorGuard::matches(py::handle tensor) const {
       given.requires_grad() != requires_grad || (requires_grad && given.is_leaf() != is_leaf)) {
     return false;
   }
+  if (tangent && kind_of_tangent(given) != tangent) return false;
   const c10::IntArrayRef now = given.sizes();
   if (!varying)
     return now == c10::IntArrayRef(sizes) && given.strides() == c10::IntArrayRef(strides);
@@ -113,6 +138,7 @@ Path Guards::path_of(const Command& load) const {
     case Command::Weak:
       return Path().child(reinterpret_cast<uintptr_t>(referent(load.constant).ptr()));
     case Command::ItemAt: return paths_[load.a].child(paths_[load.b].hash);
+    case Command::Cached:
     case Command::Call: {
       Path path = paths_[load.a];
       for (const Reg argument : argument_lists_[load.number])
@@ -126,7 +152,7 @@ Path Guards::path_of(const Command& load) const {
 Reg Guards::load(Command command) {
   command.out = register_count_;
   const bool several = command.code == Command::Contents;
-  register_count_ += several ? command.number * (command.kind == Kind::Dict ? 2 : 1) : 1;
+  register_count_ += command.width();
   paths_.resize(register_count_);
   for (Reg reg = command.out; reg < register_count_; ++reg)
     paths_[reg] =
@@ -134,9 +160,10 @@ Reg Guards::load(Command command) {
   return commands_.emplace_back(std::move(command)).out;
 }
 
-Reg Guards::load_call(Reg callee, std::vector<Reg> arguments, py::object keywords) {
+Reg Guards::load_call(Reg callee, std::vector<Reg> arguments, py::object keywords,
+                      Command::Code code) {
   argument_lists_.push_back(std::move(arguments));
-  return load({.code = Command::Call,
+  return load({.code = code,
                .a = callee,
                .number = std::ssize(argument_lists_) - 1,
                .constant = std::move(keywords)});
@@ -160,9 +187,34 @@ void Guards::check_distinct(Reg reg, py::handle object) {
   distinct_.emplace_back(reg, object.ptr());
 }
 
+void Guards::check_identity(py::handle constant) {
+  for (Command& command : commands_) {
+    if (command.code != Command::Equal || !is_or_holds(command.constant, constant)) continue;
+    command.code = Command::Address;
+    command.number = address_of(command.constant.ptr());
+  }
+}
+
+void Guards::find_updates(c10::function_ref<bool(const Command&)> is_written) {
+  std::vector<bool> holds_tensor(register_count_);
+  for (size_t i = commands_.size(); i-- > 0;) {
+    const Command& command = commands_[i];
+    if (command.code == Command::Tensor) holds_tensor[command.a] = true;
+    const bool is_only_dropped = i + 1 < commands_.size() && command.width() == 1 &&
+                                 commands_[i + 1].code == Command::Droppable &&
+                                 commands_[i + 1].number == 0;
+    if (is_only_dropped || !is_written(command)) continue;
+    updates_.push_back(i);
+    has_atomic_updates_ |= command.width() != 1 || !holds_tensor[command.out];
+  }
+}
+
 py::object Guards::call(const Command& command, const py::object* registers) const {
   c10::SmallVector<PyObject*, 8> arguments;
   for (const Reg reg : argument_lists_[command.number]) arguments.push_back(registers[reg].ptr());
+  if (command.code == Command::Cached)
+    return peek_lru_cache(registers[command.a], {arguments.data(), arguments.size()},
+                          command.constant);
   const size_t keywords = command.constant ? PyTuple_GET_SIZE(command.constant.ptr()) : 0;
   return own(PyObject_Vectorcall(registers[command.a].ptr(), arguments.data(),
                                  arguments.size() - keywords, command.constant.ptr()));
@@ -192,6 +244,7 @@ inline bool Guards::run(const Command& command, py::object* registers) const {
       return load(py::int_(command.number == kAllDimensions ? as_tensor(a).numel()
                                                             : as_tensor(a).size(command.number)));
     case Command::Call: return load(call(command, registers));
+    case Command::Cached: return load(call(command, registers)) && registers[command.out];
 
     case Command::Missing: return !a;
     case Command::Present: return static_cast<bool>(a);
@@ -218,6 +271,7 @@ inline bool Guards::run(const Command& command, py::object* registers) const {
     case Command::NoAttributes: return has_no_attributes(a);
     case Command::Tensor: return tensors_[command.number].matches(a);
     case Command::Number: return a && Py_TYPE(a.ptr()) == as_type(constant) && is_plain_number(a);
+    case Command::Droppable: return is_droppable(a, command.number != 0);
   }
   return false;
 }
@@ -254,6 +308,18 @@ std::optional<size_t> Guards::first_failure(Registers& registers) const {
     return position;
   }
   return are_distinct(registers) ? std::nullopt : std::optional(position);
+}
+
+bool Guards::is_current(Registers& registers) const {
+  return std::ranges::all_of(updates_, [&](size_t position) {
+    const Command& command = commands_[position];
+    const std::span loaded(registers.data() + command.out, command.width());
+    Objects before(loaded.begin(), loaded.end());
+    const bool holds =
+        run(command, registers.data()) && std::ranges::equal(loaded, before, is_interchangeable);
+    std::ranges::move(before, loaded.begin());
+    return holds;
+  });
 }
 
 bool Guards::is_dead() const {

@@ -7,6 +7,7 @@
 
 #include <c10/core/DispatchKeySet.h>
 #include <c10/core/TensorImpl.h>
+#include <c10/util/FunctionRef.h>
 #include <c10/util/flat_hash_map.h>
 
 #include <optional>
@@ -32,9 +33,10 @@ struct Command {
     Index,
     Contents,  ///< Of `number` entries, into the registers from `out` on.
     Member,
-    Get,   ///< Through the descriptor `constant`.
-    Size,  ///< Of a tensor, in the dimension `number` or in `kAllDimensions`.
-    Call,  ///< `number` indexes the argument lists, and `constant` has the keywords.
+    Get,     ///< Through the descriptor `constant`.
+    Size,    ///< Of a tensor, in the dimension `number` or in `kAllDimensions`.
+    Call,    ///< `number` indexes the argument lists, and `constant` has the keywords.
+    Cached,  ///< Likewise, but it only looks into an `lru_cache`, and fails on a miss.
 
     // These check it.
     Missing,
@@ -50,8 +52,15 @@ struct Command {
     EmptyDict,
     NoAttributes,
     Tensor,
-    Number,  ///< Is a plain one of the class `constant`.
+    Number,     ///< Is a plain one of the class `constant`.
+    Droppable,  ///< Would die unseen. With `number`, its parts would.
   };
+
+  /// How many registers it fills.
+  int64_t width() const {
+    if (code >= Missing) return 0;
+    return code != Contents ? 1 : kind == Kind::Dict ? 2 * number : number;
+  }
 
   Code code;
   Kind kind = Kind::Opaque;
@@ -78,6 +87,7 @@ struct TensorGuard {
   c10::DimVector sizes;
   c10::DimVector strides;
   std::optional<Dimensions> varying;
+  std::optional<int> tangent;  ///< What kind it has, if forward-mode AD is on.
 };
 
 /// A digest of a class's bases and special methods, which C code uses without a visible lookup.
@@ -93,13 +103,18 @@ class Guards {
   Reg register_count() const { return register_count_; }
 
   Reg load(Command command);
-  Reg load_call(Reg callee, std::vector<Reg> arguments, py::object keywords);
+  Reg load_call(Reg callee, std::vector<Reg> arguments, py::object keywords,
+                Command::Code code = Command::Call);
   void check(Command command) { commands_.push_back(std::move(command)); }
   void check_tensor(Reg reg, TensorGuard guard);
   void check_number(Reg reg, py::handle example);
   void check_specials(Reg reg, uint64_t digest);
   /// `reg` must hold another object than every other register that was named here.
   void check_distinct(Reg reg, py::handle object);
+  /// Wherever a constant was found, an equal one will no longer do.
+  void check_identity(py::handle constant);
+  /// Notes which commands read a place that the segment also writes to.
+  void find_updates(c10::function_ref<bool(const Command&)> is_written);
   /// Says how paths and reports name a register that is given.
   void name(Reg reg, Path path, py::object label);
   /// The way to a register that is given or loaded. It is known until `seal`.
@@ -109,6 +124,14 @@ class Guards {
 
   /// Fills the registers, and returns the position of the first guard that fails.
   std::optional<size_t> first_failure(Registers& registers) const;
+  bool is_cache_miss(size_t position) const {
+    return position < commands_.size() && commands_[position].code == Command::Cached;
+  }
+  bool has_updates() const { return !updates_.empty(); }
+  /// Whether one is atomic in eager. That of a tensor is not, since operators release the GIL.
+  bool has_atomic_updates() const { return has_atomic_updates_; }
+  /// Whether those places still hold what the guards found.
+  bool is_current(Registers& registers) const;
   /// Whether a class or a function that the capture used is gone.
   bool is_dead() const;
 
@@ -131,6 +154,8 @@ class Guards {
   Reg register_count_;
   std::vector<Path> paths_;
   std::vector<Command> commands_;
+  std::vector<size_t> updates_;
+  bool has_atomic_updates_ = false;
   std::vector<TensorGuard> tensors_;
   std::vector<Specials> specials_;
   std::vector<std::vector<Reg>> argument_lists_;

@@ -13,6 +13,7 @@
 
 #include "fxx/compile/call.h"
 #include "fxx/compile/numbers.h"
+#include "fxx/cpython/threads.h"
 
 namespace fxx::compile {
 
@@ -37,6 +38,7 @@ struct Outer {
   struct Writes {
     Objects before;  ///< A container's first contents.
     Parts parts;
+    std::optional<Objects> latest;  ///< As the program left it, if other threads may change it.
   };
 
   /// Call this before the program writes to a place.
@@ -51,6 +53,8 @@ struct Outer {
   bool is_sealed = false;  ///< Whether its numbers must stay the objects that they are.
   Outer* attributes = nullptr;
   std::unique_ptr<Writes> writes;
+  /// A dict of the parts that the program knows, if other threads may change them.
+  py::object seen;
 };
 
 /// A string, or a scalar of NumPy's, that is another on each call. See texts.h.
@@ -121,7 +125,10 @@ class Heap {
   /// Code that runs again on every call has changed this place, so no guard can foresee it.
   void taint(py::handle object, py::handle key = {});
   bool is_tainted(py::handle object, py::handle key) const;
-  void note_class_write(py::handle name) { written_in_classes_.add(name); }
+  void note_class_write(py::handle type, py::handle name) {
+    written_classes_.push_back(borrow(type));
+    written_in_classes_.add(name);
+  }
   void for_each_written(c10::function_ref<void(Outer&)> f);
 
   /// A dict's value, or null. The key must be one that `is_simple_key` accepts.
@@ -151,6 +158,27 @@ class Heap {
   /// Whether C code looks at the number that this special method returns.
   bool is_conversion(py::handle function) const { return conversions_.count(function.ptr()) > 0; }
 
+  /// Gives the user's objects their own numbers back.
+  void untrack_numbers();
+
+  // heap_drops.cpp: writes that drop an object, whose finalizer must run at that moment.
+
+  /// A null value deletes.
+  void drop_entry(py::handle dict, py::handle key, py::handle value);
+  void drop_member(py::handle object, Py_ssize_t offset, py::handle name, py::handle value);
+  /// Any of a container's items may go.
+  void drop_items(py::handle container);
+  /// A frame that a break has interrupted lets go of what it held there.
+  void drop_variable(py::handle value);
+
+  // heap_threads.cpp: what other threads do to the same objects.
+
+  bool is_shared() const { return is_shared_; }
+  /// The program has read a part, or is about to write it.
+  void note_seen(Outer& outer, py::handle key, py::handle value) const;
+  /// Tells the guards which of the places that they read are written to.
+  void note_updates();
+
   Guards& guards() { return guards_; }
   Numbers& numbers() { return numbers_; }
 
@@ -178,6 +206,14 @@ class Heap {
   bool holds_varying(py::handle object, Path path);
   py::object take_tuple(py::handle tuple, Reg reg);
   Slot* entry_slot(py::handle dict, py::handle key);
+  py::handle take_entry(py::handle dict, py::handle key);
+  py::handle take_member(py::handle object, Py_ssize_t offset, py::handle name);
+  Command load_of_entry(const Outer& dict, py::handle key);
+  bool may_be_owned(py::handle part) const;
+  /// Says whether the place still has its first value, which needs a guard.
+  bool drop(py::handle owner, py::handle key, py::handle old);
+  py::handle as_last_seen(py::handle object, py::handle key, py::handle value) const;
+  void require_as_left(const Outer& outer) const;
 
   Guards& guards_;
   Tape& tape_;
@@ -199,6 +235,8 @@ class Heap {
   ska::flat_hash_map<const PyObject*, std::pair<py::object, Parts>> taints_;
   std::unordered_map<const PyObject*, std::pair<py::object, Deferred>> deferred_;
   py::set written_in_classes_;
+  Objects written_classes_;
+  bool is_shared_ = has_other_threads();
 };
 
 /// As in `a list` or `an object of class Box`, for refusals.

@@ -1,7 +1,8 @@
 // The part of the heap that puts tracked numbers in the place of those that vary.
 //
 // It changes the user's containers, but only to equal values. So however the program comes by such
-// a number, through an attribute, an iterator or C code, it gets the tracked one.
+// a number, through an attribute, an iterator or C code, it gets the tracked one. When
+// the capture ends, the originals go back.
 #include "fxx/compile/heap.h"
 #include "fxx/compile/support.h"
 #include "fxx/compile/turn.h"
@@ -60,6 +61,7 @@ py::object Heap::take_tuple(py::handle tuple, Reg reg) {
   for (const py::object& item : items) check(PyList_Append(listed.ptr(), item.ptr()));
   py::object copy = own(PyTuple_Type.tp_new(type, py::make_tuple(listed).ptr(), nullptr));
   know_type(copy);
+  numbers_.note_copy(copy, tuple);
   guards_.check({.code = Command::Type, .a = reg, .b = find(as_object(type))->reg});
   const Reg first = load_contents(add(copy, reg, Kind::Tuple), items.size());
   for (size_t i = 0; i < items.size(); ++i) {
@@ -67,6 +69,19 @@ py::object Heap::take_tuple(py::handle tuple, Reg reg) {
     Py_SETREF(reinterpret_cast<PyTupleObject*>(copy.ptr())->ob_item[i], taken.release().ptr());
   }
   return copy;
+}
+
+void Heap::untrack_numbers() {
+  if (!numbers_.any()) return;
+  for (const Outer& outer : outers_) {
+    if (!outer.is_sealed) numbers_.untrack(outer.object, outer.kind);
+  }
+  for (const py::object& type : written_classes_) {
+    for (const auto [name, value] : borrow<py::dict>(as_type(type)->tp_dict)) {
+      if (const py::handle original = numbers_.original(value); !original.is(value))
+        check(PyType_Type.tp_setattro(type.ptr(), name.ptr(), original.ptr()));
+    }
+  }
 }
 
 void Heap::take_contents(Outer& outer) {

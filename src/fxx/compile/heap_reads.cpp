@@ -9,11 +9,13 @@
 namespace fxx::compile {
 namespace {
 
-void replace_class_attribute(py::handle type, py::handle name, py::handle value) {
+/// Returns the class that defines it.
+py::handle replace_class_attribute(py::handle type, py::handle name, py::handle value) {
   const auto owner = std::ranges::find_if(items_of(as_type(type)->tp_mro), [&](py::handle base) {
     return base.attr("__dict__").contains(name);
   });
   check(PyType_Type.tp_setattro(*owner, name.ptr(), value.ptr()));
+  return *owner;
 }
 
 py::handle find_in_dict(py::handle dict, py::handle key) {
@@ -37,6 +39,7 @@ Outer* Heap::read(py::handle object, Kind kind, py::handle key) {
   }
   if (!outer->writes || !outer->writes->parts.overlap(key)) return outer;
   if (phase_ == Phase::Opaque) throw Refusal(Reason::OutOfOrder, describe_object(object));
+  require_as_left(*outer);
   return key && outer->writes->parts.keys.contains(key) ? nullptr : outer;
 }
 
@@ -70,6 +73,11 @@ bool Heap::is_simple_key(py::handle key) {
                                                        is_instance(key, enumeration));
 }
 
+Command Heap::load_of_entry(const Outer& dict, py::handle key) {
+  if (is_constant(key)) return {.code = Command::Item, .a = dict.reg, .constant = borrow(key)};
+  return {.code = Command::ItemAt, .a = dict.reg, .b = register_of(key)};
+}
+
 /// Null if the entry needs no guard.
 Heap::Slot* Heap::entry_slot(py::handle dict, py::handle key) {
   Outer* outer = read(dict, Kind::Dict, key);
@@ -77,14 +85,16 @@ Heap::Slot* Heap::entry_slot(py::handle dict, py::handle key) {
   if (outer->writes && outer->writes->parts.all) return contents(dict, Kind::Dict), nullptr;
   if (const auto found = slots_.find({dict.ptr(), key.ptr()}); found != slots_.end())
     return &found->second;
-  const Reg reg =
-      is_constant(key)
-          ? guards_.load({.code = Command::Item, .a = outer->reg, .constant = borrow(key)})
-          : guards_.load({.code = Command::ItemAt, .a = outer->reg, .b = register_of(key)});
+  const Reg reg = guards_.load(load_of_entry(*outer, key));
   return &slots_.emplace(SlotKey(dict.ptr(), key.ptr()), Slot{reg, false}).first->second;
 }
 
 py::handle Heap::entry(py::handle dict, py::handle key) {
+  const py::handle value = take_entry(dict, key);
+  return is_shared_ ? as_last_seen(dict, key, value) : value;
+}
+
+py::handle Heap::take_entry(py::handle dict, py::handle key) {
   Slot* slot = entry_slot(dict, key);
   const py::handle value = find_in_dict(dict, key);
   if (slot == nullptr || std::exchange(slot->adopted, true)) return value;
@@ -118,6 +128,11 @@ bool Heap::entry_is_empty(py::handle dict, py::handle key) {
 }
 
 py::handle Heap::member(py::handle object, Py_ssize_t offset, py::handle name) {
+  const py::handle value = take_member(object, offset, name);
+  return is_shared_ ? as_last_seen(object, py::int_(offset), value) : value;
+}
+
+py::handle Heap::take_member(py::handle object, Py_ssize_t offset, py::handle name) {
   PyObject*& value = member_at(object, offset);
   const Outer* outer = read(object, kind_of(object), py::int_(offset));
   if (outer == nullptr || !slots_.emplace(SlotKey(object.ptr(), &value), Slot()).second)
@@ -204,7 +219,9 @@ py::handle Heap::class_attribute(py::handle type, py::handle name, py::handle af
     const Reg reg = adopt_known(type).reg;
     const py::object taken =
         take(value, guards_.load({.code = Command::Lookup, .a = reg, .constant = borrow(name)}));
-    if (!taken.is(value)) return replace_class_attribute(type, name, taken), taken.ptr();
+    if (taken.is(value)) return value;
+    written_classes_.push_back(borrow(replace_class_attribute(type, name, taken)));
+    return taken.ptr();
   }
   return value;
 }

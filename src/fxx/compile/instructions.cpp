@@ -1,5 +1,6 @@
 // What each instruction means for the capture.
 #include "fxx/compile/arithmetic.h"
+#include "fxx/compile/identity.h"
 #include "fxx/compile/numpy.h"
 #include "fxx/compile/rules.h"
 #include "fxx/compile/support.h"
@@ -92,16 +93,19 @@ void Engine::before(Step& step) {
   if (is_muted(step.frame())) return;
   if (phase != Phase::Program && author_of(step.frame().code) == Author::Machinery) return;
   if (phase != Phase::Repeated) note_fresh_results(heap, step);
+  if (heap.is_shared()) journal.after_instruction(step.frame());
   if (instruction.op == Op::Catch) segmenter.note_catch(step);
   if (access.is_awaiting() && phase != Phase::Repeated)
     attempt([&] { access.deliver(step.height() > 0 && step.peek() ? step.peek() : py::none()); });
   if (segmenter.is_entered(step.frame())) attempt([&] { segmenter.use_variables(step); });
   if (instruction.starts && phase != Phase::Repeated) start_frame(step);
-  if ((instruction.touch == Touch::Nothing && ++steps_ < kMaxSteps) || !is_recording()) return;
+  if ((!needs_analysis(step) && ++steps_ < kMaxSteps) || !is_recording()) return;
 
   if (phase == Phase::Program) break_if_known(step);
   can_break_ = true;
   is_substituted_ = false;
+  if (!notes.choices.empty() && phase == Phase::Program)
+    attempt([&] { resolve_choices(*this, step); });
   if (!defer_instruction(*this, step)) {
     attempt([&] {
       if (steps_ >= kMaxSteps) throw Refusal(Reason::TooLong, "a hundred million");
@@ -111,10 +115,19 @@ void Engine::before(Step& step) {
   is_direct_ = can_break_ = can_break_ && is_substituted_;
 }
 
+bool Engine::needs_analysis(const Step& step) const {
+  const Instruction& instruction = step.instruction();
+  return instruction.touch != Touch::Nothing || !notes.choices.empty() ||
+         (instruction.op == Op::Is && !is_identity_settled(step.peek(0), step.peek(1))) ||
+         (instruction.op == Op::StoreOther && segmenter.is_entered(step.frame()));
+}
+
 void Engine::start_frame(Step& step) {
   static const py::handle module_getattr = support("MODULE_GETATTR_CODE");
   const Frame& frame = step.frame();
   const py::handle function = frame.function();
+  // Asking later would run Python, and so let another thread into the middle of `n += 1`.
+  if (heap.is_shared()) author_of(frame.code);
   attempt([&] {
     try {
       heap.enter_function(function);
@@ -146,9 +159,16 @@ void Engine::analyse(Step& step) {
   const Frame& frame = step.frame();
   const bool in_program = heap.phase() == Phase::Program;
   if (in_program && delegate_instruction(*this, step)) return;
-  if (segmenter.is_entered(frame)) analyse_display(step);
+  if (segmenter.is_entered(frame)) {
+    analyse_drops(step);
+    analyse_display(step);
+  }
   switch (instruction.touch) {
     case Touch::Nothing:
+      if (instruction.op != Op::Is) return;
+      guard_identity(*this, step.peek(0), step.peek(1));
+      for (const int depth : {0, 1}) step.put(depth, borrow(numbers.original(step.peek(depth))));
+      return;
     case Touch::Append: return;
     case Touch::Advance: {
       const py::handle iterator = step.peek(instruction.count - 1);
@@ -226,6 +246,22 @@ void Engine::analyse_write(Step& step) {
     case Touch::Call:
     case Touch::CallSpread: return analyse_call(step);
     default: return;
+  }
+}
+
+void Engine::analyse_drops(const Step& step) {
+  const Instruction& instruction = step.instruction();
+  const Frame& frame = step.frame();
+  const auto drop = [this](py::handle value) {
+    if (value && !is_atom(value) && segmenter.began_with(value)) heap.drop_variable(value);
+  };
+  if (instruction.touch == Touch::Drop) return drop(step.peek());
+  if (instruction.op == Op::Return && !segmenter.is_base(frame.caller())) {
+    for (int i = 0; i < code_of(step)->co_nlocalsplus; ++i) drop(frame.slot(i));
+  }
+  if (instruction.op != Op::StoreOther || instruction.touch != Touch::Nothing) return;
+  for (const VariableUse use : variables_of(instruction)) {
+    if (use.index >= 0) drop(frame.slot(use.index));
   }
 }
 

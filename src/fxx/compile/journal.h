@@ -4,6 +4,7 @@
 #pragma once
 
 #include "fxx/compile/builder.h"
+#include "fxx/cpython/frames.h"
 
 namespace fxx::compile {
 
@@ -30,6 +31,11 @@ class Journal {
   size_t size() const { return pending_.size(); }
   /// Writes the steps for all that has happened so far.
   void flush(bool all = false);
+  /// Whether all the writes so far are early ones.
+  bool is_early() const { return is_early_; }
+  EarlyWrites& early_writes() { return early_writes_; }
+  /// A frame has finished an instruction, and with it the writes that it announced.
+  void after_instruction(const Frame& frame);
   /// Puts the outer objects back as they were.
   void roll_back();
 
@@ -38,10 +44,14 @@ class Journal {
     Action action;
     Objects values;
     py::object result;
+    Action read = nullptr;  ///< For an update of a number, how to read the place.
+    py::object old;
   };
 
   /// Null unless the write must be repeated.
-  Outer* announce(py::handle object, Kind kind, py::handle key);
+  Outer* announce(py::handle object, Kind kind, py::handle key, py::handle value = {});
+  void add(Pending write);
+  bool needs_no_graph(py::handle value);
 
   Heap& heap_;
   Builder& builder_;
@@ -49,6 +59,9 @@ class Journal {
   std::vector<Pending> pending_;
   std::vector<Pending> undo_;
   ska::flat_hash_set<const PyObject*> rewritten_;
+  std::vector<std::pair<Outer*, const _PyInterpreterFrame*>> under_way_;
+  EarlyWrites early_writes_;
+  bool is_early_ = true;
 };
 
 }  // namespace fxx::compile

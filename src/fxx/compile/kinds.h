@@ -89,5 +89,9 @@ void refill(py::handle container, Kind kind, std::span<PyObject* const> contents
 
 /// Whether no program could tell two constants apart, but by their addresses.
 bool same_value(py::handle a, py::handle b);
+/// Whether they are one object, both null, or equal numbers or strings.
+inline bool is_interchangeable(py::handle a, py::handle b) {
+  return a.is(b) || (a && b && is_atom(a) && same_value(a, b));
+}
 
 }  // namespace fxx::compile

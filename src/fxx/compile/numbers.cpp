@@ -80,14 +80,6 @@ bool reproduces(Builtin op, const Objects& operands, py::handle result) {
   }
 }
 
-/// Python shares its small integers, and a constant of the code may be any number.
-py::object unshared(py::handle number) {
-  if (PyFloat_CheckExact(number.ptr()))
-    return own(PyFloat_FromDouble(PyFloat_AS_DOUBLE(number.ptr())));
-  py::object copy = own(PyLong_FromLongLong(PyLong_AsLongLong(number.ptr())));
-  return Py_REFCNT(copy.ptr()) == 1 ? copy : copy_of_small_int(copy);
-}
-
 uint64_t word(const void* address) { return reinterpret_cast<uintptr_t>(address); }
 
 /// A longer chain of arithmetic is handed to the graph as its result.
@@ -101,7 +93,8 @@ bool Numbers::is_in(py::handle sequence) const {
 }
 
 py::object Numbers::add(py::handle value, Term term) {
-  term.value = unshared(value);
+  term.value = unshared_number(value);
+  note_copy(term.value, value);
   Term& added = terms_.emplace_back(std::move(term));
   by_address_.emplace(added.value.ptr(), &added);
   return added.value;
@@ -216,7 +209,61 @@ py::object Numbers::apply(py::handle function, const Objects& operands, Caution 
   py::object tracked = source == Source::Guard
                            ? in_guards(function, operands, result)
                            : in_graph(function, operands, result, source, caution);
+  if (Term* term = find(tracked)) {
+    term->function = borrow(function);
+    term->arguments = operands;
+  }
   return known_[std::move(key)] = std::move(tracked);
+}
+
+void Numbers::decide_identity(py::handle a, py::handle b) {
+  static const py::handle is_same = import_forever("operator", "is_");
+  static const py::handle is_equal = import_forever("operator", "eq");
+  std::vector<Reg> registers;
+  for (const py::handle number : {a, b}) {
+    const auto found = by_address_.find(number.ptr());
+    if (found == by_address_.end()) {
+      registers.push_back(register_of(number));
+    } else if (found->second->source == Source::Guard) {
+      registers.push_back(found->second->reg);
+    } else {
+      // The graph makes new objects, but for the small ints.
+      if (PyLong_CheckExact(a.ptr())) apply(is_equal, {borrow(a), borrow(b)}, {});
+      return;
+    }
+  }
+  guards_.check({.code = Command::Equal,
+                 .a = guards_.load_call(register_of(is_same), std::move(registers), {}),
+                 .constant = py::bool_(original(a).is(original(b)))});
+}
+
+bool Numbers::derives(py::handle number, py::handle source, int steps) const {
+  const Term* term = find(number);
+  if (term == nullptr || number.is(source)) return term != nullptr;
+  return steps > 0 && std::ranges::any_of(term->arguments, [&](py::handle argument) {
+           return derives(argument, source, steps - 1);
+         });
+}
+
+void Numbers::untrack(py::handle object, Kind kind) const {
+  if (originals_.empty()) return;
+  const auto put_back = [&](PyObject*& value) {
+    if (PyObject* own = original(value).ptr(); own != value) Py_SETREF(value, Py_NewRef(own));
+  };
+  if (kind == Kind::Dict) {
+    for (const auto [key, value] : borrow<py::dict>(object)) {
+      if (!original(value).is(value))
+        check(PyDict_SetItem(object.ptr(), key.ptr(), original(value).ptr()));
+    }
+  } else if (kind == Kind::List || kind == Kind::Tuple) {
+    std::ranges::for_each(std::span(PySequence_Fast_ITEMS(object.ptr()), Py_SIZE(object.ptr())),
+                          put_back);
+  } else if (kind == Kind::Cell) {
+    put_back(member_at(object, offsetof(PyCellObject, ob_ref)));
+  } else if (kind == Kind::Instance || kind == Kind::Holder) {
+    for (const Member& member : members_of(Py_TYPE(object.ptr())))
+      put_back(member_at(object, member.offset));
+  }
 }
 
 /// Guards call the same function, so its meaning needs no second definition.
@@ -296,7 +343,7 @@ void Numbers::pin(py::handle number) {
   Term* term = find(number);
   if (term == nullptr) return;
   if (term->source == Source::Guard) {
-    guards_.check({.code = Command::Equal, .a = term->reg, .constant = term->value});
+    guards_.check({.code = Command::Equal, .a = term->reg, .constant = borrow(original(number))});
   } else {
     if (term->source == Source::Data) throw Refusal(Reason::DecidesOnData);
     Node* same =

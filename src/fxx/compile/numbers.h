@@ -30,6 +30,9 @@ struct Term {
   std::optional<Builtin> op;
   Objects operands;  ///< Without `op`, a tensor and a dimension.
   int depth = 0;
+  /// The call that gave it, if any.
+  py::object function;
+  Objects arguments;
 };
 
 class Numbers {
@@ -69,12 +72,28 @@ class Numbers {
   /// operands are pinned.
   py::object apply(py::handle function, const Objects& operands, Caution caution);
 
+  /// The program asks whether two numbers of one type are the same object.
+  void decide_identity(py::handle a, py::handle b);
+  /// Whether `number` is `source`, or a few steps of arithmetic lead from that to it.
+  bool derives(py::handle number, py::handle source, int steps = 4) const;
   void pin(py::handle number);
   void pin_sizes(py::handle tensor);
   /// Fixes all that the call has been given so far, and so all that is not data.
   void pin_inputs();
 
   Node* node_of(Term& term);
+
+  /// The object that eager would have in the place of a tracked number, or of a tuple with one.
+  py::handle original(py::handle object) const {
+    const auto found = originals_.empty() ? originals_.end() : originals_.find(object.ptr());
+    return found != originals_.end() ? py::handle(found->second) : object;
+  }
+  /// The copy must live as long as this does.
+  void note_copy(py::handle copy, py::handle of) {
+    originals_.emplace(copy.ptr(), borrow(original(of)));
+  }
+  /// Puts the originals into an object's own items or members.
+  void untrack(py::handle object, Kind kind) const;
   /// Fills in the numbers that guards would compute.
   void fill(Registers& registers) const;
 
@@ -102,6 +121,7 @@ class Numbers {
   Tape& tape_;
   std::deque<Term> terms_;
   ska::flat_hash_map<const PyObject*, Term*> by_address_;
+  ska::flat_hash_map<const PyObject*, py::object> originals_;
   std::vector<Term*> inputs_;
   std::unordered_map<const PyObject*, Sized> tensors_;
   std::map<Key, py::object> known_;

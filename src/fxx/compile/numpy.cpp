@@ -145,7 +145,8 @@ py::object call_numpy(Engine& engine, Call& call, const Rule& rule) {
                            ? call.count() <= call.callee.attr("nin").cast<size_t>() + 1 &&
                                  !text_of(name).ends_with("(vectorized)")
                            : kPure.contains(text_of(name));
-  if (!is_pure || engine.heap.phase() != Phase::Program) return unknown(engine, call, rule);
+  if (!is_pure) return unknown(engine, call, rule);
+  if (engine.heap.phase() != Phase::Program) return unknown_computation(engine, call, rule);
   py::object result = fold(engine, call);
   if (!result) result = call_in_graph(engine, call);
   return result ? result : unknown(engine, call, rule);

@@ -1,5 +1,6 @@
 // The rules for Python's builtins and its standard library.
 #include "fxx/compile/arithmetic.h"
+#include "fxx/compile/identity.h"
 #include "fxx/compile/numpy.h"
 #include "fxx/compile/rules.h"
 #include "fxx/compile/support.h"
@@ -253,7 +254,7 @@ py::object extreme(Engine& engine, Call& call, const Rule& /*rule*/) {
     engine.attempt([&] { engine.heap.adopt_known(gather); });
     call.values[0] = engine.perform(call.to(gather));
   }
-  py::object chosen = select_tensor(engine, call, largest);
+  py::object chosen = choose(engine, call, largest);
   return chosen ? chosen : engine.run(call);
 }
 
@@ -263,6 +264,11 @@ void start_iteration(Engine& engine, Call& call) {
 
 py::object address(Engine& engine, Call& call, const Rule& /*rule*/) {
   static const py::handle only_compare = support("ID_USERS");
+  engine.attempt([&] {
+    if (is_atom(call[0]) && engine.is_called_from(only_compare)) return;
+    guard_address(engine, call[0]);
+    if (is_atom(call[0])) call.values[0] = borrow(engine.numbers.original(call[0]));
+  });
   py::object number = engine.run(call);
   engine.attempt([&] {
     if (engine.is_called_from(only_compare)) return;
@@ -271,6 +277,11 @@ py::object address(Engine& engine, Call& call, const Rule& /*rule*/) {
                                          : engine.builder.note_address(number);
   });
   return number;
+}
+
+void compare_identity(Engine& engine, Call& call) {
+  guard_identity(engine, call[0], call[1]);
+  for (py::object& value : call.values) value = borrow(engine.numbers.original(value));
 }
 
 void hash(Engine& engine, Call& call) {
@@ -506,7 +517,7 @@ constexpr auto kRules = std::to_array<Rule>({
     {kDicts, "update", after<update_dict>},
     {kDicts, "popitem move_to_end", rewrite, "-d"},
     {kDicts, "fromkeys", pure, "-c-"},
-    {"_collections", "_count_elements", rewrite, "-c", 2},
+    {"_collections", "_count_elements", rewrite, "dc", 2},
 
     {"math", "prod fsum dist sumprod", numeric, "c"},
     {"math cmath", "*", numeric},
@@ -518,7 +529,8 @@ constexpr auto kRules = std::to_array<Rule>({
      numeric<after<extend>>},
     {"_operator", "contains", numeric<after<with_key<&A::contains>>>, "", 2},
     {"_operator", "countOf indexOf", pure, "cd"},
-    {"_operator", "is_ is_not is_none is_not_none", pure, "-"},
+    {"_operator", "is_ is_not", after<compare_identity>, "", 2},
+    {"_operator", "is_none is_not_none", pure, "-"},
     {"_operator", "truth not_", pure, "t"},
     {"_operator", "call", forward_call, "", 1},
     {"_operator", "*", numeric},

@@ -7,6 +7,7 @@
 #include "fxx/compile/boxes.h"
 #include "fxx/compile/rules.h"
 #include "fxx/compile/support.h"
+#include "fxx/cpython/lru_cache.h"
 #include "fxx/export/python_function.h"
 #include "fxx/export/python_values.h"
 
@@ -117,8 +118,8 @@ void record_opaque(Engine& engine, const Call& call, py::handle result, Builder:
   for (const py::object& value : inside.tensors)
     is_tensor(value) ? arguments.emplace_back(as_tensor(value))
                      : arguments.emplace_back(boxing.scalar(value));
-  engine.entry.opaque_calls.push_back(
-      {std::move(inside.script), result_register, std::move(pattern)});
+  engine.entry.opaque_calls.push_back({std::move(inside.script), result_register,
+                                       std::move(pattern), engine.tape.footprint().irreversible});
   auto& target = engine.notes.run_python;
   if (!target) target = std::make_shared<PythonFunction>(borrow(run_python));
   engine.tape.record_opaque(target, arguments, c10::ivalue::Tuple::create(std::move(tensors)),
@@ -138,11 +139,21 @@ py::object query(Engine& engine, Call& call, const Rule& /*rule*/) {
   engine.attempt([&] {
     const Objects arguments = call.arguments();
     const Reg callee = engine.heap.register_of(call.callee);
-    if (arguments.empty() && !engine.notes.asked.insert(call.callee.ptr()).second) return;
     std::vector<Reg> registers;
     for (const py::object& value : arguments) registers.push_back(engine.heap.register_of(value));
+    // Guards must not fill a cache, since the program may first change what the function reads.
+    const bool is_cached = is_cached_function(call.callee);
+    if (is_cached) {
+      if (!peek_lru_cache(call.callee, pointers_to(arguments), call.keywords).is(result))
+        throw Refusal(Reason::UnknownCall, describe_callee(call));
+      Operands operands = {Operand::constant(call.keywords), Operand::in(callee)};
+      std::ranges::transform(registers, std::back_inserter(operands), Operand::in);
+      engine.builder.emit(actions::hit_cache, std::move(operands));
+    }
+    if (arguments.empty() && !engine.notes.asked.insert(call.callee.ptr()).second) return;
     engine.heap.adopt(result,
-                      engine.heap.guards().load_call(callee, std::move(registers), call.keywords));
+                      engine.heap.guards().load_call(callee, std::move(registers), call.keywords,
+                                                     is_cached ? Command::Cached : Command::Call));
   });
   return result;
 }

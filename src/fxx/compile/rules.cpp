@@ -2,7 +2,9 @@
 
 #include <ranges>
 
+#include "fxx/compile/numpy.h"
 #include "fxx/compile/support.h"
+#include "fxx/export/python_values.h"
 
 namespace fxx::compile {
 namespace {
@@ -54,6 +56,18 @@ py::object with_inspected_result(const py::object& function) {
   return own(PyMethod_New(call.ptr(), function.ptr()));
 }
 
+/// Whether a call that has no rule can be made twice, since it changes no outer object and does no
+/// I/O. A C function that takes tensors is taken for a kernel.
+bool only_computes(const Engine& engine, const Call& call) {
+  const auto is_data = [&](py::handle v) { return is_tensor(v) || is_numpy_data(engine, v); };
+  PyObject* callee = call.callee.ptr();
+  if (PyFunction_Check(callee)) return false;
+  if (PyType_Check(callee)) return true;
+  if (call.has_bound_self || !PyCFunction_Check(callee))
+    return call[0] && (is_data(call[0]) || engine.heap.find(call[0]) == nullptr);
+  return std::ranges::any_of(call.values, is_data) || describe_callee(call).starts_with("torch.");
+}
+
 bool applies_to_keywords(char how) { return how == '-' || how == 'r' || how == 'n'; }
 
 void read_argument(Engine& engine, py::object& value, char how) {
@@ -68,7 +82,8 @@ void read_argument(Engine& engine, py::object& value, char how) {
     case 'f':
     case 'k':
       if (PyCallable_Check(value.ptr()) == 0) return;
-      value = how == 'k' ? with_inspected_result(diverted(value)) : diverted(value);
+      value = make_callback(how == 'k' ? with_inspected_result(diverted(value)) : diverted(value),
+                            value);
       return;
     default: return;
   }
@@ -109,7 +124,9 @@ py::object inspecting(Engine& engine, py::handle iterable) {
                        (engine.heap.kind_of(iterable) == Kind::Instance &&
                         (type->tp_iter != nullptr || PySequence_Check(iterable.ptr()) != 0) &&
                         _PyType_Lookup(type, keys.ptr()) == nullptr);
-  return is_lazy ? as_object(&PyMap_Type)(inspector(), iterable) : borrow(iterable);
+  static const py::handle inspect =
+      make_callback(inspector(), import_forever("_typing", "_idfunc")).release();
+  return is_lazy ? as_object(&PyMap_Type)(inspect, iterable) : borrow(iterable);
 }
 
 std::string describe_callee(const Call& call) {
@@ -122,7 +139,14 @@ py::object pure(Engine& engine, Call& call, const Rule& rule) {
   return engine.run(call);
 }
 
-py::object unknown(Engine& engine, Call& call, const Rule& /*rule*/) {
+py::object unknown(Engine& engine, Call& call, const Rule& rule) {
+  if (engine.heap.phase() != Phase::Opaque || only_computes(engine, call))
+    return unknown_computation(engine, call, rule);
+  engine.tape.note_irreversible();
+  return engine.run(call);
+}
+
+py::object unknown_computation(Engine& engine, Call& call, const Rule& /*rule*/) {
   engine.attempt([&] {
     if (engine.heap.phase() == Phase::Program)
       throw Refusal(Reason::UnknownCall, describe_callee(call));

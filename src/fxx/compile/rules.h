@@ -52,13 +52,13 @@ Rule::Handler opaque;
 /// Likewise, and it changes its first argument out of sight.
 Rule::Handler opaque_change;
 Rule::Handler unknown;
+/// Likewise, but it is known to change nothing.
+Rule::Handler unknown_computation;
 
 /// As `opaque`. `examine` is shown the result first.
 py::object repeat_in_graph(Engine& engine, const Call& call,
                            c10::function_ref<void(py::handle)> examine = {});
 
-/// `min` or `max` of one-element tensors as operators. Null for other arguments.
-py::object select_tensor(Engine& engine, const Call& call, bool largest);
 /// `copy` or `deepcopy` of a tensor as operators. Null if that would not be the same.
 py::object copy_tensor(Engine& engine, const Call& call);
 

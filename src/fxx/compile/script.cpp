@@ -1,6 +1,7 @@
 #include "fxx/compile/script.h"
 
 #include "fxx/cpython/generators.h"
+#include "fxx/cpython/lru_cache.h"
 
 namespace fxx::compile {
 
@@ -51,6 +52,24 @@ py::object actions::refill(Values values) {
   return {};
 }
 
+py::object actions::hit_cache(Values values) {
+  return peek_lru_cache(values[1], values.subspan(2), values[0]) ? call(values) : py::object();
+}
+
+py::object actions::get_entry(Values values) {
+  return own(PyDict_Type.tp_as_mapping->mp_subscript(values[0], values[1]));
+}
+
+py::object actions::get_class_attribute(Values values) {
+  return own(PyType_Type.tp_getattro(values[0], values[1]));
+}
+
+py::object actions::get_member(Values values) {
+  PyObject* value = member_at(values[0], PyLong_AsSsize_t(values[1]));
+  if (value == nullptr) throw py::attribute_error("another thread has deleted this attribute");
+  return borrow(value);
+}
+
 py::object actions::set_entry(Values values) {
   const PyTypeObject* base = native_base(Py_TYPE(values[0]));
   check(base->tp_as_mapping->mp_ass_subscript(values[0], values[1], values[2]));
@@ -66,6 +85,15 @@ py::object actions::set_member(Values values) {
   Py_XDECREF(
       std::exchange(member_at(values[0], PyLong_AsSsize_t(values[1])), Py_XNewRef(values[2])));
   return {};
+}
+
+bool Script::reads_alike(const Registers& a, const Registers& b) const {
+  return std::ranges::all_of(steps_, [&](const Step& step) {
+    return std::ranges::all_of(step.operands, [&](const Operand& operand) {
+      return operand.from != Operand::From::Register ||
+             is_interchangeable(a[operand.index], b[operand.index]);
+    });
+  });
 }
 
 void Script::run(Registers& registers, std::span<const py::object> tensors, size_t first,

@@ -47,6 +47,12 @@ py::object generator(Values values);
 py::object instance_dict(Values values);
 /// A container, its kind, and its new contents.
 py::object refill(Values values);
+/// As for `call`, with an `lru_cache`. It counts a hit, and never runs the function.
+py::object hit_cache(Values values);
+/// Each takes the first two operands of the write below with the same name.
+py::object get_entry(Values values);
+py::object get_class_attribute(Values values);
+py::object get_member(Values values);
 /// A dict, a key, and a value or null.
 py::object set_entry(Values values);
 /// A class, a name, and a value or null.
@@ -61,6 +67,8 @@ class Script {
     steps_.push_back({action, std::move(operands), result});
   }
   size_t size() const { return steps_.size(); }
+  /// Whether it would be given the same from either.
+  bool reads_alike(const Registers& a, const Registers& b) const;
   void run(Registers& registers, std::span<const py::object> tensors) const {
     run(registers, tensors, 0, steps_.size());
   }
@@ -74,6 +82,19 @@ class Script {
     Reg result;
   };
   std::vector<Step> steps_;
+};
+
+/// The first of a segment's writes, as long as they need nothing from its graph. They are repeated
+/// if a node fails when it is too late to run the segment again.
+struct EarlyWrites {
+  /// Those that came before a node.
+  void run(Registers& registers, uint32_t node_id) const {
+    script.run(registers, {}, 0,
+               std::ranges::upper_bound(next_nodes, node_id) - next_nodes.begin());
+  }
+
+  Script script;
+  std::vector<uint32_t> next_nodes;
 };
 
 }  // namespace fxx::compile

@@ -48,6 +48,10 @@ class Segmenter {
   void use_variables(const Step& step);
   /// Whether a slot of a snapshot still holds what it held at the start.
   bool is_handed_on(size_t slot) const { return slot < handed_on_.size() && handed_on_[slot]; }
+  /// Whether a frame held this object when the segment began.
+  bool began_with(py::handle object) const {
+    return std::ranges::any_of(start_slots_, [&](py::handle slot) { return slot.is(object); });
+  }
 
  private:
   /// A place for each resumable frame but the innermost, which waits for none.

@@ -81,6 +81,26 @@ bool is_cached_function(py::handle object) {
   return std::string_view(Py_TYPE(object.ptr())->tp_name) == "functools._lru_cache_wrapper";
 }
 
+void raise_refusal(const std::string& text, py::handle traceback) {
+  static const py::handle error_type = support("CompileError");
+  const py::object error = error_type(text);
+  if (traceback) check(PyException_SetTraceback(error.ptr(), traceback.ptr()));
+  PyErr_SetObject(error_type.ptr(), error.ptr());
+  throw py::error_already_set();
+}
+
+py::object make_callback(py::handle watched, py::handle function) {
+  static const py::handle type = support("Callback");
+  py::object callback = type(watched);
+  callback.attr("function") = function;
+  return callback;
+}
+
+py::object function_behind_callback(py::handle object) {
+  static const py::handle type = support("Callback");
+  return py::type::handle_of(object).is(type) ? object.attr("function") : py::object();
+}
+
 bool is_type_expression(py::handle object) {
   return Words("types.GenericAlias types.UnionType typing.Union")
       .contains(Py_TYPE(object.ptr())->tp_name);

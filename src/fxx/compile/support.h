@@ -48,6 +48,12 @@ inline bool is_shape(py::handle object) {
 /// Whether it is the handle of a `record_function`. Cached calls mark no ranges, so any will do.
 bool is_profiler_range(py::handle object);
 bool is_cached_function(py::handle object);
+/// Raises a `CompileError`.
+[[noreturn]] void raise_refusal(const std::string& text, py::handle traceback = {});
+/// A stand-in for `function` that calls `watched`, and is stored and made again as `function`.
+py::object make_callback(py::handle watched, py::handle function);
+/// Null for anything else.
+py::object function_behind_callback(py::handle object);
 /// Such as `list[int]` or `int | None`.
 bool is_type_expression(py::handle object);
 /// The dict behind a proxy or a view, or null.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fxx/compile/support.h"
+#include "fxx/cpython/objects.h"
 
 namespace fxx::compile {
 namespace {
@@ -34,14 +35,6 @@ bool is_showable(Engine& engine, py::handle value, Shown& shown) {
       contents_of(value, kind), [&](py::handle part) { return is_showable(engine, part, shown); });
   Py_ReprLeave(value.ptr());
   return showable;
-}
-
-/// Python shares its shortest strings, and this one is followed by its address.
-py::object unshared_text(py::handle text) {
-  const Py_ssize_t length = PyUnicode_GET_LENGTH(text.ptr());
-  py::object copy = own(PyUnicode_New(length, PyUnicode_MAX_CHAR_VALUE(text.ptr())));
-  check(static_cast<int>(PyUnicode_CopyCharacters(copy.ptr(), 0, text.ptr(), 0, length)));
-  return copy;
 }
 
 /// The function that does what an instruction does, or null.

@@ -127,7 +127,7 @@ py::object tensor_operation(Engine& engine, Call& call, const Rule& rule) {
 }
 
 py::object reads_data(Engine& engine, Call& call, const Rule& rule) {
-  if (engine.heap.phase() != Phase::Program) return unknown(engine, call, rule);
+  if (engine.heap.phase() != Phase::Program) return unknown_computation(engine, call, rule);
   if (!are_literals(engine, call)) engine.refuse(Reason::ReadsData, describe_callee(call));
   if (engine.tape.literals_vary()) engine.attempt([&] { engine.numbers.pin_inputs(); });
   return pure(engine, call, rule);
@@ -264,62 +264,9 @@ constexpr auto kTorchRules = std::to_array<Rule>({
     {"ScriptFunction torch._C.ScriptMethod", "__call__", opaque},
 });
 
-bool is_int_or_float(py::handle value) {
-  return PyLong_CheckExact(value.ptr()) || PyFloat_CheckExact(value.ptr());
-}
-
-/// Whether every candidate can take the place of `like` without a change of value, size or dtype.
-bool are_alike(const Objects& candidates, const at::Tensor& like) {
-  return like.numel() == 1 && std::ranges::all_of(candidates, [&](py::handle candidate) {
-           if (!is_tensor(candidate))
-             return like.is_floating_point()
-                        ? is_int_or_float(candidate)
-                        : PyLong_CheckExact(candidate.ptr()) && like.scalar_type() == at::kLong;
-           const at::Tensor& other = as_tensor(candidate);
-           return other.sizes() == like.sizes() && other.dtype() == like.dtype() &&
-                  other.device() == like.device();
-         });
-}
-
 }  // namespace
 
 std::span<const Rule> torch_rules() { return kTorchRules; }
-
-py::object select_tensor(Engine& engine, const Call& call, bool largest) {
-  static const Operator& alias = Operator::named("aten::alias");
-  static const py::handle choose = support("choose");
-  if (call.keywords || !call[0] || engine.heap.phase() != Phase::Program) return {};
-  const bool in_sequence =
-      call.count() == 1 && (PyList_CheckExact(call[0].ptr()) || PyTuple_CheckExact(call[0].ptr()));
-  const Objects candidates = in_sequence ? contents_of(call[0], Kind::List) : call.arguments();
-  const auto first = std::ranges::find_if(candidates, is_tensor);
-  if (candidates.size() < 2 || first == candidates.end()) return {};
-
-  py::object stand_in;
-  engine.attempt([&] {
-    if (!are_alike(candidates, as_tensor(*first))) return;
-    for (const py::object& candidate : candidates) {
-      if (!has_fixed_sizes(engine, candidate)) engine.numbers.pin_sizes(candidate);
-    }
-    py::list listed;
-    for (const py::object& candidate : candidates) listed.append(candidate);
-    const py::object chosen = choose(listed, largest);
-    stand_in = chosen;
-    {
-      const Tape::Attending unrecorded(engine.tape, Tape::Attention::Ignore);
-      // A view of the winner keeps this call right, even if the program writes to it.
-      if (const py::object winner = call.callee(listed); is_tensor(winner))
-        stand_in = to_python(as_tensor(winner).alias());
-    }
-    if (!stand_in.is(chosen)) engine.tape.record(alias, {as_tensor(chosen)}, as_tensor(stand_in));
-    engine.tape.freeze(as_tensor(stand_in));
-    for (const py::object& candidate : candidates) {
-      if (is_tensor(candidate)) engine.tape.freeze(as_tensor(candidate));
-    }
-    engine.builder.note_stand_in(stand_in, call.callee, candidates);
-  });
-  return Engine::current() != nullptr ? stand_in : py::object();
-}
 
 py::object copy_tensor(Engine& engine, const Call& call) {
   if (!call[0] || !py::type::handle_of(call[0]).is(tensor_type())) return {};

@@ -22,6 +22,8 @@ class TorchState {
   /// Counts autocast blocks as entered or, if negative, as left.
   static void nest_autocast(int levels);
 
+  /// Whether forward-mode AD is on.
+  static bool has_dual_level();
   /// Sets grad mode and autocast as they were.
   void restore_modes() const;
   /// The name of a setting that differs, or nothing. Without `modes`, it overlooks grad mode and
@@ -32,9 +34,25 @@ class TorchState {
   ModeStates modes_;
   bool inference_;
   bool autocast_cache_;
+  bool has_tangents_;
   c10::ScalarType default_dtype_;
   c10::DispatchKeySet excluded_;
   /// They choose between kernels whose results have different strides.
+  std::array<bool, 4> kernels_;
+};
+
+/// Further settings, which operators read as they run and a backend may build into its code.
+class BackendSettings {
+ public:
+  BackendSettings();
+
+  /// The name of a setting that differs, or nothing.
+  std::string_view difference(const BackendSettings& other) const;
+
+ private:
+  int threads_;
+  std::array<bool, 5> determinism_;
+  std::array<int, 9> precision_;
   std::array<bool, 4> kernels_;
 };
 

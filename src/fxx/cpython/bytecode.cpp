@@ -233,20 +233,27 @@ int stack_effect(int opcode, int arg, bool jumps) {
 
 PyCodeObject* as_code(py::handle code) { return reinterpret_cast<PyCodeObject*>(code.ptr()); }
 
-/// The offset and the stack depth at which each exception handler starts.
-std::vector<std::pair<int, int>> handlers_of(py::handle code) {
+struct ExceptionRange {
+  int begin;
+  int end;
+  int handler;
+  int depth;  ///< Of the stack, where the handler starts.
+};
+
+std::vector<ExceptionRange> exception_ranges(py::handle code) {
   std::vector<int> numbers = {0};
   for (const unsigned char byte :
        std::string_view(borrow<py::bytes>(as_code(code)->co_exceptiontable))) {
     numbers.back() = (numbers.back() * 64) + (byte % 64);
     if (byte % 128 < 64) numbers.push_back(0);
   }
-  std::vector<std::pair<int, int>> handlers;
+  std::vector<ExceptionRange> ranges;
   // Start, length, handler, and the depth doubled, plus one if the position is pushed as well.
   for (size_t i = 0; i + 4 <= numbers.size(); i += 4) {
-    handlers.emplace_back(numbers[i + 2] * 2, (numbers[i + 3] / 2) + (numbers[i + 3] % 2) + 1);
+    ranges.push_back({numbers[i] * 2, (numbers[i] + numbers[i + 1]) * 2, numbers[i + 2] * 2,
+                      (numbers[i + 3] / 2) + (numbers[i + 3] % 2) + 1});
   }
-  return handlers;
+  return ranges;
 }
 
 }  // namespace
@@ -309,8 +316,17 @@ const Instruction& Bytecode::whole_at(int offset) const {
   return *instruction;
 }
 
+const Instruction* Bytecode::handler_at(int offset) const {
+  for (const ExceptionRange& range : exception_ranges(code_)) {
+    if (range.begin <= offset && offset < range.end) return &at(range.handler);
+  }
+  return nullptr;
+}
+
 void Bytecode::find_depths(const std::vector<std::pair<int, int>>& opcodes) {
-  std::vector<std::pair<int, int>> todo = handlers_of(code_);
+  std::vector<std::pair<int, int>> todo;
+  for (const ExceptionRange& range : exception_ranges(code_))
+    todo.emplace_back(range.handler, range.depth);
   todo.emplace_back(0, 0);
   while (!todo.empty()) {
     auto [offset, depth] = todo.back();

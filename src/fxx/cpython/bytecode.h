@@ -126,6 +126,8 @@ class Bytecode {
   const Instruction* after(const Instruction& instruction) const {
     return &instruction != &instructions_.back() ? &instruction + 1 : nullptr;
   }
+  /// Where an exception at an offset leads, or null if it leaves the frame.
+  const Instruction* handler_at(int offset) const;
   py::handle name(int index) const;
   py::handle constant(int index) const;
 

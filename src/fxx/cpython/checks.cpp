@@ -13,15 +13,6 @@ const Instruction& past_jumps(const Bytecode& code, int offset) {
   return *at;
 }
 
-/// A key for the constant that the function is about to return, or -1. The compiler copies such
-/// endings.
-int returned_constant(const Bytecode& code, const Instruction& at) {
-  const bool returns =
-      at.op == Op::LoadConstant ? code.after(at)->op == Op::Return : at.op == Op::Return && at.flag;
-  if (!returns) return -1;
-  return (2 * at.arg) + (at.op == Op::LoadConstant && at.flag ? 1 : 0);
-}
-
 /// Whether every path from `start` ends in a raise or at `join`, which may be null.
 template <class Allowed>
 bool ends_in_raise_or(const Bytecode& code, const Instruction& start, const Instruction* join,
@@ -68,6 +59,13 @@ bool only_checks(const Bytecode& code, const Instruction& start, const Instructi
 }
 
 }  // namespace
+
+int returned_constant(const Bytecode& code, const Instruction& at) {
+  const bool returns =
+      at.op == Op::LoadConstant ? code.after(at)->op == Op::Return : at.op == Op::Return && at.flag;
+  if (!returns) return -1;
+  return (2 * at.arg) + (at.op == Op::LoadConstant && at.flag ? 1 : 0);
+}
 
 std::optional<Check> find_check(const Bytecode& code, const Instruction& instruction) {
   const Instruction* at = &instruction;

@@ -19,4 +19,8 @@ struct Check {
 /// Nothing unless the truth that `instruction` asks for decides a check.
 std::optional<Check> find_check(const Bytecode& code, const Instruction& instruction);
 
+/// A key for the constant that the function is about to return, or -1. The compiler copies such
+/// endings.
+int returned_constant(const Bytecode& code, const Instruction& at);
+
 }  // namespace fxx

@@ -25,7 +25,25 @@ std::span<const Py_ssize_t> function_members() {
   return kOffsets;
 }
 
-py::object copy_of_small_int(py::handle number) {
+py::object unshared_text(py::handle text) {
+  const Py_ssize_t length = PyUnicode_GET_LENGTH(text.ptr());
+  py::object copy = own(PyUnicode_New(length, PyUnicode_MAX_CHAR_VALUE(text.ptr())));
+  check(static_cast<int>(PyUnicode_CopyCharacters(copy.ptr(), 0, text.ptr(), 0, length)));
+  return copy;
+}
+
+bool is_small_int(py::handle object) {
+  if (!PyLong_CheckExact(object.ptr())) return false;
+  int overflow = 0;
+  const auto value = PyLong_AsLongAndOverflow(object.ptr(), &overflow);
+  return overflow == 0 && value >= -5 && value <= 256;
+}
+
+py::object unshared_number(py::handle number) {
+  if (PyFloat_CheckExact(number.ptr()))
+    return own(PyFloat_FromDouble(PyFloat_AS_DOUBLE(number.ptr())));
+  if (!is_small_int(number))
+    return own(PyNumber_Negative(own(PyNumber_Negative(number.ptr())).ptr()));
   py::object copy = own(PyType_GenericAlloc(&PyLong_Type, 1));
   std::memcpy(copy.ptr() + 1, number.ptr() + 1,
               PyLong_Type.tp_basicsize + PyLong_Type.tp_itemsize - sizeof(PyObject));

@@ -10,7 +10,12 @@ namespace fxx {
 /// The offsets of all that a function holds besides its code, its globals and its dict.
 std::span<const Py_ssize_t> function_members();
 
-/// A copy of one of the small ints that Python shares.
-py::object copy_of_small_int(py::handle number);
+/// An equal int or float that nothing else refers to, so that its address can stand for it.
+py::object unshared_number(py::handle number);
+/// Likewise for a string that is not empty.
+py::object unshared_text(py::handle text);
+
+/// Whether it is one of the small ints that Python keeps one object for, or equal to one.
+bool is_small_int(py::handle object);
 
 }  // namespace fxx

@@ -52,6 +52,8 @@ enum class Reason : uint8_t {
   CaughtOperatorError,
   CannotUndo,
   OutOfOrder,
+  Finalizer,
+  Contended,
   Disabled,
   ActiveMode,
   TooLong,

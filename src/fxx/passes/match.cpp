@@ -1,6 +1,8 @@
 #include "fxx/passes/match.h"
 
 #include <algorithm>
+#include <limits>
+#include <unordered_set>
 
 #include "fxx/passes/spelling.h"
 
@@ -40,7 +42,7 @@ class Matcher {
  private:
   void search(size_t anchor) {
     if (anchor == anchors_.size()) {
-      if (is_contained()) matches_.push_back(current_);
+      if (is_contained() && !feeds_itself()) matches_.push_back(current_);
       return;
     }
     const size_t depth = current_.pairs.size();
@@ -75,6 +77,28 @@ class Matcher {
       }
       return true;
     });
+  }
+
+  /// Whether an input is computed from a result, so that no one call could take their place.
+  bool feeds_itself() const {
+    uint32_t first = std::numeric_limits<uint32_t>::max();
+    current_.for_each_covered([&](const Node& node) {
+      if (node.is_call()) first = std::min(first, graph_.position(node));
+    });
+    std::vector<const Node*> sources;
+    for (const auto& [wanted, found] : current_.pairs) {
+      if (wanted->opcode() == Opcode::Placeholder)
+        found.for_each_node([&](const Node* input) { sources.push_back(input); });
+    }
+    std::unordered_set<const Node*> seen;
+    while (!sources.empty()) {
+      const Node& source = *sources.back();
+      sources.pop_back();
+      if (graph_.position(source) < first || !seen.insert(&source).second) continue;
+      if (source.is_call() && current_.covers(source)) return true;
+      for (const Use& use : source.inputs()) sources.push_back(use.value);
+    }
+    return false;
   }
 
   bool match_node(Node& wanted, Node& node) {

@@ -16,6 +16,10 @@ TORCH_LIBRARY_FRAGMENT(fxx, library) {
   library.def("expect(bool holds) -> ()", check_guess);
   library.def("expect_rank(Tensor self, int rank) -> ()",
               [](const at::Tensor& self, int64_t rank) { check_guess(self.dim() == rank); });
+  library.def("expect_same(Tensor self, Tensor other, bool same) -> ()",
+              [](const at::Tensor& self, const at::Tensor& other, bool same) {
+                check_guess(self.is_same(other) == same);
+              });
   library.def("expect_count(Tensor[] tensors, int count) -> ()",
               [](const c10::List<at::Tensor>& tensors, int64_t count) {
                 check_guess(std::cmp_equal(tensors.size(), count));

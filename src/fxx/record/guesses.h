@@ -1,6 +1,7 @@
 // Operators that check what a graph took for granted about sizes that may vary:
 //
 //   fxx.expect(holds)    fxx.expect_rank(tensor, rank)    fxx.expect_count(tensors, count)
+//   fxx.expect_same(tensor, other, same)
 #pragma once
 
 #include <stdexcept>

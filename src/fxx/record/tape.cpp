@@ -147,29 +147,33 @@ void Tape::record_call(const OperatorFacts& facts, Stack& stack, const Boxes& bo
     follow_modes();
     call = spell_call(schema, boxes.any ? c10::ArrayRef(boxes.arguments) : arguments,
                       [this](const c10::IValue& v) { return argument(v); });
+    if (facts.changes_shape && arguments[0].isTensor()) guess_unique(arguments[0].toTensor());
+    const bool can_take_back = !footprint_.irreversible;
     note_effects(facts, arguments);
     if (sizing == Sizing::ByData) note_fallible(facts.op->path());
     fails_on_data = fallible_ || boxes.from_data;
     fallible_ |= sizing == Sizing::Varying && !footprint_.irreversible;
+    if (boxes.any || !footprint_.is_empty()) prepare_for_failure(facts.op->path(), can_take_back);
   });
   const c10::TensorImpl* first = first_tensor(arguments);
   const bool may_copy = first != nullptr && may_copy_first(facts, arguments, sizing, boxes.any);
   const Storage first_storage = may_copy ? storage_of(arguments[0].toTensor()) : nullptr;
+  const bool was_reversible = !footprint_.irreversible;
   run_recorded(facts, fails_on_data, boxes.any ? Sizing::Varying : sizing, run);
 
   attempt([&] {
     const bool gave_first = gives_back(facts, stack, first);
-    if (gave_first && may_copy) {
-      // For other sizes they are two tensors, so the program gets two.
-      const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
-      stack.back() = stack.back().toTensor().alias();
-    }
+    if (was_reversible && footprint_.irreversible)  // A custom operator has had effects.
+      prepare_for_failure(facts.op->path(), /*can_take_back=*/false);
     if (!gave_first || may_copy) {
       const c10::IValue result = as_one_value(torch::jit::last(stack, schema.returns().size()));
-      record_result(facts, std::move(call), result, sizing);
+      Node* original = may_copy && !call.args.empty() ? call.args[0].node() : nullptr;
+      record_result(facts, std::move(call), result, sizing, may_copy);
       note_values(result, literal);
-      if (may_copy && result.isTensor() && storage_of(result.toTensor()) != first_storage)
+      if (may_copy && result.isTensor() && storage_of(result.toTensor()) != first_storage) {
         copies_[storage_of(result.toTensor())] = first_storage;
+        if (original != nullptr) twins_.emplace_back(node_of(result.toTensor()), original);
+      }
     }
     fallible_ = false;
   });
@@ -209,7 +213,7 @@ void Tape::run_recorded(const OperatorFacts& facts, bool fails_on_data, Sizing s
 }
 
 void Tape::record_result(const OperatorFacts& facts, CallArguments call, const c10::IValue& result,
-                         Sizing sizing) {
+                         Sizing sizing, bool may_copy) {
   static const Operator& expect_count = Operator::named("fxx::expect_count");
   const bool count_varies = sizing != Sizing::Fixed && facts.counts_by_size;
   const bool rank_varies = sizing != Sizing::Fixed && facts.ranks_by_size;
@@ -218,7 +222,8 @@ void Tape::record_result(const OperatorFacts& facts, CallArguments call, const c
   Node* node = append(facts.op, std::move(call.args), std::move(call.kwargs));
   if (count_varies && result.isList())
     guess(expect_count, {node, c10::IValue(std::ssize(result.toListRef()))});
-  bind(node, result, sizing);
+  bind(node, result, sizing,
+       may_copy || (sizing != Sizing::Fixed && !facts.op->schema().is_mutable()));
   if (!facts.is_aten || rank_varies) check_results(result, sizing);
 }
 
@@ -244,7 +249,8 @@ void Tape::record_opaque(Target target, const Stack& arguments, const c10::IValu
   Arguments args;
   for (const c10::IValue& value : arguments) args.push_back(argument(value));
   const Sizing sizing = std::max(least, sizing_of(arguments));
-  bind(append(std::move(target), std::move(args)), result, sizing);
+  prepare_for_failure("a call of Python", !footprint_.irreversible);
+  bind(append(std::move(target), std::move(args)), result, sizing, sizing != Sizing::Fixed);
   note_values(result, /*literal=*/false);
   check_results(result, sizing);
   fallible_ = false;
@@ -255,6 +261,7 @@ void Tape::follow_requires_grad(const at::Tensor& tensor) {
   const auto found = bindings_.find(tensor.unsafeGetTensorImpl());
   if (found == bindings_.end() || found->second.requires_grad == tensor.requires_grad()) return;
   if (!tensor.is_leaf()) return;  // It is a view, and follows its base.
+  guess_unique(tensor);
   if (found->second.source) note_irreversible();
   record(set, {tensor, tensor.requires_grad()}, tensor);
 }
@@ -268,6 +275,9 @@ void Tape::note_effects(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> a
   bool in_history = false;
   if (c10::GradMode::is_enabled() && facts.op->schema().is_mutable())
     for_each_tensor(arguments, [&](const at::Tensor& t) { in_history |= t.requires_grad(); });
+  // Nor is a tangent saved with its tensor.
+  const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
+  for_each_tensor(arguments, [&](const at::Tensor& t) { in_history |= t._fw_grad(0).defined(); });
   for (const size_t position : written) {
     for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
       note_write(storage_of(tensor), !in_history && !facts.changes_shape);
@@ -278,6 +288,17 @@ void Tape::note_effects(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> a
 void Tape::note_fallible(std::string_view subject) {
   if (footprint_.irreversible) throw Refusal(Reason::CannotUndo, subject);
   fallible_ = true;
+}
+
+/// Any node can fail, if only for want of memory. Saving tensors for that is wasted unless the
+/// program would notice.
+void Tape::prepare_for_failure(std::string_view subject, bool can_take_back) {
+  if (can_take_back) {
+    fallible_ = fallible_ || host_.would_notice_failure();
+    return;
+  }
+  fallible_ = false;
+  if (host_.would_notice_failure()) throw Refusal(Reason::CannotUndo, subject);
 }
 
 void Tape::note_write(Storage storage, bool reversible) {
@@ -373,6 +394,7 @@ void Tape::finish() {
 Node* Tape::append(Target target, Arguments args, Keywords kwargs) {
   if (graph_.id_limit() > kMaxCapturedNodes) throw Refusal(Reason::TooLong, "a million");
   Node* node = graph_.call(std::move(target), std::move(args), std::move(kwargs));
+  if (footprint_.is_empty()) footprint_.first_change = node->id() + 1;
   if (fallible_) {
     footprint_.last_fallible = node->id();
     footprint_.changes_before_failure = footprint_.changes.size();
@@ -415,19 +437,25 @@ Node* Tape::add_input(const Input& input) {
   return last_input_ = graph_.placeholder(input.source ? "arg" : "constant", last_input_);
 }
 
-void Tape::bind(Node* node, const c10::IValue& result, Sizing sizing) {
+void Tape::bind(Node* node, const c10::IValue& result, Sizing sizing, bool may_copy) {
+  static const Operator& expect_same = Operator::named("fxx::expect_same");
   if (result.isList() || result.isTuple()) {
     int64_t index = 0;
     for (const c10::IValue& item : elements_of(result)) {
       Node* element = append(Builtin::GetItem, {node, c10::IValue(index++)});
       optional_.insert(element);
-      bind(element, item, sizing);
+      bind(element, item, sizing, may_copy);
     }
   }
   if (!result.isTensor() || !result.toTensor().defined()) return;
   const at::Tensor& tensor = result.toTensor();
   if (!is_plain(tensor))
     throw Refusal(Reason::SpecialTensor, "the result of " + qualified_name(node->target()));
+  // The program now has one object for both, so its uses cannot tell which of them they mean.
+  if (may_copy && knows(tensor)) {
+    footprint_.guesses_on_data |= sizing == Sizing::ByData;
+    return guess(expect_same, {node, node_of(tensor), c10::IValue(true)});
+  }
   Binding& binding = bindings_
                          .emplace(tensor.unsafeGetTensorImpl(),
                                   Binding{decltype(Binding::pin)(tensor.getIntrusivePtr())})

@@ -28,8 +28,15 @@ struct Footprint {
   std::vector<Change> changes;
   size_t changes_before_failure = 0;  ///< How many of them a node that may fail can follow.
   std::optional<uint32_t> last_fallible;
+  uint32_t first_change = 0;  ///< No node before this id changes anything.
   bool irreversible = false;  ///< Whether it has effects besides `changes`.
   bool changes_modes = false;
+  bool guesses_on_data = false;  ///< Whether a guess may fail for inputs of the same sizes.
+
+  bool is_empty() const { return changes.empty() && !irreversible; }
+  bool writes() const {
+    return std::ranges::any_of(changes, [](const Change& change) { return change.index() == 0; });
+  }
 };
 
 /// What the sizes and strides of a tensor depend on.
@@ -61,6 +68,8 @@ class Tape final : private Listener {
     virtual void fix_sizes() = 0;
     /// Whether a custom operator has been seen to size its results by the data.
     virtual bool is_sized_by_data(const Operator& op) const = 0;
+    /// Whether an error at this point needs more than to be raised to the program's caller.
+    virtual bool would_notice_failure() = 0;
   };
 
   /// Whether the node of a number can fail on other inputs.
@@ -138,6 +147,12 @@ class Tape final : private Listener {
   Node* compute(Target function, Arguments operands, const c10::Scalar& example, Failure failure);
   /// Adds one of the checks in guesses.h.
   void guess(const Operator& check, Arguments args);
+  /// Returns the truth of a one-element tensor. The graph holds only while that stays the same.
+  bool guess_truth(const at::Tensor& condition);
+  /// Likewise, while two tensors are not one. For other sizes an operator may return its argument.
+  void guess_distinct(const at::Tensor& a, const at::Tensor& b);
+  /// Likewise, while a tensor and the results of `contiguous` and its like on it are not one.
+  void guess_unique(const at::Tensor& tensor);
 
   /// Makes a value a result of the graph, and returns its position.
   size_t output(Node* node);
@@ -151,6 +166,7 @@ class Tape final : private Listener {
 
   const std::vector<Input>& inputs() const { return inputs_; }
   const Footprint& footprint() const { return footprint_; }
+  uint32_t next_id() const { return graph_.id_limit(); }
 
  private:
   struct Binding {
@@ -185,11 +201,12 @@ class Tape final : private Listener {
                     c10::function_ref<void()> run);
   void observe_call(const OperatorFacts& facts, const Stack& stack, c10::function_ref<void()> run);
   void record_result(const OperatorFacts& facts, CallArguments call, const c10::IValue& result,
-                     Sizing sizing);
+                     Sizing sizing, bool may_copy);
   void record_literal(const at::Tensor& tensor);
   void attempt(c10::function_ref<void()> work);
 
   void note_effects(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments);
+  void prepare_for_failure(std::string_view subject, bool can_take_back);
   void note_write(Storage storage, bool reversible);
   void note_draw(c10::ArrayRef<c10::IValue> arguments);
   void note_values(c10::ArrayRef<c10::IValue> tensors, bool literal);
@@ -199,7 +216,8 @@ class Tape final : private Listener {
   Node* append(Target target, Arguments args, Keywords kwargs = {});
   Argument argument(const c10::IValue& value);
   Node* add_input(const Input& input);
-  void bind(Node* node, const c10::IValue& result, Sizing sizing);
+  /// With `may_copy`, an argument among the results may be a new tensor for other inputs.
+  void bind(Node* node, const c10::IValue& result, Sizing sizing, bool may_copy = false);
 
   // tape_sizes.cpp
   Sizing sizing_of(c10::ArrayRef<c10::IValue> values) const;
@@ -234,6 +252,8 @@ class Tape final : private Listener {
   ska::flat_hash_set<Storage> literals_;
   /// Copies that would be views for other sizes, with the memory that they would share.
   ska::flat_hash_map<Storage, Storage> copies_;
+  /// Each such copy and its original, which would be one tensor.
+  std::vector<std::pair<Node*, Node*>> twins_;
   ska::flat_hash_map<Storage, std::vector<Shown>> shown_;
 };
 

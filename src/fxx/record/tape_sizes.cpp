@@ -37,6 +37,8 @@ Node* Tape::number_input(uint32_t source, const c10::Scalar& example) {
 Node* Tape::compute(Target function, Arguments operands, const c10::Scalar& example,
                     Failure failure) {
   if (failure == Failure::Likely && !footprint_.irreversible) fallible_ = true;
+  if (failure != Failure::Impossible && !footprint_.is_empty())
+    prepare_for_failure("arithmetic", !footprint_.irreversible);
   Node* node = append(std::move(function), std::move(operands));
   fallible_ = false;
   node->value = Value(example);
@@ -49,6 +51,36 @@ void Tape::guess(const Operator& check, Arguments args) {
   fallible_ = true;
   append(&check, std::move(args));
   fallible_ = false;
+}
+
+bool Tape::guess_truth(const at::Tensor& condition) {
+  static const Operator& item = Operator::named("aten::item");
+  static const Operator& expect = Operator::named("fxx::expect");
+  note_fallible("a comparison");
+  footprint_.guesses_on_data = true;
+  const Attending unrecorded(*this, Attention::Ignore);
+  const bool truth = condition.item().toBool();
+  Node* node = compute(&item, {node_of(condition)}, truth, Failure::Likely);
+  guess(expect, {truth ? node : compute(Builtin::Not, {node}, true, Failure::Impossible)});
+  return truth;
+}
+
+void Tape::guess_distinct(const at::Tensor& a, const at::Tensor& b) {
+  static const Operator& expect_same = Operator::named("fxx::expect_same");
+  if (!knows(a) || !knows(b) || (is_as_declared(a) && is_as_declared(b))) return;
+  guess(expect_same, {node_of(a), node_of(b), c10::IValue(false)});
+}
+
+void Tape::guess_unique(const at::Tensor& tensor) {
+  static const Operator& expect_same = Operator::named("fxx::expect_same");
+  const auto found = bindings_.find(tensor.unsafeGetTensorImpl());
+  if (found == bindings_.end()) return;
+  const Node* node = found->second.node;
+  const auto asked = std::ranges::stable_partition(
+      twins_, [&](const auto& twins) { return twins.first != node && twins.second != node; });
+  for (const auto& [copy, original] : asked)
+    guess(expect_same, {copy, original, c10::IValue(false)});
+  twins_.erase(asked.begin(), asked.end());
 }
 
 void Tape::check_results(const c10::IValue& result, Sizing sizing) {

@@ -117,10 +117,17 @@ py::object defaults::create_node(py::handle tracer, const NodeRequest& request) 
 py::object defaults::create_proxy(py::handle tracer, const NodeRequest& request,
                                   py::handle factory) {
   static const Overridable method("proxy");
+  static const py::handle assertion = import_forever("torch", "_assert");
   const Stepper::Switch off(false);
   NodeRequest converted = request;
-  converted.args = fxx::create_arg(tracer, request.args);
-  if (!request.kwargs.empty()) converted.kwargs = fxx::create_arg(tracer, request.kwargs);
+  // The message of an assertion is worth no check of its own.
+  if (const Session* session = Session::of(tracer);
+      session != nullptr && !request.target.is(assertion)) {
+    converted.args = session->spell_out(request.args);
+    converted.kwargs = session->spell_out(request.kwargs);
+  }
+  converted.args = fxx::create_arg(tracer, converted.args);
+  if (!request.kwargs.empty()) converted.kwargs = fxx::create_arg(tracer, converted.kwargs);
   const py::object node = fxx::create_node(tracer, converted);
   const py::object make = factory.is_none() ? method.in(tracer) : borrow(factory);
   return make ? make(node) : make_proxy(node, tracer);
@@ -129,6 +136,7 @@ py::object defaults::create_proxy(py::handle tracer, const NodeRequest& request,
 py::object defaults::create_arg(py::handle tracer, py::handle value) {
   PyObject* raw = value.ptr();
   if (is_proxy(value)) return node_of(value);
+  if (Session* session = Session::of(tracer)) session->changing().note_use(value);
   if (raw == Py_None || PyLong_CheckExact(raw) || PyFloat_CheckExact(raw) || PyBool_Check(raw) ||
       PyUnicode_CheckExact(raw))
     return borrow(value);

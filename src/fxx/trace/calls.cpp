@@ -78,6 +78,18 @@ py::handle receiver_of(const Step::Call& call) {
              : PyCFunction_GET_SELF(call.function.ptr());
 }
 
+/// Whether C code would look into a string that shows a proxy.
+bool reads_text(const Step::Call& call, py::handle receiver) {
+  constexpr Words kPassOn("print write warn append add_note format join str repr isinstance");
+  PyObject* callee = call.function.ptr();
+  const bool is_native = PyCFunction_Check(callee) || Py_IS_TYPE(callee, &PyMethodDescr_Type) ||
+                         (PyType_Check(callee) && !PyExceptionClass_Check(callee) &&
+                          !PyFunction_Check(py::getattr(callee, "__init__", py::none()).ptr()));
+  return is_native &&
+         ((receiver && shows_proxy(receiver)) || std::ranges::any_of(call.values, shows_proxy)) &&
+         !kPassOn.contains(call.function.attr("__name__").cast<std::string>());
+}
+
 bool is_autograd_function(py::handle receiver) {
   static const py::handle base = import_forever("torch.autograd", "Function");
   return PyType_Check(receiver.ptr()) && PyType_IsSubtype(as_type(receiver), as_type(base)) != 0;
@@ -94,6 +106,11 @@ bool Session::is_wrapped(py::handle function, py::handle globals) {
     entry = wrapped_.emplace(globals.ptr(), std::pair(borrow(globals), std::move(functions))).first;
   }
   return !entry->second.second.empty() && entry->second.second.contains(id_of(function));
+}
+
+bool Session::is_generator(py::handle receiver) const {
+  return std::ranges::any_of(items_of(generators_),
+                             [&](py::handle type) { return is_instance(receiver, type); });
 }
 
 void Session::before_spread(Step& step) {
@@ -142,6 +159,8 @@ void Session::before_call(Step& step) {
   for (const py::handle key : {function, receiver}) {
     if (const py::handle handler = key ? listed(always_, key) : nullptr) return divert(handler);
   }
+  if (receiver && is_generator(receiver)) return divert(policy_method("draw"));
+  if (has_texts_ && reads_text(call, receiver)) return divert(policy_method("call_with_texts"));
   if (std::ranges::none_of(call.values,
                            [](py::handle value) { return static_cast<bool>(find_proxy(value)); }))
     return;

@@ -22,6 +22,12 @@ bool is_state(py::handle value) {
 
 }  // namespace
 
+bool shows_proxy(py::handle value) {
+  static const py::handle marker = interned("Proxy(");
+  if (PyTuple_CheckExact(value.ptr())) return std::ranges::any_of(items_of(value), shows_proxy);
+  return PyUnicode_Check(value.ptr()) && PyUnicode_Contains(value.ptr(), marker.ptr()) == 1;
+}
+
 bool Session::watches(py::handle code) {
   static const py::handle unwatched = import_forever("fxx._tracing", "UNWATCHED_PATHS");
   return !code.attr("co_filename").attr("startswith")(unwatched).cast<bool>();
@@ -29,6 +35,8 @@ bool Session::watches(py::handle code) {
 
 void Session::before(Step& step) {
   if (!excuses_.empty()) within_excuse(step);
+  changing_.before(step, *stepper_);
+  if (has_texts_) before_reading_text(step);
   const Instruction& instruction = step.instruction();
   switch (instruction.op) {
     case Op::LoadAttr: return before_load(step, step.peek(), step.code().name(instruction.arg));
@@ -52,11 +60,51 @@ void Session::before(Step& step) {
   }
 }
 
+/// Joining, storing and printing such a string need no values. Looking into it does.
+void Session::before_reading_text(Step& step) {
+  const Instruction& instruction = step.instruction();
+  const auto read = [&](int first, int count, int stride = 1) {
+    for (int depth = first; depth < first + (count * stride); depth += stride) {
+      if (shows_proxy(step.peek(depth))) step.put(depth, spell_out(step.peek(depth)));
+    }
+  };
+  if (instruction.op == Op::Compare || instruction.op == Op::Contains) {
+    for (const int depth : {0, 1}) {
+      const py::handle list = step.peek(depth);
+      if (PyList_CheckExact(list.ptr()) && std::ranges::any_of(items_of(list), shows_proxy))
+        step.put(depth, spell_out(list));
+    }
+    return read(0, 2);
+  }
+  switch (instruction.touch) {
+    case Touch::LoadItem: return read(0, 2);
+    case Touch::LoadSlice: return read(2, 1);
+    case Touch::StoreItem:
+    case Touch::DeleteItem: return read(0, 1);
+    case Touch::Iterate: return read(0, PyUnicode_Check(step.peek().ptr()) ? 1 : 0);
+    case Touch::Keys: return read(1, instruction.count, 2);
+    case Touch::Hash: return read(0, instruction.count);
+    default: return;
+  }
+}
+
 void Session::before_load(Step& step, py::handle owner, py::handle name) {
   static const py::handle training = interned("training");
+  static const py::handle class_name = interned("__class__");
+  if (name.is(class_name) && is_proxy(owner)) {
+    stepper_->after(step, [type = policy_.attr("class_of")(owner)](Step& next) {
+      if (!type.is_none() && PyType_Check(next.peek().ptr())) next.put(0, type);
+    });
+  }
   if (paths_.count(owner.ptr()) == 0) return;
   if (const py::handle value = own_attribute(owner, name)) {
     if (!is_state(value)) return;
+    // As for a flag that keeps a warning from being repeated.
+    if (PyBool_Check(value.ptr()) && !name.is(training)) {
+      const Bookkeeping* statement = changing_.bookkeeping_at(step);
+      const auto is_flag = [&](py::handle changed) { return changed.is(name); };
+      if (statement != nullptr && std::ranges::all_of(statement->changed, is_flag)) return;
+    }
     const bool is_first = reads_[{owner.ptr(), name.ptr()}]++ == 0;
     if (is_first && name.is(training)) policy_.attr("note_mode")(owner);
   } else if (const py::handle member = registered_member(owner, name);

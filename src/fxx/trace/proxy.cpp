@@ -215,9 +215,6 @@ void define_proxy(py::module_& module) {
   members.method("__init__", initialize, py::arg("node"), py::arg("tracer") = py::none())
       .property<get_node, set<&ProxyObject::node>>("node")
       .property<get<&ProxyObject::tracer>, set<&ProxyObject::tracer>>("tracer")
-      .method(
-          "__repr__",
-          [](py::handle self) { return py::str("Proxy({})").format(node_of(self).attr("name")); })
       .method("__getattr__", get_attribute)
       .method("__setattr__", set_attribute)
       .method("__call__",

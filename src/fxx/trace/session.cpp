@@ -22,13 +22,15 @@ bool is_bare_leaf(py::handle module) {
 
 }  // namespace
 
-Session::Session(py::handle tracer, py::handle root, py::handle policy)
+Session::Session(py::handle tracer, py::handle root, py::handle policy, ChangingValues& changing)
     : tracer_(tracer),
       root_(borrow(root)),
       policy_(borrow(policy)),
       always_(policy.attr("always")),
       with_proxies_(policy.attr("with_proxies")),
       on_return_(policy.attr("on_return")),
+      generators_(policy.attr("generators")),
+      changing_(changing),
       outer_(current),
       tree_(root),
       snapshot_(root, policy.attr("runs_leaves").cast<bool>() ? nullptr : is_bare_leaf),

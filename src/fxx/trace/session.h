@@ -17,13 +17,17 @@
 #include "fxx/export/snapshot.h"
 #include "fxx/objects/graph_object.h"
 #include "fxx/record/modes.h"
+#include "fxx/trace/changing.h"
 
 namespace fxx {
+
+/// Whether it is a string, or a tuple with one, that may show a proxy.
+bool shows_proxy(py::handle value);
 
 class Session final : private Observer {
  public:
   /// The model is put back as it was when the session ends.
-  Session(py::handle tracer, py::handle root, py::handle policy);
+  Session(py::handle tracer, py::handle root, py::handle policy, ChangingValues& changing);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session() override;
@@ -45,6 +49,13 @@ class Session final : private Observer {
   int reads(py::handle module, py::handle name) const;
 
   void note_augmented(py::handle result, py::handle function, py::handle in_place);
+  ChangingValues& changing() { return changing_; }
+  /// From now on, a string may show a proxy in the place of its value.
+  void note_text() { has_texts_ = true; }
+  /// Puts the values into such strings, also inside containers.
+  py::object spell_out(py::handle value) const {
+    return has_texts_ ? policy_.attr("spell_out")(value) : borrow(value);
+  }
   ModeTracker& modes() { return modes_; }
   void sync_modes();
 
@@ -88,10 +99,12 @@ class Session final : private Observer {
   void before_unpack_star(Step& step);
   void before_return(const Step& step);
   void within_excuse(Step& step);
+  void before_reading_text(Step& step);
 
   // calls.cpp
   void before_call(Step& step);
   void before_spread(Step& step);
+  bool is_generator(py::handle receiver) const;
   bool is_wrapped(py::handle function, py::handle globals);
 
   Node* append_mode_change(const Operator& op, const Arguments& args);
@@ -102,6 +115,8 @@ class Session final : private Observer {
   py::dict always_;        ///< Handlers by function, for any call of it.
   py::dict with_proxies_;  ///< Handlers by function, for calls with a proxy among the arguments.
   py::dict on_return_;     ///< Handlers by code.
+  py::tuple generators_;   ///< The classes of generators of random numbers.
+  ChangingValues& changing_;
   Session* outer_;
 
   ModuleTree tree_;
@@ -120,6 +135,7 @@ class Session final : private Observer {
   ModeStates initial_modes_;
   ModeTracker modes_;
   bool changing_mode_ = false;
+  bool has_texts_ = false;
   Stepper* stepper_ = nullptr;
 };
 

@@ -136,7 +136,8 @@ def test_module_backward_hook():
     def story(wrap):
         layer = nn.Linear(3, 3)
         layer.register_full_backward_hook(lambda module, given, out: (given[0] * 3,))
-        return train(wrap(layer), layer)
+        fn = wrap(layer)
+        return train(fn, layer), train(fn, layer)
 
     check_story(story, captured=False)
 

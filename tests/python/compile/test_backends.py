@@ -16,9 +16,10 @@ from torch.testing import assert_close
 
 import fxx
 import zoo
-from compile_helpers import Backend, assert_same, cached_calls, outcome
+from compile_helpers import Backend, assert_same, cached_calls, check_story, outcome
 from fxx.compiler import EagerWarning
 from fxx.compiler._backends import MAX_VARIANTS
+from helpers import run_python
 
 pytestmark = pytest.mark.filterwarnings("error::fxx.compiler.EagerWarning")
 
@@ -50,7 +51,7 @@ def agree(fn, calls, backend=None, **options):
         before = cached_calls(compiled)
         for args in calls:
             ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
-            assert_same((compiled(*ours), ours), (fn(*theirs), theirs))
+            assert_same((compiled(*ours), ours), (fn(*theirs), theirs), exact=False)
     assert cached_calls(compiled) == before + len(calls)
     return backend
 
@@ -210,7 +211,7 @@ def check_gradients(backend, middle, rows):
         for version in (compiled, fn):
             y = version(x[:n], 0.5 + step)
             seen.append((y, torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])))
-        assert_same(*seen)
+        assert_same(*seen, exact=False)
     assert cached_calls(compiled) == len(rows) - 1
 
 
@@ -329,6 +330,137 @@ def test_inductor_keeps_its_guards_when_it_finds_the_graph_in_its_cache(inductor
     assert inductor.graphs == 4
 
 
+def test_inductor_compiles_again_for_more_threads(tmp_path, monkeypatch):
+    """It sizes the arrays of a sum by the number of threads, and writes past them with more."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    printed = run_python(
+        "import os, torch, fxx\n"
+        "total, x = fxx.compile(lambda x: (x * 2).sum(), backend='inductor'), torch.ones(1 << 18)\n"
+        "for factor in (1, 2):\n"
+        "    torch.set_num_threads(factor * max(os.cpu_count(), 2))\n"
+        "    assert [total(x).item() for _ in range(3)] == [1 << 19] * 3\n"
+        "print(total._hits())"
+    )
+    assert printed == "4"
+
+
 def test_inductor_with_gradients_and_item(inductor):
     check_gradients(inductor, lambda x: x / x.abs().max().item(), (3, 5, 40))
     assert inductor.graphs == 3
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: torch.ones(2, requires_grad=True),
+        lambda x: x.detach().requires_grad_(),
+        lambda x: (x * 2).requires_grad_(),
+        lambda x: torch.tensor([1.0, 2.0], requires_grad=True),
+    ],
+)
+def test_a_new_leaf_gets_its_gradient(make, dynamic):
+    def fn(x):
+        leaf = make(x)
+        return leaf, (leaf * x).square().sum()
+
+    compiled = fxx.compile(fn, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    for x in torch.randn(3, 2):
+        assert_same(*(torch.autograd.grad(*reversed(f(x))) for f in (compiled, fn)))
+        assert not x.requires_grad
+    assert cached_calls(compiled) == 2
+
+
+@torch.library.custom_op("backends::double_", mutates_args=("x",))
+def double_(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+@pytest.mark.parametrize("target", [lambda x: x + 1, lambda x: x, lambda x: (x + 1)[1:]])
+def test_a_custom_operator_that_writes_while_sizes_vary(target):
+    def fn(x):
+        double_(y := target(x))
+        return y + 1
+
+    assert agree(fn, matrices(3, 4, 7)).forward.runs > 0
+
+
+@pytest.mark.parametrize(
+    ("read", "write", "other"),
+    [
+        (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, True),
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "high"),
+        (torch.get_num_threads, torch.set_num_threads, torch.get_num_threads() + 1),
+        (torch.backends.cuda.math_sdp_enabled, torch.backends.cuda.enable_math_sdp, False),
+    ],
+)
+def test_code_runs_only_under_the_settings_it_was_made_for(read, write, other):
+    made_under = []
+
+    def backend(gm, examples):
+        then = read()
+        return lambda *inputs: (made_under.append(then), gm(*inputs))[1]
+
+    square, x, usual = fxx.compile(lambda x: x @ x, backend=backend), torch.ones(2, 2), read()
+    try:
+        for value in (usual, usual, other, other, usual):
+            write(value)
+            square(x)
+    finally:
+        write(usual)
+    assert made_under == [usual, other, usual]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("between", [lambda b: 1, lambda b: b[0].item()])
+def test_windows_that_overlap_at_new_places(dynamic, between):
+    def double(a, b):
+        shift = between(b)
+        a.mul_(2)
+        return b + shift
+
+    compiled = fxx.compile(double, backend="aot_eager", dynamic=dynamic)
+    for size, start in [(8, 0), (8, 0), (8, 4), (8, 4), (12, 4), (12, 4), (8, 0)]:
+        ours, theirs = (torch.arange(float(size)) for _ in range(2))
+        results = [
+            (f(data[start : start + 3], data[start + 1 : start + 4]), data)
+            for f, data in ((compiled, ours), (double, theirs))
+        ]
+        assert_same(*results)
+    assert cached_calls(compiled) >= 4
+
+
+def counting(calls):
+    class Counted(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            calls.append(1)
+            return x + 1
+
+    return lambda a, b: Counted.apply(a.add_(1)) + b
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda calls: lambda a, b: a.add_(1)[0] + b,
+        lambda calls: lambda a, b: a.add_(b[0].item()) + torch.rand(len(b)),
+        lambda calls: lambda a, b: a.add_(1).unsqueeze_(0) + torch.rand(1),
+        counting,
+    ],
+)
+@pytest.mark.parametrize("inner", ["eager", "aot_eager"])
+def test_a_backend_that_runs_its_examples_repeats_nothing(make, inner):
+    def backend(gm, examples):
+        gm(*examples)
+        return torch._dynamo.lookup_backend(inner)(gm, examples)
+
+    def story(wrap):
+        calls, seen = [], []
+        fn = wrap(make(calls))
+        for size in (4, 4, 5, 5, 4):
+            data = torch.ones(size + 1)
+            seen.append((fn(data[:-1], data[1:]), data))
+        return seen, calls
+
+    check_story(story, backend=backend, dynamic=True)

@@ -4,13 +4,12 @@ import pytest
 import torch
 import torchvision
 from torch import nn
-from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import fxx
 import zoo
 from compile_helpers import cached_calls, operators_in_graphs
-from helpers import other_inputs
+from helpers import assert_same, other_inputs
 
 
 @pytest.mark.parametrize("name", [name for name in zoo.MODELS if name != "nn_transformer"])
@@ -24,7 +23,7 @@ def test_model_is_one_graph_that_is_reused_and_equals_eager(name):
     report, expected = explain(*args, **kwargs), case.module(*args, **kwargs)
     assert (report.graph_count, report.cached_calls) == (1, 1)
     assert type(report.result) is type(expected)
-    assert_close(report.result, expected)
+    assert_same(report.result, expected)
     assert not torch.equal(tree_leaves(report.result)[0], tree_leaves(first)[0])
 
 
@@ -38,7 +37,7 @@ def test_ten_sizes_take_at_most_three_graphs_per_segment(name):
     compiled = fxx.compile(case.module)
     for sizes in SIZES:
         args, kwargs = case.inputs(*sizes)
-        assert_close(compiled(*args, **kwargs), case.module(*args, **kwargs))
+        assert_same(compiled(*args, **kwargs), case.module(*args, **kwargs))
     report = fxx.explain(compiled)(*args, **kwargs)
     assert report.reasons == report.breaks
     assert len(report.breaks) == (name == "nn_transformer")  # It compares its mask with another.
@@ -59,7 +58,7 @@ def test_detector_runs_mostly_in_graphs():
     for args in calls * 2:
         expected = model(*args)
         assert len(expected[0]["boxes"]) > 0
-        assert_close(compiled(*args), expected)
+        assert_same(compiled(*args), expected)
     assert cached_calls(compiled) > 0
 
 
@@ -104,7 +103,7 @@ def test_mixture_that_routes_in_python_runs_mostly_in_graphs(kind):
     for version in (compiled, fxx.compile(model)):
         for tokens in (3, 12, 1, 40, 7, 5):
             x = torch.randn(tokens, 16)
-            assert_close(version(x), model(x))
+            assert_same(version(x), model(x))
         assert cached_calls(version) > 0
 
 
@@ -116,7 +115,7 @@ def test_generate_with_a_compiled_forward(name):
     prompts = [zoo.tokens(batch, length) for batch, length in [(1, 5), (1, 9), (2, 4)]]
     expected = [model.generate(ids, **options) for ids in prompts]
     model.forward = compiled = fxx.compile(model.forward, dynamic=True, fullgraph=True)
-    assert_close([model.generate(ids, **options) for ids in prompts], expected)
+    assert_same([model.generate(ids, **options) for ids in prompts], expected)
     assert cached_calls(compiled) == 3 * 6 - 2
 
 
@@ -136,7 +135,7 @@ def test_gradients_in_training_mode_equal_eagers(name, checkpointing):
         loss = tree_leaves(net(*args, **kwargs))[0].square().mean()
         gradients.append(torch.autograd.grad(loss, list(case.module.parameters())))
     assert cached_calls(compiled) > 0
-    assert_close(gradients[2], gradients[3])
+    assert_same(gradients[2], gradients[3])
 
 
 @torch.no_grad()
@@ -148,11 +147,11 @@ def test_cache_and_hidden_states_as_results():
     for seed in range(3):
         ids = zoo.tokens(2, 5, seed=seed)
         actual, expected = compiled(ids, **options), case.module(ids, **options)
-        assert_close(actual.hidden_states, expected.hidden_states)
+        assert_same(actual.hidden_states, expected.hidden_states)
         step = ids[:, :1]
-        assert_close(
+        assert_same(
             compiled(step, past_key_values=actual.past_key_values).logits,
             case.module(step, past_key_values=expected.past_key_values).logits,
         )
-        assert_close(actual.past_key_values.layers[3].keys, expected.past_key_values.layers[3].keys)
+        assert_same(actual.past_key_values.layers[3].keys, expected.past_key_values.layers[3].keys)
     assert cached_calls(compiled) == 4

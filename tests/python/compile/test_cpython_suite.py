@@ -25,25 +25,8 @@ named_expressions opcodes operator ordered_dict patma positional_only_arg proper
 richcmp scope set slice sort subclassinit super tuple unary userdict userlist with yield_from
 """.split()  # noqa: SIM905
 # Tests that can tell the engine is there, and how.
-_WRAPPED = "it pickles an iterator that was made during a capture, and holds the engine's callback"
 _REBUILT = "it looks at the memory of a container that has been made again"
 EXCEPTIONS = {
-    "builtin.BuiltinTest.test_filter_pickle": _WRAPPED,
-    "builtin.BuiltinTest.test_map_pickle": _WRAPPED,
-    "builtin.BuiltinTest.test_map_pickle_strict": _WRAPPED,
-    "builtin.BuiltinTest.test_map_pickle_strict_fail": _WRAPPED,
-    "iter.TestCase.test_iter_callable": _WRAPPED,
-    "itertools.TestExamples.test_accumulate_reducible_none": _WRAPPED,
-    **{
-        f"itertools.TestBasicOps.test_{name}": _WRAPPED
-        for name in ("dropwhile", "filter", "filterfalse", "groupby", "map", "starmap", "takewhile")
-    },
-    **{
-        f"functools.TestLRUC.test_lru{name}": "it counts the hits of a cache, which guards ask too"
-        for name in ("", "_hash_only_once", "_with_keyword_args", "_with_maxsize_none")
-    },
-    "functools.TestLRUC.test_lru_with_keyword_args_maxsize_none": "likewise",
-    "functools.TestCacheC.test_cache": "likewise",
     **{
         f"itertools.TestBasicOps.test_{name}_result_gc": "the engine holds an earlier item"
         for name in ("combinations", "combinations_with_replacement", "permutations", "product")

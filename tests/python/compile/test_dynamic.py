@@ -88,7 +88,8 @@ def test_contiguous_is_a_copy_only_where_eager_makes_one():
         x.t().contiguous().add_(1)
         return x * 1
 
-    check_dynamic(fn, *matrices(1, 3, 1, 2), graphs=1, dynamic=True)
+    # A graph that began with one tensor for both cannot serve two.
+    check_dynamic(fn, *matrices(1, 3, 1, 2), graphs=2, dynamic=True)
     check_dynamic(fn, *matrices(3, 1, 2), graphs=1, dynamic=True)
 
 

@@ -439,5 +439,5 @@ def test_what_cannot_be_captured_is_right_and_has_a_reason(name):
             results.append(run(torch.randn(3) + 0.5 * (s.gain == 0) * 9, s))
         return results, s.file.getvalue(), len(s.kept)
 
-    check_story(story, captured=False)
+    check_story(story, captured=False, cached=name not in ("generator", "id", "field"))
     refusal(fn, torch.ones(3), state(), match=reason)

@@ -326,8 +326,11 @@ def test_effects_happen_once_and_in_order(capsys):
             return y
 
         x = torch.full((2,), -3.0)
-        results = [wrap_once(x) for wrap_once in [wrap(fn)] * 6]
-        return results, x, log, capsys.readouterr().out
+        run, results = wrap(fn), []
+        for _ in range(2):
+            log.clear()
+            results += [run(x) for _ in range(6)], log.copy()
+        return results, x, capsys.readouterr().out
 
     check_story(story, captured=False)
 

@@ -356,7 +356,9 @@ def test_stale_counters():
             history.append(x.sum() * counts["calls"])
             return x + len(history)
 
-        return around(counts.clear, fn, torch.ones(2), calls=thrice), dict(counts), history
+        seen = around(counts.clear, fn, torch.ones(2), calls=thrice), history.copy()
+        history.clear()
+        return seen, thrice(fn, torch.ones(2)), dict(counts), history
 
     check_story(story, captured=False)
 

@@ -165,5 +165,5 @@ def test_inside_and_around_distributed_data_parallel(tmp_path):
     for name in ("inside", "around"):
         assert_close(first[name][1], second[name][1], rtol=0, atol=0)
         for results in (first, second):
-            assert_close(results[name][:2], results["eager"][:2])
+            assert_close(results[name][:2], results["eager"][:2], rtol=0, atol=0)
             assert results[name][2] >= 3

@@ -11,10 +11,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.testing import assert_close
 
 import fxx
 from fx_helpers import script
+from helpers import assert_same
 
 
 def whole(value: float) -> int:
@@ -79,7 +79,7 @@ def test_graph_has_the_nodes_that_torch_fx_gives():
 def test_traced_module_equals_the_original(convert):
     """The traced module, its copies and its scripted form give eager's results."""
     model, inputs = Nested(), pair()
-    assert_close(convert(fxx.symbolic_trace(model))(*inputs), model(*inputs))
+    assert_same(convert(fxx.symbolic_trace(model))(*inputs), model(*inputs))
 
 
 def test_editing_a_copy_leaves_the_original_alone():
@@ -89,7 +89,7 @@ def test_editing_a_copy_leaves_the_original_alone():
     fxx.passes.graph_manipulation.replace_target_nodes_with(
         clone, "call_function", operator.sub, "call_function", operator.truediv
     )
-    assert_close((gm(a, b), clone(a, b)), (a - b, a / b))
+    assert_same((gm(a, b), clone(a, b)), (a - b, a / b))
 
 
 def test_proxies_extend_a_copied_graph():
@@ -113,7 +113,7 @@ def test_node_names_never_shadow_builtins():
     """Attribute chains and sums do not take the names getattr and sum."""
     gm = fxx.symbolic_trace(lambda x: x.mT.real.sum())
     assert not {"getattr", "sum"} & {node.name for node in gm.graph.nodes}
-    assert_close(gm(torch.ones(2, 3)), torch.tensor(6.0))
+    assert_same(gm(torch.ones(2, 3)), torch.tensor(6.0))
 
 
 def test_printed_forms():
@@ -130,7 +130,7 @@ def test_variadic_and_keyword_only_parameters():
         return x * gain + rest[1] - options["bias"]
 
     a, b = pair()
-    assert_close(fxx.symbolic_trace(fn)(a, None, b, bias=1), fn(a, None, b, bias=1))
+    assert_same(fxx.symbolic_trace(fn)(a, None, b, bias=1), fn(a, None, b, bias=1))
 
 
 @pytest.mark.parametrize("fn", [lambda xs: subtract(*xs), lambda xs: subtract(**xs)])
@@ -148,7 +148,7 @@ def test_dispatcher_operators_take_lists_and_tuples():
         return torch.ops.aten.stack((rows, rows))
 
     x = torch.randn(3)
-    assert_close(fxx.symbolic_trace(fn)(x), fn(x))
+    assert_same(fxx.symbolic_trace(fn)(x), fn(x))
 
 
 def test_assertion_fires_when_the_module_runs():
@@ -159,7 +159,7 @@ def test_assertion_fires_when_the_module_runs():
         return x + 1
 
     gm = fxx.symbolic_trace(fn)
-    assert_close(gm(torch.zeros(2)), torch.ones(2))
+    assert_same(gm(torch.zeros(2)), torch.ones(2))
     with pytest.raises(AssertionError, match="need an even count"):
         gm(torch.zeros(3))
 
@@ -202,6 +202,6 @@ def test_resnet_in_training_mode():
     model, x = resnet18().train(), torch.randn(2, 3, 64, 64)
     gm = fxx.symbolic_trace(copy.deepcopy(model))
     expected = model(x)
-    assert_close(gm(x), expected)
-    assert_close(gm.state_dict(), model.state_dict())
-    assert_close(script(gm)(x), expected)
+    assert_same(gm(x), expected)
+    assert_same(gm.state_dict(), model.state_dict())
+    assert_same(script(gm)(x), expected)

@@ -9,10 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.testing import assert_close
 
 import fxx
-from helpers import input_grad
+from helpers import assert_same, input_grad
 
 
 def transpose_any(x):
@@ -33,7 +32,7 @@ def test_accumulator_created_inside_starts_fresh():
 
     gm = fxx.symbolic_trace(fn)
     for x in torch.randn(3, 3):
-        assert_close(gm(x), fn(x))
+        assert_same(gm(x), fn(x))
 
 
 def test_numpy_function_as_replacement():
@@ -62,8 +61,8 @@ def test_numpy_function_as_replacement():
     gm = fxx.symbolic_trace(fn)
     assert len(fxx.replace_pattern(gm, pattern, replacement)) == 1
     x = torch.randn(4)
-    assert_close(gm(x), fn(x))
-    assert_close(input_grad(gm, x), input_grad(fn, x))
+    torch.testing.assert_close(gm(x), fn(x))
+    assert_same(input_grad(gm, x), input_grad(fn, x))
 
 
 def test_eval_after_tracing_in_train_mode():
@@ -89,7 +88,7 @@ def test_positions_from_input_length():
     gm = fxx.symbolic_trace(fn)
     for length in (3, 7):
         x = torch.randn(2, length)
-        assert_close(gm(x), fn(x))
+        assert_same(gm(x), fn(x))
 
 
 def test_no_grad_block_stops_gradient():
@@ -102,7 +101,7 @@ def test_no_grad_block_stops_gradient():
 
     gm = fxx.symbolic_trace(fn)
     x = torch.tensor([1.0, 2.0, 4.0])
-    assert_close(input_grad(gm, x), input_grad(fn, x))
+    assert_same(input_grad(gm, x), input_grad(fn, x))
 
 
 def test_shape_check_is_traced_and_enforced():
@@ -115,7 +114,7 @@ def test_shape_check_is_traced_and_enforced():
 
     gm = fxx.symbolic_trace(fn)
     x = torch.randn(2, 4)
-    assert_close(gm(x), fn(x))
+    assert_same(gm(x), fn(x))
     with pytest.raises((AssertionError, RuntimeError, ValueError)):
         gm(torch.randn(2, 5))
 
@@ -127,7 +126,7 @@ def test_deepcopy_keeps_user_attributes():
     model.labels = gm.labels = ["cat", "dog"]
     clone = copy.deepcopy(gm)
     x = torch.randn(2)
-    assert_close(clone(x), model(x))
+    assert_same(clone(x), model(x))
     assert clone.labels == copy.deepcopy(model).labels
 
 
@@ -137,7 +136,7 @@ def test_hook_on_root_module():
     model.register_forward_hook(lambda module, args, out: out.sigmoid())
     gm = fxx.symbolic_trace(model)
     x = torch.randn(2, 3)
-    assert_close(gm(x), model(x))
+    assert_same(gm(x), model(x))
 
 
 def test_isinstance_tensor_branch():
@@ -149,7 +148,7 @@ def test_isinstance_tensor_branch():
 
     gm = fxx.symbolic_trace(fn)
     x = torch.randn(3, 2)
-    assert_close(gm(x), fn(x))
+    assert_same(gm(x), fn(x))
     with pytest.raises(AssertionError, match=r"'x' was a torch\.Tensor"):
         gm([x])
 
@@ -165,7 +164,7 @@ def test_len_inside_another_module():
     gm = fxx.symbolic_trace(fn)
     for rows in (2, 5):
         x = torch.randn(rows, 3)
-        assert_close(gm(x), fn(x))
+        assert_same(gm(x), fn(x))
 
 
 def test_wrapped_library_function_survives_retracing():
@@ -179,7 +178,7 @@ def test_wrapped_library_function_survives_retracing():
     graph = fxx.Tracer(autowrap_functions=(transpose_any,)).trace(model)
     again = fxx.symbolic_trace(fxx.GraphModule(model, graph))
     x = torch.randn(2, 3)
-    assert_close(again(x), model(x))
+    assert_same(again(x), model(x))
 
 
 def test_replace_pattern_on_chained_list_arguments():
@@ -202,7 +201,7 @@ def test_replace_pattern_on_chained_list_arguments():
     gm = fxx.symbolic_trace(fn)
     fxx.replace_pattern(gm, pattern, replacement)
     x = torch.randn(3)
-    assert_close(gm(x), wanted(x))
+    assert_same(gm(x), wanted(x))
 
 
 def test_decorated_forward_with_default():
@@ -219,5 +218,5 @@ def test_decorated_forward_with_default():
 
     gm = fxx.symbolic_trace(Net())
     x = torch.randn(3)
-    assert_close(gm(x), Net()(x))
-    assert_close(gm(x, gain=4.0), Net()(x, gain=4.0))
+    assert_same(gm(x), Net()(x))
+    assert_same(gm(x, gain=4.0), Net()(x, gain=4.0))

@@ -13,11 +13,10 @@ import pytest
 import torch
 import torch.fx
 from torch import nn
-from torch.testing import assert_close
 
 import fxx
 from fx_helpers import calls, check, from_source, repickled, rows, script
-from helpers import run_python
+from helpers import assert_same, run_python
 
 X = torch.randn(2, 3)
 
@@ -76,7 +75,7 @@ def test_annotations_script():
     def fn(x: torch.Tensor, mask: torch.Tensor | None = None) -> tuple[torch.Tensor, list[int]]:
         return x + 1, [1]
 
-    assert_close(script(fxx.symbolic_trace(fn))(X), fn(X))
+    assert_same(script(fxx.symbolic_trace(fn))(X), fn(X))
 
 
 def test_negative_base():
@@ -95,7 +94,7 @@ def test_odd_names_stay_text(tmp_path):
         output.args = ((output.args[0], graph.call_function(dict, (), {odd: extra, "in": 1})),)
     gm = fxx.GraphModule(model, graph)
     for module in (gm, from_source(gm)):
-        assert_close(module(X)[0], model(X))
+        assert_same(module(X)[0], model(X))
         assert module(X)[1] == {odd: odd, "in": 1}
     gm.to_folder(tmp_path / "odd")
     script = f"import sys, torch; sys.path.append({str(tmp_path)!r}); import odd\n"
@@ -105,12 +104,12 @@ def test_odd_names_stay_text(tmp_path):
 
 def test_edits_take_effect_at_recompile_also_in_torchscript():
     gm = fxx.symbolic_trace(lambda x: x + 1)
-    assert_close(script(gm)(X), X + 1)
+    assert_same(script(gm)(X), X + 1)
     gm.graph.output_node().prev.target = operator.sub
-    assert_close(gm(X), X + 1)
+    assert_same(gm(X), X + 1)
     gm.recompile()
     assert "x - 1" in gm.code
-    assert_close((gm(X), script(gm)(X)), (X - 1, X - 1))
+    assert_same((gm(X), script(gm)(X)), (X - 1, X - 1))
 
 
 def test_traceback_and_signature_are_real():
@@ -169,7 +168,7 @@ def test_subclass_survives_copying(convert):
         "mine",
         rows(gm.graph),
     )
-    assert_close(clone(X, X), model(X, X))
+    assert_same(clone(X, X), model(X, X))
 
 
 @pytest.mark.parametrize(
@@ -178,7 +177,7 @@ def test_subclass_survives_copying(convert):
 def test_module_stored_by_an_earlier_release_opens(file):
     """See stored/make.py."""
     gm = pickle.loads(file.read_bytes())
-    assert_close(gm(torch.ones(3), torch.full((3,), 2.0)), torch.tensor([0.0, 10.0, 20.0]))
+    assert_same(gm(torch.ones(3), torch.full((3,), 2.0)), torch.tensor([0.0, 10.0, 20.0]))
     with pytest.raises(AssertionError, match="was not None"):
         gm(torch.ones(3))
     with pytest.raises(AssertionError, match="eval mode"):
@@ -233,7 +232,7 @@ def test_pytorchs_tools_see_through_forward():
         fxx.export.export(gm, (X, X)).module(),
         torch.fx.symbolic_trace(gm),
     ):
-        assert_close(module(-X, X), model(-X, X))
+        assert_same(module(-X, X), model(-X, X))
 
 
 class TestConversion:
@@ -256,11 +255,11 @@ class TestConversion:
             )
             assert list(module.state_dict()) == list(gm.state_dict())
             assert module.graph.output_node().prev.meta["note"] == 1
-            assert_close(module(X, X), model(X, X))
+            assert_same(module(X, X), model(X, X))
 
     def test_class_in_an_assumption(self):
         gm = fxx.symbolic_trace(lambda x: x[0] if isinstance(x, list) else -x)
-        assert_close(fxx.to_torch(gm)(X), -X)
+        assert_same(fxx.to_torch(gm)(X), -X)
         assert calls(fxx.from_torch(fxx.to_torch(gm))) == "neg"
 
     def test_graphs_of_torch_export(self):
@@ -268,4 +267,4 @@ class TestConversion:
         theirs = torch.export.export(model, (X,)).module()
         ours = fxx.from_torch(theirs)
         assert rows(ours.graph) == rows(theirs.graph) == rows(fxx.to_torch(ours).graph)
-        assert_close(ours(-X), model(-X))
+        assert_same(ours(-X), model(-X))

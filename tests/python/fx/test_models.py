@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.fx
 import torchvision
-from torch.testing import assert_close
 
 import fxx
 import zoo
 from fx_helpers import rows
+from helpers import assert_same
 
 
 @pytest.mark.parametrize("name", torchvision.models.list_models(torchvision.models))
@@ -34,7 +34,7 @@ def test_torchvision_graph_is_that_of_torch_fx(name, monkeypatch):
 def test_model_with_an_optional_mask_is_called_without_it():
     case = zoo.MODELS["vit"]()
     (x,), _ = case.inputs(2, 16)
-    assert_close(fxx.symbolic_trace(case.module)(x), case.module(x))
+    assert_same(fxx.symbolic_trace(case.module)(x), case.module(x))
 
 
 @pytest.mark.parametrize("name", zoo.MODELS)
@@ -47,4 +47,4 @@ def test_zoo_model_traces_with_examples_and_takes_other_sizes(name):
     with torch.no_grad():
         actual, expected = gm(*args, **kwargs), case.module(*args, **kwargs)
     assert type(actual) is type(expected)
-    assert_close(actual, expected)
+    assert_same(actual, expected)

@@ -10,13 +10,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fxx
 from fx_helpers import calls, check, refusal, rejects, repickled, rows, script
 from fxx.export import DroppedEffectWarning
-from helpers import Stateful, input_grad
+from helpers import Stateful, assert_same, input_grad
 
 XS = tuple(torch.randn(3, 3))
 X = XS[0]
@@ -50,23 +49,23 @@ class TestAssumptions:
     @COPIES
     def test_mode(self, convert):
         gm = convert(fxx.symbolic_trace(nn.Sequential(nn.Identity(), Drops()).eval()))
-        assert_close(gm(X), X)
+        assert_same(gm(X), X)
         rejects(gm.train(), X, match="was traced in eval mode.*\n.*self.training")
 
     def test_mode_of_one_part(self):
         model = nn.Sequential(nn.Sequential(nn.Linear(3, 3), Drops()))
         model[0].eval()
         gm = fxx.symbolic_trace(model)
-        assert_close(gm(X), model(X))
+        assert_same(gm(X), model(X))
         rejects(gm.train(), X, match="eval mode")
 
     def test_mode_that_only_leaves_read_is_free(self):
-        assert_close(fxx.symbolic_trace(nn.Sequential(nn.Dropout())).eval()(X), X)
+        assert_same(fxx.symbolic_trace(nn.Sequential(nn.Dropout())).eval()(X), X)
 
     @COPIES
     def test_none(self, convert):
         gm = convert(fxx.symbolic_trace(masked))
-        assert_close(gm(X, X), X * X)
+        assert_same(gm(X, X), X * X)
         rejects(gm, X, match="'mask' was not None")
 
     @COPIES
@@ -75,7 +74,7 @@ class TestAssumptions:
             return x.argmax(dim, keep) if dim is not None else x.argmax(None, False)
 
         gm = convert(fxx.symbolic_trace(fn))
-        assert_close((gm(X), gm(X, 0, True)), (fn(X), fn(X, 0, True)))
+        assert_same((gm(X), gm(X, 0, True)), (fn(X), fn(X, 0, True)))
         rejects(gm, X, None, True, match="'dim' was not None")
 
     def test_nodes_and_code_are_those_of_torch_fx(self):
@@ -149,7 +148,7 @@ class TestBlocks:
             gm = fxx.symbolic_trace(fxx.symbolic_trace(fn))
         gm.graph.eliminate_dead_code()
         for module in (gm, script(gm), repickled(gm)):
-            assert_close(input_grad(module, X), input_grad(fn, X))
+            assert_same(input_grad(module, X), input_grad(fn, X))
 
     def test_decorator_and_enable_grad(self):
         @torch.enable_grad()
@@ -220,7 +219,7 @@ class TestAugmentedAssignment:
     )
     def test_equals_eager(self, fn):
         gm = check(fn, *XS)
-        assert_close(script(gm)(X.clone()), fn(X.clone()))
+        assert_same(script(gm)(X.clone()), fn(X.clone()))
 
     def test_is_plain_addition_where_nothing_can_tell(self):
         assert calls(fxx.symbolic_trace(add_wider)) == "mul half double add"
@@ -342,7 +341,7 @@ class TestState:
         )
         gm = fxx.symbolic_trace(model)
         gm.load_state_dict({"w": torch.ones(3), "n": torch.tensor(2.0)})
-        assert_close(gm(X), X * 6 + 3)
+        assert_same(gm(X), X * 6 + 3)
 
     def test_branch_on_a_buffer_is_checked(self):
         gm = check(Stateful(lambda self, x: x * 2 if self.n else x, n=torch.ones(())), X)
@@ -383,7 +382,7 @@ class TestHooks:
         model[0].register_full_backward_hook(lambda _, grads, __: (grads[0] * 0,))
         gm = fxx.symbolic_trace(model)
         assert seen == []
-        assert_close(gm(X), model(X))
+        assert_same(gm(X), model(X))
         assert seen == [torch.Tensor] * 2
         assert not input_grad(gm, X).any()
 
@@ -391,7 +390,7 @@ class TestHooks:
     def test_hooks_of_the_root(self, convert):
         model = nn.Sequential(nn.Linear(3, 3))
         model.register_forward_pre_hook(double_input)
-        assert_close(convert(fxx.symbolic_trace(model))(X), model(X))
+        assert_same(convert(fxx.symbolic_trace(model))(X), model(X))
 
     def test_hook_added_in_forward_is_refused(self):
         model = Stateful(lambda self, x: self.act.register_forward_hook(print) and self.act(x))
@@ -404,7 +403,7 @@ class TestHooks:
             y.register_hook(torch.neg)
             return y
 
-        assert_close(input_grad(fxx.symbolic_trace(fn), X), input_grad(fn, X))
+        assert_same(input_grad(fxx.symbolic_trace(fn), X), input_grad(fn, X))
 
 
 def double_input(module, args):
@@ -430,7 +429,7 @@ def test_autograd_function_is_one_node_with_its_backward(convert):
     gm = fxx.symbolic_trace(lambda x: reverse(Reverse.apply(x, 2.0), 3.0))
     assert calls(gm) == "apply apply"
     assert "test_nothing_frozen.Reverse.apply(x, 2.0)" in gm.code
-    assert_close(input_grad(convert(gm), X), torch.full((3,), 6.0))
+    assert_same(input_grad(convert(gm), X), torch.full((3,), 6.0))
 
 
 def test_checkpoint_is_traced_through():

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.testing import assert_close
 
 import fxx
 from fx_helpers import calls, check, refusal, rejects, script
-from helpers import Stateful
+from helpers import Stateful, assert_same
 
 SHAPES = [torch.randn(4, 6), torch.randn(2, 3, 8)]
 
@@ -223,7 +222,7 @@ def test_sizes_of_parameters_may_be_branched_on():
             return x @ (self.weight.t() if self.weight.shape[0] == 2 else self.weight)
 
     model, x = Net(6, 2), SHAPES[0]
-    assert_close(fxx.symbolic_trace(model)(x), model(x))
+    assert_same(fxx.symbolic_trace(model)(x), model(x))
     assert (
         calls(fxx.GraphModule(model, fxx.Tracer(param_shapes_constant=True).trace(model)))
         == "t matmul"

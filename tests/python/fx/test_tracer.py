@@ -11,11 +11,10 @@ import pytest
 import torch
 import torch.fx
 from torch import nn
-from torch.testing import assert_close
 
 import fxx
 from fx_helpers import calls, check, refusal, rejects, repickled, rows, script
-from helpers import Call
+from helpers import Call, assert_same
 
 X = torch.randn(2, 3)
 
@@ -63,7 +62,7 @@ def test_torchscript_function_is_a_node():
 
     scripted = script(fold)
     gm = fxx.symbolic_trace(lambda x: scripted(x) + 1)
-    assert_close((gm(X), gm(-X)), (fold(X) + 1, fold(-X) + 1))
+    assert_same((gm(X), gm(-X)), (fold(X) + 1, fold(-X) + 1))
 
 
 def custom_tracers(fx):
@@ -136,7 +135,7 @@ def test_methods_partials_and_replaced_forward():
     model = Net()
     model.forward = functools.partial(Net.forward, model, scale=9.0)
     for program in (model, Net().forward, functools.partial(torch.nn.functional.softmax, dim=0)):
-        assert_close(fxx.symbolic_trace(program, example_inputs=(X,))(X), program(X))
+        assert_same(fxx.symbolic_trace(program, example_inputs=(X,))(X), program(X))
     with pytest.raises(TypeError, match="needs a module or a function"):
         fxx.symbolic_trace(3)
 
@@ -156,7 +155,7 @@ def test_results_keep_their_classes():
     for module in (gm, repickled(gm), fxx.symbolic_trace(gm)):
         pair, record, mapping = module(X)
         assert (type(pair), type(record)) == (Pair, Record)
-        assert_close((pair.a, record.value, mapping["k"]), (X, X + 1, [X]))
+        assert_same((pair.a, record.value, mapping["k"]), (X, X + 1, [X]))
     refusal(lambda x: (x, object()), "argument of type: object")
 
 
@@ -170,7 +169,7 @@ class TestConcreteArguments:
         gm = fxx.symbolic_trace(self.choose, concrete)
         theirs = torch.fx.symbolic_trace(self.choose, concrete)
         assert [n.op for n in gm.graph.nodes] == [n.op for n in theirs.graph.nodes]
-        assert_close(gm(X, True), X + 1)
+        assert_same(gm(X, True), X + 1)
         rejects(gm, X, False, match="flag has been specialized to have value True")
         rejects(gm, X, True, 1, match="extra has been specialized")
 
@@ -234,7 +233,7 @@ class TestExamples:
 
         kwargs = {"bias": X, "mode": "add", "gain": 2}
         gm = fxx.symbolic_trace(Call(fn), example_inputs=(X,), example_kwargs=kwargs)
-        assert_close(gm(X, **kwargs | {"gain": 3}), X * 4)
+        assert_same(gm(X, **kwargs | {"gain": 3}), X * 4)
         rejects(gm, X, **kwargs | {"mode": "skip"}, match="traced for mode='add'")
         with pytest.raises(TypeError, match="positional"):
             fxx.symbolic_trace(fn, example_inputs=(X,), example_kwargs=kwargs)(X, X)

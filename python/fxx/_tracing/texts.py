@@ -1,0 +1,48 @@
+"""Strings that show a proxy, as in `f"{x.shape[0]} rows"`.
+
+They read `Proxy(name)`, as in torch.fx, which will do for a message. When the program looks into
+one, or gives it to a node, each such part is replaced by the value, which is then checked.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from fxx._C import Proxy, session
+from fxx._tracing.errors import refusal
+
+if TYPE_CHECKING:
+    from fxx._symbolic_trace import Tracer
+    from fxx._tracing.decisions import Decisions
+
+
+class Texts:
+    def __init__(self, tracer: Tracer, decisions: Decisions) -> None:
+        self._tracer, self._decisions = tracer, decisions
+        self._shown: dict[str, tuple[Proxy, set[Callable[[Any], str]]]] = {}
+
+    def show(self, proxy: Proxy, convert: Callable[[Any], str], spec: str = "") -> str:
+        """What the program gets for `convert(proxy)`."""
+        text = f"Proxy({proxy.node.name}{spec and ':'}{spec})"
+        self._shown.setdefault(text, (proxy, set()))[1].add(convert)
+        session.note_text(self._tracer)
+        return text
+
+    def spell_out(self, value: Any) -> Any:
+        if isinstance(value, str) and self._shown and "Proxy(" in value:
+            return re.sub("|".join(map(re.escape, self._shown)), self._true_text, value)
+        if type(value) is dict:
+            return {key: self.spell_out(item) for key, item in value.items()}
+        return type(value)(map(self.spell_out, value)) if type(value) in (tuple, list) else value
+
+    def _true_text(self, match: re.Match[str]) -> str:
+        proxy, conversions = self._shown[match[0]]
+        try:
+            value = self._decisions.settle_constant(proxy)
+            (text,) = {convert(value) for convert in conversions}
+        except ValueError:  # It has no example, or was shown in two ways that differ.
+            self._decisions.refused = self._decisions.refused or refusal("text")
+            raise self._decisions.refused from None
+        return text
