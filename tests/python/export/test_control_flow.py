@@ -200,3 +200,27 @@ def test_gradient_inside_forward(form):
     with torch.no_grad():
         assert_close(module(x), model(x))
     assert_close(*(torch.autograd.grad(net(x).sum(), net.w) for net in (module, model)))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_edit_inside_a_branch_takes_effect(form):
+    x = torch.rand(3)
+    program = export(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), x)
+    for branch in program.graph_module.children():
+        for node in branch.graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default):
+            node.target = torch.ops.aten.neg.default
+        branch.recompile()
+    module = FORMS[form](program)
+    assert_close(module(x), -x)
+    assert_close(module(-x), x.cos())
+
+
+def test_an_edit_inside_a_branch_of_the_module_takes_effect():
+    x = torch.rand(3)
+    module = export(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), x).module()
+    assert_close(module(x), x.sin())
+    for branch in [child for child in module.children() if isinstance(child, fxx.GraphModule)]:
+        for node in branch.graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default):
+            node.target = torch.ops.aten.neg.default
+        branch.recompile()
+    assert_close(module(x), -x)

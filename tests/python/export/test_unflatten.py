@@ -230,3 +230,61 @@ def test_bad_arguments():
         export_dynamic(
             Net(), torch.ones(2, 4), shapes=None, preserve_module_call_signature=("nope",)
         )
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.adapter = nn.Identity()
+
+    def forward(self, x):
+        hidden = x * 1
+        return self.adapter(hidden) + 2 * hidden
+
+
+@pytest.mark.parametrize("through", [lambda program: program, reloaded], ids=["memory", "file"])
+def test_replacing_an_identity_leaves_the_residual_alone(through):
+    model, x = Residual(), torch.randn(3)
+    module = unflatten(through(export(model, torch.randn(3))))
+    assert_close(module(x), model(x))
+    model.adapter = module.adapter = Call(lambda t: t * 10)
+    assert_close(module(x), model(x))
+
+
+def test_a_replacement_of_another_size_is_checked_where_the_size_was_read():
+    x = torch.randn(4)
+    for last, reads_size in ((lambda t: t.sum() / t.shape[0], True), (torch.sum, False)):
+        model = nn.Sequential(nn.ReLU(), Call(last))
+        module = unflatten(export(model, x))
+        for each in (model, module):
+            each.set_submodule("0", Call(lambda t: t[:2]))
+        if reads_size:
+            with pytest.raises(RuntimeError, match="shape"):
+                module(x)
+        else:
+            assert_close(module(x), model(x))
+
+
+def test_replacing_a_submodule_that_a_branch_calls():
+    class Gate(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.activation = nn.Tanh()
+
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda x: self.activation(x), lambda x: x * 0, (x,))
+
+    x = torch.rand(3)
+    module = unflatten(export(Gate(), x))
+    assert_close(module(x), x.tanh())
+    module.set_submodule("activation", nn.ReLU())
+    assert_close(module(x), x.relu())
+
+
+def test_each_unflattened_module_has_buffers_of_its_own():
+    model = nn.Sequential(nn.BatchNorm1d(3))
+    program = export(model, torch.randn(4, 3))
+    first, second = unflatten(program), unflatten(program)
+    first(torch.randn(4, 3))
+    assert first.state_dict()["0.num_batches_tracked"] == 1
+    assert second.state_dict()["0.num_batches_tracked"] == 0

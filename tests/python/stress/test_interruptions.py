@@ -1,10 +1,14 @@
 """Ctrl-C and other exceptions, wherever they may strike."""
 
+import signal
 import sys
 
 import pytest
 import torch
 
+import fxx
+from export_helpers import FORMS
+from helpers import Call
 from stress_helpers import CAPTURES, Net, check_capture, nothing_changes
 
 # How many places to try in each capture.
@@ -80,3 +84,54 @@ def test_exception_of_the_model_reaches_the_caller(name, error):
     with nothing_changes(model), pytest.raises(error, match="the model's own"):
         CAPTURES[name](failing, torch.randn(3, 4))
     check_capture(name, model)
+
+
+def countdown(x):
+    return torch.while_loop(lambda x: x.sum() > 0, lambda x: (x - 1,), (x,))
+
+
+def chain(x):
+    for _ in range(2000):
+        x = x @ x
+    return x
+
+
+def warmed(function, example):
+    compiled = fxx.compile(function, fullgraph=True, dynamic=True)
+    for _ in range(2):
+        compiled(example)
+    return compiled
+
+
+def exported(function, example):
+    shapes = ((dict.fromkeys(range(2), fxx.export.Dim("n")),),)
+    return fxx.export.export(Call(function), (example,), dynamic_shapes=shapes)
+
+
+RUNNERS = {
+    **{
+        name: lambda *args, name=name: FORMS[name](exported(*args))
+        for name in ("flat", "unflattened", "loaded")
+    },
+    "lowered": lambda *args: fxx.lower(exported(*args)),
+    "compiled": warmed,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [(name, chain) for name in RUNNERS] + [(name, countdown) for name in list(RUNNERS)[:-1]],
+)
+def test_ctrl_c_ends_a_running_graph(name, function):
+    """Left alone, the chain would take many minutes, and the loop would never end."""
+    module = RUNNERS[name](function, torch.eye(2))
+    x = torch.full((2048, 2048), torch.inf)
+    handler = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.2)
+        with pytest.raises(KeyboardInterrupt):
+            module(x)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, handler)
+    torch.testing.assert_close(module(torch.eye(3)), function(torch.eye(3)))

@@ -1,0 +1,251 @@
+"""A value that changes from call to call is refused if it reaches the graph, and only then."""
+
+import collections
+import datetime
+import functools
+import itertools
+import logging
+import os
+import random
+import time
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from fxx.export import ExportError
+from helpers import Call, assert_same, export
+
+pytestmark = pytest.mark.filterwarnings("ignore::fxx.export.DroppedEffectWarning")
+STEPS = 0
+
+
+class Model(nn.Module):
+    """`forward` counts its call, and is then `body(self, x)`."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.step, self.last, self.seen, self.cache = body, 0, None, [], {}
+
+    def forward(self, x):
+        self.step += 1
+        return self.body(self, x)
+
+
+def assert_refused(model):
+    with pytest.raises(ExportError, match=r"test_later_calls.py:\d+"):
+        export(model, torch.randn(3))
+
+
+def assert_exports(make):
+    module, twin = export(make(), torch.randn(3)).module(), make()
+    for _ in range(4):
+        x = torch.randn(3)
+        assert_same(module(x), twin(x))
+
+
+SOURCES = {
+    "random": random.random,
+    "randint": lambda: random.randint(1, 1000),
+    "Random": random.Random(0).random,
+    "numpy": np.random.rand,
+    "default_rng": np.random.default_rng(0).random,
+    "urandom": lambda: os.urandom(2)[0] + 256 * os.urandom(2)[1],
+    "perf_counter": time.perf_counter,
+    "seconds": lambda: int(time.time()),
+    "hour": lambda: datetime.datetime.now().hour,
+    "count": itertools.count().__next__,
+    "cycle": lambda ticks=itertools.cycle([1, 2]): next(ticks),  # noqa: B008
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_drawn_number_that_reaches_the_graph(name):
+    draw = SOURCES[name]
+    assert_refused(Call(lambda x: x * draw()))
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_drawn_number_that_is_only_logged(name):
+    draw = SOURCES[name]
+
+    def function(x):
+        logging.getLogger(__name__).debug("%s", draw())
+        return x * 2
+
+    assert_exports(lambda: Call(function))
+
+
+@pytest.mark.parametrize("rate", [0.5, 0.001, 0.999])
+def test_a_random_branch(rate):
+    assert_refused(Call(lambda x: x * 2 if random.random() < rate else x))
+
+
+def test_a_random_branch_that_is_never_taken():
+    assert_exports(lambda: Call(lambda x: x * 2 if random.random() < 0.0 else x * 3))
+
+
+def test_a_generator_that_the_call_seeds():
+    assert_exports(lambda: Call(lambda x: x * random.Random(1).random()))
+    assert_exports(lambda: Call(lambda x: x * np.random.default_rng(1).random()))
+
+
+def stored_tensor(self, x):
+    previous, self.last = self.last, x * 2
+    return x if previous is None else x + previous
+
+
+def history(self, x):
+    self.seen.append(x * 2)
+    return torch.stack(self.seen).mean(0)
+
+
+def first_input(self, x):
+    return x - self.cache.setdefault("first", x * 1)
+
+
+def noise_drawn_once(self, x):
+    if self.last is None:
+        self.last = torch.randn(3)
+    return x + self.last
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda self, x: x * min(self.step, 10),
+        lambda self, x: x * 2 if self.step == 1 else x,
+        lambda self, x: x * 2 if self.step > 1000 else x,
+        lambda self, x: x * 2 if self.step % 100 == 0 else x,
+        lambda self, x: x * 0.5 ** (self.step // 1000),
+        lambda self, x: (x * 2, self.step),
+        stored_tensor,
+        history,
+        first_input,
+        noise_drawn_once,
+    ],
+)
+def test_state_that_reaches_the_graph(body):
+    model = Model(body)
+    assert_refused(model)
+    assert (model.step, model.last, model.seen, model.cache) == (0, None, [], {})
+
+
+def test_a_counter_outside_the_model():
+    calls, counts, box = 0, collections.Counter(), types.SimpleNamespace(n=0)
+
+    def in_global(x):
+        global STEPS
+        STEPS += 1
+        return x * STEPS
+
+    def in_closure(x):
+        nonlocal calls
+        calls += 1
+        return x * calls
+
+    def in_dict(x):
+        counts["calls"] += 1
+        return x * counts["calls"]
+
+    def in_object(x):
+        box.n += 1
+        return x * box.n
+
+    class InClass(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            InClass.calls += 1
+            return x * self.calls
+
+    for model in (in_global, in_closure, in_dict, in_object, InClass()):
+        assert_refused(model)
+
+
+def table_on_first_use(self, x):
+    if self.last is None:
+        self.last = torch.arange(3.0).sin()
+    return x + self.last
+
+
+def table_by_size(self, x):
+    if x.shape not in self.cache:
+        self.cache[x.shape] = torch.ones(x.shape).cumsum(0)
+    return x * self.cache[x.shape]
+
+
+def kept_for_a_look(self, x):
+    self.last = x.softmax(0)
+    self.seen.append(self.last.detach())
+    return self.last * 2
+
+
+def logs_now_and_then(self, x):
+    if self.step % 100 == 0:
+        print(self.step)
+    return x * 2
+
+
+def timed(self, x):
+    start = time.perf_counter()
+    y = x * 2
+    self.cache["seconds"] = self.cache.get("seconds", 0) + time.perf_counter() - start
+    if time.perf_counter() - start > 60:
+        logging.getLogger(__name__).warning("slow")
+    return y
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda self, x: x * 2,
+        lambda self, x: x * 2 if self.step > 0 else x,
+        table_on_first_use,
+        table_by_size,
+        kept_for_a_look,
+        logs_now_and_then,
+        timed,
+    ],
+)
+def test_state_that_leaves_the_graph_the_same(body):
+    assert_exports(lambda: Model(body))
+
+
+def test_an_outer_cache_keeps_no_tensor_of_the_export():
+    tables = {}
+
+    @functools.cache
+    def ramp(n):
+        return torch.arange(float(n))
+
+    def function(x):
+        if "ones" not in tables:
+            tables["ones"] = torch.ones(3)
+        return x * ramp(3) + tables["ones"]
+
+    assert_exports(lambda: Call(function))
+
+
+def test_nobody_notices_the_further_calls(tmp_path, capsys, caplog):
+    calls = []
+
+    def body(self, x):
+        calls.append(self.step)
+        print("printed")
+        logging.getLogger(__name__).warning("logged")
+        with open(tmp_path / "log", "a") as file:
+            file.write(f"written {random.random() < 2}\n")
+        return x * 2
+
+    random.seed(0)
+    export(Model(body), torch.randn(3))
+    assert calls == [1]
+    assert capsys.readouterr().out == "printed\n"
+    assert caplog.messages == ["logged"]
+    assert (tmp_path / "log").read_text() == "written True\n"
+    generator = random.Random(0)
+    generator.random()
+    assert random.random() == generator.random()
