@@ -1,5 +1,6 @@
 #include "fxx/export/sizes_as_ints.h"
 
+#include "fxx/cpython/objects.h"
 #include "fxx/export/code_facts.h"
 #include "fxx/export/python_values.h"
 #include "fxx/record/recorder.h"
@@ -17,7 +18,7 @@ bool is_disguised() {
 py::object zero_like(py::handle number) {
   const c10::IValue value = to_ivalue(number);
   if (value.isSymBool() || value.isBool()) return py::bool_(false);
-  return value.isSymInt() || value.isInt() ? py::object(py::int_(0)) : py::float_(0);
+  return value.isSymInt() || value.isInt() ? py::object(py::int_(0)) : py::float_(0.0);
 }
 
 struct ClassAttribute {
@@ -126,11 +127,8 @@ void SizesAsInts::use(py::handle value) {
 void SizesAsInts::use_loose_text() { fix_numbers(std::exchange(spelled_, {})); }
 
 void SizesAsInts::mark_result(Step& next, Numbers numbers) {
-  if (!PyUnicode_CheckExact(next.peek().ptr())) return fix_numbers(numbers);
-  // Python keeps one object for each single character.
-  const Py_ssize_t length = PyUnicode_GET_LENGTH(next.peek().ptr());
-  const py::object text = own(PyUnicode_New(length, PyUnicode_MAX_CHAR_VALUE(next.peek().ptr())));
-  PyUnicode_CopyCharacters(text.ptr(), 0, next.peek().ptr(), 0, length);
+  if (!PyUnicode_CheckExact(next.peek().ptr()) || py::len(next.peek()) == 0) return fix_numbers(numbers);
+  const py::object text = unshared_text(next.peek());
   texts_[text.ptr()] = {text, std::move(numbers)};
   next.put(0, text);
 }

@@ -40,7 +40,7 @@ bool ignores_values(py::handle callee) {
   constexpr Words kNames("isinstance __instancecheck__ callable hasattr getattr len write");
   if (Py_IS_TYPE(callee.ptr(), &PyMethodDescr_Type))
     return kNames.contains(py::handle(PyDescr_NAME(callee.ptr())).cast<std::string_view>());
-  return callee.is(as_object(&PyType_Type)) ||
+  return callee.ptr() == reinterpret_cast<PyObject*>(&PyType_Type) ||
          (PyCFunction_Check(callee.ptr()) &&
           kNames.contains(reinterpret_cast<PyCFunctionObject*>(callee.ptr())->m_ml->ml_name));
 }
