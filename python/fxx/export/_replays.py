@@ -107,8 +107,8 @@ class RandomStates:
         self._setters: list[Callable[[], None]] = []
         owners = [getattr(source, "__self__", source) for source in sources]
         for owner in (random, sys.modules.get("numpy.random"), *owners):
-            if hasattr(owner, "bit_generator"):
-                bits = getattr(owner, "bit_generator")  # noqa: B009
+            bits: Any = getattr(owner, "bit_generator", None)
+            if hasattr(bits, "state"):
                 self._setters.append(functools.partial(setattr, bits, "state", bits.state))
             for read, write in (("getstate", "setstate"), ("get_state", "set_state")):
                 if hasattr(owner, read) and not isinstance(owner, random.SystemRandom):

@@ -33,7 +33,7 @@ void raising_refusals(ExportJob& job, c10::function_ref<void()> work) {
 }
 
 Recording in_session(ExportJob& job, const Scenario& scenario, Watcher::Run run, Probes* probes,
-                     c10::function_ref<void(Session&)> work) {
+                     c10::function_ref<void(ExportSession&)> work) {
   Recording recording;
   try {
     const auto restore_modes = c10::make_scope_exit([modes = ModeStates()] { modes.restore(); });
@@ -42,7 +42,7 @@ Recording in_session(ExportJob& job, const Scenario& scenario, Watcher::Run run,
       inference.emplace(scenario.inference_mode);
     c10::GradMode::set_enabled(scenario.grad_mode);
     raising_refusals(job, [&] {
-      Session session(job, scenario, run, probes, recording);
+      ExportSession session(job, scenario, run, probes, recording);
       work(session);
     });
   } catch (...) {
@@ -59,12 +59,12 @@ Recording in_session(ExportJob& job, const Scenario& scenario, Watcher::Run run,
 Recording record_first(ExportJob& job, const Scenario& scenario) {
   const Watcher::Run run =
       job.options.caller.is_none() ? Watcher::Run::First : Watcher::Run::Audited;
-  return in_session(job, scenario, run, nullptr, [](Session& session) { session.record(); });
+  return in_session(job, scenario, run, nullptr, [](ExportSession& session) { session.record(); });
 }
 
 Recording replay(ExportJob& job, const Scenario& scenario) {
   return in_session(job, scenario, Watcher::Run::Replay, nullptr,
-                    [](Session& session) { session.record(); });
+                    [](ExportSession& session) { session.record(); });
 }
 
 CallSequence replay_calls(ExportJob& job, const Scenario& scenario, Probes& probes,
@@ -72,7 +72,7 @@ CallSequence replay_calls(ExportJob& job, const Scenario& scenario, Probes& prob
   CallSequence sequence;
   job.surroundings.rewind();
   sequence.recording =
-      in_session(job, scenario, Watcher::Run::Replay, &probes, [&](Session& session) {
+      in_session(job, scenario, Watcher::Run::Replay, &probes, [&](ExportSession& session) {
         try {
           while (prepare(sequence.calls.size())) {
             CallSequence::Call call;

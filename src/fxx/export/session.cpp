@@ -53,7 +53,7 @@ bool must_change(const at::Tensor& tensor, std::optional<bool> requires_grad) {
 
 }  // namespace
 
-Session::Session(ExportJob& job, const Scenario& scenario, Watcher::Run run, Probes* probes,
+ExportSession::ExportSession(ExportJob& job, const Scenario& scenario, Watcher::Run run, Probes* probes,
                  Recording& recording)
     : job_(job),
       scenario_(scenario),
@@ -83,7 +83,7 @@ Session::Session(ExportJob& job, const Scenario& scenario, Watcher::Run run, Pro
   declare_arguments();
 }
 
-void Session::record() {
+void ExportSession::record() {
   const auto [args, kwargs] = lift_arguments();
   const Leaves before = leaves_of(args, kwargs);
   Stack results = call_model(args, kwargs);
@@ -94,7 +94,7 @@ void Session::record() {
   finish(new_state);
 }
 
-CallSequence::Call Session::record_next() {
+CallSequence::Call ExportSession::record_next() {
   const auto [args, kwargs] = lift_arguments();
   CallSequence::Call call;
   for (const c10::IValue& result : call_model(args, kwargs))
@@ -111,20 +111,20 @@ CallSequence::Call Session::record_next() {
   return call;
 }
 
-Origin Session::origin() {
+Origin ExportSession::origin() {
   const py::gil_scoped_acquire gil;
   return job_.whereabouts.now();
 }
 
-void Session::review_assumptions(bool by_program) {
+void ExportSession::review_assumptions(bool by_program) {
   if (!recorder_.is_in_stretch()) dimensions_.review(by_program);
 }
 
-std::optional<c10::IValue> Session::real_value(const Node& node) {
+std::optional<c10::IValue> ExportSession::real_value(const Node& node) {
   return rehearsal_ ? std::optional(rehearsal_->value_of(node)) : std::nullopt;
 }
 
-Node* Session::lift_constant(const at::Tensor& real, bool literal, const AddInput& add_input) {
+Node* ExportSession::lift_constant(const at::Tensor& real, bool literal, const AddInput& add_input) {
   const py::gil_scoped_acquire gil;
   const py::handle object = python_object_of(real);
   // A meta tensor has no values that could go stale.
@@ -137,20 +137,20 @@ Node* Session::lift_constant(const at::Tensor& real, bool literal, const AddInpu
   return placeholder;
 }
 
-void Session::note_condition(const Condition& condition, const Stack& inputs) {
+void ExportSession::note_condition(const Condition& condition, const Stack& inputs) {
   questions_.note(condition, inputs);
 }
 
-void Session::note_measure(const Node& node) {
+void ExportSession::note_measure(const Node& node) {
   if (flat_.measured.size() <= node.id()) flat_.measured.resize(graph_->id_limit());
   flat_.measured[node.id()] = true;
 }
 
-bool Session::is_taken(const std::string& path) const {
+bool ExportSession::is_taken(const std::string& path) const {
   return paths_.contains(path) || std::ranges::count(flat_.modules, path) > 0;
 }
 
-void Session::add_state(const ModuleTree::Tensor& tensor, const Node* placeholder) {
+void ExportSession::add_state(const ModuleTree::Tensor& tensor, const Node* placeholder) {
   state_of_[tensor.object.ptr()].push_back(flat_.inputs.size());
   flat_.inputs.push_back({tensor.kind, tensor.path, tensor.persistent, placeholder});
   paths_.insert(tensor.path);
@@ -158,7 +158,7 @@ void Session::add_state(const ModuleTree::Tensor& tensor, const Node* placeholde
   if (rehearsal_) rehearsal_->add_input(*placeholder, as_tensor(tensor.object));
 }
 
-void Session::lift_state() {
+void ExportSession::lift_state() {
   for (const InputKind kind : {InputKind::Parameter, InputKind::Buffer}) {
     for (const ModuleTree::Tensor& tensor : tree_.tensors) {
       if (tensor.kind != kind) continue;
@@ -178,7 +178,7 @@ void Session::lift_state() {
   });
 }
 
-void Session::declare_arguments() {
+void ExportSession::declare_arguments() {
   const Leaves leaves = signature_.learn(job_.model, job_.args, job_.kwargs);
   Leaves annotations;
   for (size_t i = 0; i < signature_.arguments.size(); ++i)
@@ -192,7 +192,7 @@ void Session::declare_arguments() {
   }
 }
 
-std::pair<py::tuple, py::dict> Session::lift_arguments() {
+std::pair<py::tuple, py::dict> ExportSession::lift_arguments() {
   arguments_.clear();
   Leaves fakes;
   for (size_t i = 0; i < examples_.size(); ++i)
@@ -201,7 +201,7 @@ std::pair<py::tuple, py::dict> Session::lift_arguments() {
   return signature_.unbind(fakes);
 }
 
-py::object Session::lift_leaf(const Example& example, Signature::Leaf& leaf) {
+py::object ExportSession::lift_leaf(const Example& example, Signature::Leaf& leaf) {
   const std::string name = placeholder_name(InputKind::User, leaf.path);
   FlatProgram::Input& input =
       arguments_.emplace_back(FlatProgram::Input{InputKind::User, leaf.path});
@@ -232,7 +232,7 @@ py::object Session::lift_leaf(const Example& example, Signature::Leaf& leaf) {
 }
 
 /// Gives the leaves of the result.
-Stack Session::call_model(const py::tuple& args, const py::dict& kwargs) {
+Stack ExportSession::call_model(const py::tuple& args, const py::dict& kwargs) {
   const py::object result = watcher_.watch([&] {
     return is_audited_ ? job_.options.caller(job_.model, args, kwargs)
                        : call_python(job_.model, args, kwargs);
@@ -255,7 +255,7 @@ Stack Session::call_model(const py::tuple& args, const py::dict& kwargs) {
 }
 
 /// With other sizes or strides, a call whose error the model has caught might have worked.
-void Session::fix_failures() {
+void ExportSession::fix_failures() {
   const auto fix = [&](const auto& self, const c10::IValue& value) -> void {
     if (value.isTensor() && value.toTensor().defined()) {
       const at::Tensor& tensor = value.toTensor();
@@ -276,7 +276,7 @@ void Session::fix_failures() {
 }
 
 /// Whether unread state gave way to a tensor that the program could not take in its place.
-bool Session::is_filled_cache(const at::Tensor& before, const at::Tensor& after) {
+bool ExportSession::is_filled_cache(const at::Tensor& before, const at::Tensor& after) {
   const at::Tensor fake = recorder_.stand_in(before);
   const Node* input = recorder_.node_of(fake);
   const auto is_same = [](const c10::SymInt& a, const c10::SymInt& b) {
@@ -287,7 +287,7 @@ bool Session::is_filled_cache(const at::Tensor& before, const at::Tensor& after)
 }
 
 /// After `self.total = self.total + x` the graph returns the new tensor, for the module to keep.
-Stack Session::collect_rebound_state() {
+Stack ExportSession::collect_rebound_state() {
   const StateChanges changes(snapshot_);
   recording_.dropped_effects = changes.dropped;
   if (!changes.noticeable.empty()) recording_.change = changes.noticeable.front();
@@ -310,7 +310,7 @@ Stack Session::collect_rebound_state() {
 }
 
 /// A container that the model fills and returns, such as a cache, loses nothing.
-void Session::note_changed_arguments(const Leaves& before, const py::tuple& args,
+void ExportSession::note_changed_arguments(const Leaves& before, const py::tuple& args,
                                      const py::dict& kwargs) {
   const Leaves after = leaves_of(args, kwargs);
   const auto is_returned = [&](const PyObject* leaf) {
@@ -325,7 +325,7 @@ void Session::note_changed_arguments(const Leaves& before, const py::tuple& args
   }
 }
 
-void Session::finish(const Stack& new_state) {
+void ExportSession::finish(const Stack& new_state) {
   flat_.measured.resize(graph_->id_limit());
   calls_.finish([&](size_t input) {
     const auto update = std::ranges::find(flat_.updates, input, &FlatProgram::Update::input);

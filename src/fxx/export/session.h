@@ -17,9 +17,9 @@
 namespace fxx {
 
 /// Its members undo what they did to the process and the model, in reverse order.
-class Session final : public PythonHost {
+class ExportSession final : public PythonHost {
  public:
-  Session(ExportJob& job, const Scenario& scenario, Watcher::Run run, Probes* probes,
+  ExportSession(ExportJob& job, const Scenario& scenario, Watcher::Run run, Probes* probes,
           Recording& recording);
 
   /// Makes one call, and completes the program.
