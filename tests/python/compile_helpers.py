@@ -26,6 +26,9 @@ class Backend:
         self.modules = []
         self.runs = 0
 
+    def __repr__(self):
+        return "Backend"
+
     @property
     def graphs(self):
         return len(self.modules)

@@ -34,6 +34,11 @@ class _NativeModule(GraphModule):
         nn.Module.__init__(self)
         self._fxx_program = program
 
+    def _add_children(self) -> None:
+        """Branches and loop bodies come with the graph, and may be asked for before it."""
+        if self._fxx_program.has_subgraphs():
+            _ = self._graph
+
     def _note_original(self, graph: Graph) -> Graph:
         self._fxx_original = versions_of(graph, self)
         return graph
@@ -46,6 +51,10 @@ class _NativeModule(GraphModule):
 
 class LiftedModule(_NativeModule):
     """Takes one value for each placeholder of its graph, and returns a tuple of the results."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self._add_children()
 
     @cached_property
     def _graph(self) -> Graph:  # type: ignore[override]
@@ -78,6 +87,7 @@ class ExportedModule(_NativeModule):
         if lifted is not None and lifted._is_edited():
             _C.copy_attributes(lifted.graph, lifted, self)
             self.graph = self._unlift(lifted.graph.__copy__())
+        self._add_children()
 
     @cached_property
     def _graph(self) -> Graph:  # type: ignore[override]

@@ -9,6 +9,7 @@
 #include "fxx/export/rewriting.h"
 #include "fxx/export/unflattened.h"
 #include "fxx/ir/regions.h"
+#include "fxx/ir/subgraphs.h"
 #include "fxx/objects/graph_object.h"
 #include "fxx/shape/symbolic.h"
 
@@ -159,6 +160,11 @@ void bind_program(py::module_& module) {
              return std::pair(self.signature.positional.named, self.signature.positional.rest);
            })
       .def("calls_python", [](const Program& self) { return calls_host(self.flat); })
+      .def("has_subgraphs",
+           [](const Program& self) {
+             return any_node(*self.flat.graph,
+                             [](const Node& node) { return node.value.graph() != nullptr; });
+           })
       .def("retraced",
            [](const Program& self, py::handle edited) {
              return with_constants(

@@ -107,7 +107,10 @@ std::optional<Difference> find_difference(const Recording& program, const CallSe
   for (size_t i = 0; i < model.calls.size(); ++i) {
     const Numbering::Number computed = ours.run_program(watched);
     const Numbering::Number wanted = theirs.run(model.calls[i], watched);
-    if (computed != wanted) return Difference{i, numbering.first_difference(computed, wanted)};
+    if (computed == wanted) continue;
+    const Origin origin = numbering.first_difference(computed, wanted);
+    // A result that is a plain number has no node.
+    return Difference{i, origin.user_line().empty() ? model.calls[i].last->origin : origin};
   }
   return std::nullopt;
 }

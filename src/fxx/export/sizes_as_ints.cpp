@@ -16,9 +16,10 @@ bool is_disguised() {
 }
 
 py::object zero_like(py::handle number) {
-  const c10::IValue value = to_ivalue(number);
-  if (value.isSymBool() || value.isBool()) return py::bool_(false);
-  return value.isSymInt() || value.isInt() ? py::object(py::int_(0)) : py::float_(0.0);
+  static const py::handle integer = import_forever("torch", "SymInt");
+  static const py::handle real = import_forever("torch", "SymFloat");
+  if (is_instance(number, integer)) return py::int_(0);
+  return is_instance(number, real) ? py::object(py::float_(0.0)) : py::bool_(false);
 }
 
 struct ClassAttribute {

@@ -73,6 +73,8 @@ bool is_source(py::handle value) {
   if (PyCFunction_Check(raw) &&
       reinterpret_cast<PyCFunctionObject*>(raw)->m_ml->ml_name == std::string_view("urandom"))
     return true;
+  if (Py_TYPE(raw)->tp_name == std::string_view("method-wrapper"))
+    return is_source(value.attr("__self__"));
   PyObject* self = PyMethod_Check(raw)      ? PyMethod_GET_SELF(raw)
                    : PyCFunction_Check(raw) ? PyCFunction_GET_SELF(raw)
                                             : raw;

@@ -172,6 +172,8 @@ AbstractMachine::Term AbstractMachine::Frame::evaluate(const Node& node) {
   const std::optional<Builtin> builtin = builtin_of(node);
   if (builtin && is_control_flow(*builtin)) return control_flow(node);
   if (op != nullptr && only_checks(*op)) return {};
+  if (op != nullptr && op->path() == "aten.resolve_neg.default")
+    return terms_[node.args()[0].node()->id()];
   if (builtin != Builtin::GetItem && !has_trait(node, Trait::RestridesOnly)) return call(node, op);
 
   // A view is the same whenever it is taken.

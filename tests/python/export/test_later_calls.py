@@ -28,6 +28,7 @@ class Model(nn.Module):
     def __init__(self, body):
         super().__init__()
         self.body, self.step, self.last, self.seen, self.cache = body, 0, None, [], {}
+        self.skip = nn.Identity()
 
     def forward(self, x):
         self.step += 1
@@ -203,6 +204,7 @@ def timed(self, x):
     [
         lambda self, x: x * 2,
         lambda self, x: x * 2 if self.step > 0 else x,
+        lambda self, x: self.skip(x * 2) + x,
         table_on_first_use,
         table_by_size,
         kept_for_a_look,

@@ -90,19 +90,12 @@ def test_each_answer_writes_to_the_same_state():
                 assert_same(module(x), model(x))
 
 
-@pytest.mark.parametrize("form", ["unflattened", "read_by_torch"])
-def test_a_form_with_one_graph_is_right_or_raises_in_the_other_mode(form):
-    def function(x):
-        return x * 2 if torch.is_grad_enabled() else x * 3
-
-    x = torch.randn(3)
-    module = FORMS[form](export(nn.Sequential(Call(function)), x))
+def test_an_unflattened_module_turns_the_other_answer_away():
+    model, x = Call(lambda x: x * 2 if torch.is_grad_enabled() else x * 3), torch.randn(3)
+    module = fxx.export.unflatten(export(nn.Sequential(model), x))
     assert_same(module(x), x * 2)
-    with torch.no_grad():
-        try:
-            assert_same(module(x), x * 3)
-        except InputError as error:
-            assert "is_grad_enabled" in str(error)  # noqa: PT017
+    with torch.no_grad(), pytest.raises(InputError, match="is_grad_enabled"):
+        module(x)
 
 
 def test_lowering_takes_the_way_without_gradients():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from export_helpers import export_dynamic
-from fxx.export import Dim, ExportError, InputError
+from fxx.export import Dim, ExportError
 from helpers import assert_same
 
 TABLE = {"14": 2.0, "14x": 3.0, "torch.Size([14])": 4.0, "014": 5.0}
@@ -67,7 +67,7 @@ def test_text_that_decides_something_fixes_the_size(function):
     x = torch.randn(14)
     module = export_dynamic(function, torch.randn(14), shapes=(({0: Dim.AUTO},),)).module()
     assert str(module(x)) == str(function(x))
-    with pytest.raises(InputError):
+    with pytest.raises(RuntimeError, match="s0 == 14"):
         module(torch.randn(6))
     with pytest.raises(ExportError, match=r"test_sizes_as_ints.py:\d+"):
         export_dynamic(function, x, shapes=(({0: Dim("n")},),))
