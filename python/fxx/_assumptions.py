@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxx.node import Node
+from fxx.node import Node, has_side_effect
 
 if TYPE_CHECKING:
     from fxx.graph import Graph
@@ -68,17 +68,40 @@ def _as_assigned_tensor(result: Tensor, target: Tensor) -> Tensor:
 vars(as_assigned)["__prepare_scriptable__"] = lambda: _as_assigned_tensor
 
 
+@has_side_effect
+def call_if(condition: bool, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a call that is made in only one grad mode. A string names a method of `args[0]`."""
+    if not condition:
+        return None
+    if isinstance(callee, str):
+        callee, args = getattr(args[0], callee), args[1:]
+    return callee(*args, **kwargs)
+
+
+def choose(condition: bool, if_true: Any, if_false: Any) -> Any:
+    return if_true if condition else if_false
+
+
+def check_node(steps: tuple[Step, ...], message: str, *value: Any) -> None:
+    if not _apply(steps, value):
+        raise AssertionError(message)
+
+
+def _apply(steps: tuple[Step, ...], value: tuple[Any, ...]) -> Any:
+    for function, *rest in steps:
+        value = (function(*value, *rest),)
+    return value[0]
+
+
 def check(assumption: Any, value: Any, root: nn.Module, inputs: Mapping[str, Any]) -> None:
     """What the nodes from `with_checks` do, for one who runs a graph without them."""
     if isinstance(assumption, ModeAssumption):
         path, training = next(m for m in assumption.modes if _has_submodule(root, m[0]))
         holds = root.get_submodule(path).training == training
     else:
-        result = (value,) if assumption.reads_node else ()
-        for function, *rest in assumption.steps:
-            result = (function(*result, *rest),)
+        result = _apply(assumption.steps, (value,) if assumption.reads_node else ())
         defaults = [_test_for(v)(inputs.get(name, ...), v) for name, v in assumption.unless]
-        holds = bool(result[0]) or (bool(defaults) and all(each is True for each in defaults))
+        holds = bool(result) or (bool(defaults) and all(each is True for each in defaults))
     if not holds:
         raise AssertionError(assumption.message)
 

@@ -19,7 +19,7 @@ from fxx._C import session
 from fxx._dynamo import hidden_from_dynamo
 from fxx._tracing.defaults import allow_defaults, defaults_in_doubt
 from fxx._tracing.errors import refusal
-from fxx._tracing.gradients import allow_other_mode
+from fxx._tracing.gradients import add_other_mode
 from fxx._tracing.inputs import Examples, Inputs, PHBase, annotations_of
 from fxx._tracing.policy import Policy
 from fxx.graph import Graph
@@ -66,7 +66,6 @@ class Tracer(TracerBase):
     _examples: Examples | None = None
     _left_out: Collection[str] = ()
     _is_second_opinion = False
-    _grad_checks: list[Node]
     _annotations: Mapping[str, Any] = types.MappingProxyType({})
 
     def __init__(
@@ -105,7 +104,7 @@ class Tracer(TracerBase):
         self.graph = Graph(tracer_cls=type(self))
         if root is self.root and self.traced_func_name == "forward":
             self.graph._root_hooks = hooks_of(self.root)
-        self.tensor_attrs, self._grad_checks = {}, []
+        self.tensor_attrs = {}
         self._policy = policy = Policy(self, runs_leaves=has_examples or type(self) is not Tracer)
         self._decisions = policy.decisions
         try:
@@ -124,7 +123,7 @@ class Tracer(TracerBase):
         if self._is_second_opinion:
             return self.graph
         policy.state.warn_of_dropped_effects()
-        if policy.decisions.asks_for_grad_mode or self._grad_checks:
+        if policy.decisions.asks_for_grad_mode:
             self._try_other_grad_mode(
                 root, concrete_args, example_inputs=example_inputs, example_kwargs=example_kwargs
             )
@@ -133,12 +132,16 @@ class Tracer(TracerBase):
     def _try_other_grad_mode(self, *args: Any, **kwargs: Any) -> None:
         second, attributes = copy.copy(self), set(vars(self.root))
         second._is_second_opinion = True
-        with contextlib.suppress(Exception):  # The other mode then stays refused.
+        try:
             with torch.set_grad_enabled(not torch.is_grad_enabled()):
                 Tracer.trace(second, *args, **kwargs)
-            allow_other_mode(self, second)
-        for name in vars(self.root).keys() - attributes:
-            del vars(self.root)[name]
+        except Exception:
+            return  # The other mode stays refused.
+        else:
+            add_other_mode(self, second)
+        finally:
+            for name in vars(self.root).keys() - attributes - set(self.tensor_attrs.values()):
+                del vars(self.root)[name]
 
     def _find_root(self, root: Root) -> tuple[nn.Module, Callable[..., Any], bool]:
         """The module, the function to trace, and whether that takes the module first."""

@@ -15,6 +15,7 @@ from fxx._tracing.errors import TraceError, refusal, users_line
 from fxx._tracing.texts import Texts
 from fxx._tracing.values import UNKNOWN, Values
 from fxx.export._support import CONSTANT_TYPES
+from fxx.node import Node, map_arg
 
 if TYPE_CHECKING:
     from fxx._symbolic_trace import Tracer
@@ -35,11 +36,11 @@ class Decisions:
     # Where torch.fx would refuse, the check is a node.
 
     def truth(self, proxy: Proxy) -> bool:
-        value = self.values.of(proxy.node, bool)
+        value = self._value_of(proxy, bool)
         if value is not UNKNOWN:
-            check = self._require(self._is(proxy, value), f"this condition was {value}")
+            self._require(self._is(proxy, value), f"this condition was {value}")
             if isinstance(proxy, Attribute) and proxy.attr == "requires_grad":
-                self._tracer._grad_checks.append(check.node)
+                self.asks_for_grad_mode = True
             return bool(value)
         ahead = session.check_ahead(self._tracer)
         if ahead is None:
@@ -63,10 +64,19 @@ class Decisions:
         return self._fix(proxy if is_plain else self.record(convert, proxy), value)
 
     def settle_constant(self, proxy: Proxy) -> Any:
-        value = self.values.of(proxy.node, lambda value: value)
+        value = self._value_of(proxy, lambda value: value)
         if not isinstance(value, (*CONSTANT_TYPES, torch.Size)):
             raise self._refusal("number")
         return self._fix(proxy, value)
+
+    def _value_of(self, proxy: Proxy, convert: Callable[[Any], Any]) -> Any:
+        """Code for inference often keeps a cache for each device, so a second trace guesses it."""
+        value = self.values.of(proxy.node, convert)
+        if value is UNKNOWN and self._tracer._is_second_opinion:
+            devices = (tensor.device for tensor in self._tracer.root.parameters())
+            guess = _on_device(proxy.node, next(devices, torch.device("cpu")))
+            return guess if guess is UNKNOWN else convert(guess)
+        return value
 
     def _fix(self, proxy: Proxy, value: Any) -> Any:
         self._require(self.record(operator.eq, proxy, value), f"this was {value!r}")
@@ -176,6 +186,18 @@ class Decisions:
 
 
 _PROXY_MODULES = ("fxx.proxy", "torch.fx.proxy")
+
+
+def _on_device(node: Node, device: torch.device) -> Any:
+    """The value of a node that depends only on the device of a tensor."""
+    if node.target is getattr and node.args[1] == "device":
+        return device
+    if node.target not in (getattr, str, operator.contains, operator.eq, operator.ne):
+        return UNKNOWN
+    values = {source: _on_device(source, device) for source in node.all_input_nodes}
+    if any(value is UNKNOWN for value in values.values()):
+        return UNKNOWN
+    return node.target(*map_arg(node.args, values.__getitem__))
 
 
 def _classes_in(classes: Any) -> tuple[type, ...]:

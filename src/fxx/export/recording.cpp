@@ -20,6 +20,8 @@ void raising_refusals(ExportJob& job, c10::function_ref<void()> work) {
     work();
   } catch (const Refusal& refusal) {
     raise_refusal(log.first().value_or(refusal));
+  } catch (const InputError&) {
+    throw;
   } catch (...) {
     const py::error_already_set error = as_python_error(std::current_exception());
     if (!error.matches(PyExc_Exception)) throw error;  // An interrupt outranks any refusal.

@@ -247,6 +247,9 @@ Stack ExportSession::call_model(const py::tuple& args, const py::dict& kwargs) {
       signature_.output.append_leaf_paths(paths);
       refuse_leaf(leaf, paths[outputs.size()]);
     }
+    // The model has returned, so its last call is the nearest line.
+    const auto unpin = c10::make_scope_exit([&] { job_.whereabouts.pinned.reset(); });
+    job_.whereabouts.pinned = graph_->last()->origin;
     watcher_.note_result(leaf);
     outputs.push_back(to_ivalue(leaf));
   }

@@ -232,7 +232,7 @@ void ChangingValues::before_store(Step& step, Location location, int depth) {
   const py::object value = borrow(step.peek(depth));
   Source* source = before_write(step, location, value);
   if (source == nullptr) return;
-  // As in `step = self.step = self.step + 1`, or `self.state, y = cell(x, self.state)`.
+  // As in `self.step = step = self.step + 1`, or `self.state, y = cell(x, self.state)`.
   for (int at = depth; at < step.height(); ++at) {
     const py::handle other = step.peek(at);
     if (!is_number(value)) {

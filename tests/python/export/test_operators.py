@@ -133,7 +133,11 @@ NAMES = [
     "fft.rfft2",
     "fft.rfftn",
 ]
-NOT_RESIZED = []
+# Their first samples have no tensor with a size, or sizes that other arguments fix.
+NOT_RESIZED = [
+    *("zeros", "full", "arange", "linspace", "eye", "histc", "linalg.vector_norm", "searchsorted"),
+    *("unbind", "split_with_sizes"),
+]
 MODULES = [
     e for i, e in enumerate(module_db) if (i % 4 == 0 or "Margin" in e.name) and not e.is_lazy
 ]

@@ -278,7 +278,8 @@ def test_replacing_a_submodule_that_a_branch_calls():
     module = unflatten(export(Gate(), x))
     assert_close(module(x), x.tanh())
     module.set_submodule("activation", nn.ReLU())
-    assert_close(module(x), x.relu())
+    with pytest.raises(InputError, match="'activation' is called inside a cond"):
+        module(x)
 
 
 def test_each_unflattened_module_has_buffers_of_its_own():

@@ -51,7 +51,7 @@ def item_counter(table):
 
 def attribute_counter(state):
     def advance():
-        n = state.n = state.n + 1
+        state.n = n = state.n + 1
         return n
 
     return advance

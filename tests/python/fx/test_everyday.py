@@ -61,8 +61,9 @@ def test_numpy_function_as_replacement():
     gm = fxx.symbolic_trace(fn)
     assert len(fxx.replace_pattern(gm, pattern, replacement)) == 1
     x = torch.randn(4)
+    # NumPy rounds in its own way.
     torch.testing.assert_close(gm(x), fn(x))
-    assert_same(input_grad(gm, x), input_grad(fn, x))
+    torch.testing.assert_close(input_grad(gm, x), input_grad(fn, x))
 
 
 def test_eval_after_tracing_in_train_mode():

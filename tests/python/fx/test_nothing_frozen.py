@@ -129,8 +129,9 @@ class TestAssumptions:
 
     def test_reading_grad_mode(self):
         gm = fxx.symbolic_trace(lambda x: x * (2 if torch.is_grad_enabled() else 3))
+        assert_same(gm(X), X * 2)
         with torch.no_grad():
-            rejects(gm, X, match=r"is_grad_enabled\(\) was True")
+            assert_same(gm(X), X * 3)
 
 
 class TestBlocks:

@@ -50,6 +50,8 @@ def test_decomposed_program_is_lowered_too(name):
 def test_sample_calls_equal_eager(entry):
     if not lowered_samples.has_values(entry):
         pytest.skip("it has no samples with defined values on the CPU")
+    if getattr(entry, "is_lazy", False) or entry.name.startswith("jiterator"):
+        pytest.skip("export refuses lazy layers, and jiterator needs CUDA")
     found = lowered_samples.outcomes(entry, 2, dynamic=False)
     assert set(found) <= set(HARMLESS)
     assert found[EQUAL] > 0
