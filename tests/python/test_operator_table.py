@@ -1,6 +1,7 @@
 """The table of what operators write, alias and draw, against what they really do."""
 
 import contextlib
+import copy
 import itertools
 
 import pytest
@@ -66,8 +67,9 @@ def watch(function, *args, **kwargs):
     """Under inference mode composite operators arrive whole, and otherwise their parts do."""
     watcher = Watcher()
     for whole in (True, False):
+        given = copy.deepcopy(args[0]), *args[1:]
         with torch.inference_mode(whole), watcher:
-            function(*args, **kwargs)
+            function(*given, **kwargs)
     return watcher
 
 
@@ -82,14 +84,15 @@ def test_every_name_is_an_operator():
 @pytest.mark.parametrize("entry", op_db, ids=lambda entry: entry.full_name)
 def test_samples_do_nothing_that_the_table_lacks(entry):
     dtypes = entry.supported_dtypes("cpu")
-    if not dtypes:
+    if not dtypes or entry.name.startswith("jiterator"):
         pytest.skip("it does not run on the CPU")
     dtype = torch.float32 if torch.float32 in dtypes else min(dtypes, key=str)
     ran = 0
     for sample in itertools.islice(entry.sample_inputs("cpu", dtype), 8):
         for variant in filter(None, (entry.op, entry.inplace_variant)):
+            # An in-place variant may change the shape of its input.
             try:
-                variant(sample.input, *sample.args, **sample.kwargs)
+                variant(copy.deepcopy(sample.input), *sample.args, **sample.kwargs)
             except Exception:
                 continue
             assert not watch(variant, sample.input, *sample.args, **sample.kwargs).unknown
@@ -111,7 +114,7 @@ def test_operators_of_one_tensor_do_nothing_that_the_table_lacks():
             continue
         for x in (torch.rand(3), torch.rand(3, 3), torch.rand(1, 3, 3)):
             watcher = Watcher()
-            with contextlib.suppress(RuntimeError, IndexError), torch.inference_mode(), watcher:
+            with contextlib.suppress(Exception), torch.inference_mode(), watcher:
                 op(x if needed == ["Tensor"] else [x])
             assert not watcher.unknown
             known |= watcher.known

@@ -61,6 +61,8 @@ class Policy:
         """Generators that the program has seeded, and that so give the same on each call."""
         self.unseeded: list[Any] = []
         """Generators that the program has made. Holding them makes them outlive the trace."""
+        self.identified: list[Proxy] = []
+        """The inputs that the program has called `id` on."""
         self.spell_out = decisions.texts.spell_out
         self.varies = functools.partial(stored.varies, tracer)
 
@@ -138,9 +140,22 @@ class Policy:
         is_asked_by_user = is_users_file(sys._getframe(1).f_code.co_filename)
         return self.decisions.type_of(proxy) if is_asked_by_user else None
 
+    def match_class(self, proxy: Proxy, cls: type) -> type:
+        """The class for a `case cls(...)` to test the proxy against."""
+        if not isinstance(cls, type) or not self.decisions.is_instance(proxy, cls):
+            return type(None)
+        # Like a subclass of int, a built-in class binds the whole subject to its one pattern.
+        fields = {"__match_args__": cls.__match_args__} if hasattr(cls, "__match_args__") else {}
+        return _MatchesAll(cls.__name__, (int,), fields)
+
     def call_tensor_method(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         function = getattr(torch.Tensor, method.__name__)
         return self.tensors.call(function, (method.__self__, *args), kwargs)
+
+
+class _MatchesAll(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return True
 
 
 class _Whole:
@@ -180,6 +195,16 @@ def _is_called_by_user() -> bool:
 
 def _type(policy: Policy, function: Function, proxy: Proxy) -> type:
     return policy.decisions.type_of(proxy) if _is_called_by_user() else type(proxy)
+
+
+def _id(policy: Policy, function: Function, proxy: Proxy) -> int:
+    """Two inputs that are one tensor have one address."""
+    if not _is_called_by_user() or proxy.node.op != "placeholder":
+        return id(proxy)
+    same = next((other for other in policy.identified if policy.is_same(other, proxy)), None)
+    if same is None:
+        policy.identified.append(proxy)
+    return id(proxy if same is None else same)
 
 
 def _hasattr(policy: Policy, function: Function, proxy: Proxy, name: str) -> bool:
@@ -341,6 +366,7 @@ _WITH_PROXIES = _table(
     (_COMPARISONS, _compare),
     ((isinstance,), _on_proxy(lambda policy, _, *args: policy.decisions.is_instance(*args))),
     ((type,), _on_proxy(_type)),
+    ((id,), _on_proxy(_id)),
     ((callable,), _on_proxy(lambda policy, _, proxy: policy.decisions.is_callable(proxy))),
     ((hasattr,), _on_proxy(_hasattr)),
     ((getattr,), _on_proxy(_getattr)),
@@ -425,7 +451,7 @@ def _constant_always() -> dict[int, Handler]:
         ),
         ((time.localtime, time.gmtime, time.strftime, time.ctime), _changing("clock")),
         ((datetime.datetime, datetime.date), _date),
-        ((os.urandom, uuid.uuid1, uuid.uuid4), _changing("random")),
+        ((os.urandom, uuid.uuid1, uuid.uuid4, torch.seed), _changing("random")),
         ((next,), _next),
         # What becomes of a message is no decision of the program's.
         ((logging.Logger._log,), _unwatched),

@@ -209,15 +209,17 @@ class Callback(functools.partial[Any]):
         return operator.getitem, ((self.function,), 0)
 
 
-def author_of(code: types.CodeType) -> int:
-    """0 for the user, 1 for a library, and 2 for one whose own bookkeeping concerns no one."""
-    file = code.co_filename
-    if file.startswith(_TORCH):
-        return 1 if file.startswith(_TORCH + "nn" + os.sep) else 2
-    if file.startswith(_MACHINERY):
-        return 2
-    is_standard = file.startswith((_STANDARD, "<frozen ")) and "-packages" not in file
-    return 1 if is_standard or file.startswith(_FXX) else 0
+# By the start of a file's name, the first that fits: 0 for the user, 1 for a library, and 2 for one
+# whose own bookkeeping concerns no one. Other installed packages are the user's.
+AUTHORS = (
+    (_TORCH + "nn" + os.sep, 1),
+    (_TORCH, 2),
+    (_MACHINERY, 2),
+    (_FXX, 1),
+    ((_STANDARD + "site-packages", _STANDARD + "dist-packages"), 0),
+    ((_STANDARD, "<frozen "), 1),
+    ("", 0),
+)
 
 
 def describe(callee: Any) -> str:

@@ -127,8 +127,9 @@ def _bypass_mask(product: Call, model: GraphModule) -> list[Node]:
     if not divisions or not isinstance(source := divisions[0].get("input"), Node):
         return []
     draw, nodes = read(source, model), [source, divisions[0].node, product.node]
-    if draw.is_of("copy"):  # Functionalization keeps the layout of `empty` in this way.
-        nodes.insert(0, source := draw.get("src"))
+    # Functionalization keeps the layout of `empty` in these ways.
+    if draw.is_of("copy") or draw.is_of("permute"):
+        nodes.insert(0, source := draw.get("src" if draw.is_of("copy") else "input"))
         draw = read(source, model)
     chance = source.args[1] if len(source.args) > 1 else draw.get("p", 0.5)
     is_private = all(user in nodes for node in nodes[:-1] for user in node.users)

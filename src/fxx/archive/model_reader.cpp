@@ -67,6 +67,8 @@ Condition condition_in(const Json& json) {
   if (condition.kind == Condition::Kind::Setting) Setting::named(condition.subjects.at(0));
   if (condition.kind == Condition::Kind::SameTensor && condition.subjects.size() != 2)
     throw Error("it compares other than two tensors");
+  if (condition.kind == Condition::Kind::IsLeaf && condition.subjects.size() != 1)
+    throw Error("it asks whether other than one tensor is a leaf");
   return condition;
 }
 

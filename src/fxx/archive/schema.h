@@ -19,7 +19,7 @@ constexpr int kOpsetVersion = 10;
 constexpr int kExtensionVersion = 2;
 /// In the order of `Condition::Kind`.
 constexpr auto kConditionKinds = std::to_array<std::string_view>(
-    {"grad_mode", "inference_mode", "default_dtype", "setting", "requires_grad", "same_tensor"});
+    {"grad_mode", "inference_mode", "default_dtype", "setting", "requires_grad", "same_tensor", "is_leaf"});
 
 constexpr size_t kMaxJsonBytes = size_t{256} << 20;
 constexpr int kMaxJsonDepth = 256;

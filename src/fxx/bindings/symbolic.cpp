@@ -20,6 +20,8 @@ void bind_symbolic(py::module_& module) {
     node.def(name, [op = builtin](const Symbolic& self) { return self.apply(op); });
   }
   node.def("pos", &Symbolic::clone);
+  node.def("is_integer",
+           [](Symbolic& self) { return self.eq(self.apply(Builtin::Trunc)->sym_float()); });
   node.def("round", [](Symbolic& self, const py::object& digits) {
     if (digits.is_none()) return self.apply(Builtin::Round);
     return self.wrap_float(

@@ -14,8 +14,7 @@ bool is_python_override(py::handle object, py::handle name) {
 
 /// Those of libraries hold names and the like, which would be guarded on each turn.
 bool is_users_generator(py::handle object) {
-  static const py::handle author_of = support("author_of");
-  return PyGen_CheckExact(object.ptr()) && author_of(code_of_generator(object)).cast<int>() == 0;
+  return PyGen_CheckExact(object.ptr()) && find_author(code_of_generator(object)) == Author::User;
 }
 
 }  // namespace

@@ -225,10 +225,9 @@ bool Engine::is_called_by_user() {
   return caller.raw == nullptr || author_of(caller.code) == Author::User;
 }
 
-Engine::Author Engine::author_of(py::handle code) {
-  static const py::handle author = support("author_of");
+Author Engine::author_of(py::handle code) {
   if (const auto known = authors_.find(code.ptr()); known != authors_.end()) return known->second;
-  return authors_[code.ptr()] = static_cast<Author>(author(code).cast<int>());
+  return authors_[code.ptr()] = find_author(code);
 }
 
 }  // namespace fxx::compile

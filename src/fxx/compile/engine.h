@@ -12,6 +12,7 @@
 #include "fxx/compile/call.h"
 #include "fxx/compile/choices.h"
 #include "fxx/compile/segmenter.h"
+#include "fxx/compile/support.h"
 #include "fxx/cpython/collector.h"
 
 namespace fxx::compile {
@@ -96,7 +97,6 @@ class Engine final : private Observer, private Tape::Host {
   } notes;
 
  private:
-  enum class Author : uint8_t { User, Library, Machinery };
   enum class Stage : uint8_t {
     Recording,
     Draining,   ///< It waits for the instruction that broke to end.

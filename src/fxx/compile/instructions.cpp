@@ -126,8 +126,6 @@ void Engine::start_frame(Step& step) {
   static const py::handle module_getattr = support("MODULE_GETATTR_CODE");
   const Frame& frame = step.frame();
   const py::handle function = frame.function();
-  // Asking later would run Python, and so let another thread into the middle of `n += 1`.
-  if (heap.is_shared()) author_of(frame.code);
   attempt([&] {
     try {
       heap.enter_function(function);

@@ -81,6 +81,15 @@ bool is_cached_function(py::handle object) {
   return std::string_view(Py_TYPE(object.ptr())->tp_name) == "functools._lru_cache_wrapper";
 }
 
+Author find_author(py::handle code) {
+  static const py::handle authors = support("AUTHORS");
+  const py::object starts_with = code.attr("co_filename").attr("startswith");
+  const auto row = std::ranges::find_if(items_of(authors), [&](py::handle entry) {
+    return starts_with(py::handle(items_of(entry)[0])).cast<bool>();
+  });
+  return static_cast<Author>(PyLong_AsLong(items_of(*row)[1]));
+}
+
 void raise_refusal(const std::string& text, py::handle traceback) {
   static const py::handle error_type = support("CompileError");
   const py::object error = error_type(text);

@@ -34,6 +34,9 @@ enum class Role : uint8_t {
   NumPy,
 };
 Role role_of(py::handle function);
+enum class Author : uint8_t { User, Library, Machinery };
+/// It runs no Python, which could raise for Ctrl-C or let another thread in.
+Author find_author(py::handle code);
 bool is_allowed_in_graph(py::handle callable);
 bool is_disabled(py::handle function);
 void refuse_if_disabled(py::handle function);

@@ -61,6 +61,11 @@ py::object defer_text(Engine& engine, const Call& call) {
   bool applies = false;
   engine.attempt([&] {
     const auto showable = [&](py::handle value) { return is_showable(engine, value, shown); };
+    const auto shows_address = [&](py::handle value) {
+      return Py_IS_TYPE(value.ptr(), &PyBaseObject_Type);
+    };
+    if (std::ranges::any_of(call.values, shows_address))
+      throw Refusal(Reason::UnknownCall, "the text of a bare object, which shows its address,");
     applies =
         std::ranges::all_of(call.values, showable) && (shown.has_data || !shown.parts.empty());
   });

@@ -44,6 +44,7 @@ void read_instructions(py::handle code, CodeFacts& facts) {
         break;
       case Touch::LoadAttr:
         add_to(facts.attributes);
+        facts.asks_identity |= name() == "is_" || name() == "is_not";
         facts.names_source |= kSourceAttributes.contains(name());
         break;
       case Touch::StoreGlobal:

@@ -12,6 +12,12 @@ bool is_deque(py::handle object) {
 
 }  // namespace
 
+bool Item::operator==(const Item& other) const {
+  const bool are_bytes = value && other.value && PyBytes_CheckExact(value.ptr()) &&
+                         PyBytes_CheckExact(other.value.ptr());
+  return key.is(other.key) && (are_bytes ? value.equal(other.value) : value.is(other.value));
+}
+
 bool is_atom(py::handle object) {
   PyObject* raw = object.ptr();
   return raw == Py_None || PyLong_CheckExact(raw) || PyBool_Check(raw) || PyFloat_CheckExact(raw) ||
@@ -24,9 +30,22 @@ bool is_container(py::handle object) {
          Py_IS_TYPE(raw, &PySet_Type) || is_deque(object);
 }
 
+bool has_hidden_items(py::handle object) {
+  static const py::handle test = import_forever("fxx.export._hidden_state", "has_hidden_items");
+  // What has a dict and no more, and most that is written in C, needs no call of Python.
+  PyTypeObject* const type = Py_TYPE(object.ptr());
+  const bool may_have = PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) != 0
+                            ? Py_SIZE(type) > 0 || type->tp_dictoffset == 0
+                            : PyObject_CheckBuffer(object.ptr()) != 0;
+  return may_have && test(object).cast<bool>();
+}
+
 void read_items(py::handle container, std::vector<Item>& items) {
+  static const py::handle hidden_items = import_forever("fxx.export._hidden_state", "hidden_items");
   PyObject* raw = container.ptr();
-  if (PyODict_Check(raw)) {
+  if (!is_container(container)) {
+    read_items(hidden_items(container), items);
+  } else if (PyODict_Check(raw)) {
     if (PyDict_GET_SIZE(raw) == 0) return;
     for (const py::handle key : own(PyODict_Type.tp_iter(raw))) {
       items.push_back({borrow(key), borrow(PyDict_GetItem(raw, key.ptr()))});
@@ -47,6 +66,12 @@ void write_items(py::handle container, std::span<const Item> items) {
   if (std::ranges::equal(items, now)) return;
 
   PyObject* raw = container.ptr();
+  if (!is_container(container)) {
+    py::dict hidden;
+    for (const auto& [key, value] : items) hidden[key] = value;
+    import_module("fxx.export._hidden_state").attr("restore")(container, hidden);
+    return;
+  }
   if (PyDict_Check(raw)) {
     const bool same_keys = std::ranges::equal(
         items, now, [](const Item& a, const Item& b) { return a.key.is(b.key); });

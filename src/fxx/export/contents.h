@@ -14,13 +14,18 @@ struct Item {
   py::object key;
   py::object value;
 
-  bool operator==(const Item& other) const { return key.is(other.key) && value.is(other.value); }
+  /// By identity, except for bytes.
+  bool operator==(const Item& other) const;
 };
 
 /// None, or an exact bool, int, float or string.
 bool is_atom(py::handle object);
 /// A dict, a list, a tuple, a set or a deque.
 bool is_container(py::handle object);
+
+/// Whether it keeps state outside any container: in slots, for each thread, or as a small array.
+/// The two functions below take such an object too.
+bool has_hidden_items(py::handle object);
 
 /// Adds to `items`.
 void read_items(py::handle container, std::vector<Item>& items);

@@ -55,6 +55,8 @@ Handler asks_grad_mode;
 Handler asks_inference_mode;
 Handler asks_default_dtype;
 Handler asks_requires_grad;
+Handler asks_leaf;
+Handler asks_autocast_dtype;
 Handler asks_hash;
 Handler asks_setting;
 Handler set_setting;

@@ -19,6 +19,10 @@ constexpr Words kClocks(
 
 double number_in(py::handle value) {
   if (value && PyFloat_Check(value.ptr())) return PyFloat_AS_DOUBLE(value.ptr());
+  if (value && std::string_view(Py_TYPE(value.ptr())->tp_name).starts_with("numpy.float"))
+    return py::float_(borrow(value));
+  if (value && std::string_view(Py_TYPE(value.ptr())->tp_name).starts_with("numpy.int"))
+    return number_in(own(PyNumber_Index(value.ptr())));
   if (!value || !PyLong_CheckExact(value.ptr())) return NAN;
   int overflow = 0;
   const auto number = static_cast<double>(PyLong_AsLongLongAndOverflow(value.ptr(), &overflow));
@@ -35,6 +39,14 @@ int operand_count(const Instruction& instruction) {
     case Touch::Call: return instruction.flag ? 0 : std::min(instruction.arg, 2);
     default: return 0;
   }
+}
+
+/// A counter that has been moved past the end of a schedule gets its last item.
+void clamp_index(Step& step) {
+  const py::handle table = step.peek(1);
+  if ((PyList_Check(table.ptr()) || PyTuple_Check(table.ptr())) &&
+      number_in(step.peek()) >= static_cast<double>(items_of(table).size()))
+    step.put(0, py::int_(-1));
 }
 
 }  // namespace
@@ -101,6 +113,8 @@ std::vector<Probes::Site> Probes::open_decisions() const {
 void Probes::before(Step& step, Stepper& stepper, Callees& callees) {
   if (is_call(step)) before_call(step, stepper, callees);
   const Instruction& instruction = step.instruction();
+  if (mode_ == Mode::Age && has_meddled_ && instruction.touch == Touch::LoadItem)
+    clamp_index(step);
   const int count = operand_count(instruction);
   if (mode_ == Mode::Rest || count == 0) return;
   const bool is_truth = instruction.touch == Touch::Truth;
@@ -144,8 +158,8 @@ void Probes::age_operands(Step& step, Samples& samples, int count) {
         (has_meddled_ && number != samples.in_second_call.at(depth)))
       continue;
     number += trend * kCallsAhead;
-    step.put(depth, own(PyFloat_Check(step.peek(depth).ptr()) ? PyFloat_FromDouble(number)
-                                                              : PyLong_FromDouble(number)));
+    step.put(depth, own(PyIndex_Check(step.peek(depth).ptr()) != 0 ? PyLong_FromDouble(number)
+                                                                   : PyFloat_FromDouble(number)));
     has_meddled_ = has_ever_meddled_ = true;
   }
 }

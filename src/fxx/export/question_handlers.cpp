@@ -31,6 +31,8 @@ constexpr auto kAccessors = std::to_array<Accessors>({
     {"cudnn_sdp", Words("_get_cudnn_sdp_enabled _set_sdp_use_cudnn")},
     {"mkldnn", Words("_get_mkldnn_enabled _set_mkldnn_enabled")},
     {"cudnn", Words("_get_cudnn_enabled _set_cudnn_enabled")},
+    {"anomaly_detection", Words("is_anomaly_enabled")},
+    {"num_threads", Words("get_num_threads")},
     {"cudnn_benchmark", Words("_get_cudnn_benchmark")},
     {"cudnn_deterministic", Words("_get_cudnn_deterministic")},
 });
@@ -66,6 +68,15 @@ py::object asks_requires_grad(Recorder& recorder, const Intercepted& call) {
   return ask(recorder, call, Kind::RequiresGrad, call.self);
 }
 
+py::object asks_leaf(Recorder& recorder, const Intercepted& call) {
+  return ask(recorder, call, Kind::IsLeaf, call.self);
+}
+
+py::object asks_autocast_dtype(Recorder& recorder, const Intercepted& call) {
+  recorder.sensitivity().autocast |= is_called_by_user();
+  return call.proceed();
+}
+
 /// The patch has a frame of its own.
 py::object asks_hash(Recorder& recorder, const Intercepted& call) {
   if (is_called_by_user(/*depth=*/1))
@@ -73,9 +84,9 @@ py::object asks_hash(Recorder& recorder, const Intercepted& call) {
   return call.proceed();
 }
 
-/// The user reaches these through one of PyTorch's functions.
+/// The user reaches the private ones through one of PyTorch's functions.
 py::object asks_setting(Recorder& recorder, const Intercepted& call) {
-  if (is_called_by_user(/*depth=*/1))
+  if (is_called_by_user(/*depth=*/call.patch.name().starts_with('_') ? 1 : 0))
     recorder.host().note_condition({Kind::Setting, 0, {std::string(setting_of(call).name)}}, {});
   return call.proceed();
 }

@@ -51,6 +51,9 @@ void Questions::note(const Condition& question, const Stack& tensors) {
     case Condition::Kind::RequiresGrad:
       for (const c10::IValue& tensor : tensors) note_requires_grad(tensor.toTensor());
       return;
+    case Condition::Kind::IsLeaf:
+      for (const c10::IValue& tensor : tensors) note_leaf(tensor.toTensor());
+      return;
     case Condition::Kind::SameTensor:
       if (tensors.size() == 1) return note_identity(tensors[0].toTensor());
       if (tensors.size() == 2) note_comparison(tensors[0].toTensor(), tensors[1].toTensor());
@@ -93,6 +96,12 @@ void Questions::note_requires_grad(const at::Tensor& tensor) {
     if (node->opcode() == Opcode::Placeholder)
       add({Condition::Kind::RequiresGrad}).subjects.push_back(node->name().str());
   }
+}
+
+void Questions::note_leaf(const at::Tensor& tensor) {
+  note_requires_grad(tensor);
+  if (const Input* input = input_of(tensor); input && input->is_argument && tensor.requires_grad())
+    add({Condition::Kind::IsLeaf, tensor.is_leaf() ? 1 : 0, {input->placeholder->name().str()}});
 }
 
 void Questions::note_identity(const at::Tensor& tensor) {

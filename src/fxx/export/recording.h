@@ -26,6 +26,7 @@ struct Scenario {
   /// Nothing leaves each as it is.
   std::optional<bool> arguments_require_grad;
   std::optional<bool> parameters_require_grad;
+  std::optional<bool> arguments_are_leaves;
   /// For a leaf of the arguments, an earlier one that is the same tensor.
   std::map<size_t, size_t> ties;
 

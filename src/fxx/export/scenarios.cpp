@@ -48,6 +48,8 @@ std::vector<Scenario> other_answers(Scenario scenario, const Condition& conditio
       for (const bool flag : gradient_flags(program, kind, &condition))
         others.emplace_back(scenario).*wanted = !flag;
     }
+  } else if (condition.kind == Condition::Kind::IsLeaf) {
+    others.emplace_back(scenario).arguments_are_leaves = condition.answer == 0;
   } else if (condition.kind == Condition::Kind::SameTensor) {
     const auto arguments = arguments_of(program);
     const auto leaf = [&](const std::string& name) -> size_t {

@@ -208,12 +208,17 @@ py::object ExportSession::lift_leaf(const Example& example, Signature::Leaf& lea
   py::object fake = example.value;
   if (is_tensor(example.value)) {
     const at::Tensor& real = as_tensor(example.value);
-    const bool changes = must_change(real, scenario_.arguments_require_grad);
+    const bool requires_grad =
+        real.requires_grad() != must_change(real, scenario_.arguments_require_grad);
+    const bool is_leaf = !requires_grad || scenario_.arguments_are_leaves.value_or(
+                                               real.requires_grad() && real.is_leaf());
+    const bool changes = requires_grad != real.requires_grad() || is_leaf != real.is_leaf();
     const at::Tensor tensor =
         recorder_.add_input(name, changes ? real.variable_data() : real, example.sizes);
     Node* placeholder = recorder_.node_of(tensor);
-    if (changes && !real.requires_grad()) {
-      make_differentiable(tensor);
+    if (changes && requires_grad) {
+      if (is_leaf) tensor.set_requires_grad(true);
+      if (!is_leaf) make_differentiable(tensor);
       placeholder->value = Value(TensorSpec::of(tensor));
     }
     input.placeholder = placeholder;

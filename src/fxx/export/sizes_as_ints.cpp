@@ -49,6 +49,10 @@ const std::vector<ClassAttribute>& disguises() {
       add("__format__", method([shown](py::handle self, py::handle format) {
             return own(PyObject_Format(shown(self).ptr(), format.ptr()));
           }));
+      add("__divmod__", method([](const py::object& self, const py::object& other) {
+            return py::make_tuple(own(PyNumber_FloorDivide(self.ptr(), other.ptr())),
+                                  own(PyNumber_Remainder(self.ptr(), other.ptr())));
+          }));
       add("__class__",
           import_module("builtins").attr("property")(py::cpp_function([](py::handle self) {
             return py::type::of(is_disguised() ? zero_like(self) : borrow(self));
@@ -61,6 +65,9 @@ const std::vector<ClassAttribute>& disguises() {
 
 /// `setattr` would take `__class__` for the class of the class.
 void set_class_attribute(const ClassAttribute& attribute, py::handle value) {
+  if (attribute.name != std::string_view("__class__"))
+    return check(PyObject_SetAttrString(reinterpret_cast<PyObject*>(attribute.type), attribute.name,
+                                        value.ptr()));
   PyObject* const attributes = attribute.type->tp_dict;
   check(value ? PyDict_SetItemString(attributes, attribute.name, value.ptr())
               : PyDict_DelItemString(attributes, attribute.name));

@@ -155,6 +155,8 @@ void Surroundings::note_strangers(const Snapshot& model) {
   for (const py::handle value : model.strangers()) {
     if (is_source(value)) sources_.append(value);
     if (is_cache(value)) caches_.push_back(borrow(value));
+    if (has_hidden_items(value) && add(value, {}, py::type::handle_of(value).attr("__name__")))
+      places_.back().is_models = true;
   }
 }
 
@@ -174,6 +176,8 @@ void Surroundings::visit(py::handle value, py::handle name, const Search& search
     caches_.push_back(borrow(value));
   } else if (PyType_Check(raw) || PyFunction_Check(raw) || PyModule_Check(raw)) {
     visit_namespace(value, search, depth);
+  } else if (has_hidden_items(value)) {
+    add(value, {}, name);
   } else if (holds_state(py::type::handle_of(value))) {
     visit(own(PyObject_GenericGetDict(raw, nullptr)), name, search, depth + 1);
   }
@@ -210,7 +214,7 @@ std::optional<std::string> Surroundings::settle() {
   for (Place& place : places_) {
     if (Items now = place.read(); now != (is_rewound_ ? place.before : place.after)) {
       if (!change) change = py::str(place.name);
-      if (!is_settled_) place.after = without_fakes(std::move(now), place.before);
+      if (!is_settled_ && !place.is_models) place.after = without_fakes(std::move(now), place.before);
     }
     place.write(place.after);
   }

@@ -46,6 +46,7 @@ class Surroundings {
     py::object name;
     Items before;
     Items after;
+    bool is_models = false;  ///< Then no change stays.
 
     Items read() const;
     void write(const Items& items) const;

@@ -16,10 +16,12 @@ bool needs_steps(const CodeFacts& facts) {
 
 void note_identity(Step& step) {
   static const py::handle id = import_forever("builtins", "id");
+  static const py::handle is_same = import_forever("operator", "is_");
+  static const py::handle is_other = import_forever("operator", "is_not");
   const Instruction& instruction = step.instruction();
-  const bool takes_id =
-      instruction.op == Op::Call && instruction.arg == 1 && step.call().function.is(id);
-  const int count = instruction.op == Op::Is ? 2 : takes_id ? 1 : 0;
+  const py::handle callee = instruction.op == Op::Call ? step.call().function : py::handle();
+  const bool is_asked = callee.is(id) || callee.is(is_same) || callee.is(is_other);
+  const int count = instruction.op == Op::Is ? 2 : is_asked ? instruction.arg : 0;
   Stack tensors;
   for (int depth = 0; depth < count; ++depth) {
     if (!is_tensor(step.peek(depth))) return;

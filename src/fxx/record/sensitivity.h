@@ -15,6 +15,7 @@ struct Condition {
     Setting,       ///< The subject is its name.
     RequiresGrad,  ///< The subjects are the names of placeholders, which have the answers.
     SameTensor,    ///< The subjects are the names of two placeholders.
+    IsLeaf,        ///< The subject is the name of a placeholder.
   };
 
   Kind kind;

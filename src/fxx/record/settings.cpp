@@ -1,6 +1,8 @@
 #include "fxx/record/settings.h"
 
 #include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <torch/csrc/autograd/anomaly_mode.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -75,6 +77,10 @@ constexpr auto kSettings = std::to_array<Setting>({
     flag<&Context::userEnabledCuDNN, &Context::setUserEnabledCuDNN>("cudnn"),
     flag<&Context::benchmarkCuDNN, &Context::setBenchmarkCuDNN>("cudnn_benchmark"),
     flag<&Context::deterministicCuDNN, &Context::setDeterministicCuDNN>("cudnn_deterministic"),
+    {"anomaly_detection", []() -> int64_t { return torch::autograd::AnomalyMode::is_enabled(); },
+     [](int64_t on) { torch::autograd::AnomalyMode::set_enabled(on != 0); }},
+    {"num_threads", []() -> int64_t { return at::get_num_threads(); },
+     [](int64_t count) { at::set_num_threads(static_cast<int>(count)); }},
 });
 
 /// With the value that each had before.

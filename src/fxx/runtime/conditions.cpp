@@ -50,9 +50,20 @@ Question changed_identity(const Condition& condition, const GivenInputs& inputs)
                   "' are one tensor, and then they ", were_same ? "were" : "were not");
 }
 
+Question changed_leaf(const Condition& condition, const GivenInputs& inputs) {
+  const std::optional<size_t> input = inputs.find(condition.subjects.at(0));
+  const bool was_leaf = condition.answer != 0;
+  if (!input || !inputs.values[*input].isTensor() ||
+      inputs.values[*input].toTensor().is_leaf() == was_leaf)
+    return std::nullopt;
+  return c10::str("whether '", inputs.formals[*input].path, "' has a grad_fn, and then it had ",
+                  was_leaf ? "none" : "one");
+}
+
 Question changed_answer(const Condition& condition, const GivenInputs& inputs) {
   if (condition.kind == Kind::RequiresGrad) return changed_requires_grad(condition, inputs);
   if (condition.kind == Kind::SameTensor) return changed_identity(condition, inputs);
+  if (condition.kind == Kind::IsLeaf) return changed_leaf(condition, inputs);
   if (present_answer(condition) == condition.answer) return std::nullopt;
   const char* state = condition.answer != 0 ? "on" : "off";
   switch (condition.kind) {

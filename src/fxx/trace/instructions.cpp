@@ -16,8 +16,7 @@ bool is_sequence(py::handle object) {
 
 /// Whether a change to such an attribute is a change of the model's state.
 bool is_state(py::handle value) {
-  return value.is_none() || PyLong_Check(value.ptr()) || PyFloat_Check(value.ptr()) ||
-         is_tensor(value);
+  return value.is_none() || (PyNumber_Check(value.ptr()) != 0 && !is_proxy(value));
 }
 
 }  // namespace
@@ -38,6 +37,10 @@ void Session::before(Step& step) {
   changing_.before(step, *stepper_);
   if (has_texts_) before_reading_text(step);
   const Instruction& instruction = step.instruction();
+  if (instruction.touch == Touch::MatchClass && is_proxy(step.peek(2))) {
+    const py::object stand_in = policy_.attr("match_class")(step.peek(2), step.peek(1));
+    step.put(1, stand_in);
+  }
   switch (instruction.op) {
     case Op::LoadAttr: return before_load(step, step.peek(), step.code().name(instruction.arg));
     case Op::StoreAttr:

@@ -66,13 +66,10 @@ class Counting(nn.Module):
 
 
 class Drifting(nn.Module):
-    """An export freezes its counter."""
-
-    calls = 0
+    """It computes something else in an export."""
 
     def forward(self, x):
-        self.calls += 1
-        return x * self.calls
+        return x * (2 if torch.compiler.is_exporting() else 3)
 
 
 def net():

@@ -230,7 +230,6 @@ def test_bench_gives_each_tool_its_own_state_and_inputs(fxx_json):
     assert [row["error"] for row in rows] == [None] * 4
 
 
-@pytest.mark.filterwarnings("ignore::fxx.export.DroppedEffectWarning")
 def test_bench_does_not_time_wrong_results(fxx_command):
     code, out, _ = fxx_command("bench", "models.py:drifting", *WITHOUT_TORCH, "--runs", 1)
     rows = {line.split()[0]: line.split()[1:] for line in out.splitlines()[1:5]}

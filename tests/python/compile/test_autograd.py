@@ -139,7 +139,8 @@ def test_module_backward_hook():
         fn = wrap(layer)
         return train(fn, layer), train(fn, layer)
 
-    check_story(story, captured=False)
+    # Such a hook is a break, so no call comes from the cache alone.
+    check_story(story, captured=False, cached=False)
 
 
 def test_retained_gradient():

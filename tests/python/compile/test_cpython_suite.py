@@ -33,6 +33,7 @@ EXCEPTIONS = {
     },
     "itertools.TestBasicOps.test_pairwise_result_gc": "it asks whether a tuple is gc-tracked",
     "functools.TestLRUC.test_lru_recursion": "it nearly fills the C stack, which the engine shares",
+    "functools.TestLRUC.test_lru_hash_only_once": "a guard hashes the key too",
     "functools.TestLRUPy.test_lru_reentrancy_with_len": "its own `len` fails on the engine's lists",
     "exceptions.ExceptionTests.test_recursion_in_except_handler": "it measures the stack's depth",
     **{
@@ -109,6 +110,7 @@ def test_module(name):
     # Some start a subinterpreter, after which autograd cannot run in their process.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         counts, failures = pool.submit(run_module, name).result()
-    print(name, dict(counts))
-    assert counts["tests"] > counts["fail_anyway"]
     assert failures == {}
+    assert counts["fail_anyway"] < 0.1 * counts["tests"], counts
+    # Running eagerly would pass too. Most modules have nine in ten from the cache.
+    assert counts["cached"] > 0.4 * counts["tests"], counts

@@ -1,12 +1,14 @@
 """A value that changes from call to call is refused if it reaches the graph, and only then."""
 
 import collections
+import dataclasses
 import datetime
 import functools
 import itertools
 import logging
 import os
 import random
+import threading
 import time
 import types
 
@@ -122,6 +124,7 @@ def noise_drawn_once(self, x):
         lambda self, x: x * 2 if self.step % 100 == 0 else x,
         lambda self, x: x * 0.5 ** (self.step // 1000),
         lambda self, x: (x * 2, self.step),
+        lambda self, x: x * [1, 1, 1, 1, 1, 2][self.step],
         stored_tensor,
         history,
         first_input,
@@ -132,6 +135,42 @@ def test_state_that_reaches_the_graph(body):
     model = Model(body)
     assert_refused(model)
     assert (model.step, model.last, model.seen, model.cache) == (0, None, [], {})
+
+
+@dataclasses.dataclass(slots=True)
+class Slots:
+    n: int = 0
+
+
+def thread_local():
+    state = threading.local()
+    state.n = 0
+    return state
+
+
+@pytest.mark.parametrize(
+    "make", [Slots, thread_local, lambda: types.SimpleNamespace(n=np.int64(0))]
+)
+def test_a_counter_in_an_attribute_of_another_kind(make):
+    def warm_up(x):
+        model.state.n += 1
+        return x * 2 if model.state.n > 50 else x
+
+    model = Call(warm_up)
+    model.state = make()
+    assert_refused(model)
+    assert model.state.n == 0
+
+
+def test_a_counter_in_an_array():
+    def scale(x):
+        model.counts[1] += 1
+        return x * float(model.counts[1])
+
+    model = Call(scale)
+    model.counts = np.zeros(2)
+    assert_refused(model)
+    assert not model.counts.any()
 
 
 def test_a_counter_outside_the_model():

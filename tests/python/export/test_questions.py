@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import operator
 
 import pytest
 import torch
@@ -66,6 +67,20 @@ def test_a_branch_on_requires_grad(function, example_requires_grad, form):
             x = torch.randn(3, requires_grad=requires_grad)
             with mode():
                 assert_same(module(x), function(x))
+
+
+@pytest.mark.parametrize("form", ["flat", "loaded"])
+@pytest.mark.parametrize("ask", [lambda x: x.is_leaf, lambda x: x.grad_fn is None])
+def test_a_branch_on_whether_an_input_is_a_leaf(ask, form):
+    def function(x):
+        return x * 2 if ask(x) else x * 3
+
+    leaf = torch.randn(3, requires_grad=True)
+    inputs = [torch.randn(3), leaf, leaf * 2]
+    for example in inputs:
+        module = FORMS[form](export(function, example))
+        for x in inputs:
+            assert_same(module(x), function(x))
 
 
 def test_a_branch_on_whether_the_parameters_are_frozen():
@@ -139,8 +154,9 @@ def distances(a, b):
         distances,
         lambda a, b: a + b if id(a) == id(b) else a - 2 * b,
         lambda a, b: a * len({a, b}) + b,
+        lambda a, b: a + b if operator.is_(a, b) else a - 2 * b,
     ],
-    ids=["is", "id", "hash"],
+    ids=["is", "id", "hash", "operator"],
 )
 def test_whether_two_inputs_are_one(function, example_is_one, form):
     a, b = torch.randn(2, 3, 2)
@@ -203,8 +219,10 @@ def test_a_caught_error_holds_only_for_the_strides_that_raise_it():
         (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, True),
         (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "high"),
         (torch.get_default_dtype, torch.set_default_dtype, torch.float64),
+        (torch.is_anomaly_enabled, torch.set_anomaly_enabled, True),
+        (torch.get_num_threads, torch.set_num_threads, 3),
     ],
-    ids=["deterministic", "precision", "dtype"],
+    ids=["deterministic", "precision", "dtype", "anomaly", "threads"],
 )
 @pytest.mark.parametrize("form", ["flat", "loaded", "unflattened"])
 def test_a_setting_that_was_read_is_checked(read, write, other, form):

@@ -503,3 +503,13 @@ def test_an_interpreter_checks_assumptions():
     rejects(fxx.Interpreter(gm.train()).run, X, match="eval mode")
     gm = fxx.symbolic_trace(lambda x, mask=None: x if mask is None else x + 1)
     rejects(fxx.Interpreter(gm).run, X, match="'mask' was not None")
+
+
+def test_a_numpy_number_that_decays():
+    def anneal(self, x):
+        self.temperature = self.temperature * 0.9
+        return x / float(self.temperature)
+
+    model = Stateful(anneal)
+    model.temperature = np.float32(1)
+    refusal(model, "'temperature'")

@@ -127,6 +127,23 @@ class TestAssumptions:
         gm = check(lambda a, b: a if a is b else a - b, (X, -X))
         rejects(gm, X, X, match="was False")
 
+    def test_addresses_of_inputs(self):
+        gm = check(lambda a, b: a if id(a) == id(b) else a - b, (X, -X))
+        rejects(gm, X, X, match="was False")
+
+    def test_matching_a_class(self):
+        def fn(x):
+            match x:
+                case int() | (_, _, _):
+                    return x
+                case torch.Tensor(ndim=rank):
+                    match rank:
+                        case int(n):
+                            return x * n
+            return -x
+
+        check(fn, X, example_inputs=(X,))
+
     def test_reading_grad_mode(self):
         gm = fxx.symbolic_trace(lambda x: x * (2 if torch.is_grad_enabled() else 3))
         assert_same(gm(X), X * 2)
