@@ -24,7 +24,7 @@ from fxx._tracing.inputs import Examples, Inputs, PHBase, annotations_of
 from fxx._tracing.policy import Policy
 from fxx.graph import Graph
 from fxx.graph_module import GraphModule
-from fxx.node import Argument, Node
+from fxx.node import Argument
 from fxx.proxy import ParameterProxy, Proxy, Scope, TracerBase
 
 __all__ = ["PH", "PHBase", "Tracer", "symbolic_trace", "wrap"]

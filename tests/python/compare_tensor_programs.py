@@ -184,7 +184,9 @@ def compare(seed, counts):
                 counts[form][kind] += 1
                 continue
             reason = "".join(traceback.format_exception_only(error))
-            faults.append(f"seed {seed}, {form}: {reason}example: {program.example}\n{program.source}")
+            faults.append(
+                f"seed {seed}, {form}: {reason}example: {program.example}\n{program.source}"
+            )
     return faults
 
 
@@ -200,7 +202,9 @@ def compare_range(first, count, report):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     found = []
-    totals = compare_range(*map(int, sys.argv[1:]), lambda f: (found.append(f), print(f, flush=True)))
+    totals = compare_range(
+        *map(int, sys.argv[1:]), lambda f: (found.append(f), print(f, flush=True))
+    )
     for name, outcomes in totals.items():
         print(f"{name}: {dict(outcomes.most_common())}")
     print(len(found), "faults")

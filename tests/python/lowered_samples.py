@@ -15,7 +15,17 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves
 
 import fxx
-from operator_samples import (EQUAL, HARMLESS, SKIPPED, UNDEFINED_VALUES, compare_resized, eager_result, name_of, resized, samples_of)
+from operator_samples import (
+    EQUAL,
+    HARMLESS,
+    SKIPPED,
+    UNDEFINED_VALUES,
+    compare_resized,
+    eager_result,
+    name_of,
+    resized,
+    samples_of,
+)
 
 
 def assert_near(actual, expected):

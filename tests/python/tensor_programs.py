@@ -125,11 +125,12 @@ EXACT_VALUES = [
 SMOOTH_VALUES = [
     "{a}.tanh()",
     "{a}.sigmoid() * {b}",
-    "F.gelu({a})",
+    # ATen's own kernels disagree on the GELU of infinity, and on attention whose scores are NaN.
+    "F.gelu({a}.clamp(-99, 99))",
     "F.silu({a})",
     "{a}.mean({d})",
     "{a}.softmax({d})",
-    "F.scaled_dot_product_attention({a}.tanh(), {b}.tanh(), {b})",
+    "F.scaled_dot_product_attention({a}.nan_to_num().tanh(), {b}.nan_to_num().tanh(), {b})",
     "F.avg_pool2d({a}, 2, 1, 1)",
     "self.layer_norm({a}.float())",
     "self.group_norm({a}.float())",
@@ -176,7 +177,12 @@ WRITES = [
     "self.last = {state}",
     "self.total, self.last = self.last, {state}",
 ]
-EXACT_WRITES = ["{a}.masked_fill_({a} > 0, 1)", "{a}[None][{a}[None] < 0] = 2", "{a}.cumsum_({d})", "{a}.bernoulli_(0.5)"]
+EXACT_WRITES = [
+    "{a}.masked_fill_({a} > 0, 1)",
+    "{a}[None][{a}[None] < 0] = 2",
+    "{a}.cumsum_({d})",
+    "{a}.bernoulli_(0.5)",
+]
 SMOOTH_WRITES = ["{a}.tanh_()", "F.silu({a}, inplace=True)"]
 
 # A large epsilon keeps rows of nearly equal numbers from magnifying their rounding.

@@ -1,7 +1,6 @@
 """The table of what operators write, alias and draw, against what they really do."""
 
 import contextlib
-import copy
 import itertools
 
 import pytest
@@ -63,11 +62,15 @@ class Watcher(TorchDispatchMode):
         return result
 
 
+def fresh(value):
+    return value.detach() if torch.is_tensor(value) else value
+
+
 def watch(function, *args, **kwargs):
     """Under inference mode composite operators arrive whole, and otherwise their parts do."""
     watcher = Watcher()
     for whole in (True, False):
-        given = copy.deepcopy(args[0]), *args[1:]
+        given = fresh(args[0]), *args[1:]
         with torch.inference_mode(whole), watcher:
             function(*given, **kwargs)
     return watcher
@@ -75,7 +78,9 @@ def watch(function, *args, **kwargs):
 
 def test_every_name_is_an_operator():
     operators = {n[6:] for n in torch._C._dispatch_get_all_op_names() if n.startswith("aten::")}
-    operators |= {name.partition(".")[0] if "." in name else f"{name}.default" for name in operators}
+    operators |= {
+        name.partition(".")[0] if "." in name else f"{name}.default" for name in operators
+    }
     names = _C.operator_table()
     assert len(names) > 200
     assert [name for name in names if name not in operators] == []
@@ -92,7 +97,7 @@ def test_samples_do_nothing_that_the_table_lacks(entry):
         for variant in filter(None, (entry.op, entry.inplace_variant)):
             # An in-place variant may change the shape of its input.
             try:
-                variant(copy.deepcopy(sample.input), *sample.args, **sample.kwargs)
+                variant(fresh(sample.input), *sample.args, **sample.kwargs)
             except Exception:
                 continue
             assert not watch(variant, sample.input, *sample.args, **sample.kwargs).unknown
@@ -135,7 +140,10 @@ def statistics():
         (lambda x: torch.meshgrid(x[0, 0], x[0, 1], indexing="ij"), "meshgrid.indexing aliases"),
         (lambda x: F.dropout(x, training=False), "dropout.default aliases"),
         (lambda x: F.dropout(x), "dropout.default draws"),
-        (lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5), "attention.default draws"),
+        (
+            lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
+            "attention.default draws",
+        ),
     ],
 )
 def test_hidden_effects_are_seen_and_known(function, effect):

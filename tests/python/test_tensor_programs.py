@@ -1,5 +1,7 @@
 """A short run of the generator of tensor programs."""
 
+import pytest
+
 from compare_tensor_programs import AGREED, compare_range
 
 
@@ -11,3 +13,10 @@ def test_every_form_agrees_with_eager():
     for form, outcomes in counts.items():
         assert outcomes[AGREED] > 120, (form, outcomes)
     assert counts["lower"]["planned"] > 40
+
+
+@pytest.mark.parametrize("seed", [205, 786, 787, 1003, 1029, 1354, 1654])
+def test_a_program_that_few_are_like(seed):
+    faults = []
+    compare_range(seed, 1, faults.append)
+    assert not faults, faults[0]

@@ -133,7 +133,9 @@ class _ModelCall(codegen.CodeGen):
 
     def gen_fn_def(self, free_vars: list[str], maybe_return_annotation: str) -> str:
         head = super().gen_fn_def(["/", "*args", "**kwargs"], "")
-        return f"{head}\n    {codegen.unpacking(free_vars)} = _flatten_arguments(self, args, kwargs)"
+        return (
+            f"{head}\n    {codegen.unpacking(free_vars)} = _flatten_arguments(self, args, kwargs)"
+        )
 
     def generate_output(self, output_args: Any, *, repr_fn: Callable[[Any], str] = repr) -> str:
         return f"return _finish_call(self, {repr_fn(output_args)})"

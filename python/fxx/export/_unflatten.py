@@ -48,7 +48,9 @@ class InterpreterModule(Holder):
 
     def finalize(self) -> None:
         """Follow the edits to `graph` now."""
-        if "graph" in vars(self) and vars(self).get("_fxx_running") != versions_of(self.graph, self):
+        if "graph" in vars(self) and vars(self).get("_fxx_running") != versions_of(
+            self.graph, self
+        ):
             self._fxx_unit = self._fxx_unit.with_graph(with_subgraphs(self.graph, self))
             self._fxx_running = versions_of(self.graph, self)
 

@@ -113,8 +113,7 @@ std::vector<Probes::Site> Probes::open_decisions() const {
 void Probes::before(Step& step, Stepper& stepper, Callees& callees) {
   if (is_call(step)) before_call(step, stepper, callees);
   const Instruction& instruction = step.instruction();
-  if (mode_ == Mode::Age && has_meddled_ && instruction.touch == Touch::LoadItem)
-    clamp_index(step);
+  if (mode_ == Mode::Age && has_meddled_ && instruction.touch == Touch::LoadItem) clamp_index(step);
   const int count = operand_count(instruction);
   if (mode_ == Mode::Rest || count == 0) return;
   const bool is_truth = instruction.touch == Touch::Truth;

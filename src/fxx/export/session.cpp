@@ -53,8 +53,8 @@ bool must_change(const at::Tensor& tensor, std::optional<bool> requires_grad) {
 
 }  // namespace
 
-ExportSession::ExportSession(ExportJob& job, const Scenario& scenario, Watcher::Run run, Probes* probes,
-                 Recording& recording)
+ExportSession::ExportSession(ExportJob& job, const Scenario& scenario, Watcher::Run run,
+                             Probes* probes, Recording& recording)
     : job_(job),
       scenario_(scenario),
       is_audited_(run == Watcher::Run::Audited),
@@ -124,7 +124,8 @@ std::optional<c10::IValue> ExportSession::real_value(const Node& node) {
   return rehearsal_ ? std::optional(rehearsal_->value_of(node)) : std::nullopt;
 }
 
-Node* ExportSession::lift_constant(const at::Tensor& real, bool literal, const AddInput& add_input) {
+Node* ExportSession::lift_constant(const at::Tensor& real, bool literal,
+                                   const AddInput& add_input) {
   const py::gil_scoped_acquire gil;
   const py::handle object = python_object_of(real);
   // A meta tensor has no values that could go stale.
@@ -319,7 +320,7 @@ Stack ExportSession::collect_rebound_state() {
 
 /// A container that the model fills and returns, such as a cache, loses nothing.
 void ExportSession::note_changed_arguments(const Leaves& before, const py::tuple& args,
-                                     const py::dict& kwargs) {
+                                           const py::dict& kwargs) {
   const Leaves after = leaves_of(args, kwargs);
   const auto is_returned = [&](const PyObject* leaf) {
     return std::ranges::any_of(output_leaves_,

@@ -20,7 +20,7 @@ namespace fxx {
 class ExportSession final : public PythonHost {
  public:
   ExportSession(ExportJob& job, const Scenario& scenario, Watcher::Run run, Probes* probes,
-          Recording& recording);
+                Recording& recording);
 
   /// Makes one call, and completes the program.
   void record();

@@ -135,7 +135,8 @@ void SizesAsInts::use(py::handle value) {
 void SizesAsInts::use_loose_text() { fix_numbers(std::exchange(spelled_, {})); }
 
 void SizesAsInts::mark_result(Step& next, Numbers numbers) {
-  if (!PyUnicode_CheckExact(next.peek().ptr()) || py::len(next.peek()) == 0) return fix_numbers(numbers);
+  if (!PyUnicode_CheckExact(next.peek().ptr()) || py::len(next.peek()) == 0)
+    return fix_numbers(numbers);
   const py::object text = unshared_text(next.peek());
   texts_[text.ptr()] = {text, std::move(numbers)};
   next.put(0, text);

@@ -214,7 +214,8 @@ std::optional<std::string> Surroundings::settle() {
   for (Place& place : places_) {
     if (Items now = place.read(); now != (is_rewound_ ? place.before : place.after)) {
       if (!change) change = py::str(place.name);
-      if (!is_settled_ && !place.is_models) place.after = without_fakes(std::move(now), place.before);
+      if (!is_settled_ && !place.is_models)
+        place.after = without_fakes(std::move(now), place.before);
     }
     place.write(place.after);
   }

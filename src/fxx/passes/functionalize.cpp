@@ -145,7 +145,15 @@ class Functionalizer final : public Interpreter {
  public:
   Stack operands(const Node& node) override {
     for (const Use& use : node.inputs()) refresh(*use.value);
-    return Interpreter::operands(node);
+    Stack arguments = Interpreter::operands(node);
+    // A view as another dtype needs a last stride of 1, which a new value of size 1 may lack.
+    const Operator* op = operator_of(node);
+    if (op != nullptr && op->path() == "aten.view.dtype") {
+      const at::Tensor self = arguments[0].toTensor();
+      if (self.dim() > 0 && known(self.sym_size(-1).sym_eq(1)))
+        arguments[0] = self.squeeze(-1).unsqueeze(-1);
+    }
+    return arguments;
   }
 
   void run(const Node& node) override {

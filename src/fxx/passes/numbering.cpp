@@ -210,7 +210,8 @@ AbstractMachine::Term AbstractMachine::Frame::call(const Node& node, const Opera
 
   for (size_t i = 0; i < written.size(); ++i) {
     for (const size_t block : terms_[written[i]->id()].memory)
-      machine_.memory_[block] = numbering_.of(Numbering::Parts{result, numbering_.of(c10::str("write ", i))});
+      machine_.memory_[block] =
+          numbering_.of(Numbering::Parts{result, numbering_.of(c10::str("write ", i))});
   }
   if (node.value.tensor() == nullptr && node.value.items() == nullptr) {
     if (node.value.number() == nullptr && written.empty() && !uses_generator)

@@ -330,7 +330,8 @@ class Unflattener {
 
   void assign(size_t state, const Node& value, uint32_t position) {
     const Node& old = *std::exchange(state_values_.at(state), &value);
-    bool is_read_later = false;
+    bool is_read_later = std::ranges::count(std::span(program_.assignments).subspan(assigned_ + 1),
+                                            &old, &FlatProgram::Assignment::value) > 0;
     for (const Node* same = &old; same != nullptr && !is_read_later;) {
       const Node* next = nullptr;
       for (const Use& use : same->uses()) {

@@ -150,7 +150,12 @@ void Lowered::prepare(const Stack& arguments) const {
 
 bool Lowered::has_plan_for(const Stack& arguments) const {
   const Stack inputs = with_state(arguments);
-  return !is_watched(arguments) && !find_shared_update(program_, inputs) &&
+  // A plan checks the sizes of any other tensor only as it runs.
+  const auto is_plannable = [](const c10::IValue& argument) {
+    return !argument.isTensor() || plan::is_plannable(argument.toTensor());
+  };
+  return std::ranges::all_of(arguments, is_plannable) && !is_watched(arguments) &&
+         !find_shared_update(program_, inputs) &&
          !find_misfit(inputs, program_.sensitivity.strides) && plan_for(inputs);
 }
 

@@ -12,6 +12,7 @@
 #include "fxx/ir/interrupts.h"
 #include "fxx/ir/limits.h"
 #include "fxx/ir/refusal.h"
+#include "fxx/ops/traits.h"
 #include "fxx/record/gradients.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/infer.h"
@@ -260,6 +261,7 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
 
   if (!uncopied_.empty())
     for_each_written(op, arguments, [this](const at::Tensor& tensor) { note_sharing(tensor); });
+  if (!uncopied_.empty() && has_trait(op, Trait::SeesMemory)) note_sharing(arguments[0].toTensor());
   Node* node = append(&op, std::move(call.args), std::move(call.kwargs));
   if (results.size() == 1) bind(node, results[0]);
   if (results.size() > 1) bind(node, c10::ivalue::Tuple::create(results));

@@ -84,7 +84,7 @@ class Prober {
       for (const int64_t value : {std::max<int64_t>(usual, 1) * 12, usual + 1, least}) {
         if (value == usual) continue;
         // The operator may need sizes to be equal, which nothing has said so far.
-        if (!vary({&symbol, 1}, value) && alike.size() > 1 && symbol == alike[0])
+        if ((!vary({&symbol, 1}, value) || usual == 0) && alike.size() > 1 && symbol == alike[0])
           vary(alike, value);
       }
     }
@@ -204,7 +204,10 @@ class Prober {
   }
 
   at::Tensor make_result(size_t index, const Sizes& sizes) {
-    const Sample& first = samples_[0];
+    // With nothing to compute, an operator such as dropout returns its input.
+    const auto filled = std::ranges::find_if(
+        samples_, [&](const Sample& sample) { return typical(sample.tensors[index]).numel() > 0; });
+    const Sample& first = filled != samples_.end() ? *filled : samples_[0];
     const at::Tensor& model = first.tensors[index];
     const Tensors originals = tensors_in(arguments_);
     const auto same =

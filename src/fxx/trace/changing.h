@@ -28,7 +28,7 @@ class ChangingValues {
     py::object kept;   ///< What the owner has gained on first use, and would still hold.
     bool reaches_graph = false;
     std::vector<py::object> decides;  ///< The attributes that bookkeeping changes according to it.
-    bool has_moved = true;  ///< A counter may end where it began.
+    bool has_moved = true;            ///< A counter may end where it began.
   };
 
   /// `varies(value, old)` says whether a value that takes the place of another follows the calls.

@@ -79,8 +79,11 @@ void ChangingValues::follow_histories(Step& step) {
     case Touch::LoadSlice: return read_history(step, step.peek(2));
     case Touch::LoadItem:
       if (const History* history = history_of(step.peek(1))) {
-        const auto added = [&] { return PyObject_Size(step.peek(1).ptr()) - Py_SIZE(history->first.ptr()); };
-        if (history->source == nullptr || !is_among_last(step.peek(), std::max<Py_ssize_t>(added(), 1)))
+        const auto added = [&] {
+          return PyObject_Size(step.peek(1).ptr()) - Py_SIZE(history->first.ptr());
+        };
+        if (history->source == nullptr ||
+            !is_among_last(step.peek(), std::max<Py_ssize_t>(added(), 1)))
           read_history(step, step.peek(1));
       }
       return;

@@ -29,7 +29,7 @@ bool is_plain_key(py::handle key) {
 
 bool is_same_value(py::handle a, py::handle b) {
   return a.is(b) || (is_number(a) && is_number(b) && a.equal(b)) ||
- (is_flag_or_text(a) && is_flag_or_text(b) && a.equal(b));
+         (is_flag_or_text(a) && is_flag_or_text(b) && a.equal(b));
 }
 
 py::handle stored_attribute(py::handle object, py::handle name) {
@@ -220,8 +220,8 @@ void ChangingValues::before_read(Step& step, Stepper& stepper, Location location
   variable.reads += variable.was_counted ? 1 : 0;
   if (statement != nullptr) {
     for (const py::handle name : statement->changed) {
-      const bool is_own = is_item ? own_attribute(step.frame().slot(0), name).is(owner)
-                                  : name.is(key);
+      const bool is_own =
+          is_item ? own_attribute(step.frame().slot(0), name).is(owner) : name.is(key);
       if (!is_own) variable.decides.push_back(borrow(name));
     }
   }

@@ -1,7 +1,6 @@
 """Shapes, dtypes, strides and replayed values on torch's own samples of its operators."""
 
 import pytest
-import torch
 
 from operator_samples import DTYPES, EQUAL, HARMLESS, RESIZED, SKIPPED, module_db, op_db, outcomes
 

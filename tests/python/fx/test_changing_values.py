@@ -458,11 +458,11 @@ class TestGradMode:
         x = X.clone().requires_grad_()
         return fxx.symbolic_trace(define(source), example_inputs=(x,)), x
 
-    def test_answers_that_differ_are_checked(self, define, asks):
+    def test_answers_that_differ_are_both_kept(self, define, asks):
         gm, x = self.trace(define, f"lambda x: x * 2 if {asks} else x * 3")
         assert_same(gm(x), x * 2)
         with torch.no_grad():
-            rejects(gm, x, match="was True")
+            assert_same(gm(x), x * 3)
 
     def test_answers_that_make_the_same_calls_are_free(self, define, asks):
         gm, x = self.trace(define, f"lambda x, slow=False: x * (3 if {asks} and slow else 2)")

@@ -110,7 +110,9 @@ def overlapping_foreach(x):
     ],
 )
 def test_write_reaches_a_hidden_alias(function):
-    assert_like_eager(fxx.lower(Call(function), (torch.randn(4, 3),)), function, [torch.randn(4, 3)])
+    assert_like_eager(
+        fxx.lower(Call(function), (torch.randn(4, 3),)), function, [torch.randn(4, 3)]
+    )
 
 
 @pytest.mark.parametrize(

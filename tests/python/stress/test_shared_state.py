@@ -61,9 +61,7 @@ def count_of(state):
     return state.count + state.table["count"] + state.items[0] + total + state.kind.count
 
 
-@pytest.mark.parametrize(
-    "update", [attribute, item, list_item, global_variable, class_attribute]
-)
+@pytest.mark.parametrize("update", [attribute, item, list_item, global_variable, class_attribute])
 @pytest.mark.parametrize("backend", [None, "eager"])
 def test_no_update_is_lost(update, backend):
     state = make_state()
