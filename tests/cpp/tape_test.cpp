@@ -17,6 +17,7 @@ class TapeTest : public ::testing::Test, public Tape::Host {
   std::optional<Tape::Number> unbox(const c10::IValue& /*value*/) override { return {}; }
   void fix_sizes() override {}
   bool is_sized_by_data(const Operator& /*op*/) const override { return false; }
+  bool would_notice_failure() override { return false; }
 
   std::vector<Reason> reasons;
   std::shared_ptr<Graph> graph = std::make_shared<Graph>();

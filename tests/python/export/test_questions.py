@@ -170,7 +170,7 @@ def test_whether_an_input_is_the_models_own_tensor():
     model = Stateful(lambda self, x: x * 2 if x is self.w else x * 3)
     module, x = export(model, torch.randn(3)).module(), torch.randn(3)
     assert_same(module(x), model(x))
-    with pytest.raises(InputError, match="is self.w"):
+    with pytest.raises(InputError, match=r"is self\.w"):
         module(module.w)
 
 

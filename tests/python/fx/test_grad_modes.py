@@ -121,7 +121,7 @@ def test_a_cache_for_each_device_needs_no_examples(is_warm):
 
 
 def test_the_same_calls_leave_the_graph_as_it_is():
-    gm = fxx.symbolic_trace(lambda x: x.sin() if torch.is_grad_enabled() else x.sin())
+    gm = fxx.symbolic_trace(lambda x: x.sin() if torch.is_grad_enabled() else (x,)[0].sin())
     assert calls(gm) == "sin"
     with torch.no_grad():
         assert_same(script(gm)(X), X.sin())
