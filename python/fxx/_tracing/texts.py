@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fxx._C import Proxy, session
+from fxx._C import Proxy, map_aggregate, session
 from fxx._tracing.errors import refusal
 
 if TYPE_CHECKING:
@@ -31,11 +31,12 @@ class Texts:
         return text
 
     def spell_out(self, value: Any) -> Any:
-        if isinstance(value, str) and self._shown and "Proxy(" in value:
+        return map_aggregate(value, self._spell_leaf, mutable=True) if self._shown else value
+
+    def _spell_leaf(self, value: Any) -> Any:
+        if isinstance(value, str) and "Proxy(" in value:
             return re.sub("|".join(map(re.escape, self._shown)), self._true_text, value)
-        if type(value) is dict:
-            return {key: self.spell_out(item) for key, item in value.items()}
-        return type(value)(map(self.spell_out, value)) if type(value) in (tuple, list) else value
+        return value
 
     def _true_text(self, match: re.Match[str]) -> str:
         proxy, conversions = self._shown[match[0]]

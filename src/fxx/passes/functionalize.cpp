@@ -146,13 +146,9 @@ class Functionalizer final : public Interpreter {
   Stack operands(const Node& node) override {
     for (const Use& use : node.inputs()) refresh(*use.value);
     Stack arguments = Interpreter::operands(node);
-    // A view as another dtype needs a last stride of 1, which a new value of size 1 may lack.
     const Operator* op = operator_of(node);
-    if (op != nullptr && op->path() == "aten.view.dtype") {
-      const at::Tensor self = arguments[0].toTensor();
-      if (self.dim() > 0 && known(self.sym_size(-1).sym_eq(1)))
-        arguments[0] = self.squeeze(-1).unsqueeze(-1);
-    }
+    if (op != nullptr && op->path() == "aten.view.dtype")
+      arguments[0] = fit_for_view_as(arguments[0].toTensor(), arguments[1].toScalarType());
     return arguments;
   }
 

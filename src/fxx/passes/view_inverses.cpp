@@ -7,6 +7,7 @@
 #include "fxx/ir/words.h"
 #include "fxx/shape/rule.h"
 #include "fxx/shape/tensors.h"
+#include "fxx/shape/symbolic.h"
 
 namespace fxx {
 namespace {
@@ -62,11 +63,16 @@ at::Tensor split(const Write& write) {
 }
 
 at::Tensor reinterpret(const Write& write) {
-  if (write.name() == "aten::view") return write.value.view(write.view.self().scalar_type());
-  const bool was_complex = write.view.self().is_complex();
-  return call_operator(was_complex ? "aten::view_as_complex" : "aten::view_as_real",
-                       {write.value.contiguous()})
-      .toTensor();
+  const at::Tensor self = write.view.self();
+  if (write.name() != "aten::view") {
+    return call_operator(self.is_complex() ? "aten::view_as_complex" : "aten::view_as_real",
+                         {write.value.contiguous()})
+        .toTensor();
+  }
+  if (self.itemsize() == write.value.itemsize()) return write.value.view(self.scalar_type());
+  // In one dimension there are no other strides that the new width would have to divide.
+  const at::Tensor flat = write.value.clone(at::MemoryFormat::Contiguous).flatten();
+  return flat.view(self.scalar_type()).view_symint(self.sym_sizes());
 }
 
 struct Inverse {
@@ -98,6 +104,13 @@ at::Tensor write_through(const Operator& op, const Stack& arguments, const c10::
       return apply({Call(op.schema(), arguments), result, item.value_or(0), value});
   }
   refuse(Reason::NotFunctional, "a write to the result of " + op.path());
+}
+
+at::Tensor fit_for_view_as(const at::Tensor& tensor, at::ScalarType dtype) {
+  if (tensor.dim() == 0 || tensor.itemsize() == c10::elementSize(dtype) ||
+      known(tensor.sym_size(-1).sym_ne(1)))
+    return tensor;
+  return tensor.unsqueeze(-1).view_symint(tensor.sym_sizes());
 }
 
 }  // namespace fxx

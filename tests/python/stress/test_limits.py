@@ -94,6 +94,8 @@ def test_model_that_holds_too_deep_a_value_is_refused():
 def test_tracing_refuses_such_a_result(monster):
     with pytest.raises(TOO_DEEP):
         fxx.symbolic_trace(lambda x: monster(x + 1))
+    with pytest.raises(TOO_DEEP):
+        fxx.symbolic_trace(lambda x: (f"{x}", monster(x + 1))[1])
 
 
 @monsters
