@@ -168,7 +168,7 @@ def _str(proxy: Proxy) -> str:
     return repr(proxy) if has_own_text else _text(proxy, str)
 
 
-Proxy.__repr__ = lambda self: _text(self, repr)  # type: ignore[method-assign]
+Proxy.__repr__ = lambda self: _text(self, repr)  # type: ignore[method-assign, arg-type]
 Proxy.__str__ = _str  # type: ignore[assignment]
 Proxy.__format__ = _format  # type: ignore[assignment]
 

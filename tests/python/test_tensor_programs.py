@@ -15,7 +15,10 @@ def test_every_form_agrees_with_eager():
     assert counts["lower"]["planned"] > 40
 
 
-@pytest.mark.parametrize("seed", [205, 786, 787, 1003, 1029, 1354, 1654])
+@pytest.mark.parametrize(
+    "seed",
+    [205, 786, 787, 1003, 1029, 1354, 1654, 3428, 3799, 6260, 7444, 7525, 8261, 8292, 8312, 8460],
+)
 def test_a_program_that_few_are_like(seed):
     faults = []
     compare_range(seed, 1, faults.append)

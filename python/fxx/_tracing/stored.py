@@ -45,7 +45,7 @@ def varies(tracer: Tracer, value: Any, old: Any) -> bool:
     earlier = _leaves(old, Tensor)
 
     def is_part_of_old(tensor: Any) -> bool:
-        return isinstance(tensor, Tensor) and any(torch._C._is_alias_of(tensor, e) for e in earlier)
+        return isinstance(tensor, Tensor) and any(torch._C._is_alias_of(tensor, e) for e in earlier)  # type: ignore[attr-defined]
 
     if any(is_part_of_old(t) and all(t is not e for e in earlier) for t in _leaves(value, Tensor)):
         return True

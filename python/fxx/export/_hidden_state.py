@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+from collections.abc import Callable
 from types import MemberDescriptorType
 from typing import Any
 
 _MOST_BYTES = 1 << 16
 
 
-@functools.lru_cache(maxsize=1024)
-def _slots(cls: type) -> list[MemberDescriptorType]:
+def _find_slots(cls: type) -> list[MemberDescriptorType]:
     if str(cls.__module__).partition(".")[0] in ("torch", "fxx", "pathlib", "typing"):
         return []  # They fill caches as they are used.
     bases = (base for base in cls.__mro__ if "__slots__" in vars(base))
     return [v for base in bases for v in vars(base).values() if type(v) is MemberDescriptorType]
+
+
+_slots: Callable[[type], list[MemberDescriptorType]] = functools.lru_cache(1024)(_find_slots)
 
 
 def _memory(value: Any) -> memoryview | None:

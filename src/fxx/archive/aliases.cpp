@@ -72,8 +72,8 @@ NodeSet overwritten_results(const FlatProgram& program) {
 }
 
 void require_copies_suffice(const FlatProgram& program, std::span<const at::Tensor> state) {
-  std::vector<const Node*> next;  // What each tensor of the state is after a call.
-  for (size_t i = 0; i < program.state_count(); ++i) next.push_back(program.inputs[i].placeholder);
+  std::vector<const Node*> next(program.state_count());  // Each tensor of the state, after a call.
+  for (size_t i = 0; i < next.size(); ++i) next[i] = program.inputs[i].placeholder;
   std::vector<bool> written = EffectAnalysis().written_nodes(*program.graph, false);
   std::vector<size_t> rebound;
   for (size_t i = 0; i < program.updates.size(); ++i) {

@@ -68,10 +68,10 @@ Block::Block(std::vector<Member> members)
 std::vector<Block> Block::partition(std::span<const at::Tensor> tensors) {
   std::vector<Member> sorted;
   for (const at::Tensor& tensor : tensors) sorted.push_back({sorted.size(), tensor});
-  std::ranges::stable_sort(sorted, {}, [](const Member& member) {
+  std::ranges::sort(sorted, {}, [](const Member& member) {
     const c10::Device device = member.tensor.device();
     return std::tuple(member.tensor.numel() == 0, device.type(), device.index(),
-                      begin_of(member.tensor));
+                      begin_of(member.tensor), member.index);
   });
   std::vector<Block> blocks;
   for (auto next = sorted.begin(); next != sorted.end();) {

@@ -307,6 +307,16 @@ class Parser {
   int depth_ = 0;
 };
 
+std::string spell_operation(const Expr* expr, const std::string& a, const std::string& b) {
+  if (expr->op == Neg) return join("Mul(Integer(-1), ", a, ")");
+  if (expr->op == Sub) return join("Add(", a, ", Mul(Integer(-1), ", b, "))");
+  if (expr->op == Sqrt) return join("FloatPow(", a, ", Float('0.5', precision=53))");
+  std::string_view name = std::ranges::find(kFunctions, expr->op, &Function::op)->name;
+  if (expr->op == Pow && expr->kind == NumberKind::Float) name = "FloatPow";
+  if (expr->op == TrueDiv && expr->a->kind == NumberKind::Float) name = "FloatTrueDiv";
+  return join(name, "(", a, b.empty() ? "" : ", ", b, ")");
+}
+
 }  // namespace
 
 const Expr* parse_expression(std::string_view text, ExprPool& pool, Scope& scope) {
@@ -366,14 +376,8 @@ std::string ExpressionPrinter::spell(const Expr* expr) {
   const std::string a = operand(expr->a);
   const std::string b = expr->b != nullptr ? operand(expr->b) : "";
   if (a.size() + b.size() > kMaxExpressionLength / 2) return as_symbol();
-  if (expr->op == Neg) return join("Mul(Integer(-1), ", a, ")");
-  if (expr->op == Sub) return join("Add(", a, ", Mul(Integer(-1), ", b, "))");
-  if (expr->op == Sqrt) return join("FloatPow(", a, ", Float('0.5', precision=53))");
-  std::string_view name = std::ranges::find(kFunctions, expr->op, &Function::op)->name;
-  if (expr->op == Pow && is_float) name = "FloatPow";
   if (expr->kind == NumberKind::Int && (expr->op == And || expr->op == Or)) return as_symbol();
-  if (expr->op == TrueDiv && expr->a->kind == NumberKind::Float) name = "FloatTrueDiv";
-  return join(name, "(", a, b.empty() ? "" : ", ", b, ")");
+  return spell_operation(expr, a, b);
 }
 
 }  // namespace fxx::archive

@@ -93,6 +93,32 @@ constexpr auto kStandIns = std::to_array<StandIn>({
     {"fxx.pop_setting.default", "aten._assert_scalar.default", {"assert_msg"}, "self"},
 });
 
+struct ItemKinds {
+  size_t tensors = 0;
+  size_t nones = 0;
+  size_t strings = 0;
+  size_t numbers = 0;
+  std::set<size_t> number_kinds;
+  bool symbolic = false;
+};
+
+ItemKinds count_kinds(const Arguments& items) {
+  ItemKinds found;
+  for (const Argument& item : items) {
+    const c10::IValue* value = item.constant();
+    const Node* node = item.node();
+    found.tensors += node && node->value.tensor() ? 1 : 0;
+    found.nones += value && value->isNone() ? 1 : 0;
+    found.strings += value && value->isString() ? 1 : 0;
+    if (node ? !node->value.number() : !value || !value->isScalar() || value->isComplexDouble())
+      continue;
+    ++found.numbers;
+    found.symbolic = found.symbolic || node != nullptr;
+    found.number_kinds.insert(kind_of(node != nullptr ? *node->value.number() : value->toScalar()));
+  }
+  return found;
+}
+
 }  // namespace
 
 bool is_left_out(const Node& node) {
@@ -131,24 +157,7 @@ std::string GraphWriter::argument(const Argument& argument, const c10::Type* dec
 
 /// The schema has a tag for each kind of list, and each spells its items in its own way.
 std::string GraphWriter::list(const Arguments& items, const c10::Type* declared) {
-  size_t tensors = 0;
-  size_t nones = 0;
-  size_t strings = 0;
-  size_t numbers = 0;
-  std::set<size_t> kinds;
-  bool symbolic = false;
-  for (const Argument& item : items) {
-    const c10::IValue* value = item.constant();
-    const Node* node = item.node();
-    tensors += node && node->value.tensor() ? 1 : 0;
-    nones += value && value->isNone() ? 1 : 0;
-    strings += value && value->isString() ? 1 : 0;
-    if (node ? !node->value.number() : !value || !value->isScalar() || value->isComplexDouble())
-      continue;
-    ++numbers;
-    symbolic = symbolic || node != nullptr;
-    kinds.insert(kind_of(node != nullptr ? *node->value.number() : value->toScalar()));
-  }
+  const auto [tensors, nones, strings, numbers, kinds, symbolic] = count_kinds(items);
   const auto each = [&](std::string_view tag, const auto& spell) {
     return tagged(tag, list_of(items, spell));
   };

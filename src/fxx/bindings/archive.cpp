@@ -81,10 +81,9 @@ class Replacement {
   std::unique_ptr<archive::AtomicFile> file_;
 };
 
-void translate_file_error(
-    std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
+void translate_file_error(std::exception_ptr error) {
   try {
-    std::rethrow_exception(error);
+    std::rethrow_exception(std::move(error));
   } catch (const std::filesystem::filesystem_error& failure) {
     errno = failure.code().value();
     PyErr_SetFromErrnoWithFilename(PyExc_OSError, failure.path1().c_str());

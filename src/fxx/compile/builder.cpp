@@ -311,9 +311,9 @@ void Builder::follow(py::handle container, Kind kind, Reg reg, bool known) {
 
 void Builder::catch_up_with(Followed& followed) {
   const Outer* outer = heap_.find(followed.object);
-  const bool may_have_moved_on = outer != nullptr && outer->writes && outer->writes->latest;
-  const Objects now = may_have_moved_on ? *outer->writes->latest
-                                        : state_of(followed.object, followed.kind, followed.offset);
+  const std::optional<Objects> latest =
+      outer != nullptr && outer->writes ? outer->writes->latest : std::nullopt;
+  const Objects now = latest ? *latest : state_of(followed.object, followed.kind, followed.offset);
   const auto same = [](const py::object& a, const py::object& b) { return a.is(b); };
   if (followed.contents && std::ranges::equal(now, *followed.contents, same)) return;
   followed.contents = now;

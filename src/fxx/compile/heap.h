@@ -213,7 +213,7 @@ class Heap {
   /// Says whether the place still has its first value, which needs a guard.
   bool drop(py::handle owner, py::handle key, py::handle old);
   py::handle as_last_seen(py::handle object, py::handle key, py::handle value) const;
-  void require_as_left(const Outer& outer) const;
+  static void require_as_left(const Outer& outer);
 
   Guards& guards_;
   Tape& tape_;

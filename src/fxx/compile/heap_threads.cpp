@@ -25,7 +25,7 @@ py::handle Heap::as_last_seen(py::handle object, py::handle key, py::handle valu
   return value;
 }
 
-void Heap::require_as_left(const Outer& outer) const {
+void Heap::require_as_left(const Outer& outer) {
   const std::optional<Objects>& latest = outer.writes->latest;
   if (latest && !std::ranges::equal(pointers_to(*latest),
                                     pointers_to(contents_of(outer.object, outer.kind)))) {

@@ -22,12 +22,28 @@ void guard_answer(Engine& engine, py::handle a, py::handle b) {
   heap.guards().check({.code = Command::Equal, .a = call, .constant = py::bool_(answer)});
 }
 
+bool is_copy(Engine& engine, py::handle value) { return !engine.numbers.original(value).is(value); }
+
+/// One operand is the program's private copy of a number that varies, or of a tuple of such.
+void guard_identity_of_copy(Engine& engine, py::handle a, py::handle b) {
+  if (PyTuple_Check(a.ptr())) {
+    const py::handle other = is_copy(engine, a) ? b : a;
+    if (!engine.heap.is_constant(other)) return;  // This call has made it.
+    guard_answer(engine, a, b);
+    guard_constant(engine, other);
+  } else if (!a.is(b)) {
+    engine.numbers.decide_identity(a, b);
+    for (const py::handle operand : {a, b}) {
+      if (!is_copy(engine, operand)) guard_constant(engine, operand);
+    }
+  }
+}
+
 }  // namespace
 
 void guard_identity(Engine& engine, py::handle a, py::handle b) {
   if (engine.heap.phase() != Phase::Program || is_identity_settled(a, b)) return;
   Heap& heap = engine.heap;
-  const auto is_copy = [&](py::handle value) { return !engine.numbers.original(value).is(value); };
   if (is_tensor(a)) {
     if (!a.is(b) && engine.numbers.any()) engine.tape.guess_distinct(as_tensor(a), as_tensor(b));
   } else if (heap.find(a) != nullptr && heap.find(b) != nullptr) {
@@ -35,16 +51,8 @@ void guard_identity(Engine& engine, py::handle a, py::handle b) {
     const Kind kind = heap.find(a)->kind;
     if (!a.is(b) && (kind == Kind::Tuple || kind == Kind::FrozenSet || kind == Kind::Holder))
       guard_answer(engine, a, b);
-  } else if (PyTuple_Check(a.ptr()) && (is_copy(a) || is_copy(b))) {
-    if (!heap.is_constant(is_copy(a) ? b : a)) return;  // This call has made it.
-    guard_answer(engine, a, b);
-    guard_constant(engine, is_copy(a) ? b : a);
-  } else if (is_atom(a) && (is_copy(a) || is_copy(b))) {
-    if (a.is(b)) return;
-    engine.numbers.decide_identity(a, b);
-    for (const py::handle operand : {a, b}) {
-      if (!is_copy(operand)) guard_constant(engine, operand);
-    }
+  } else if ((PyTuple_Check(a.ptr()) || is_atom(a)) && (is_copy(engine, a) || is_copy(engine, b))) {
+    guard_identity_of_copy(engine, a, b);
   } else if ((is_atom(a) || PyTuple_Check(a.ptr()) || PyBytes_Check(a.ptr())) &&
              heap.is_constant(a) && heap.is_constant(b) && same_value(a, b)) {
     guard_constant(engine, a);

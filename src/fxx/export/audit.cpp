@@ -1,5 +1,7 @@
 #include "fxx/export/audit.h"
 
+#include <map>
+
 #include "fxx/export/comparison.h"
 
 namespace fxx {
@@ -43,13 +45,11 @@ void audit_later_calls(ExportJob& job, const Scenario& scenario, const Recording
     }));
   };
   probe([&] { probes.age(); });
-  std::vector<Probes::Site> decisions = probes.open_decisions();
   // Each instruction has its turn before any has a second.
-  std::ranges::stable_sort(decisions, {},
-                           [](const Probes::Site& site) { return std::get<2>(site); });
-  for (const Probes::Site& site :
-       std::span(decisions).first(std::min(decisions.size(), kMostFlips)))
-    probe([&] { probes.flip(site); });
+  std::multimap<int, Probes::Site> by_turn;
+  for (const Probes::Site& site : probes.open_decisions()) by_turn.emplace(std::get<2>(site), site);
+  while (by_turn.size() > kMostFlips) by_turn.erase(std::prev(by_turn.end()));
+  for (const auto& decision : by_turn) probe([&] { probes.flip(decision.second); });
 }
 
 }  // namespace fxx

@@ -8,6 +8,7 @@
 #include "fxx/record/recorder.h"
 #include "fxx/runtime/conditions.h"
 #include "fxx/runtime/input_check.h"
+#include "fxx/shape/fake_tensor.h"
 
 namespace fxx {
 namespace {
@@ -68,6 +69,24 @@ void check_inputs(const FlatProgram& program, size_t first, c10::ArrayRef<c10::I
       throw InputError(
           c10::str(inputs[i].kind == InputKind::User ? "the argument '" : "the module's '",
                    inputs[i].path, "' ", *reason));
+  }
+}
+
+/// For state that the user may have replaced with tensors of any other size or kind.
+void check_layouts(const FlatProgram& program, const Stack& state) {
+  const InputCheck check(program.dimensions, /*strides_matter=*/true);
+  for (size_t i = 0; i < state.size(); ++i) {
+    const TensorSpec* recorded = program.inputs[i].placeholder->value.tensor();
+    if (recorded == nullptr || !state[i].isTensor()) continue;
+    const at::Tensor& tensor = state[i].toTensor();
+    if (!is_plain(tensor) ||
+        (tensor.is_contiguous() && tensor.sym_sizes() != c10::SymIntArrayRef(recorded->sizes)))
+      continue;
+    TensorSpec spec = *recorded;
+    spec.dtype = tensor.scalar_type();
+    spec.device = tensor.device();
+    if (const InputCheck::Mismatch reason = check.mismatch(tensor, spec))
+      throw InputError(c10::str("the module's '", program.inputs[i].path, "' ", *reason));
   }
 }
 
@@ -145,8 +164,10 @@ Stack bind_inputs(const Program& program, py::handle root, const py::tuple& args
                   const py::dict& kwargs) {
   Stack arguments = bind_arguments(program, args, kwargs);
   check_inputs(program.flat, program.state.size(), arguments);
-  const bool needs_state = !root.is_none() && !program.flat.conditions.empty();
+  const bool strides_matter = program.flat.sensitivity.strides;
+  const bool needs_state = !root.is_none() && (strides_matter || !program.flat.conditions.empty());
   Stack inputs = needs_state ? state_by_path(program, root) : Stack();
+  if (strides_matter) check_layouts(program.flat, inputs);
   if (needs_state) inputs.insert(inputs.end(), arguments.begin(), arguments.end());
   check_conditions(program, program.flat, needs_state ? inputs : arguments);
   return arguments;

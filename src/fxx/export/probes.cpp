@@ -150,8 +150,10 @@ void Probes::before(Step& step, Stepper& stepper, Callees& callees) {
 
 /// A number that is not as it was in the second call has been computed from one that was moved.
 void Probes::age_operands(Step& step, Samples& samples, int count) {
+  if (!samples.aged) return;
+  auto& aged = *samples.aged;
   for (int depth = 0; depth < count; ++depth) {
-    double& number = samples.aged.value().at(depth);
+    double& number = aged.at(depth);
     const double trend = samples.trend(depth);
     if (trend == 0 || std::isnan(number) ||
         (has_meddled_ && number != samples.in_second_call.at(depth)))

@@ -118,8 +118,9 @@ std::vector<Recording> record_other_answers(ExportJob& job, Scenario scenario, R
   }
   std::deque<Explored> all;
   all.push_back({scenario, std::move(first)});
-  if (!explore(job, all)) {
-    FlatProgram& program = all[0].recording.value().program.flat;
+  std::optional<Recording>& example = all.front().recording;
+  if (!explore(job, all) && example) {
+    FlatProgram& program = example->program.flat;
     std::erase_if(program.conditions, [&](const Condition& condition) {
       return !other_answers(scenario, condition, program).empty();
     });
@@ -127,14 +128,13 @@ std::vector<Recording> record_other_answers(ExportJob& job, Scenario scenario, R
   }
   for (auto& [other, recording, line] : all) {
     if (!recording) continue;
-    FlatProgram& program = recording->program.flat;
+    FlatProgram& program = recordings.emplace_back(std::move(*recording)).program.flat;
     const auto name = [&](size_t leaf) {
       return arguments_of(program)[leaf].placeholder->name().str();
     };
     for (const auto& [later, earlier] : other.ties)
       program.conditions.push_back(
           {Condition::Kind::SameTensor, 1, {name(earlier), name(later)}, line});
-    recordings.push_back(std::move(*recording));
   }
   return recordings;
 }

@@ -185,11 +185,8 @@ AbstractMachine::Term AbstractMachine::Frame::evaluate(const Node& node) {
 }
 
 AbstractMachine::Term AbstractMachine::Frame::call(const Node& node, const Operator* op) {
-  std::vector<const Node*> written;
-  for (const size_t position : op != nullptr ? written_arguments(node) : Positions()) {
-    if (const Argument* given = given_argument(node, position))
-      given->for_each_node([&](const Node* target) { written.push_back(target); });
-  }
+  const std::vector<const Node*> written =
+      op != nullptr ? written_by(node) : std::vector<const Node*>();
   const auto read_unless = [&](bool is_overwritten, const Argument& argument) {
     const Node* target = is_overwritten ? argument.node() : nullptr;
     const TensorSpec* spec =
@@ -221,8 +218,13 @@ AbstractMachine::Term AbstractMachine::Frame::call(const Node& node, const Opera
   const bool returns_written = written.size() == 1 && op->schema().returns().size() == 1 &&
                                op->schema().returns()[0].alias_info() != nullptr;
   if (returns_written) return terms_[written[0]->id()];
-  Term term = machine_.new_tensor(result);
-  for (const Use& use : op != nullptr && may_alias(*op) ? node.inputs() : std::span<const Use>()) {
+  return op != nullptr && may_alias(*op) ? view(node, result) : machine_.new_tensor(result);
+}
+
+/// A tensor that may share the memory of any input of `node`.
+AbstractMachine::Term AbstractMachine::Frame::view(const Node& node, Number value) {
+  Term term = machine_.new_tensor(value);
+  for (const Use& use : node.inputs()) {
     for (const size_t block : terms_[use.value->id()].memory) {
       if (std::ranges::count(term.memory, block) == 0) term.memory.push_back(block);
     }

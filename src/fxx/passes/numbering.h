@@ -57,6 +57,7 @@ class AbstractMachine {
    private:
     Term evaluate(const Node& node);
     Term call(const Node& node, const Operator* op);
+    Term view(const Node& node, Number value);
     Term control_flow(const Node& node);
     std::optional<Number> size_number(const c10::Scalar& number);
 

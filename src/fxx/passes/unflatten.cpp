@@ -59,7 +59,8 @@ std::vector<bool> feed_measured_nodes(const FlatProgram& program) {
     const Operator* op = operator_of(node);
     const bool gives_list =
         op != nullptr && node.value.items() != nullptr && op->schema().returns().size() == 1;
-    if (!feeds[node.id()] && !gives_list && !(program.measured.empty() && op != nullptr)) continue;
+    const bool may_be_measured = program.measured.empty() && op != nullptr;
+    if (!feeds[node.id()] && !gives_list && !may_be_measured) continue;
     for (const Use& use : node.inputs()) feeds[use.value->id()] = true;
   }
   return feeds;

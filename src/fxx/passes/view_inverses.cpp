@@ -6,8 +6,8 @@
 #include "fxx/ir/refusal.h"
 #include "fxx/ir/words.h"
 #include "fxx/shape/rule.h"
-#include "fxx/shape/tensors.h"
 #include "fxx/shape/symbolic.h"
+#include "fxx/shape/tensors.h"
 
 namespace fxx {
 namespace {

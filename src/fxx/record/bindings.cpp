@@ -21,4 +21,13 @@ void Bindings::move_back(size_t count, c10::function_ref<bool(const Node&, const
   }
 }
 
+void Bindings::forget_cached_sizes() {
+  for (const auto& [address, binding] : bindings_) {
+    const auto tensor = binding.pin.lock();
+    if (!tensor.defined() || !tensor->has_symbolic_sizes_strides()) continue;
+    tensor->set_sizes_and_strides(Sizes(tensor->sym_sizes()), Sizes(tensor->sym_strides()),
+                                  tensor->sym_storage_offset());
+  }
+}
+
 }  // namespace fxx

@@ -22,6 +22,8 @@ class Bindings {
   size_t move_count() const { return moves_.size(); }
   /// Takes back those moves since an earlier count for which `should(from, to)` holds.
   void move_back(size_t count, c10::function_ref<bool(const Node&, const Node&)> should);
+  /// A tensor caches what a kernel has asked of its sizes, which may rest on a dropped assumption.
+  void forget_cached_sizes();
 
  private:
   struct Binding {

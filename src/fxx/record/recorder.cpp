@@ -366,11 +366,16 @@ void Recorder::keep_view_or_copy(const Operator& op, const at::Tensor& source,
   const bool reshapes = !op.schema().argumentIndexWithName("memory_format");
   const c10::SymBool copies = reshapes ? reshape_copies(source, result.sym_sizes())
                                        : relayout_copies(source, result.sym_strides());
-  const c10::SymBool as_recorded = storage_of(result) == storage_of(source)
-                                       ? copies.sym_not()
-                                       : copies.sym_or(source.sym_numel().sym_eq(0));
-  if (as_recorded.maybe_as_bool() == true) return;
-  if (!as_recorded.maybe_as_bool() && Symbolic::of(as_recorded).expr()->typical.toBool())
+  const bool is_view = storage_of(result) == storage_of(source);
+  const c10::SymBool is_empty = source.sym_numel().sym_eq(0);
+  const c10::SymBool as_recorded = (is_view ? copies.sym_not() : copies).sym_or(is_empty);
+  const std::optional<bool> always = as_recorded.maybe_as_bool();
+  if (always == true) return;
+  // A kernel copies if it cannot prove that a view will do, even where one does.
+  const bool has_copied_in_doubt = reshapes && !is_view && op.path() != "aten.sum_to_size.default";
+  if (always == false && has_copied_in_doubt)
+    refuse(Reason::NotFunctional, "a write to this result, which may be a view,");
+  if (!always && (has_copied_in_doubt || Symbolic::of(as_recorded).expr()->typical.toBool()))
     return require(as_recorded);
   // `to` and `sum_to_size` have rules of their own, whose answer only a size of 0 or 1 changes.
   for (const c10::SymInt& size : source.sym_sizes()) require(size.sym_gt(1));
@@ -473,6 +478,7 @@ Recorder::Stretch::~Stretch() {
   if (!trial_) return;
   recorder_.numbers_.forget_from(first_id_);
   recorder_.bindings_.move_back(moves_, [](const Node&, const Node&) { return true; });
+  if (trial_->has_learned()) recorder_.bindings_.forget_cached_sizes();
   recorder_.literals_.forget_all();
   recorder_.memo_.clear();
 }

@@ -94,8 +94,8 @@ void push_setting(const std::string& name, int64_t value) {
 
 void pop_setting(const std::string& name) {
   const Setting* setting = &Setting::named(name);
-  const auto latest = std::find_if(pushed.rbegin(), pushed.rend(),
-                                   [&](const auto& entry) { return entry.first == setting; });
+  const auto latest = std::ranges::find_if(
+      pushed.rbegin(), pushed.rend(), [&](const auto& entry) { return entry.first == setting; });
   TORCH_CHECK(latest != pushed.rend(), "the setting '", name, "' was not pushed");
   setting->write(latest->second);
   pushed.erase(std::next(latest).base());

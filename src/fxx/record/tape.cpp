@@ -148,12 +148,7 @@ void Tape::record_call(const OperatorFacts& facts, Stack& stack, const Boxes& bo
     call = spell_call(schema, boxes.any ? c10::ArrayRef(boxes.arguments) : arguments,
                       [this](const c10::IValue& v) { return argument(v); });
     if (facts.changes_shape && arguments[0].isTensor()) guess_unique(arguments[0].toTensor());
-    const bool can_take_back = !footprint_.irreversible;
-    note_effects(facts, arguments);
-    if (sizing == Sizing::ByData) note_fallible(facts.op->path());
-    fails_on_data = fallible_ || boxes.from_data;
-    fallible_ |= sizing == Sizing::Varying && !footprint_.irreversible;
-    if (boxes.any || !footprint_.is_empty()) prepare_for_failure(facts.op->path(), can_take_back);
+    fails_on_data = anticipate(facts, arguments, sizing, boxes);
   });
   const c10::TensorImpl* first = first_tensor(arguments);
   const bool may_copy = first != nullptr && may_copy_first(facts, arguments, sizing, boxes.any);
@@ -170,13 +165,29 @@ void Tape::record_call(const OperatorFacts& facts, Stack& stack, const Boxes& bo
       Node* original = may_copy && !call.args.empty() ? call.args[0].node() : nullptr;
       record_result(facts, std::move(call), result, sizing, may_copy);
       note_values(result, literal);
-      if (may_copy && result.isTensor() && storage_of(result.toTensor()) != first_storage) {
-        copies_[storage_of(result.toTensor())] = first_storage;
-        if (original != nullptr) twins_.emplace_back(node_of(result.toTensor()), original);
-      }
+      if (may_copy) note_copy(result, first_storage, original);
     }
     fallible_ = false;
   });
+}
+
+/// Notes what a call will change and how it can fail. Says whether data can make it fail.
+bool Tape::anticipate(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments,
+                      Sizing sizing, const Boxes& boxes) {
+  const bool can_take_back = !footprint_.irreversible;
+  note_effects(facts, arguments);
+  if (sizing == Sizing::ByData) note_fallible(facts.op->path());
+  const bool fails_on_data = fallible_ || boxes.from_data;
+  fallible_ |= sizing == Sizing::Varying && !footprint_.irreversible;
+  if (boxes.any || !footprint_.is_empty()) prepare_for_failure(facts.op->path(), can_take_back);
+  return fails_on_data;
+}
+
+/// For a call that copies its first argument at some sizes, and returns it at others.
+void Tape::note_copy(const c10::IValue& result, Storage source, Node* original) {
+  if (!result.isTensor() || storage_of(result.toTensor()) == source) return;
+  copies_[storage_of(result.toTensor())] = source;
+  if (original != nullptr) twins_.emplace_back(node_of(result.toTensor()), original);
 }
 
 bool Tape::is_sized_by_data(const OperatorFacts& facts,

@@ -195,6 +195,9 @@ class Tape final : private Listener {
   void on_call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack& stack) override;
   void record_call(const OperatorFacts& facts, Stack& stack, const Boxes& boxes,
                    c10::function_ref<void()> run);
+  bool anticipate(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments, Sizing sizing,
+                  const Boxes& boxes);
+  void note_copy(const c10::IValue& result, Storage source, Node* original);
   bool is_sized_by_data(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments) const;
   void answer_call(const OperatorFacts& facts, bool literal, Sizing sizing);
   void run_recorded(const OperatorFacts& facts, bool fails_on_data, Sizing sizing,

@@ -76,11 +76,13 @@ void Tape::guess_unique(const at::Tensor& tensor) {
   const auto found = bindings_.find(tensor.unsafeGetTensorImpl());
   if (found == bindings_.end()) return;
   const Node* node = found->second.node;
-  const auto asked = std::ranges::stable_partition(
-      twins_, [&](const auto& twins) { return twins.first != node && twins.second != node; });
-  for (const auto& [copy, original] : asked)
-    guess(expect_same, {copy, original, c10::IValue(false)});
-  twins_.erase(asked.begin(), asked.end());
+  const auto is_asked = [&](const auto& twins) {
+    return twins.first == node || twins.second == node;
+  };
+  for (const auto& twins : twins_) {
+    if (is_asked(twins)) guess(expect_same, {twins.first, twins.second, c10::IValue(false)});
+  }
+  std::erase_if(twins_, is_asked);
 }
 
 void Tape::check_results(const c10::IValue& result, Sizing sizing) {

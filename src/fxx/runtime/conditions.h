@@ -17,6 +17,7 @@ std::optional<std::string> find_unmet_condition(const FlatProgram& program,
 inline const FlatProgram& variant_of(const FlatProgram& program, size_t index) {
   return index == 0 ? program : program.alternatives.at(index - 1);
 }
+const FlatProgram& variant_of(FlatProgram&& program, size_t index) = delete;
 /// The first whose conditions a call meets, or else 0.
 size_t select_variant(const FlatProgram& program, c10::ArrayRef<c10::IValue> values);
 

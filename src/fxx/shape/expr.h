@@ -106,6 +106,7 @@ class ExprPool {
     Trial& operator=(const Trial&) = delete;
     ~Trial();
     void keep() { kept_ = true; }
+    bool has_learned() const { return pool_.trail_.size() > trail_; }
 
    private:
     ExprPool& pool_;

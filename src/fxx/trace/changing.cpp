@@ -80,7 +80,9 @@ const Bookkeeping* ChangingValues::bookkeeping_at(const Step& step) {
   if (found->roots.empty()) return &*found;
   // The graph holds submodules, parameters and buffers, whether or not the program reads them.
   const py::handle self = step.frame().slot(0);
-  const auto is_member = [&](py::handle name) { return bool(registered_member(self, name)); };
+  const auto is_member = [&](py::handle name) {
+    return static_cast<bool>(registered_member(self, name));
+  };
   const bool changes_graph = !self || is_proxy(self) || is_tensor(self) ||
                              (is_module(self) && std::ranges::any_of(found->roots, is_member));
   return changes_graph ? nullptr : &*found;

@@ -64,7 +64,7 @@ void Session::before(Step& step) {
 }
 
 /// Joining, storing and printing such a string need no values. Looking into it does.
-void Session::before_reading_text(Step& step) {
+void Session::before_reading_text(Step& step) const {
   const Instruction& instruction = step.instruction();
   const auto read = [&](int first, int count, int stride = 1) {
     for (int depth = first; depth < first + (count * stride); depth += stride) {

@@ -99,7 +99,7 @@ class Session final : private Observer {
   void before_unpack_star(Step& step);
   void before_return(const Step& step);
   void within_excuse(Step& step);
-  void before_reading_text(Step& step);
+  void before_reading_text(Step& step) const;
 
   // calls.cpp
   void before_call(Step& step);

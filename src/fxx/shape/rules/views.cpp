@@ -55,6 +55,14 @@ Results as_strided(const Call& call) {
   return view.done();
 }
 
+/// The real kernel checks the bounds. A storage of symbolic size has none here.
+Results as_strided_in_place(const Call& call) {
+  const at::Tensor view = as_strided(call).front().toTensor();
+  call.self().unsafeGetTensorImpl()->set_sizes_and_strides(view.sym_sizes(), view.sym_strides(),
+                                                           view.sym_storage_offset());
+  return {call.self()};
+}
+
 Results reshape(const Call& call) {
   View view(call.self());
   const Sizes sizes = at::infer_size_dv(call.sizes("size"), view.base.sym_numel());
@@ -225,8 +233,10 @@ Results split(const Call& call) {
   const std::optional<int64_t> chunks = call.get<int64_t>("chunks");
   TORCH_CHECK(chunks.value_or(1) > 0, "chunk expects `chunks` to be greater than 0");
   const c10::SymInt size = chunks ? (whole + *chunks - 1) / *chunks : call["split_size"].toSymInt();
-  if (known(whole.sym_eq(0))) return split_into(call, Sizes(chunks.value_or(1), 0));
-  TORCH_CHECK(expect(size.sym_gt(0)), "split expects a positive size, but got ", size);
+  if (known(whole.sym_eq(0)) || !expect(size.sym_gt(0))) {
+    TORCH_CHECK(expect(whole.sym_eq(0)), "split expects a positive size, but got ", size);
+    return split_into(call, Sizes(chunks.value_or(1), 0));
+  }
   Sizes sizes(std::max<int64_t>(fixed((whole + size - 1) / size), 1), size);
   sizes.back() = whole - size * (std::ssize(sizes) - 1);
   return split_into(call, sizes);
@@ -269,6 +279,7 @@ Results unfold(const Call& call) {
 constexpr auto kViewRules = std::to_array<RuleEntry>({
     {alias, "alias detach"},
     {as_strided, "as_strided _reshape_alias"},
+    {as_strided_in_place, "as_strided_"},
     {reshape, "view _unsafe_view"},
     {transpose, "transpose.int"},
     {transpose_matrix, "t"},
