@@ -478,7 +478,9 @@ Recorder::Stretch::~Stretch() {
   if (!trial_) return;
   recorder_.numbers_.forget_from(first_id_);
   recorder_.bindings_.move_back(moves_, [](const Node&, const Node&) { return true; });
-  if (trial_->has_learned()) recorder_.bindings_.forget_cached_sizes();
+  const bool has_learned = trial_->has_learned();
+  trial_.reset();
+  if (has_learned) recorder_.bindings_.forget_cached_sizes();
   recorder_.literals_.forget_all();
   recorder_.memo_.clear();
 }

@@ -237,3 +237,13 @@ def test_as_strided_sees_the_layout_that_it_saw():
     assert_close(module(x), fn(x))
     with pytest.raises(InputError, match="layout"):
         module(x.contiguous())
+
+
+def test_an_abandoned_decomposition_leaves_sizes_dynamic():
+    """The kernel of `unsafe_chunk` asks for plain sizes, which a tensor then caches."""
+    model = Call(lambda x: torch.ones(x.unsafe_chunk(2, 1)[0].shape))
+    shapes = (({1: fxx.export.Dim.AUTO},),)
+    program = fxx.export.export(model, (torch.ones(2, 5),), dynamic_shapes=shapes)
+    module = program.run_decompositions({}).module()
+    for length in (4, 5, 9):
+        assert module(torch.ones(2, length)).shape == (2, (length + 1) // 2)
