@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import fxx
 from export_helpers import FORMS, export_dynamic
 from fxx.export import Dim, ExportError, InputError
-from helpers import Stateful, export, input_grad, operators
+from helpers import Call, Stateful, export, input_grad, operators
 
 aten = torch.ops.aten
 
