@@ -1,11 +1,13 @@
 #include "fxx/export/echoes.h"
 
+#include <torch/csrc/autograd/edge.h>
+#include <torch/csrc/autograd/variable.h>
+
 #include <ranges>
 
 #include "fxx/export/python_values.h"
 #include "fxx/ir/dispatch.h"
 #include "fxx/ir/refusal.h"
-#include "fxx/shape/infer.h"
 #include "fxx/shape/symbolic.h"
 
 namespace fxx {
@@ -43,7 +45,9 @@ py::object Echoes::separate(py::object result, const Givens& givens) {
   if (needs_node) pass_through(original);
   Node* node = recorder_.node_of(original);
   const at::Tensor echo = original.variable_data();
-  if (original.requires_grad()) make_differentiable(echo);
+  namespace autograd = torch::autograd::impl;
+  if (original.requires_grad())
+    autograd::set_gradient_edge(echo, autograd::gradient_edge(original));
   recorder_.bindings().bind(echo, node);
   recorder_.bindings().bind(original, same->node);
   return echoes_.emplace_back(Echo{python_twin(echo, result), result, same->node, node, needs_node})

@@ -84,6 +84,19 @@ struct Explored {
   std::string line;  ///< Of the question that led to it.
 };
 
+/// Whether the graph of `explored` is also the one for `other`.
+bool covers(const Explored& explored, Scenario other) {
+  const auto is_about_gradients = [](const Condition& condition) {
+    return condition.kind == Condition::Kind::RequiresGrad ||
+           condition.kind == Condition::Kind::IsLeaf;
+  };
+  if (explored.recording &&
+      std::ranges::none_of(explored.recording->program.flat.conditions, is_about_gradients)) {
+    for (const auto& [kind, wanted] : kGradientGroups) other.*wanted = explored.scenario.*wanted;
+  }
+  return other == explored.scenario;
+}
+
 /// Adds the scenarios that the questions lead to, and says whether any answer makes a difference.
 bool explore(ExportJob& job, std::deque<Explored>& all) {
   bool matters = false;
@@ -93,7 +106,8 @@ bool explore(ExportJob& job, std::deque<Explored>& all) {
     if (!from) continue;
     for (const Condition& condition : from->program.flat.conditions) {
       for (const Scenario& other : other_answers(all[i].scenario, condition, from->program.flat)) {
-        if (std::ranges::count(all, other, &Explored::scenario) > 0) continue;
+        if (std::ranges::any_of(all, [&](const Explored& it) { return covers(it, other); }))
+          continue;
         const std::optional<Recording>& to =
             all.emplace_back(Explored{other,
                                       all.size() < kMostScenarios

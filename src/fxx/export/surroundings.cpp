@@ -197,14 +197,15 @@ void Surroundings::visit_namespace(py::handle owner, const Search& search, int d
   }
 }
 
-/// What only these places still hold was made by the call itself. Owners come before their parts.
+/// What only these places still hold was made by the call itself. Dropping one may free another.
 void Surroundings::drop_dead_places() {
-  for (Place& place : places_) {
-    if (Py_REFCNT(place.owner.ptr()) > 1) continue;
-    known_.erase({place.owner.ptr(), place.key.ptr()});
-    place = {};
-  }
-  std::erase_if(places_, [](const Place& place) { return !place.owner; });
+  do {
+    for (Place& place : places_) {
+      if (Py_REFCNT(place.owner.ptr()) > 1) continue;
+      known_.erase({place.owner.ptr(), place.key.ptr()});
+      place = {};
+    }
+  } while (std::erase_if(places_, [](const Place& place) { return !place.owner; }) > 0);
 }
 
 std::optional<std::string> Surroundings::settle() {
