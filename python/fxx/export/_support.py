@@ -131,6 +131,12 @@ def positional_names(module: nn.Module) -> tuple[list[str], str]:
     program: _C.Program | None = vars(module).get("_fxx_program")
     if program is not None and getattr(module, "_takes_model_arguments", False):
         return program.positional_names()
+    function = inspect.unwrap(getattr(module.forward, "__func__", module.forward))
+    is_plain = inspect.ismethod(module.forward) and inspect.isfunction(function)
+    if is_plain and not hasattr(module.forward, "__signature__") and function.__code__.co_argcount:
+        # `inspect.signature` would take a thirtieth of a small model's export.
+        names, rest, _ = inspect.getargs(function.__code__)
+        return names[1 : function.__code__.co_argcount], rest or "args"
     parameters = parameters_of(module)
     named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return named, next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")

@@ -3,6 +3,7 @@
 #include <ATen/core/function_schema.h>
 #include <c10/util/ScopeExit.h>
 
+#include "fxx/export/code_facts.h"
 #include "fxx/export/module_slots.h"
 #include "fxx/export/python_values.h"
 
@@ -21,6 +22,40 @@ py::handle buffer_hooks() {
   static const py::handle hooks =
       import_forever("torch.nn.modules.module", "_global_buffer_registration_hooks");
   return hooks;
+}
+
+bool has_code(PyObject* function, py::handle code) {
+  return function != nullptr && PyFunction_Check(function) &&
+         PyFunction_GET_CODE(function) == code.ptr();
+}
+
+bool has_global_hooks() {
+  static const py::handle scope = import_forever("torch.nn.modules.module", "__dict__");
+  static const std::array tables = {
+      interned("_global_forward_hooks"), interned("_global_forward_pre_hooks"),
+      interned("_global_backward_hooks"), interned("_global_backward_pre_hooks")};
+  return std::ranges::any_of(tables, [](py::handle table) { return py::len(scope[table]) > 0; });
+}
+
+/// Whether `__call__` would only go on to `forward`. The way there is a tenth of a capture.
+bool only_runs_forward(py::handle module) {
+  static const py::handle wrapper = import_forever("fxx.export._support", "MODULE_WRAPPER_CODE");
+  static const py::handle inner = import_forever("fxx.export._support", "MODULE_CALL_CODE");
+  static const py::handle call = interned("__call__");
+  static const py::handle call_impl = interned("_call_impl");
+  static const py::handle compiled = interned("_compiled_call_impl");
+  PyTypeObject* type = Py_TYPE(module.ptr());
+  return has_code(_PyType_Lookup(type, call.ptr()), wrapper) &&
+         has_code(_PyType_Lookup(type, call_impl.ptr()), inner) &&
+         CodeFacts::of(inner).author == CodeFacts::Author::PyTorch &&
+         !own_attribute(module, call_impl) && module.attr(compiled).is_none() &&
+         !has_hooks(module, HookKind::Any) && !has_global_hooks();
+}
+
+py::object call_as_usual(py::handle module, const py::tuple& args, py::handle kwargs) {
+  static const py::handle forward = interned("forward");
+  if (only_runs_forward(module)) return call_python(py::object(module.attr(forward)), args, kwargs);
+  return own(usual_call()(module.ptr(), args.ptr(), kwargs.ptr()));
 }
 
 }  // namespace
@@ -79,7 +114,7 @@ bool ModuleCalls::is_recording() const {
 
 py::object ModuleCalls::call(Module& module, py::handle self, const py::tuple& args,
                              py::handle kwargs) {
-  const auto run = [&] { return own(usual_call()(self.ptr(), args.ptr(), kwargs.ptr())); };
+  const auto run = [&] { return call_as_usual(self, args, kwargs); };
   if (is_recording()) recorder_.modes().sync();
   const auto leave = c10::make_scope_exit([this, caller = innermost_] { innermost_ = caller; });
   innermost_ = std::make_shared<ModuleCall>(

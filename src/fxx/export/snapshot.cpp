@@ -45,6 +45,7 @@ Snapshot::Snapshot(py::handle model, bool (*is_idle)(py::handle)) : is_idle_(is_
       discover(items_[i].value, Place{c, i - first}, containers_[c].distance);
     }
   }
+  twins_.resize(items_.size());
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only running out of memory escapes.
@@ -52,7 +53,8 @@ Snapshot::~Snapshot() {
   note_filled();
   for (const Container& container : containers_) {
     try {
-      if (!is_intact(container)) write_items(container.object, items_of(container));
+      is_intact(container) ? swap_back(container)
+                           : write_items(container.object, items_of(container));
     } catch (py::error_already_set& error) {
       error.discard_as_unraisable("restoring a model after fxx.export");
     }
@@ -65,19 +67,28 @@ void Snapshot::note_filled() {
   }
 }
 
-/// A quick test. It may also be false for a container that is as it was.
+void Snapshot::swap_back(const Container& container) const {
+  for (size_t i = container.first_item; i < container.first_item + container.item_count; ++i) {
+    if (twins_[i])
+      check(PyDict_SetItem(container.object.ptr(), items_[i].key.ptr(), items_[i].value.ptr()));
+  }
+}
+
+/// A quick test that only `swap_tensors` has changed it. It may be false although that is so.
 bool Snapshot::is_intact(const Container& container) const {
   PyObject* raw = container.object.ptr();
   if (PyTuple_Check(raw)) return true;
   if (!PyDict_CheckExact(raw) || std::cmp_not_equal(PyDict_GET_SIZE(raw), container.item_count))
     return false;
   Py_ssize_t position = 0;
-  return std::ranges::all_of(items_of(container), [&](const Item& item) {
-    PyObject* key = nullptr;
-    PyObject* value = nullptr;
-    PyDict_Next(raw, &position, &key, &value);
-    return key == item.key.ptr() && value == item.value.ptr();
-  });
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  for (size_t i = container.first_item; PyDict_Next(raw, &position, &key, &value) != 0; ++i) {
+    if (key != items_[i].key.ptr() ||
+        value != (twins_[i] ? twins_[i].ptr() : items_[i].value.ptr()))
+      return false;
+  }
+  return true;
 }
 
 std::span<const Item> Snapshot::items_of(const Container& container) const {
@@ -120,6 +131,7 @@ void Snapshot::swap_tensors(c10::function_ref<py::object(py::handle)> twin_of) {
       PyObject* raw = container.object.ptr();
       if (PyDict_Check(raw)) {
         check(PyDict_SetItem(raw, items_of(container)[place.item].key.ptr(), held.twin.ptr()));
+        twins_[container.first_item + place.item] = held.twin;
       } else if (PyList_Check(raw)) {
         check(PyList_SetItem(raw, static_cast<Py_ssize_t>(place.item), held.twin.inc_ref().ptr()));
       }

@@ -68,6 +68,7 @@ class Snapshot {
   void discover(py::handle value, std::optional<Place> place, int distance);
   void note_filled();
   bool is_intact(const Container& container) const;
+  void swap_back(const Container& container) const;
   bool is_helper(py::handle object);
   py::object contents_of(py::handle value);
   void compare(std::span<const Item> then, py::handle container,
@@ -80,6 +81,7 @@ class Snapshot {
   /// These join `containers_` once they hold something.
   std::vector<std::pair<py::object, std::optional<Place>>> empty_;
   std::vector<Item> items_;
+  std::vector<py::handle> twins_;  ///< What was swapped in for each item of a dict.
   std::vector<py::handle> strangers_;
   ska::flat_hash_map<const PyObject*, size_t> index_;  ///< Into `containers_`.
   ska::flat_hash_map<const PyTypeObject*, bool> helper_types_;

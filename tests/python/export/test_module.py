@@ -283,3 +283,10 @@ def test_threads_export_and_run_at_once():
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert_same(list(pool.map(work, range(64))), expected)
+
+
+def test_global_hooks_are_recorded():
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.ReLU()), torch.randn(2, 3)
+    with nn.modules.module.register_module_forward_hook(lambda module, args, out: out + 1):
+        program, expected = export(model, torch.randn(2, 3)), model(x)
+    assert_close(program.module()(x), expected)
