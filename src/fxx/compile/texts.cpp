@@ -1,5 +1,7 @@
 #include "fxx/compile/texts.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 
 #include "fxx/compile/support.h"
@@ -37,6 +39,25 @@ bool is_showable(Engine& engine, py::handle value, Shown& shown) {
   return showable;
 }
 
+/// Whether its text has the address of an object that another call may replace.
+bool shows_address(Engine& engine, py::handle value) {
+  PyObject* raw = value.ptr();
+  const PyTypeObject* type = Py_TYPE(raw);
+  if (type == &PyBaseObject_Type) return true;
+  if (engine.heap.is_constant(value)) return false;
+  const bool has_default_text =
+      type->tp_repr == PyBaseObject_Type.tp_repr && type->tp_str == PyBaseObject_Type.tp_str;
+  if (has_default_text || PyFunction_Check(raw)) return engine.heap.find(value) == nullptr;
+  constexpr std::array kContainers = {Kind::Tuple, Kind::List, Kind::Dict, Kind::Set,
+                                      Kind::FrozenSet};
+  const Kind kind = engine.heap.kind_of(value);
+  if (std::ranges::count(kContainers, kind) == 0 || Py_ReprEnter(raw) != 0) return false;
+  const auto leave = c10::make_scope_exit([&] { Py_ReprLeave(raw); });
+  const Nesting nesting;
+  return std::ranges::any_of(contents_of(value, kind),
+                             [&](py::handle part) { return shows_address(engine, part); });
+}
+
 /// The function that does what an instruction does, or null.
 py::handle equivalent_of(const Step& step) {
   static const py::handle formats = support("FORMATS");
@@ -61,11 +82,8 @@ py::object defer_text(Engine& engine, const Call& call) {
   bool applies = false;
   engine.attempt([&] {
     const auto showable = [&](py::handle value) { return is_showable(engine, value, shown); };
-    const auto shows_address = [&](py::handle value) {
-      return Py_IS_TYPE(value.ptr(), &PyBaseObject_Type);
-    };
-    if (std::ranges::any_of(call.values, shows_address))
-      throw Refusal(Reason::UnknownCall, "the text of a bare object, which shows its address,");
+    if (std::ranges::any_of(call.values, [&](py::handle v) { return shows_address(engine, v); }))
+      throw Refusal(Reason::UnknownCall, "the text of an object, which shows its address,");
     applies =
         std::ranges::all_of(call.values, showable) && (shown.has_data || !shown.parts.empty());
   });

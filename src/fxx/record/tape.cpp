@@ -162,7 +162,7 @@ void Tape::record_call(const OperatorFacts& facts, Stack& stack, const Boxes& bo
       prepare_for_failure(facts.op->path(), /*can_take_back=*/false);
     if (!gave_first || may_copy) {
       const c10::IValue result = as_one_value(torch::jit::last(stack, schema.returns().size()));
-      Node* original = may_copy && !call.args.empty() ? call.args[0].node() : nullptr;
+      Node* original = call.args.empty() ? nullptr : call.args[0].node();
       record_result(facts, std::move(call), result, sizing, may_copy);
       note_values(result, literal);
       if (may_copy) note_copy(result, first_storage, original);

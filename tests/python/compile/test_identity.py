@@ -231,3 +231,28 @@ def test_lazy_iterators_can_be_stored(store):
         return [list(each) for each in store(lazy)]
 
     assert thrice(fn, [-1, 0, 2]) == [[[1, 2], [0.5, 1, 4]]] * 3
+
+
+class Plain:
+    pass
+
+
+@pytest.mark.parametrize("make", [object, Plain, lambda: lambda: 0])
+@pytest.mark.parametrize(
+    "show",
+    [
+        repr,
+        "{a!r}".format_map,
+        lambda d: "%(a)r" % d,
+        lambda d: f"{[d]}",
+        lambda d: str({*d.values()}),
+    ],
+)
+def test_text_that_shows_the_address_of_a_new_object(make, show):
+    def function():
+        values = {"a": make()}
+        return show(values), values
+
+    compiled = fxx.compile(function)
+    for text, values in [compiled() for _ in range(4)]:
+        assert text == show(values)

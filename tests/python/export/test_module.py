@@ -289,4 +289,4 @@ def test_global_hooks_are_recorded():
     model, x = nn.Sequential(nn.Linear(3, 3), nn.ReLU()), torch.randn(2, 3)
     with nn.modules.module.register_module_forward_hook(lambda module, args, out: out + 1):
         program, expected = export(model, torch.randn(2, 3)), model(x)
-    assert_close(program.module()(x), expected)
+    torch.testing.assert_close(program.module()(x), expected)
