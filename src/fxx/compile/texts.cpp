@@ -45,8 +45,10 @@ bool shows_address(Engine& engine, py::handle value) {
   const PyTypeObject* type = Py_TYPE(raw);
   if (type == &PyBaseObject_Type) return true;
   if (engine.heap.is_constant(value)) return false;
-  const bool has_default_text =
-      type->tp_repr == PyBaseObject_Type.tp_repr && type->tp_str == PyBaseObject_Type.tp_str;
+  // `join` shows the items of an iterable, and not the object.
+  const bool has_default_text = type->tp_repr == PyBaseObject_Type.tp_repr &&
+                                type->tp_str == PyBaseObject_Type.tp_str &&
+                                type->tp_iter == nullptr;
   if (has_default_text || PyFunction_Check(raw)) return engine.heap.find(value) == nullptr;
   constexpr std::array kContainers = {Kind::Tuple, Kind::List, Kind::Dict, Kind::Set,
                                       Kind::FrozenSet};

@@ -24,6 +24,23 @@ bool only_checks(const Operator& op) {
          op.path() == "fxx.check_layout.default";
 }
 
+/// Whether a call gives the elements of its first argument, and leaves them as they are.
+bool is_identity(const Node& node, const Operator& op) {
+  constexpr Words kScaleInPlace("aten.mul_.Tensor aten.div_.Tensor");
+  // Indexing leaves these out or not, by what it knows of a size at the time.
+  constexpr Words kMayKeepAll("aten.slice.Tensor aten.alias.default");
+  if (kScaleInPlace.contains(op.path())) {
+    const c10::IValue* factor = node.args()[1].constant();
+    return factor != nullptr && factor->isInt() && factor->toInt() == 1;
+  }
+  if (!kMayKeepAll.contains(op.path())) return op.path() == "aten.resolve_neg.default";
+  const TensorSpec* part = node.value.tensor();
+  const TensorSpec* whole = node.args()[0].node()->value.tensor();
+  return part != nullptr && whole != nullptr &&
+         std::ranges::equal(part->sizes, whole->sizes,
+                            [](auto& a, auto& b) { return known(a.sym_eq(b)); });
+}
+
 /// Generators and the host's objects are often made anew by each call, so all count as equal.
 std::string exact_text(const c10::IValue& value) {
   if (value.isDouble()) return c10::str("float ", std::bit_cast<int64_t>(value.toDouble()));
@@ -172,8 +189,7 @@ AbstractMachine::Term AbstractMachine::Frame::evaluate(const Node& node) {
   const std::optional<Builtin> builtin = builtin_of(node);
   if (builtin && is_control_flow(*builtin)) return control_flow(node);
   if (op != nullptr && only_checks(*op)) return {};
-  if (op != nullptr && op->path() == "aten.resolve_neg.default")
-    return terms_[node.args()[0].node()->id()];
+  if (op != nullptr && is_identity(node, *op)) return terms_[node.args()[0].node()->id()];
   if (builtin != Builtin::GetItem && !has_trait(node, Trait::RestridesOnly)) return call(node, op);
 
   // A view is the same whenever it is taken.

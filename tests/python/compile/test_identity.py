@@ -243,7 +243,7 @@ class Plain:
     [
         repr,
         "{a!r}".format_map,
-        lambda d: "%(a)r" % d,
+        lambda d: "%(a)r" % d,  # noqa: UP031
         lambda d: f"{[d]}",
         lambda d: str({*d.values()}),
     ],

@@ -17,8 +17,9 @@ import pytest
 import torch
 from torch import nn
 
-from fxx.export import ExportError
-from helpers import Call, assert_same, export
+import fxx
+from fxx.export import Dim, ExportError
+from helpers import Call, Stateful, assert_same, export
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxx.export.DroppedEffectWarning")
 STEPS = 0
@@ -290,3 +291,36 @@ def test_nobody_notices_the_further_calls(tmp_path, capsys, caplog):
     generator = random.Random(0)
     generator.random()
     assert random.random() == generator.random()
+
+
+def test_a_size_that_the_first_call_fixes_is_no_change():
+    def body(self, x):
+        self.length = x.size(0)
+        column = torch.arange(self.length * 2)[:, None] * x[None]
+        return column * int(self.length)
+
+    model = Stateful(body)
+    with pytest.warns(fxx.export.DroppedEffectWarning):
+        program = fxx.export.export(model, (torch.ones(3),), dynamic_shapes=(({0: Dim.AUTO},),))
+    x = torch.randn(3)
+    assert_same(program.module()(x), model(x))
+
+
+@pytest.mark.parametrize("divisor", [1, 2])
+def test_weights_that_the_first_call_rescales(divisor):
+    def body(self, x):
+        if not self.is_rescaled:
+            self.w.data.div_(divisor)
+        self.is_rescaled = True
+        return x * self.w
+
+    model, x = Stateful(body), torch.randn(3)
+    model.is_rescaled = False
+    if divisor != 1:
+        with pytest.raises(ExportError, match="is_rescaled"):
+            export(model, x)
+        return
+    with pytest.warns(fxx.export.DroppedEffectWarning):
+        module = export(model, torch.ones(3)).module()
+    for _ in range(2):
+        assert_same(module(x), model(x))
