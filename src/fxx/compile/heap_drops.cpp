@@ -15,11 +15,11 @@ bool Heap::drop(py::handle owner, py::handle key, py::handle old) {
   const Outer* outer = find(owner);
   if (outer == nullptr || phase_ != Phase::Program) return false;
   const bool is_first = !outer->writes || !outer->writes->parts.overlap(key);
-  // An outer object that the program has put there has another owner too.
-  if ((is_first || find(old) == nullptr) &&
-      dies_visibly(old, [this](py::handle part) { return may_be_owned(part); })) {
+  // An outer object that the program has put there, bare or in a container, has another owner too.
+  const auto is_lent = [&](py::handle part) { return !is_first && find(part) != nullptr; };
+  const auto is_owned = [&](py::handle part) { return !is_lent(part) && may_be_owned(part); };
+  if (!is_lent(old) && dies_visibly(old, is_owned))
     throw Refusal(Reason::Finalizer, describe_object(old));
-  }
   return is_first;
 }
 

@@ -270,3 +270,19 @@ def test_a_write_that_follows_the_failure_does_not_happen():
         return [outcome(fill, torch.zeros(1), n) for n in (1, 2, 3, 1000)], seen
 
     check_story(story)
+
+
+def test_lending_a_watched_object_to_a_new_container_is_no_break():
+    state = types.SimpleNamespace(layers={"relu": torch.nn.ReLU()}, active=None)
+    watcher = weakref.ref(state.layers["relu"])
+
+    def function(x):
+        state.active = {"now": (state.layers["relu"], 1)}
+        y = state.active["now"][0](x)
+        state.active = None
+        return y
+
+    compiled = fxx.compile(function, fullgraph=True)
+    for x in torch.randn(3, 4):
+        assert torch.equal(compiled(x), x.relu())
+    assert watcher() is state.layers["relu"]
