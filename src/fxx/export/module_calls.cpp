@@ -37,7 +37,7 @@ bool has_global_hooks() {
   return std::ranges::any_of(tables, [](py::handle table) { return py::len(scope[table]) > 0; });
 }
 
-/// Whether `__call__` would only go on to `forward`. The way there is a tenth of a capture.
+/// Whether `__call__` would only go on to `forward`. Going there at once saves two Python frames.
 bool only_runs_forward(py::handle module) {
   static const py::handle wrapper = import_forever("fxx.export._support", "MODULE_WRAPPER_CODE");
   static const py::handle inner = import_forever("fxx.export._support", "MODULE_CALL_CODE");

@@ -53,8 +53,11 @@ Snapshot::~Snapshot() {
   note_filled();
   for (const Container& container : containers_) {
     try {
-      is_intact(container) ? swap_back(container)
-                           : write_items(container.object, items_of(container));
+      if (is_intact(container)) {
+        swap_back(container);
+      } else {
+        write_items(container.object, items_of(container));
+      }
     } catch (py::error_already_set& error) {
       error.discard_as_unraisable("restoring a model after fxx.export");
     }
