@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator
@@ -143,9 +144,12 @@ class TracerBase:
 def _hash(proxy: Proxy) -> int:
     """A size or a dtype that a program looks up in a dict must hash as its value does."""
     decisions = proxy.tracer._decisions if _C.is_watching() else None
-    if decisions is None or _C.unwatched(lambda: decisions.values.type_of(proxy.node)) not in _KEYS:
+    if decisions is None:
         return id(proxy)
-    return hash(_C.unwatched(decisions.settle_constant, proxy))
+    if _C.unwatched(lambda: decisions.values.type_of(proxy.node)) in _KEYS:
+        return hash(_C.unwatched(decisions.settle_constant, proxy))
+    is_asked_by_user = is_users_file(sys._getframe(1).f_code.co_filename)
+    return _C.unwatched(decisions.address_of, proxy) if is_asked_by_user else id(proxy)
 
 
 _KEYS = (int, bool, float, str, torch.dtype, torch.device, torch.Size)

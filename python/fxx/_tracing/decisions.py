@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fxx import _C
 from fxx._assumptions import Assumption, Step, assume
 from fxx._C import Attribute, Proxy, session
 from fxx._names import type_name
@@ -27,6 +28,7 @@ class Decisions:
         self.values = Values(tracer.graph, tracer.root)
         self.texts = Texts(tracer, self)
         self.asks_for_grad_mode = False
+        self._identified: list[Proxy] = []
         self.refused: TraceError | None = None
         """A program that catches this goes on down a path that it never takes on real tensors."""
 
@@ -131,6 +133,17 @@ class Decisions:
         step = (operator.is_ if answer else operator.is_not, other)
         self._assume(proxy, (step,), f"was {'' if answer else 'not '}{other!r}")
         return answer
+
+    def address_of(self, value: Any) -> int:
+        """Two inputs that are one tensor have one address."""
+        if not isinstance(value, Proxy) or value.node.op != "placeholder":
+            return id(value)
+        if not any(other is value for other in self._identified):
+            for other in self._identified:
+                if _C.unwatched(self.is_same, other, value):
+                    return id(other)
+            self._identified.append(value)
+        return id(value)
 
     def is_instance(self, proxy: Proxy, classes: Any) -> bool:
         parts = _classes_in(classes)

@@ -61,8 +61,6 @@ class Policy:
         """Generators that the program has seeded, and that so give the same on each call."""
         self.unseeded: list[Any] = []
         """Generators that the program has made. Holding them makes them outlive the trace."""
-        self.identified: list[Proxy] = []
-        """The inputs that the program has called `id` on."""
         self.spell_out = decisions.texts.spell_out
         self.varies = functools.partial(stored.varies, tracer)
 
@@ -198,13 +196,11 @@ def _type(policy: Policy, function: Function, proxy: Proxy) -> type:
 
 
 def _id(policy: Policy, function: Function, proxy: Proxy) -> int:
-    """Two inputs that are one tensor have one address."""
-    if not _is_called_by_user() or proxy.node.op != "placeholder":
-        return id(proxy)
-    same = next((other for other in policy.identified if policy.is_same(other, proxy)), None)
-    if same is None:
-        policy.identified.append(proxy)
-    return id(proxy if same is None else same)
+    return policy.decisions.address_of(proxy) if _is_called_by_user() else id(proxy)
+
+
+def _map(policy: Policy, function: Function, each: Function, *iterables: Any) -> Any:
+    return _C.watched(map, policy.decisions.address_of if each is id else each, *iterables)
 
 
 def _hasattr(policy: Policy, function: Function, proxy: Proxy, name: str) -> bool:
@@ -367,6 +363,7 @@ _WITH_PROXIES = _table(
     ((isinstance,), _on_proxy(lambda policy, _, *args: policy.decisions.is_instance(*args))),
     ((type,), _on_proxy(_type)),
     ((id,), _on_proxy(_id)),
+    ((map,), _map),
     ((callable,), _on_proxy(lambda policy, _, proxy: policy.decisions.is_callable(proxy))),
     ((hasattr,), _on_proxy(_hasattr)),
     ((getattr,), _on_proxy(_getattr)),
@@ -450,6 +447,7 @@ def _constant_always() -> dict[int, Handler]:
             _changing("clock"),
         ),
         ((time.localtime, time.gmtime, time.strftime, time.ctime), _changing("clock")),
+        ((os.times,), _changing("clock")),
         ((datetime.datetime, datetime.date), _date),
         ((os.urandom, uuid.uuid1, uuid.uuid4, torch.seed), _changing("random")),
         ((next,), _next),

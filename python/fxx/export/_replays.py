@@ -113,6 +113,8 @@ def much_later(moment: Any) -> Any:
     gap = timedelta(days=402, hours=13, minutes=31, seconds=31)
     if isinstance(moment, date):
         return moment + gap
+    if isinstance(moment, tuple):
+        return type(moment)(map(much_later, moment))
     is_nanoseconds = type(moment) is int
     return moment + (int(gap.total_seconds()) * 10**9 if is_nanoseconds else gap.total_seconds())
 

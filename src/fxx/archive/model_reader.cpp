@@ -69,6 +69,8 @@ Condition condition_in(const Json& json) {
     throw Error("it compares other than two tensors");
   if (condition.kind == Condition::Kind::IsLeaf && condition.subjects.size() != 1)
     throw Error("it asks whether other than one tensor is a leaf");
+  if (condition.kind == Condition::Kind::Attribute && condition.subjects.size() != 3)
+    throw Error("it asks for an attribute without a tensor, a name and a value");
   return condition;
 }
 

@@ -20,7 +20,7 @@ constexpr int kExtensionVersion = 2;
 /// In the order of `Condition::Kind`.
 constexpr auto kConditionKinds =
     std::to_array<std::string_view>({"grad_mode", "inference_mode", "default_dtype", "setting",
-                                     "requires_grad", "same_tensor", "is_leaf"});
+                                     "requires_grad", "same_tensor", "is_leaf", "attribute"});
 
 constexpr size_t kMaxJsonBytes = size_t{256} << 20;
 constexpr int kMaxJsonDepth = 256;

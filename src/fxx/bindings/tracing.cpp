@@ -84,7 +84,8 @@ void bind_session(py::module_ module) {
   });
   module.def("changes", [](Tracer tracer) {
     py::list changes;
-    for (const auto& [path, before, after] : session_of(tracer).snapshot().changes())
+    for (const auto& [path, before, after, sequence_length] :
+         session_of(tracer).snapshot().changes())
       changes.append(py::make_tuple(path, or_none(before), or_none(after)));
     return changes;
   });

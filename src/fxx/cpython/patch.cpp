@@ -8,7 +8,7 @@ namespace fxx {
 namespace {
 
 // C functions carry no closure, so each patch gets entry points of its own, made by a template.
-constexpr size_t kMaxPatches = 128;
+constexpr size_t kMaxPatches = 160;
 std::array<Patch*, kMaxPatches> patches;
 size_t patch_count = 0;
 

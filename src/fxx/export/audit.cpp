@@ -11,6 +11,7 @@ namespace {
 constexpr size_t kCalls = 3;
 /// A toss of a coin then goes unnoticed once in 100,000 times.
 constexpr size_t kCallsWithDraws = 17;
+constexpr size_t kMostCalls = 256;
 constexpr size_t kMostFlips = 16;
 
 }  // namespace
@@ -29,7 +30,8 @@ void audit_later_calls(ExportJob& job, const Scenario& scenario, const Recording
   };
   const CallSequence natural = replay_calls(job, scenario, probes, [&](size_t calls) {
     probes.observe();
-    return calls < (probes.has_drawn() ? kCallsWithDraws : recording.change ? kCalls : 1);
+    const size_t usual = probes.has_drawn() ? kCallsWithDraws : recording.change ? kCalls : 1;
+    return calls < std::max(usual, std::min(recording.longest_sequence + 1, kMostCalls));
   });
   require_same(natural);
   // A later call cannot be recorded. Any other error would also end the model's own run.

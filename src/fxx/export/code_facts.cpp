@@ -12,8 +12,7 @@ namespace fxx {
 namespace {
 
 constexpr Words kImportedSources("random time datetime secrets uuid numpy.random");
-constexpr Words kSourceAttributes("random rng urandom");
-constexpr Words kNumberTypes("int float bool");
+constexpr Words kSourceAttributes("random rng urandom times");
 
 CodeFacts::Author author_of(py::handle code) {
   static const py::handle is_library = import_forever("fxx.export._support", "is_library");
@@ -25,8 +24,6 @@ CodeFacts::Author author_of(py::handle code) {
 
 void read_instructions(py::handle code, CodeFacts& facts) {
   const Bytecode bytecode(code);
-  bool names_type = false;
-  bool names_number_type = false;
   bool top_is_fixed = false;  // A constant, a global, or an attribute of one.
   for (const Instruction* at = &bytecode.at(0); at != nullptr; at = bytecode.after(*at)) {
     const auto name = [&] { return bytecode.name(at->arg).cast<std::string_view>(); };
@@ -36,15 +33,9 @@ void read_instructions(py::handle code, CodeFacts& facts) {
         names.push_back(bytecode.name(at->arg));
     };
     switch (at->touch) {
-      case Touch::LoadGlobal:
-        add_to(facts.globals);
-        facts.asks_identity |= name() == "id";
-        names_type |= name() == "type";
-        names_number_type |= kNumberTypes.contains(name());
-        break;
+      case Touch::LoadGlobal: add_to(facts.globals); break;
       case Touch::LoadAttr:
         add_to(facts.attributes);
-        facts.asks_identity |= name() == "is_" || name() == "is_not";
         facts.names_source |= kSourceAttributes.contains(name());
         break;
       case Touch::StoreGlobal:
@@ -60,7 +51,16 @@ void read_instructions(py::handle code, CodeFacts& facts) {
     top_is_fixed = at->op == Op::LoadConstant || at->touch == Touch::LoadGlobal ||
                    (top_is_fixed && at->touch == Touch::LoadAttr);
   }
-  facts.asks_type = names_type && names_number_type;
+  const auto names = [&](Words words) {
+    const auto is_listed = [&](py::handle name) {
+      return words.contains(name.cast<std::string_view>());
+    };
+    return std::ranges::any_of(facts.globals, is_listed) ||
+           std::ranges::any_of(facts.attributes, is_listed);
+  };
+  facts.asks_type = names(Words("type")) && names(Words("int float bool __name__"));
+  facts.asks_class =
+      names(Words("Parameter")) || (names(Words("type __class__")) && names(Words("Tensor")));
 }
 
 }  // namespace

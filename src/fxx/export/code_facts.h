@@ -23,8 +23,9 @@ struct CodeFacts {
   std::vector<py::handle> stored_attributes;
   bool stores_cells = false;
   bool names_source = false;   ///< Of random numbers or times.
-  bool asks_identity = false;  ///< With `id`, or with `is` between two variables.
-  bool asks_type = false;      ///< It names both `type` and a type of numbers.
+  bool asks_identity = false;  ///< With `is` between two variables.
+  bool asks_type = false;      ///< It names `type`, and a type of numbers or `__name__`.
+  bool asks_class = false;     ///< It names `Parameter`, or both `type` and `Tensor`.
 };
 
 /// Whether the running function is the user's, or at most `depth` of PyTorch's calls away from one.

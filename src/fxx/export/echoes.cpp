@@ -1,14 +1,9 @@
 #include "fxx/export/echoes.h"
 
-#include <torch/csrc/autograd/edge.h>
-#include <torch/csrc/autograd/variable.h>
-
 #include <ranges>
 
 #include "fxx/export/python_values.h"
 #include "fxx/ir/dispatch.h"
-#include "fxx/ir/refusal.h"
-#include "fxx/shape/symbolic.h"
 
 namespace fxx {
 
@@ -44,10 +39,7 @@ py::object Echoes::separate(py::object result, const Givens& givens) {
   const bool needs_node = recorder_.node_of(original) == same->node;
   if (needs_node) pass_through(original);
   Node* node = recorder_.node_of(original);
-  const at::Tensor echo = original.variable_data();
-  namespace autograd = torch::autograd::impl;
-  if (original.requires_grad())
-    autograd::set_gradient_edge(echo, autograd::gradient_edge(original));
+  const at::Tensor echo = recorder_.add_handle(original);
   recorder_.bindings().bind(echo, node);
   recorder_.bindings().bind(original, same->node);
   return echoes_.emplace_back(Echo{python_twin(echo, result), result, same->node, node, needs_node})
@@ -69,14 +61,6 @@ void Echoes::finish(FlatProgram& program) {
     Node* argument = survivor(old_argument);
     bool is_read_later = false;
     for (const Use& use : argument->uses()) is_read_later |= use.user->id() > result->id();
-    const auto is_same = [](const c10::SymInt& a, const c10::SymInt& b) {
-      return known(a.sym_eq(b));
-    };
-    if (is_read_later && !std::ranges::equal(as_tensor(echo).sym_sizes(),
-                                             as_tensor(original).sym_sizes(), is_same)) {
-      throw Refusal(Reason::UnsupportedCall,
-                    "reshaping in place a tensor that this submodule gives back", result->origin);
-    }
     if (is_read_later || !has_own_node) continue;
     program.measured[argument->id()] =
         program.measured[argument->id()] || program.measured[result->id()];

@@ -1,6 +1,7 @@
 // A submodule may return the very tensor that it was given, as `nn.Identity` does. Its caller then
 // gets a second object for that tensor, so that the graph tells the uses of the result from those
-// of the argument. Otherwise a replacement of the submodule would act on both.
+// of the argument. Otherwise a replacement of the submodule would act on both. The same goes for
+// `contiguous()`, which makes a copy when a later call has other strides.
 #pragma once
 
 #include "fxx/cpython/python.h"

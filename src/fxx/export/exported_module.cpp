@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include "fxx/cpython/collector.h"
+#include "fxx/export/argument_attributes.h"
 #include "fxx/export/holders.h"
 #include "fxx/export/python_values.h"
 #include "fxx/record/recorder.h"
@@ -37,6 +38,13 @@ void check_conditions(const Program& program, const FlatProgram& variant,
   }
   if (const std::optional<std::string> unmet = find_unmet_condition(variant, values))
     throw InputError(*unmet);
+  for (const Condition& condition : variant.conditions) {
+    if (condition.kind != Condition::Kind::Attribute) continue;
+    for (const c10::IValue& tensor : subjects_of(condition, variant, values)) {
+      if (const auto question = changed_attribute(condition, to_python(tensor)))
+        throw InputError(explain_unmet(condition, *question));
+    }
+  }
   // A program that is being recorded inherits what this one depends on.
   if (Recorder* recorder = Recorder::listening()) {
     recorder->sensitivity().include(variant.sensitivity);

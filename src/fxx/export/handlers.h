@@ -10,6 +10,7 @@ using Handler = py::object(Recorder&, const Intercepted&);
 
 // tensor_handlers.cpp
 Handler contiguous;
+Handler convert;
 Handler get_data;
 Handler set_data;
 Handler get_grad;
@@ -58,6 +59,8 @@ Handler asks_requires_grad;
 Handler asks_leaf;
 Handler asks_autocast_dtype;
 Handler asks_hash;
+Handler asks_identity;
+Handler asks_history;
 Handler asks_setting;
 Handler set_setting;
 Handler enter_saved_tensors_hooks;

@@ -31,6 +31,7 @@ constexpr const char* kTensor = "torch._C:TensorBase";
 constexpr auto kEntries = std::to_array<Entry>({
     // These become operators.
     {kTensor, "contiguous", with<contiguous>},
+    {kTensor, "to", with<convert>},
     {kTensor, "data", with<get_data>},
     {kTensor, "data=", with<set_data>},
     {kTensor, "grad", with<get_grad>},
@@ -87,6 +88,8 @@ constexpr auto kEntries = std::to_array<Entry>({
     {"torch:", "get_autocast_dtype", with<asks_autocast_dtype>},
     {"torch:", "is_anomaly_enabled get_num_threads", with<asks_setting>},
     {"torch:Tensor", "__hash__{}", with<asks_hash>},
+    {"builtins:", "id", with<asks_identity>},
+    {"operator:", "is_ is_not", with<asks_identity>},
     {"torch._C:",
      "_get_float32_matmul_precision _get_cublas_allow_tf32 _get_cudnn_allow_tf32 "
      "_get_deterministic_algorithms _get_flash_sdp_enabled _get_mem_efficient_sdp_enabled "
@@ -112,6 +115,7 @@ constexpr auto kEntries = std::to_array<Entry>({
     {kTensor, "data_ptr const_data_ptr untyped_storage apply_ map_ map2_", with<needs_data>},
     {"torch._C:", "_to_dlpack _to_dlpack_versioned", with<needs_data>},
     {"torch:Generator", "seed", with<unsupported>},
+    {kTensor, "_base _is_view _version", with<asks_history>},
     {kTensor, "_post_accumulate_grad_hooks=", with<unsupported>},
     {"torch.autograd.graph:saved_tensors_hooks", "__enter__", with<enter_saved_tensors_hooks>},
     {"torch.autograd:", "backward", with<unsupported>},

@@ -98,6 +98,12 @@ py::handle ModuleCalls::original_of(py::handle tensor) {
   return active != nullptr ? active->echoes_.original_of(tensor) : tensor;
 }
 
+py::object ModuleCalls::separate(py::object result, const Echoes::Given& given) {
+  const bool applies =
+      active != nullptr && given.node != nullptr && Recorder::listening() == &active->recorder_;
+  return applies ? active->echoes_.separate(std::move(result), {given}) : result;
+}
+
 PyObject* ModuleCalls::divert(PyObject* module, PyObject* args, PyObject* kwargs) {
   // One that is no registered submodule has no path.
   if (active == nullptr || active->modules_.count(module) == 0)

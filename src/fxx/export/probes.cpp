@@ -15,7 +15,7 @@ constexpr double kCallsAhead = 100'003;
 constexpr double kLargestCount = 1e12;
 constexpr Words kClocks(
     "time time_ns perf_counter perf_counter_ns monotonic monotonic_ns "
-    "process_time now utcnow today");
+    "process_time times now utcnow today");
 
 double number_in(py::handle value) {
   if (value && PyFloat_Check(value.ptr())) return PyFloat_AS_DOUBLE(value.ptr());

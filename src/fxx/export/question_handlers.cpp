@@ -3,6 +3,7 @@
 
 #include "fxx/export/code_facts.h"
 #include "fxx/export/handlers.h"
+#include "fxx/export/module_calls.h"
 #include "fxx/export/python_values.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/ir/words.h"
@@ -69,7 +70,9 @@ py::object asks_requires_grad(Recorder& recorder, const Intercepted& call) {
 }
 
 py::object asks_leaf(Recorder& recorder, const Intercepted& call) {
-  return ask(recorder, call, Kind::IsLeaf, call.self);
+  const py::handle self = ModuleCalls::original_of(call.self);
+  ask(recorder, call, Kind::IsLeaf, self);
+  return call.proceed(self, call.args);
 }
 
 py::object asks_autocast_dtype(Recorder& recorder, const Intercepted& call) {
@@ -81,6 +84,26 @@ py::object asks_autocast_dtype(Recorder& recorder, const Intercepted& call) {
 py::object asks_hash(Recorder& recorder, const Intercepted& call) {
   if (is_called_by_user(/*depth=*/1))
     recorder.host().note_condition({Kind::SameTensor}, {as_tensor(call.args[0])});
+  return call.proceed();
+}
+
+py::object asks_identity(Recorder& recorder, const Intercepted& call) {
+  if (!std::ranges::all_of(items_of(call.args), is_tensor) || !is_called_by_user())
+    return call.proceed();
+  py::list originals;
+  Stack tensors;
+  for (const py::handle tensor : call.args) {
+    const py::handle original = ModuleCalls::original_of(tensor);
+    originals.append(original);
+    tensors.emplace_back(as_tensor(original));
+  }
+  recorder.host().note_condition({Kind::SameTensor}, tensors);
+  return call.proceed(call.self, originals);
+}
+
+/// How a tensor came about, and how often it was written to, are no part of a program's inputs.
+py::object asks_history(Recorder& /*recorder*/, const Intercepted& call) {
+  if (is_called_by_user()) refuse(Reason::UnsupportedCall, "'" + call.patch.name() + "'");
   return call.proceed();
 }
 

@@ -58,6 +58,9 @@ void Questions::note(const Condition& question, const Stack& tensors) {
       if (tensors.size() == 1) return note_identity(tensors[0].toTensor());
       if (tensors.size() == 2) note_comparison(tensors[0].toTensor(), tensors[1].toTensor());
       return;
+    case Condition::Kind::Attribute:
+      for (const c10::IValue& tensor : tensors) note_attribute(question, tensor.toTensor());
+      return;
     case Condition::Kind::Setting:
       if (recorder_.settings().has_changed(Setting::named(question.subjects.at(0)))) return;
       [[fallthrough]];
@@ -102,6 +105,13 @@ void Questions::note_leaf(const at::Tensor& tensor) {
   note_requires_grad(tensor);
   if (const Input* input = input_of(tensor); input && input->is_argument && tensor.requires_grad())
     add({Condition::Kind::IsLeaf, tensor.is_leaf() ? 1 : 0, {input->placeholder->name().str()}});
+}
+
+void Questions::note_attribute(Condition question, const at::Tensor& tensor) {
+  const Input* input = input_of(tensor);
+  if (input == nullptr || !input->is_argument) return;
+  question.subjects[0] = input->placeholder->name().str();
+  add(std::move(question));
 }
 
 void Questions::note_identity(const at::Tensor& tensor) {

@@ -29,6 +29,7 @@ class Questions {
   void note_mode(Condition::Kind kind);
   void note_requires_grad(const at::Tensor& tensor);
   void note_leaf(const at::Tensor& tensor);
+  void note_attribute(Condition question, const at::Tensor& tensor);
   void note_identity(const at::Tensor& tensor);
   void note_comparison(const at::Tensor& a, const at::Tensor& b);
   void note_copy(const at::Tensor& source, const at::Tensor& result);

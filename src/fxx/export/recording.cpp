@@ -53,6 +53,8 @@ Recording in_session(ExportJob& job, const Scenario& scenario, Watcher::Run run,
   }
   const std::optional<std::string> outer_change = job.surroundings.settle();
   if (!recording.change) recording.change = outer_change;
+  recording.longest_sequence =
+      std::max(recording.longest_sequence, job.surroundings.longest_sequence());
   return recording;
 }
 

@@ -41,6 +41,8 @@ struct Recording {
   std::vector<std::string> dropped_effects;
   /// The name of some Python state that the call has changed.
   std::optional<std::string> change;
+  /// Of the lists and deques whose items it has moved or taken. Each may get its turn later.
+  size_t longest_sequence = 0;
   bool needs_replay = false;
 };
 

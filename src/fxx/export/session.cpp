@@ -225,6 +225,7 @@ py::object ExportSession::lift_leaf(const Example& example, Signature::Leaf& lea
     input.placeholder = placeholder;
     questions_.add_input(tensor, *placeholder, /*is_argument=*/true);
     fake = python_twin(tensor, example.value);
+    attributes_.watch(fake, example.value);
   } else if (example.sizes.empty()) {
     input.placeholder = recorder_.pass_in(name, to_ivalue(example.value));
     input.fixed = to_constant(example.value);
@@ -299,6 +300,7 @@ bool ExportSession::is_filled_cache(const at::Tensor& before, const at::Tensor& 
 Stack ExportSession::collect_rebound_state() {
   const StateChanges changes(snapshot_);
   recording_.dropped_effects = changes.dropped;
+  recording_.longest_sequence = changes.longest_sequence;
   if (!changes.noticeable.empty()) recording_.change = changes.noticeable.front();
   // An attribute that the graph has not read yet may be the new value of one that it has.
   for (const auto& assignment : changes.assignments) recorder_.touch({as_tensor(assignment.after)});

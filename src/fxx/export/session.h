@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "fxx/cpython/birth_watch.h"
+#include "fxx/export/argument_attributes.h"
 #include "fxx/export/dimensions.h"
 #include "fxx/export/interceptors.h"
 #include "fxx/export/module_calls.h"
@@ -86,6 +87,7 @@ class ExportSession final : public PythonHost {
   Dimensions dimensions_;
   ModuleCalls calls_;
   Questions questions_;
+  ArgumentAttributes attributes_;
   Watcher watcher_;
   std::optional<Rehearsal> rehearsal_;
 };

@@ -210,8 +210,9 @@ std::vector<Snapshot::Change> Snapshot::changes() {
     if (is_intact(container)) continue;
     compare(items_of(container), container.object,
             [&](auto& name, py::handle before, py::handle after) {
-              changes.push_back(
-                  {dotted(path_at(container.place), name), borrow(before), borrow(after)});
+              const bool has_moved = before && !PyDict_Check(container.object.ptr());
+              changes.push_back({dotted(path_at(container.place), name), borrow(before),
+                                 borrow(after), has_moved ? container.item_count : 0});
             });
   }
   // The vector grows as it is walked.
@@ -226,7 +227,9 @@ std::vector<Snapshot::Change> Snapshot::changes() {
       continue;
     compare(replaces ? items_of(containers_[old->second]) : std::span<const Item>(), contents,
             [&](auto& name, py::handle before, py::handle after) {
-              changes.push_back({dotted(change.path, name), borrow(before), borrow(after)});
+              const bool has_moved = before && !PyDict_Check(contents.ptr());
+              changes.push_back({dotted(change.path, name), borrow(before), borrow(after),
+                                 has_moved ? containers_[old->second].item_count : 0});
             });
   }
   return changes;

@@ -20,8 +20,9 @@ class Snapshot {
   /// A dict entry or list item that is no longer what the recording started with.
   struct Change {
     std::string path;
-    py::object before;  ///< The model's own object. Null if there was none.
-    py::object after;   ///< Null if it is gone.
+    py::object before;           ///< The model's own object. Null if there was none.
+    py::object after;            ///< Null if it is gone.
+    size_t sequence_length = 0;  ///< Of the list or deque that it was in, unless that only grew.
   };
 
   /// Covers submodules, containers, and helper objects up to two steps from a module.

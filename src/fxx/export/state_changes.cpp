@@ -23,7 +23,8 @@ StateChanges::StateChanges(Snapshot& snapshot) {
     size_t agreeing = 0;
   };
   ska::flat_hash_map<const PyObject*, Tally> tallies;
-  for (const auto& [path, before, after] : snapshot.changes()) {
+  for (const auto& [path, before, after, sequence_length] : snapshot.changes()) {
+    longest_sequence = std::max(longest_sequence, sequence_length);
     const bool was_tensor = before && is_tensor(before);
     const bool is_tensor_now = after && is_tensor(after);
     if (was_tensor && is_tensor_now) {

@@ -19,6 +19,7 @@ struct StateChanges {
   std::vector<Assignment> assignments;  ///< One for each replaced tensor.
   std::vector<std::string> dropped;  ///< The paths of counters, and of tensors that came or went.
   std::vector<std::string> noticeable;  ///< Those, and any others that a later call could read.
+  size_t longest_sequence = 0;
 };
 
 }  // namespace fxx

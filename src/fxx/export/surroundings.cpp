@@ -71,7 +71,7 @@ bool is_source(py::handle value) {
   PyObject* raw = value.ptr();
   if (PyFunction_Check(raw)) return kSourceModules.contains(text_of(PyFunction_GET_MODULE(raw)));
   if (PyCFunction_Check(raw) &&
-      reinterpret_cast<PyCFunctionObject*>(raw)->m_ml->ml_name == std::string_view("urandom"))
+      Words("urandom times").contains(reinterpret_cast<PyCFunctionObject*>(raw)->m_ml->ml_name))
     return true;
   if (Py_TYPE(raw)->tp_name == std::string_view("method-wrapper"))
     return is_source(value.attr("__self__"));
@@ -215,6 +215,9 @@ std::optional<std::string> Surroundings::settle() {
   for (Place& place : places_) {
     if (Items now = place.read(); now != (is_rewound_ ? place.before : place.after)) {
       if (!change) change = py::str(place.name);
+      const Items& old = place.before;
+      if (!old.empty() && !old[0].key && std::ranges::mismatch(old, now).in1 != old.end())
+        longest_sequence_ = std::max(longest_sequence_, old.size());
       if (!is_settled_ && !place.is_models)
         place.after = without_fakes(std::move(now), place.before);
     }

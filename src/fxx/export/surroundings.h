@@ -35,6 +35,8 @@ class Surroundings {
   /// Goes back to before the first recording, until `settle`.
   void rewind();
 
+  /// Of the lists and deques in which a recording has done more than append.
+  size_t longest_sequence() const { return longest_sequence_; }
   bool has_source() const { return names_source_ || !sources_.empty(); }
 
  private:
@@ -71,6 +73,7 @@ class Surroundings {
   std::vector<py::object> caches_;  ///< Those of `functools`.
   py::list sources_;
   py::object random_states_;
+  size_t longest_sequence_ = 0;
   bool names_source_ = false;
   bool is_settled_ = false;
   bool is_rewound_ = false;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "fxx/export/handlers.h"
+#include "fxx/export/module_calls.h"
 #include "fxx/export/python_function.h"
 #include "fxx/export/python_values.h"
 #include "fxx/ir/refusal.h"
@@ -52,7 +53,7 @@ bool is_transformed(const Intercepted& call) { return !is_plain(as_tensor(call.s
 
 }  // namespace
 
-py::object contiguous(Recorder& /*recorder*/, const Intercepted& call) {
+py::object contiguous(Recorder& recorder, const Intercepted& call) {
   auto format = c10::MemoryFormat::Contiguous;
   if (const py::handle given = call.argument(0, "memory_format")) {
     constexpr std::array kFormats = {c10::MemoryFormat::Contiguous, c10::MemoryFormat::ChannelsLast,
@@ -62,7 +63,14 @@ py::object contiguous(Recorder& /*recorder*/, const Intercepted& call) {
     if (known == kFormats.end()) return call.proceed();
     format = *known;
   }
-  return dispatch("aten::contiguous", {as_tensor(call.self), format});
+  const Echoes::Given given{call.self, recorder.node_of(as_tensor(call.self))};
+  return ModuleCalls::separate(dispatch("aten::contiguous", {as_tensor(call.self), format}), given);
+}
+
+py::object convert(Recorder& recorder, const Intercepted& call) {
+  if (!call.kwargs || !call.kwargs.contains("memory_format")) return call.proceed();
+  const Echoes::Given given{call.self, recorder.node_of(as_tensor(call.self))};
+  return ModuleCalls::separate(call.proceed(), given);
 }
 
 py::object get_data(Recorder& /*recorder*/, const Intercepted& call) {
@@ -80,8 +88,9 @@ py::object set_data(Recorder& /*recorder*/, const Intercepted& call) {
 }
 
 py::object get_grad(Recorder& recorder, const Intercepted& call) {
-  if (is_transformed(call) || !as_tensor(call.self).is_leaf()) return call.proceed();
-  const at::Tensor& self = recorder.stand_in(as_tensor(call.self));
+  const at::Tensor& original = as_tensor(ModuleCalls::original_of(call.self));
+  if (is_transformed(call) || !original.is_leaf()) return call.proceed();
+  const at::Tensor& self = recorder.stand_in(original);
   return dispatch("fxx::grad", {self, self.grad().defined()});
 }
 

@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "fxx/export/argument_attributes.h"
 #include "fxx/export/module_calls.h"
 #include "fxx/export/python_values.h"
 #include "fxx/record/recorder.h"
@@ -11,25 +12,42 @@ namespace {
 
 bool needs_steps(const CodeFacts& facts) {
   const Recorder* recorder = Recorder::listening();
-  return facts.asks_identity || (facts.asks_type && recorder != nullptr && recorder->has_symbols());
+  return facts.asks_identity || facts.asks_class ||
+         (facts.asks_type && recorder != nullptr && recorder->has_symbols());
 }
 
 void note_identity(Step& step) {
-  static const py::handle id = import_forever("builtins", "id");
-  static const py::handle is_same = import_forever("operator", "is_");
-  static const py::handle is_other = import_forever("operator", "is_not");
-  const Instruction& instruction = step.instruction();
-  const py::handle callee = instruction.op == Op::Call ? step.call().function : py::handle();
-  const bool is_asked = callee.is(id) || callee.is(is_same) || callee.is(is_other);
-  const int count = instruction.op == Op::Is ? 2 : is_asked ? instruction.arg : 0;
-  Stack tensors;
-  for (int depth = 0; depth < count; ++depth) {
-    if (!is_tensor(step.peek(depth))) return;
+  if (step.instruction().op != Op::Is || !is_tensor(step.peek(0)) || !is_tensor(step.peek(1)))
+    return;
+  for (const int depth : {0, 1})
     step.put(depth, borrow(ModuleCalls::original_of(step.peek(depth))));
-    tensors.emplace_back(as_tensor(step.peek(depth)));
+  if (Recorder* recorder = Recorder::listening()) {
+    recorder->host().note_condition({Condition::Kind::SameTensor},
+                                    {as_tensor(step.peek(0)), as_tensor(step.peek(1))});
   }
-  if (Recorder* recorder = count > 0 ? Recorder::listening() : nullptr)
-    recorder->host().note_condition({Condition::Kind::SameTensor}, tensors);
+}
+
+/// An argument may be a `Tensor` in one call and a `Parameter` in the next.
+void note_class(const Step& step) {
+  static const py::handle class_name = interned("__class__");
+  static const py::handle type = import_forever("builtins", "type");
+  static const py::handle isinstance = import_forever("builtins", "isinstance");
+  static const py::handle parameter = import_forever("torch.nn", "Parameter");
+  const Instruction& instruction = step.instruction();
+  const auto note = [](py::handle value) {
+    ArgumentAttributes::note(ModuleCalls::original_of(value), class_name);
+  };
+  if (instruction.op == Op::LoadAttr && step.code().name(instruction.arg).is(class_name))
+    note(step.peek());
+  if (instruction.op != Op::Call) return;
+  const Step::Call call = step.call();
+  if (call.function.is(type) && call.values.size() == 1) note(call.values[0]);
+  if (!call.function.is(isinstance) || call.values.size() != 2) return;
+  // A union keeps its classes in `__args__`.
+  const py::object classes = py::getattr(call.values[1], "__args__", call.values[1]);
+  if (classes.is(parameter) || (PyTuple_Check(classes.ptr()) && classes.contains(parameter) &&
+                                !classes.contains(tensor_type())))
+    note(call.values[0]);
 }
 
 }  // namespace
@@ -69,6 +87,7 @@ bool Watcher::watches(py::handle code) {
 
 void Watcher::before(Step& step) {
   note_identity(step);
+  if (CodeFacts::of(step.frame().code).asks_class) note_class(step);
   if (is_call(step)) SizesAsInts::disguise_type(step);
   if (run_ != Run::Replay) return;
   sizes_.follow_text(step, *stepper_);

@@ -266,6 +266,8 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
   if (results.size() == 1) bind(node, results[0]);
   if (results.size() > 1) bind(node, c10::ivalue::Tuple::create(results));
   if (is_guess) check_sizes(results);
+  if (!handles_.empty())
+    for_each_written(op, arguments, [&](const at::Tensor& tensor) { update_handles(op, tensor); });
 
   if (has_symbolic) {
     for_each_tensor(results, [&](const at::Tensor& result) { literals_.forget(result); });

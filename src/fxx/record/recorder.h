@@ -90,6 +90,10 @@ class Recorder final : private Listener {
   /// The fake twin of a real tensor. One that is not state becomes a constant if it is ever used.
   at::Tensor stand_in(const at::Tensor& real);
 
+  /// Another object for the same tensor, which may be bound to a node of its own. What an operator
+  /// changes about one of them in place, it changes about all.
+  at::Tensor add_handle(const at::Tensor& fake);
+
   /// A symbolic number as an argument for which an operator takes a tensor.
   at::Tensor wrap(const c10::Scalar& number);
   /// The number in a tensor that is a wrapped one.
@@ -182,6 +186,7 @@ class Recorder final : private Listener {
   Argument tensor_argument(const at::Tensor& tensor);
   Node* lift(const at::Tensor& real, bool literal);
   void bind(Node* node, const c10::IValue& result);
+  void update_handles(const Operator& op, const at::Tensor& written);
   void take_examples(const Node& node, const c10::IValue& result);
   void note_sensitivity(const Operator& op, const Stack& arguments, const Stack& results);
 
@@ -203,6 +208,7 @@ class Recorder final : private Listener {
   /// Each pair is here twice: under the real tensor and under the fake.
   ska::flat_hash_map<const c10::TensorImpl*, Twin> twins_;
   ska::flat_hash_map<const c10::TensorImpl*, std::pair<at::Tensor, c10::Scalar>> wrapped_;
+  ska::flat_hash_map<const c10::TensorImpl*, std::shared_ptr<std::vector<at::Tensor>>> handles_;
   Node* last_lifted_ = nullptr;
   Node* last_input_ = nullptr;
   std::vector<Node*> input_sizes_;

@@ -1,5 +1,8 @@
 // How the recorder maps tensors and numbers to the nodes that stand for them.
 #include <ATen/ScalarOps.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/edge.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 
@@ -27,6 +30,11 @@ at::Tensor make_twin(const at::Tensor& example, c10::SymIntArrayRef sizes = {}) 
     twin.mutable_grad() = sizes.empty() ? fake_like(grad) : fake_like(grad, sizes);
   }
   return twin;
+}
+
+void share_history(const at::Tensor& from, const at::Tensor& to) {
+  namespace autograd = torch::autograd::impl;
+  if (from.requires_grad()) autograd::set_gradient_edge(to, autograd::gradient_edge(from));
 }
 
 }  // namespace
@@ -59,6 +67,36 @@ Node* Recorder::pass_in(std::string_view name, const c10::IValue& value, bool is
   }
   if (value.isTensor() || value.isScalar()) bind(placeholder, value);
   return placeholder;
+}
+
+at::Tensor Recorder::add_handle(const at::Tensor& fake) {
+  at::Tensor handle = fake.variable_data();
+  share_history(fake, handle);
+  auto& entry = handles_[fake.unsafeGetTensorImpl()];
+  if (!entry) entry = std::make_shared<std::vector<at::Tensor>>(1, fake);
+  const auto all = entry;
+  all->push_back(handle);
+  handles_.emplace(handle.unsafeGetTensorImpl(), all);
+  return handle;
+}
+
+void Recorder::update_handles(const Operator& op, const at::Tensor& written) {
+  const auto found = handles_.find(written.unsafeGetTensorImpl());
+  if (found == handles_.end()) return;
+  for (const at::Tensor& other : *found->second) {
+    if (other.is_same(written)) continue;
+    if (written.is_leaf() && other.is_leaf()) {
+      other.set_requires_grad(written.requires_grad());
+    } else if (!other.requires_grad()) {
+      share_history(written, other);
+    }
+    if (op.handle().hasTag(at::Tag::inplace_view) ||
+        !std::ranges::equal(other.sym_sizes(), written.sym_sizes(), &c10::SymInt::is_same)) {
+      other.unsafeGetTensorImpl()->set_sizes_and_strides(written.sym_sizes(), written.sym_strides(),
+                                                         written.sym_storage_offset());
+      bindings_.bind(other, node_of(written));
+    }
+  }
 }
 
 at::Tensor Recorder::wrap(const c10::Scalar& number) {

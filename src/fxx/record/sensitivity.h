@@ -16,6 +16,7 @@ struct Condition {
     RequiresGrad,  ///< The subjects are the names of placeholders, which have the answers.
     SameTensor,    ///< The subjects are the names of two placeholders.
     IsLeaf,        ///< The subject is the name of a placeholder.
+    Attribute,     ///< The subjects are a placeholder's name, the attribute's, and its `repr`.
   };
 
   Kind kind;

@@ -64,6 +64,7 @@ Question changed_answer(const Condition& condition, const GivenInputs& inputs) {
   if (condition.kind == Kind::RequiresGrad) return changed_requires_grad(condition, inputs);
   if (condition.kind == Kind::SameTensor) return changed_identity(condition, inputs);
   if (condition.kind == Kind::IsLeaf) return changed_leaf(condition, inputs);
+  if (condition.kind == Kind::Attribute) return std::nullopt;  // Only Python has attributes.
   if (present_answer(condition) == condition.answer) return std::nullopt;
   const char* state = condition.answer != 0 ? "on" : "off";
   switch (condition.kind) {
@@ -89,13 +90,16 @@ std::optional<std::string> find_unmet_condition(const FlatProgram& program,
                                                 c10::ArrayRef<c10::IValue> values) {
   const GivenInputs inputs{std::span(program.inputs).last(values.size()), values};
   for (const Condition& condition : program.conditions) {
-    if (const Question question = changed_answer(condition, inputs)) {
-      return c10::str("while it was exported the model asked ", *question,
-                      ". The program holds only for that answer\n  ", condition.line,
-                      "\nExport the model in the way that you will call it.");
-    }
+    if (const Question question = changed_answer(condition, inputs))
+      return explain_unmet(condition, *question);
   }
   return std::nullopt;
+}
+
+std::string explain_unmet(const Condition& condition, std::string_view question) {
+  return c10::str("while it was exported the model asked ", question,
+                  ". The program holds only for that answer\n  ", condition.line,
+                  "\nExport the model in the way that you will call it.");
 }
 
 size_t select_variant(const FlatProgram& program, c10::ArrayRef<c10::IValue> values) {
@@ -108,10 +112,12 @@ size_t select_variant(const FlatProgram& program, c10::ArrayRef<c10::IValue> val
 Stack subjects_of(const Condition& condition, const FlatProgram& program,
                   c10::ArrayRef<c10::IValue> values) {
   const auto formals = std::span(program.inputs).last(values.size());
+  const std::span names =
+      std::span(condition.subjects)
+          .first(condition.kind == Kind::Attribute ? 1 : condition.subjects.size());
   Stack subjects;
   for (size_t i = 0; i < values.size(); ++i) {
-    if (values[i].isTensor() &&
-        std::ranges::count(condition.subjects, formals[i].placeholder->name().str()) > 0)
+    if (values[i].isTensor() && std::ranges::count(names, formals[i].placeholder->name().str()) > 0)
       subjects.push_back(values[i]);
   }
   return subjects;

@@ -25,4 +25,6 @@ size_t select_variant(const FlatProgram& program, c10::ArrayRef<c10::IValue> val
 Stack subjects_of(const Condition& condition, const FlatProgram& program,
                   c10::ArrayRef<c10::IValue> values);
 
+std::string explain_unmet(const Condition& condition, std::string_view question);
+
 }  // namespace fxx

@@ -35,6 +35,11 @@ bool is_same_value(py::handle a, py::handle b) {
 py::handle stored_attribute(py::handle object, py::handle name) {
   if (PyCell_Check(object.ptr())) return PyCell_GET(object.ptr());
   if (const py::handle own = own_attribute(object, name)) return own;
+  static const py::handle thread_local_type = import_forever("threading", "local");
+  if (is_instance(object, thread_local_type)) {
+    const py::object attributes = object.attr("__dict__");
+    if (PyObject* value = PyDict_GetItem(attributes.ptr(), name.ptr())) return value;
+  }
   PyObject* in_class = _PyType_Lookup(Py_TYPE(object.ptr()), name.ptr());
   if (in_class == nullptr || !Py_IS_TYPE(in_class, &PyMemberDescr_Type)) return in_class;
   const PyMemberDef& slot = *reinterpret_cast<PyMemberDescrObject*>(in_class)->d_member;

@@ -57,6 +57,7 @@ SOURCES = {
     "Random": random.Random(0).random,
     "numpy": np.random.rand,
     "default_rng": np.random.default_rng(0).random,
+    "times": lambda: os.times().elapsed,
     "urandom": lambda: os.urandom(2)[0] + 256 * os.urandom(2)[1],
     "perf_counter": time.perf_counter,
     "seconds": lambda: int(time.time()),
@@ -324,3 +325,16 @@ def test_weights_that_the_first_call_rescales(divisor):
     module = export(model, torch.ones(3)).module()
     for _ in range(2):
         assert_same(module(x), model(x))
+
+
+@pytest.mark.parametrize("is_held", [True, False], ids=["attribute", "closure"])
+@pytest.mark.parametrize(
+    "take", [lambda items: items.pop(), lambda items: items.rotate() or items[0]]
+)
+def test_a_schedule_that_begins_with_equal_items(take, is_held):
+    items = collections.deque([1, 2, *[1] * 30])
+    model = Call(lambda x: x * take(items))
+    if is_held:
+        model = Stateful(lambda self, x: x * take(self.items))
+        model.items = items
+    assert_refused(model)

@@ -272,3 +272,87 @@ def test_hooks_that_only_move_saved_tensors_are_not():
 
     module, x = export(square, torch.randn(2, requires_grad=True)).module(), torch.randn(2)
     assert_same(input_grad(module, x), input_grad(square, x))
+
+
+def with_attribute(value):
+    tensor = torch.randn(3)
+    tensor.scale = value
+    return tensor
+
+
+@pytest.mark.parametrize("form", ["flat", "loaded", "decomposed", "unflattened"])
+@pytest.mark.parametrize(
+    ("function", "alike", "unlike"),
+    [
+        (lambda x: x * x.scale, lambda: with_attribute(2), lambda: with_attribute(3)),
+        (lambda x: x * getattr(x, "scale", 1), lambda: torch.randn(3), lambda: with_attribute(3)),
+        (lambda x: x * hasattr(x, "scale"), lambda: with_attribute(2), lambda: torch.randn(3)),
+        *(
+            (function, lambda: torch.randn(3), lambda: nn.Parameter(torch.randn(3), False))
+            for function in (
+                lambda x: x + isinstance(x, nn.Parameter),
+                lambda x: x + isinstance(x, int | nn.Parameter),
+                lambda x: x + (type(x) is torch.Tensor),
+                lambda x: x + (x.__class__ == torch.Tensor),
+            )
+        ),
+    ],
+)
+def test_the_class_and_the_attributes_of_an_argument(function, alike, unlike, form):
+    for _ in range(20):  # CPython specializes the lookups.
+        function(alike())
+    module, x = FORMS[form](export(function, alike())), alike()
+    assert_same(module(x), function(x))
+    with pytest.raises(InputError, match=r"(?s)asked for '\w+\.\w+'.*test_questions.py:\d+"):
+        module(unlike())
+
+
+def test_what_the_model_does_not_ask_of_an_argument_may_vary():
+    def function(x):
+        x.note = 2
+        return x * x.note * isinstance(x, torch.Tensor | nn.Parameter)
+
+    module = export(function, with_attribute(2)).module()
+    for x in (with_attribute(3), nn.Parameter(torch.randn(3), False)):
+        assert_same(module(x), x * 2)
+
+
+@pytest.mark.parametrize(
+    "ask", [lambda x: x._base is None, lambda x: x._is_view(), lambda x: x._version]
+)
+def test_how_a_tensor_came_about_is_refused(ask):
+    with pytest.raises(ExportError, match=r"test_questions.py:\d+"):
+        export(lambda x: x + ask(x), torch.randn(3))
+
+
+def test_addresses_that_a_builtin_takes():
+    def function(a, b):
+        return a * len(set(map(id, (a, b))))
+
+    module, a, b = export(function, torch.randn(3), torch.randn(3)).module(), *torch.randn(2, 3)
+    assert_same([module(a, b), module(a, a)], [a * 2, a])
+
+
+@pytest.mark.parametrize("form", ["flat", "loaded", "unflattened"])
+@pytest.mark.parametrize(
+    "relay", [lambda x: x.contiguous(), lambda x: x.to(memory_format=torch.contiguous_format)]
+)
+def test_a_tensor_keeps_its_layout_after_a_conversion_that_made_no_copy(relay, form):
+    def function(x):
+        return relay(x) + 1, x * 2
+
+    module = FORMS[form](export(function, torch.randn(2, 3, 4, 5)))
+    x = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    assert_same(module(x), function(x))
+    assert [y.stride() for y in module(x)] == [y.stride() for y in function(x)]
+
+
+@pytest.mark.parametrize("form", ["flat", "functional"])
+def test_a_change_in_place_reaches_both_names_of_a_tensor(form):
+    def function(x):
+        x = x + 1
+        x.contiguous().unsqueeze_(0).mul_(2)
+        return x * x.dim()
+
+    x = torch.randn(2, 3)
+    assert_same(FORMS[form](export(function, torch.randn(2, 3)))(x), function(x))

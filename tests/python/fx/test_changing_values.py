@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import random
+import threading
 import time
 import types
 
@@ -57,6 +58,10 @@ def attribute_counter(state):
     return advance
 
 
+class Local(threading.local):
+    n = 0
+
+
 SOURCES = {
     "random": random.random,
     "randint": lambda: random.randint(1, 9),
@@ -69,6 +74,8 @@ SOURCES = {
     "unseeded_numpy": lambda: np.random.default_rng().random(),
     "seeded_by_time": lambda: random.Random(time.time()).random(),
     "urandom": lambda: os.urandom(1)[0],
+    "times": lambda: os.times().elapsed,
+    "thread": attribute_counter(Local()),
     "clock": time.perf_counter,
     "date": lambda: datetime.datetime.now().microsecond,
     "count": lambda ticks=itertools.count(): next(ticks),  # noqa: B008

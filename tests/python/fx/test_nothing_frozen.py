@@ -127,8 +127,16 @@ class TestAssumptions:
         gm = check(lambda a, b: a if a is b else a - b, (X, -X))
         rejects(gm, X, X, match="was False")
 
-    def test_addresses_of_inputs(self):
-        gm = check(lambda a, b: a if id(a) == id(b) else a - b, (X, -X))
+    @pytest.mark.parametrize(
+        "function",
+        [
+            lambda a, b: a if id(a) == id(b) else a - b,
+            lambda a, b: a * len(set(map(id, (a, b)))),
+            lambda a, b: a * len({a: 1, b: 2}),
+        ],
+    )
+    def test_addresses_of_inputs(self, function):
+        gm = check(function, (X, -X))
         rejects(gm, X, X, match="was False")
 
     def test_matching_a_class(self):
