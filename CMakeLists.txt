@@ -15,7 +15,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+add_compile_options(-fno-plt -Wall -Wextra -Wno-missing-field-initializers)
 # GCC 12 raises these falsely inside std::string and std::variant.
 add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict;-Wno-maybe-uninitialized>")
 # libtorch hides the type information that a check of virtual pointers would need.
@@ -31,8 +31,8 @@ endif()
 find_program(CCACHE ccache)
 if(CCACHE)
   # With a base directory, checkouts in different folders share their cache entries.
-  set(CMAKE_CXX_COMPILER_LAUNCHER
-      ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
+                                  CCACHE_DEPEND=1 CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -40,29 +40,35 @@ include(cmake/torch.cmake)
 include(cmake/json.cmake)
 find_package(ZLIB REQUIRED)
 
-# Torch's headers take most of the time of a file, so the files of a folder are compiled as one.
+# Torch's headers take most of the time of a file, so each of these folders is compiled as one.
 function(fxx_sources result)
-  list(TRANSFORM ARGN REPLACE "(.+)" "src/fxx/\\1/*.cpp" OUTPUT_VARIABLE patterns)
-  file(GLOB_RECURSE files CONFIGURE_DEPENDS ${patterns})
-  foreach(file ${files})
-    string(REGEX REPLACE "^.*/src/fxx/(.*)/[^/]*$" "\\1" folder ${file})
-    string(REPLACE "/" "_" folder ${folder})
-    set_property(SOURCE ${file} PROPERTY UNITY_GROUP ${folder})
+  foreach(folder ${ARGN})
+    file(GLOB_RECURSE files CONFIGURE_DEPENDS src/fxx/${folder}/*.cpp)
+    string(REPLACE "/" "_" group ${folder})
+    set_property(SOURCE ${files} PROPERTY UNITY_GROUP ${group})
+    list(APPEND all ${files})
   endforeach()
-  set(${result} ${files} PARENT_SCOPE)
+  list(REMOVE_DUPLICATES all)
+  set(${result} ${all} PARENT_SCOPE)
 endfunction()
+set(common_headers <ATen/core/dispatch/Dispatcher.h> <torch/library.h> <algorithm> <deque> <map>
+                   <ranges> <set> <span>)
 
 # An object library, because an archive would drop the objects that only register operators.
-fxx_sources(core_sources ir ops shape record runtime passes kernels plan quantize archive)
+fxx_sources(core_sources ir ops shape shape/rules record interpreter passes targets plan plan/rules
+            runtime archive)
 include(cmake/kernels.cmake)
 add_library(fxx_core OBJECT ${core_sources})
 target_include_directories(fxx_core PUBLIC src)
 target_link_libraries(fxx_core PUBLIC torch::cpu PRIVATE json::headers ZLIB::ZLIB)
+target_precompile_headers(fxx_core PRIVATE ${common_headers})
 
-fxx_sources(python_sources cpython export objects codegen trace compile bindings)
+fxx_sources(python_sources python/cpython python/convert python/model python/objects python/codegen
+            python/export python/trace python/compile python/bindings)
 Python_add_library(_C MODULE WITH_SOABI ${python_sources})
 target_link_libraries(_C PRIVATE fxx_core torch::python)
-target_link_options(_C PRIVATE LINKER:--wrap=__cxa_guard_acquire)  # See cpython/statics.cpp.
+target_precompile_headers(_C PRIVATE <pybind11/pybind11.h> ${common_headers})
+target_link_options(_C PRIVATE LINKER:--wrap=__cxa_guard_acquire)  # See python/cpython/statics.cpp.
 
 configure_file(cmake/_build_info.py.in _build_info.py @ONLY)
 install(TARGETS _C DESTINATION fxx)

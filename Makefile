@@ -11,7 +11,7 @@ CXX_FILES = $(shell find examples include src tests -name '*.cpp' -o -name '*.h'
 INSTALL = $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 INSTALL_FXX = $(INSTALL) --no-build-isolation --no-deps -C build-dir=$(BUILD) --editable .
 
-.PHONY: build build-tests test test-matrix test-packages demo bench sanitize fuzz lint format clean
+.PHONY: build build-tests test test-all test-matrix test-packages demo bench sanitize fuzz lint format clean
 
 build: $(VENV)/.requirements
 	@echo "Compiling fxx; the first time takes a few minutes."
@@ -24,7 +24,11 @@ build-tests: $(VENV)/.requirements
 test: build-tests
 	$(BUILD)/tests/cpp/fxx_tests --gtest_brief=1
 	$(BUILD)/tests/cpp/fxx_api_tests --gtest_brief=1
-	$(VENV)/bin/python -m pytest -q
+	$(VENV)/bin/python -m pytest -q tests/python --numprocesses $(JOBS) --dist worksteal \
+	  --max-worker-restart 0 $(PYTEST_FLAGS)
+
+test-all: PYTEST_FLAGS = --whole-sweeps
+test-all: test
 
 # Besides the usual setup: the other supported Pythons, with the oldest and the newest torch.
 MATRIX ?= 3.12/2.13 3.13/2.16 3.14/2.15
@@ -85,15 +89,16 @@ fuzz: $(VENV)/.requirements
 	done
 
 lint: build-tests
-	clang-format --dry-run --Werror $(CXX_FILES)
+	@clang-format --dry-run --Werror $(CXX_FILES)
 	ruff format --check
 	ruff check
 	mypy
 	$(VENV)/bin/python tools/layers.py
+	$(VENV)/bin/python tools/cycles.py
 	$(VENV)/bin/python tools/tidy.py $(BUILD) --jobs $(JOBS)
 
 format: $(VENV)/.requirements
-	clang-format -i $(CXX_FILES)
+	@clang-format -i $(CXX_FILES)
 	ruff check --fix-only --quiet
 	ruff format --quiet
 

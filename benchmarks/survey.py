@@ -276,7 +276,7 @@ def outcomes_of(model: str, checks: list[str]) -> dict[str, Outcome]:
 def import_libraries(*, peers: bool) -> None:
     """Once, so that no fork has to."""
     names = ["timm", "torchvision", "transformers.modeling_utils", "transformers.generation.utils"]
-    for name in [*names, "transformers.modeling_layers", "fxx.compiler._support"]:
+    for name in [*names, "transformers.modeling_layers"]:
         importlib.import_module(name)
     sys.modules["transformers"].logging.set_verbosity_error()
     layer, x = torch.nn.Linear(2, 2), torch.ones(2, 2)

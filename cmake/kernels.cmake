@@ -1,6 +1,6 @@
 # The vector kernels are built once for each instruction set, and chosen at run time.
 
-set(vector_folder ${PROJECT_SOURCE_DIR}/src/fxx/kernels/vector)
+set(vector_folder ${PROJECT_SOURCE_DIR}/src/fxx/targets/cpu/vector)
 set(vector_sources portable.cpp avx2.cpp avx512.cpp)
 list(TRANSFORM vector_sources PREPEND ${vector_folder}/)
 # Only a fused multiply-add that the code asks for, so that rounding is eager's.
@@ -17,11 +17,12 @@ endif()
 # The linker keeps the first copy of an inline function, which must be one that any processor runs.
 list(REMOVE_ITEM core_sources ${vector_sources})
 list(APPEND core_sources ${vector_sources})
-set_property(SOURCE ${vector_sources} PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(${vector_sources} src/fxx/targets/cpu/machine.cpp PROPERTIES
+                            SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)
 
 # ATen's threads are OpenMP's, and its `parallel_for` is serial without the flag.
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_FOUND)
-  set_property(SOURCE src/fxx/kernels/machine.cpp PROPERTY COMPILE_OPTIONS ${OpenMP_CXX_FLAGS})
+  set_property(SOURCE src/fxx/targets/cpu/machine.cpp PROPERTY COMPILE_OPTIONS ${OpenMP_CXX_FLAGS})
   target_link_options(torch::cpu INTERFACE ${OpenMP_CXX_FLAGS})
 endif()

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch, fxx
 
 package = Path(fxx.__file__).parent
-for name in ("py.typed", "_C.pyi", "cli/page.js", "include/fxx/fxx.h", "lib/cmake/fxx"):
+for name in ("py.typed", "_C.pyi", "_viewer/page.js", "include/fxx/fxx.h", "lib/cmake/fxx"):
     assert (package / name).exists(), name
 model, (x, y) = torch.nn.Linear(4, 2), torch.randn(2, 3, 4)
 fxx.export.save(fxx.export.export(model, (x,)), "model.pt2")

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # Outside the checkout, so that a fresh clone finds it.
 PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "fxx" / "tidy"
+OWN_TO_THE_COMPILER = re.compile(r" -(o|c) \S+| -include \S+cmake_pch\S+")
 
 
 def with_own_files(source: Path) -> list[Path]:
@@ -40,8 +42,11 @@ def check(build: Path, source: Path, command: str) -> bool:
         # The build may use warnings and an omp.h that only GCC has.
         options = ["--quiet", "--extra-arg=-Wno-unknown-warning-option", "--extra-arg=-fno-openmp"]
         options.append(f"--config-file={ROOT / '.clang-tidy'}")
-        tidy = ["clang-tidy", *options, "-p", str(build), str(source)]
-        done = subprocess.run(tidy, capture_output=True, text=True)
+        # Most of torch's templates are never used, and then need no parsing.
+        flags = ["-fdelayed-template-parsing", "-Wno-delayed-template-parsing-in-cxx20"]
+        flags += shlex.split(OWN_TO_THE_COMPILER.sub("", command))[1:]
+        tidy = ["clang-tidy", *options, str(source), "--", *flags]
+        done = subprocess.run(tidy, capture_output=True, text=True, cwd=build)
         if done.returncode != 0:
             print(done.stdout or done.stderr, flush=True)
             return False
@@ -57,7 +62,8 @@ def main() -> int:
     PASSED.mkdir(parents=True, exist_ok=True)
     entries = json.loads((options.build / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
-    sources = [source for source in commands if "_deps" not in source.parts]  # Not GoogleTest's.
+    # Not GoogleTest's, and not the precompiled headers.
+    sources = [s for s in commands if "_deps" not in s.parts and "cmake_pch" not in s.name]
     with ThreadPoolExecutor(options.jobs) as pool:
         passed = list(pool.map(lambda s: check(options.build, s, commands[s]), sources))
     print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")

@@ -1,9 +1,11 @@
 """PyTorch's program capture, rebuilt in C++. `import fxx as fx` stands in for `torch.fx`."""
 
 # This comes first: it loads libtorch, and checks that the extension can be linked to it.
-import fxx._torch_check  # noqa: F401
+import fxx._torch_check
 
 # isort: split
+import fxx._hooks
+import fxx._viewer.page  # noqa: F401
 from fxx import compiler, export, passes, quantization
 from fxx._cmake import cmake_prefix_path
 from fxx._conversion import from_torch, to_torch

@@ -13,6 +13,7 @@ from torch import nn
 
 from fxx import _C, _pickling, codegen
 from fxx._attributes import Hooks, has_attribute
+from fxx._display import notebook_html
 from fxx._readable import Describer
 from fxx.codegen import CodeGen, PythonCode, TransformCodeFunc
 from fxx.node import Argument, Node
@@ -183,8 +184,6 @@ class Graph(_C.GraphBase):
 
     def _repr_html_(self) -> str:
         """Notebooks draw the graph."""
-        from fxx.cli._page import notebook_html
-
         return notebook_html(self)
 
     def _empty_like(self) -> Self:

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fxx import _C
+from fxx._authors import is_users_file
 from fxx._C import Attribute, Proxy
-from fxx._tracing.errors import TraceError, is_users_file, refusal
+from fxx._tracing.errors import TraceError, refusal
 from fxx.graph import Graph
 from fxx.node import Argument, Node, Target
 

@@ -1,4 +1,4 @@
-#include "fxx/runtime/executor.h"
+#include "fxx/interpreter/executor.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/rand.h>

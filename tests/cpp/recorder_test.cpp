@@ -43,7 +43,10 @@ TEST(Recorder, LiftsAnOuterTensorAndNeverWritesToIt) {
 TEST(Recorder, SeesGuardsChangeGradMode) {
   const auto graph = record(
       [](const Tensors& t) {
-        const at::Tensor scale = (c10::NoGradGuard(), t[0].exp());
+        const at::Tensor scale = [&] {
+          const c10::NoGradGuard no_grad;
+          return t[0].exp();
+        }();
         return t[0] * scale;
       },
       {at::rand({3})});

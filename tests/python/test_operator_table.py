@@ -87,6 +87,7 @@ def test_every_name_is_an_operator():
 
 
 @pytest.mark.parametrize("entry", op_db, ids=lambda entry: entry.full_name)
+@pytest.mark.sweep
 def test_samples_do_nothing_that_the_table_lacks(entry):
     dtypes = entry.supported_dtypes("cpu")
     if not dtypes or entry.name.startswith("jiterator"):

@@ -1,4 +1,4 @@
-"""The rare cases of symbolic tracing. The frequent ones are in src/fxx/trace."""
+"""The rare cases of symbolic tracing. The frequent ones are in src/fxx/python/trace."""
 
 import os
 

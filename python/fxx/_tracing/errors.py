@@ -6,7 +6,7 @@ import linecache
 import sys
 import types
 
-from fxx.export._support import LIBRARY_PATHS
+from fxx._authors import is_users_file
 
 
 class TraceError(ValueError, RuntimeError):
@@ -109,10 +109,6 @@ _CLASSES: dict[str, type[TraceError]] = {
     "parameter": UnknownMemberError,
     "argument": ArgumentError,
 }
-
-
-def is_users_file(file: str) -> bool:
-    return not file.startswith(LIBRARY_PATHS)
 
 
 def users_frame() -> types.FrameType:

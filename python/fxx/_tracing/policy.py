@@ -1,4 +1,4 @@
-"""What src/fxx/trace/session.h asks for when the program does something unusual."""
+"""What src/fxx/python/trace/session.h asks for when the program does something unusual."""
 
 from __future__ import annotations
 
@@ -21,14 +21,15 @@ from torch import nn
 
 from fxx import _C
 from fxx._assumptions import as_assigned
+from fxx._authors import is_pytorchs_file, is_users_file
 from fxx._C import Attribute, Proxy, session
 from fxx._settings import GETTER_OF, change_setting, read_setting
 from fxx._tracing import starred, stored
 from fxx._tracing.decisions import Decisions
-from fxx._tracing.errors import is_users_file, refusal
+from fxx._tracing.errors import refusal
 from fxx._tracing.state import ModelState
 from fxx._tracing.tensors import RealTensors
-from fxx.export._support import CONSTANT_TYPES, is_library
+from fxx.export._support import CONSTANT_TYPES
 
 if TYPE_CHECKING:
     from fxx._symbolic_trace import Tracer
@@ -188,7 +189,7 @@ def _on_proxy(handler: Handler) -> Handler:
 
 def _is_called_by_user() -> bool:
     """For a handler. torch's own code must go on seeing that a proxy is no tensor."""
-    return is_users_file(sys._getframe(3).f_code.co_filename)
+    return not is_pytorchs_file(sys._getframe(3).f_code.co_filename)
 
 
 def _type(policy: Policy, function: Function, proxy: Proxy) -> type:
@@ -319,7 +320,7 @@ def _changing(reason: str) -> Handler:
     """For a function whose result changes by itself. Timeouts and profilers use them too."""
 
     def handle(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if is_library(sys._getframe(1).f_code.co_filename):
+        if not is_users_file(sys._getframe(1).f_code.co_filename):
             return function(*args, **kwargs)
         return session.note_changing(policy.tracer, function(*args, **kwargs), reason, None)
 
@@ -334,7 +335,7 @@ def _date(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> A
 
 def _next(policy: Policy, function: Function, /, *args: Any) -> Any:
     item = _C.watched(function, *args)
-    if is_library(sys._getframe(1).f_code.co_filename):
+    if not is_users_file(sys._getframe(1).f_code.co_filename):
         return item
     return session.note_changing(policy.tracer, item, "iterator", args[0])
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fxx import _C
 from fxx._attributes import attribute_at
+from fxx._authors import is_users_file
 from fxx._tracing.errors import users_line
-from fxx.export._support import is_library
 from fxx.node import Node, map_aggregate
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "double", "cpu",
 def line_of_change(is_instruction: bool) -> str | None:
     """None for what happens once, in an import, and for Python's and PyTorch's own bookkeeping."""
     frame: types.FrameType | None = sys._getframe(1)
-    if is_instruction and is_library(sys._getframe(1).f_code.co_filename):
+    if is_instruction and not is_users_file(sys._getframe(1).f_code.co_filename):
         return None
     while frame is not None and frame.f_code.co_qualname != "Tracer._run_root":
         if frame.f_code.co_filename == "<frozen importlib._bootstrap>":

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxx import _C
 from fxx._attributes import attribute_at
-from fxx._tracing.errors import is_users_file
+from fxx._authors import is_users_file
 from fxx.node import Node, map_aggregate
 
 if TYPE_CHECKING:

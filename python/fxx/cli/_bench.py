@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 import fxx
 from fxx import _C
+from fxx._viewer.text import counted, duration, paragraphs, positive, table
 from fxx.cli import _target
 from fxx.cli._outcome import CommandError, Exit, Report, describe
 from fxx.cli._target import Target
-from fxx.cli._text import counted, duration, paragraphs, positive, table
 from fxx.cli._timing import fresh, rounds, steady, timed
 from fxx.export import ExportedProgram
 from fxx.export._files import program_to_torch

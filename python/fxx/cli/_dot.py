@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from fxx.cli._hierarchy import Box, hierarchy
-from fxx.cli._outline import Outline
-from fxx.cli._text import printable
+from fxx._viewer.hierarchy import Box, hierarchy
+from fxx._viewer.outline import Outline
+from fxx._viewer.text import printable
 
 # Graphviz reads escapes and HTML entities inside quotes.
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "\n": "\\n"})

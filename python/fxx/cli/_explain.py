@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 import fxx
+from fxx._viewer.outline import Outline
+from fxx._viewer.text import counted, paragraphs
 from fxx.cli import _target
 from fxx.cli._outcome import Exit, Report, describe
-from fxx.cli._outline import Outline
 from fxx.cli._show import range_lines, signature
-from fxx.cli._text import counted, paragraphs
 from fxx.cli._timing import fresh
 
 

@@ -6,10 +6,10 @@ import os
 from argparse import ArgumentParser, Namespace
 
 import fxx
+from fxx._viewer.text import file_size
 from fxx.cli import _output, _target
 from fxx.cli._outcome import Report
 from fxx.cli._show import signature
-from fxx.cli._text import file_size
 
 
 def add_options(parser: ArgumentParser) -> None:

@@ -14,9 +14,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from fxx._viewer.graphviz import GraphvizError
+from fxx._viewer.text import positive, printable
 from fxx.cli import _bench, _explain, _export, _profile, _show, _view
 from fxx.cli._outcome import CommandError, Exit, Report, describe
-from fxx.cli._text import positive, printable
 
 _COMMANDS = {
     "show": _show,
@@ -62,6 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if options.traceback:
             traceback.print_exc()
         print(f"fxx: error: {printable(describe(error))}", file=sys.stderr)
+        if isinstance(error, GraphvizError):
+            return Exit.GRAPHVIZ
         return error.code if isinstance(error, CommandError) else Exit.FAILURE
     return report.code
 

@@ -7,7 +7,8 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from fxx.cli._source import Source
+from fxx._viewer.graphviz import GraphvizError
+from fxx._viewer.source import Source
 from fxx.export import ExportError
 
 
@@ -37,7 +38,7 @@ class CommandError(Exception):
 
 def describe(error: BaseException) -> str:
     """The cause and the user's own line, in place of a traceback."""
-    if isinstance(error, (CommandError, ExportError)):
+    if isinstance(error, (CommandError, ExportError, GraphvizError)):
         return str(error)
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         source = Source(error.filename, error.lineno, (error.text or "").strip())

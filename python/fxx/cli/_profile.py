@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from fxx._viewer.outline import Outline, Step
+from fxx._viewer.text import counted, duration, paragraphs, positive, table
 from fxx.cli import _target, _timing
 from fxx.cli._outcome import Report
-from fxx.cli._outline import Outline, Step
-from fxx.cli._text import counted, duration, paragraphs, positive, table
 
 _Key = TypeVar("_Key", bound=Hashable)
 

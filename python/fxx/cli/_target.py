@@ -20,8 +20,8 @@ from torch import nn
 from torch.utils._pytree import tree_unflatten
 
 import fxx
+from fxx._viewer.values import example_size
 from fxx.cli._outcome import CommandError, Exit, describe
-from fxx.cli._values import example_size
 from fxx.export import ArchiveError, ExportedProgram, ExportError
 from fxx.export.exported_program import Examples
 
@@ -47,7 +47,7 @@ class Target:
         try:
             return capture(model, *self.inputs, dynamic_shapes=self.dynamic_shapes)
         except ExportError as error:
-            if "draft_export" not in str(error):
+            if not error._is_branch_on_data:
                 raise
             raise ExportError(f"{error}\nHere, --draft selects draft_export.") from error
 

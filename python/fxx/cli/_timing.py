@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fxx.cli._outline import body_of
+from fxx._viewer.outline import body_of
 from fxx.export import ExportedProgram
 from fxx.export.exported_program import Examples
 from fxx.graph_module import GraphModule

@@ -6,12 +6,13 @@ import os
 import warnings
 from argparse import ArgumentParser, Namespace
 
-from fxx.cli import _graphviz, _output, _target, _timing
+from fxx._viewer import graphviz
+from fxx._viewer.outline import Outline
+from fxx._viewer.page import page
+from fxx._viewer.text import file_size, positive
+from fxx.cli import _output, _target, _timing
 from fxx.cli._dot import dot_source
 from fxx.cli._outcome import CommandError, Report, describe
-from fxx.cli._outline import Outline
-from fxx.cli._page import page
-from fxx.cli._text import file_size, positive
 from fxx.node import Node
 
 
@@ -29,7 +30,7 @@ def run(options: Namespace) -> Report:
     if not is_page and suffix not in (".dot", ".gv"):
         raise CommandError(f"cannot write {options.output!r}: its name must end in .html or .dot")
     if is_page:
-        _graphviz.require()
+        graphviz.require()
     target = _target.load(options.target, options.draft)
     outline = Outline(target.program)
     times = _times(target, options.runs) if is_page and not options.no_time else None

@@ -23,7 +23,7 @@ from torch._subclasses.fake_tensor import (
 
 from fxx.compiler import _examples, _floats, _pieces
 from fxx.compiler._calls import as_torch_module, set_autocast
-from fxx.compiler._errors import EagerWarning, NeedsRealTensors, WrongGuess
+from fxx.compiler._errors import EagerWarning, FailedSpeculation, NeedsRealTensors
 from fxx.graph import Graph
 
 if TYPE_CHECKING:
@@ -93,8 +93,8 @@ def _checked(compiler: Compiler, gm: fx.GraphModule, inputs: list[Any]) -> Calla
     try:
         compiled = compiler(gm, inputs)
     except Exception as error:
-        if _was_caused_by(error, WrongGuess):
-            raise WrongGuess("this graph was captured for other sizes") from None
+        if _was_caused_by(error, FailedSpeculation):
+            raise FailedSpeculation("this graph was captured for other sizes") from None
         raise
     if not callable(compiled):
         raise TypeError(f"a backend must return a callable, but {compiler!r} returned {compiled!r}")

@@ -5,18 +5,23 @@ from __future__ import annotations
 import builtins
 import math
 import operator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.fx
 from torch import Tensor, nn
 
+from fxx import _C
 from fxx._conversion import to_torch
-from fxx.compiler._errors import NeedsRealTensors, WrongGuess
+from fxx.compiler._errors import FailedSpeculation, NeedsRealTensors
 from fxx.graph import Graph
 from fxx.graph_module import GraphModule
 
 aten = torch.ops.aten
+
+in_trial = ContextVar("in_trial", default=False)
+"""Whether a run of the graph is only the backend's, in the middle of a cached call."""
 
 MEASURES = (
     aten.sym_size.int,
@@ -37,8 +42,6 @@ _LIBRARIES = {"math": math, "_operator": operator, "builtins": builtins}
 
 def as_torch_module(graph: Graph) -> torch.fx.GraphModule:
     """The graph as Dynamo would spell it, with plain calls for modes and checks."""
-    from fxx.compiler._support import run_python
-
     plain_calls = {
         torch.ops.fxx.enter_grad_mode.default: torch._C._set_grad_enabled,
         torch.ops.fxx.enter_autocast.default: set_autocast,
@@ -57,7 +60,13 @@ def as_torch_module(graph: Graph) -> torch.fx.GraphModule:
             node.target = vars(torch)["sym_sqrt"]
         elif _is_python_arithmetic(target, len(node.args)):
             node.target, node.args = calculate, (target.__module__, target.__name__, *node.args)
-    with_effects: list[Any] = [run_python, set_autocast, set_requires_grad, check_result, *GUESSES]
+    with_effects: list[Any] = [
+        run_python,
+        set_autocast,
+        set_requires_grad,
+        check_result,
+        *SPECULATIONS,
+    ]
     for function in with_effects:
         torch.fx.node.has_side_effect(function)
     return to_torch(GraphModule(nn.Module(), graph))
@@ -108,6 +117,13 @@ def _is_real(value: object) -> bool:
     return isinstance(value, (int, float))
 
 
+def run_python(index: int, *values: Tensor | float) -> tuple[Tensor, ...]:
+    """The node for a call that stays in Python, such as an `autograd.Function`'s."""
+    if is_traced(*values) or in_trial.get():
+        raise NeedsRealTensors("this node calls the user's Python code, and cannot be traced")
+    return _C.call_opaque(index, values)
+
+
 def set_requires_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
     if is_traced(tensor):
         raise NeedsRealTensors("a trace would lose the leaf that this makes")
@@ -116,7 +132,7 @@ def set_requires_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
 
 def expect(holds: bool) -> None:
     if not holds:
-        raise WrongGuess("this graph was captured for other sizes")
+        raise FailedSpeculation("this graph was captured for other sizes")
 
 
 def expect_rank(tensor: Tensor, rank: int) -> None:
@@ -131,7 +147,7 @@ def expect_same(tensor: Tensor, other: Tensor, same: bool) -> None:
     expect((tensor is other) == same)
 
 
-GUESSES = (expect, expect_rank, expect_count, expect_same)
+SPECULATIONS = (expect, expect_rank, expect_count, expect_same)
 
 
 def check_result(tensor: Tensor, sizes: list[int], strides: None, dtype: torch.dtype) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import sys
 import types
 import warnings
@@ -46,8 +45,6 @@ class CompiledFunction(_C.Compiled):
         fullgraph: bool,
         dynamic: bool | None = None,
     ) -> None:
-        # Loading it in the middle of a capture could deadlock with a capture on another thread.
-        importlib.import_module("fxx.compiler._support")
         super().__init__(function, adapt(backend), fullgraph, dynamic)
         if not isinstance(function, nn.Module):
             functools.update_wrapper(self, function, updated=())

@@ -17,7 +17,7 @@ class Abort(BaseException):
     """Unwinds the frames of a capture. The program's `except Exception` lets it pass."""
 
 
-class WrongGuess(RuntimeError):
+class FailedSpeculation(RuntimeError):
     """A graph was captured for other sizes. The engine then tries another."""
 
 

@@ -5,17 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from fxx.compiler import _floats
+from fxx.compiler._calls import in_trial
 from fxx.compiler._marks import ALLOWED_IN_GRAPH
-
-in_trial = ContextVar("in_trial", default=False)
-"""Whether a run of the graph is only the backend's, in the middle of a cached call."""
 
 
 @contextlib.contextmanager

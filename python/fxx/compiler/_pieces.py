@@ -24,11 +24,14 @@ def _inputs_of_type(gm: fx.GraphModule, inputs: Sequence[Any], kind: Any) -> set
 
 def known_obstacles(gm: fx.GraphModule, inputs: Sequence[Any]) -> set[fx.Node]:
     """The nodes that call Python, read data, or need the value of a float input."""
-    from fxx.compiler._support import run_python
-
     numbers = _inputs_of_type(gm, inputs, (int, float))
     floats = _inputs_of_type(gm, inputs, float)
-    always = (run_python, _calls.calculate, _calls.set_requires_grad, torch.ops.aten.item.default)
+    always = (
+        _calls.run_python,
+        _calls.calculate,
+        _calls.set_requires_grad,
+        torch.ops.aten.item.default,
+    )
     return {
         node
         for node in gm.graph.nodes
@@ -134,7 +137,7 @@ def around(
 
 
 def _is_bookkeeping(node: fx.Node) -> bool:
-    checks = (*_calls.MEASURES, *_calls.GUESSES, _calls.check_result)
+    checks = (*_calls.MEASURES, *_calls.SPECULATIONS, _calls.check_result)
     return node.op == "get_attr" or node.target in checks or _calls.is_arithmetic(node)
 
 

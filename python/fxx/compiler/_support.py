@@ -1,4 +1,4 @@
-"""What the C++ engine looks up in Python: facts about libraries, and rare calls spelled out."""
+"""What the C++ engine needs from Python: facts about libraries, and rare calls spelled out."""
 
 from __future__ import annotations
 
@@ -11,12 +11,10 @@ import itertools
 import logging
 import opcode
 import operator
-import os
 import random
 import re
 import string
 import sys
-import sysconfig
 import traceback
 import types
 import warnings
@@ -29,49 +27,18 @@ import torch._functorch.vmap
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from fxx import _C
-from fxx.compiler._backends import on_first_call
-from fxx.compiler._calls import is_traced
-from fxx.compiler._errors import Abort, CompileError, EagerWarning, NeedsRealTensors, WrongGuess
-from fxx.compiler._examples import in_trial
-from fxx.compiler._marks import ALLOWED_IN_GRAPH, is_compiling
-from fxx.export._support import tensor_from_parts
-
-__all__ = [
-    "ALLOWED_IN_GRAPH",
-    "Abort",
-    "CompileError",
-    "WrongGuess",
-    "on_first_call",
-    "tensor_from_parts",
-]
+from fxx._authors import is_pytorchs_file
+from fxx.compiler._errors import EagerWarning
+from fxx.compiler._marks import is_compiling
 
 set_eval_frame = vars(torch._C)["_dynamo"].eval_frame.set_eval_frame
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_FXX = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
-_MACHINERY = tuple(
-    _STANDARD + name
-    for name in (
-        "logging",
-        "warnings",
-        "_py_warnings",
-        "threading",
-        "contextlib",
-        "weakref",
-        "inspect",
-        "uuid",
-    )
-)
 _NUMPY = sys.modules.get("numpy")  # Torch has imported it, if it is installed.
-if _NUMPY is not None:
-    _MACHINERY += (os.path.dirname(str(_NUMPY.__file__)) + os.sep,)
 
 
 def _is_pytorchs_own(function: Any, name: str) -> bool:
     code = getattr(function, "__code__", None)
-    return code is not None and code.co_filename.startswith(_TORCH) and code.co_name == name
+    return code is not None and is_pytorchs_file(code.co_filename) and code.co_name == name
 
 
 # The engine takes shortcuts through these three, unless someone has replaced them.
@@ -209,20 +176,7 @@ class Callback(functools.partial[Any]):
         return operator.getitem, ((self.function,), 0)
 
 
-# By the start of a file's name, the first that fits: 0 for the user, 1 for a library, and 2 for one
-# whose own bookkeeping concerns no one. Other installed packages are the user's.
-AUTHORS = (
-    (_TORCH + "nn" + os.sep, 1),
-    (_TORCH, 2),
-    (_MACHINERY, 2),
-    (_FXX, 1),
-    ((_STANDARD + "site-packages", _STANDARD + "dist-packages"), 0),
-    ((_STANDARD, "<frozen "), 1),
-    ("", 0),
-)
-
-
-def describe(callee: Any) -> str:
+def describe_callee(callee: Any) -> str:
     owner = getattr(callee, "__self__", None)
     name = getattr(callee, "__qualname__", None) or type(callee).__qualname__
     if name.startswith("pybind11"):
@@ -375,13 +329,6 @@ def choose(candidates: list[Any], largest: bool) -> Tensor:
     return best
 
 
-def run_python(index: int, *values: Tensor | float) -> tuple[Tensor, ...]:
-    """The node for a call that stays in Python, such as an `autograd.Function`'s."""
-    if is_traced(*values) or in_trial.get():
-        raise NeedsRealTensors("this node calls the user's Python code, and cannot be traced")
-    return _C.call_opaque(index, values)
-
-
 def is_excused(callee: Any) -> bool:
     """Whether a strict export lets a call of C code pass although it has no rule.
 
@@ -405,5 +352,5 @@ def warn_of_debugger() -> None:
 
 
 def warn_of_full_cache(function: Any, reason: str) -> None:
-    message = f"new calls of {describe(function)} run eagerly: {reason}"
+    message = f"new calls of {describe_callee(function)} run eagerly: {reason}"
     warnings.warn(message, EagerWarning, stacklevel=2)

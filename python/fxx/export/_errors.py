@@ -5,6 +5,7 @@ class ExportError(RuntimeError):
     """The model cannot be exported. The message has the cause, the line and a way out."""
 
     __module__ = "fxx.export"
+    _is_branch_on_data = False
 
 
 class InputError(RuntimeError, ValueError):

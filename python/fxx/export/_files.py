@@ -11,11 +11,10 @@ import os
 import pickle
 import shutil
 import tempfile
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import torch
 
-import fxx
 from fxx._atomic import replacing
 from fxx._C import Package, Program
 from fxx.export import _trees
@@ -58,8 +57,15 @@ def with_state(program: Program, tensors: Any, examples: Any) -> ExportedProgram
     return ExportedProgram(program, state_dict, constants, examples)
 
 
+@runtime_checkable
+class HoldsProgram(Protocol):
+    """A lowered module."""
+
+    def _shared_program(self) -> ExportedProgram: ...
+
+
 def save(
-    ep: ExportedProgram | fxx.LoweredModule,
+    ep: ExportedProgram | HoldsProgram,
     f: File,
     *,
     extra_files: dict[str, Any] | None = None,
@@ -71,7 +77,7 @@ def save(
     A path is replaced only once the new file is whole. `extra_files` maps names to text or bytes.
     `pickle_protocol` is for the example inputs, and `opset_version` has no effect.
     """
-    if isinstance(ep, fxx.LoweredModule):
+    if isinstance(ep, HoldsProgram):
         ep = ep._shared_program()
     if not isinstance(ep, ExportedProgram):
         raise TypeError(

@@ -12,7 +12,7 @@ from torch import nn
 
 from fxx import _C, codegen
 from fxx._C import Program
-from fxx.export._subgraphs import add_subgraphs, versions_of
+from fxx.export._subgraphs import add_subgraphs, versions_of, with_subgraphs
 from fxx.graph import Graph
 from fxx.graph_module import GraphModule
 
@@ -86,8 +86,20 @@ class ExportedModule(_NativeModule):
         lifted = vars(exported).get("graph_module")
         if lifted is not None and lifted._is_edited():
             _C.copy_attributes(lifted.graph, lifted, self)
-            self.graph = self._unlift(lifted.graph.__copy__())
+            self._take_edits(lifted, exported._tensors())
         self._add_children()
+
+    def _take_edits(self, lifted: GraphModule, tensors: dict[str, torch.Tensor]) -> None:
+        """A graph of operators alone stays on the C++ executor."""
+        graph = self._unlift(lifted.graph.__copy__())
+        is_plain = not lifted.graph._nodes_with("assumptions")
+        edited = is_plain and self._fxx_program.with_edits(
+            with_subgraphs(lifted.graph, lifted), tensors
+        )
+        if edited:
+            self._fxx_program, self._graph = edited, self._note_original(graph)
+        else:
+            self.graph = graph
 
     @cached_property
     def _graph(self) -> Graph:  # type: ignore[override]

@@ -13,7 +13,8 @@ from typing import Any
 
 from torch import nn
 
-from fxx.export._support import holds_model_state, is_library
+from fxx._authors import is_users_file
+from fxx.export._support import holds_model_state
 
 # By role and package, the names of its functions and methods. A star stands for all.
 _ROLES = {
@@ -81,7 +82,7 @@ _ROLES = {
 
 def role_of(function: Any) -> str:
     """The first role that lists it. Code that export can follow is the user's."""
-    if isinstance(function, FunctionType) and not is_library(function.__code__.co_filename):
+    if isinstance(function, FunctionType) and is_users_file(function.__code__.co_filename):
         return "user"
     if isinstance(function, type) and issubclass(function, BaseException):
         return "message"

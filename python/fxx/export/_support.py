@@ -1,14 +1,12 @@
-"""What the C++ export layer looks up in Python: facts about torch, and rare calls spelled out."""
+"""What the C++ export layer needs from Python: facts about torch, and rare calls spelled out."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import enum
 import functools
 import inspect
 import math
-import os
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -40,19 +38,6 @@ _INDEX_DTYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
 MODULE_WRAPPER_CODE = nn.Module._wrapped_call_impl.__code__
 MODULE_GETATTR = nn.Module.__getattr__
-
-# Frames in these files are not the user's.
-LIBRARY_PATHS = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    contextlib.__file__,
-)
-
-
-def is_library(file: str) -> bool:
-    """Packages are often installed inside the standard library's folder."""
-    is_standard = file.startswith(os.path.dirname(os.__file__) + os.sep) and "-packages" not in file
-    return is_standard or file.startswith((*LIBRARY_PATHS, "<frozen "))
 
 
 class Holder(nn.Module):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import TreeSpec
 
 from fxx._C import Program
+from fxx._display import notebook_html
 from fxx._dynamo import hidden_from_dynamo
 from fxx.export import _trees
 from fxx.export._decompositions import finder
@@ -154,8 +155,6 @@ class ExportedProgram:
 
     def _repr_html_(self) -> str:
         """Notebooks draw the graph."""
-        from fxx.cli._page import notebook_html
-
         return notebook_html(self)
 
     def __str__(self) -> str:

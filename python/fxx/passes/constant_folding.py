@@ -34,36 +34,7 @@ def fold_constants(gm: GraphModule, skip_folding_node_fn: Skip = None) -> bool:
 
 def constant_results(gm: GraphModule, skip: Skip) -> list[Node]:
     """The calls that give the same on every run, and that something else reads."""
-    effects = _C.Effects(gm.graph, gm)
-    written = effects.written(True)
-    changing = tuple(
-        f"{n.target}." for n in gm.graph.find_nodes(op="call_module") if not effects.is_pure(n)
-    )
-    # An attribute may be read through several nodes.
-    written_paths = {node.target for node in written if node.op == "get_attr"}
-    constant: dict[Node, None] = {}
-    depth = 0  # Of blocks of grad mode and autocast.
-    for node in gm.graph.nodes:
-        if effects.changes_mode(node):
-            depth += 1 if node.users else -1
-        if node.op == "get_attr":
-            is_constant = node.target not in written_paths and not node.target.startswith(changing)
-        else:
-            is_constant = (
-                node.op.startswith("call")
-                and depth == 0
-                and effects.is_pure(node)
-                and node not in written
-            )
-        if (
-            is_constant
-            and all(value in constant for value in node.all_input_nodes)
-            and not (skip and skip(node))
-        ):
-            constant[node] = None
-    return [
-        n for n in constant if n.op != "get_attr" and any(user not in constant for user in n.users)
-    ]
+    return _C.Effects(gm.graph, gm).constant_results(skip)
 
 
 def _ancestry(results: list[Node]) -> list[Node]:

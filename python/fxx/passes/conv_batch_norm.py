@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from fxx import _C
 from fxx._assumptions import Assumption, ModeAssumption, assume
 from fxx._attributes import attribute_at, free_name, hooks_of, place_at
 from fxx.graph_module import GraphModule
@@ -35,7 +36,7 @@ def fold_batch_norm(gm: GraphModule) -> bool:
 
 
 def _folded(weight: Any, bias: Any, rank: int, norm: Sequence[Any], eps: float) -> tuple[Any, Any]:
-    """The new weight and bias, from tensors or from proxies."""
+    """Nodes for the new weight and bias, since a program's weights may be inputs of its graph."""
     gain, shift, mean, variance = norm
     aten = torch.ops.aten
     scale = aten.rsqrt.default(aten.add.Tensor(variance, eps))
@@ -106,9 +107,9 @@ def _fold_layers(gm: GraphModule) -> bool:
 @torch.no_grad()
 def _fold_layer(conv: Any, norm: Any) -> nn.Module:
     statistics = norm.weight, norm.bias, norm.running_mean, norm.running_var
-    values: tuple[Tensor, Tensor] = _folded(
-        conv.weight, conv.bias, conv.weight.dim(), statistics, norm.eps
-    )
+    scale, bias = _C.fold_norm(conv.bias, statistics, norm.eps)
+    weight = conv.weight * scale.reshape(-1, *[1] * (conv.weight.dim() - 1))
+    values = weight.type_as(conv.weight), bias.type_as(conv.weight)
     folded: nn.Module = copy.deepcopy(conv, {id(conv.weight): None})
     folded.weight, folded.bias = (nn.Parameter(v, conv.weight.requires_grad) for v in values)
     return folded

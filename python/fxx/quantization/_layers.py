@@ -178,11 +178,9 @@ class Survey:
         eps = call.get("eps", 1e-5)
         if constants is None or call.get("training") or isinstance(eps, Node):
             return False
-        scale, shift, mean, variance = constants
-        if mean is None:
+        if constants[2] is None:
             return False
-        gain = (variance + eps).rsqrt() * (1 if scale is None else scale)
-        bias = (layer.bias - mean) * gain + (0 if shift is None else shift)
+        gain, bias = _C.fold_norm(layer.bias, tuple(constants), eps)
         if not bias.isfinite().all():
             return False
         layer.gain, layer.bias = gain, bias

@@ -3,8 +3,7 @@
 #include <algorithm>
 
 #include "fxx/api/ports.h"
-#include "fxx/ir/print.h"
-#include "fxx/runtime/input_check.h"
+#include "fxx/interpreter/input_check.h"
 
 namespace fxx {
 namespace {
@@ -14,27 +13,12 @@ template <class... Parts>
   throw Error(Error::Kind::Input, parts...);
 }
 
-std::string describe(const c10::IValue& value) {
-  if (value.isTensor()) return value.toTensor().defined() ? "a tensor" : "an undefined tensor";
-  return value.isScalar() || value.isString() || value.isNone() ? format_argument(value)
-                                                                : "a " + value.tagKind();
-}
-
 InputCheck::Mismatch mismatch(const InputCheck& check, const c10::IValue& value, const Port& port,
                               const Value& recorded) {
-  const auto unlike = [&](const std::string& exported) {
-    return "is " + describe(value) + ", but the program was exported with " + exported;
-  };
-  if (port.kind == Port::Kind::Constant) {
-    if (same_constant(value, port.constant)) return {};
-    return unlike(describe(port.constant));
-  }
-  if (port.kind == Port::Kind::Number) {
-    if (!value.isInt()) return unlike("an integer");
-    return check.mismatch(value.toSymInt(), recorded.number()->toSymInt());
-  }
-  if (!value.isTensor() || !value.toTensor().defined()) return unlike("a tensor");
-  return check.mismatch(value.toTensor(), *recorded.tensor());
+  if (port.kind != Port::Kind::Constant) return check.mismatch(value, recorded);
+  if (same_constant(value, port.constant)) return {};
+  return c10::str("is ", describe_boxed(value), ", but the program was exported with ",
+                  describe_boxed(port.constant));
 }
 
 }  // namespace
@@ -64,8 +48,8 @@ Stack bind_arguments(const std::vector<Port>& ports, const Values& values,
   return arguments;
 }
 
-void check_arguments(const FlatProgram& program, const std::vector<Port>& ports,
-                     const Stack& arguments, std::span<const at::Tensor> state) {
+void check_arguments(const Program& program, const std::vector<Port>& ports, const Stack& arguments,
+                     std::span<const at::Tensor> state) {
   InputCheck check(program.dimensions, program.sensitivity.strides);
   const auto recorded = [&](size_t i) -> const Value& {
     return program.inputs[state.size() + i].placeholder->value;

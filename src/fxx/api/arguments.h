@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fxx/fxx.h"
-#include "fxx/record/flat_program.h"
+#include "fxx/record/program.h"
 
 namespace fxx {
 
@@ -11,7 +11,7 @@ Stack bind_arguments(const std::vector<Port>& ports, const Values& values,
                      const NamedValues& named);
 
 /// `ports` and `arguments` are for the inputs of `program` that come after `state`.
-void check_arguments(const FlatProgram& program, const std::vector<Port>& ports,
-                     const Stack& arguments, std::span<const at::Tensor> state);
+void check_arguments(const Program& program, const std::vector<Port>& ports, const Stack& arguments,
+                     std::span<const at::Tensor> state);
 
 }  // namespace fxx

@@ -15,8 +15,9 @@
 #include "fxx/api/ports.h"
 #include "fxx/ir/dispatch.h"
 #include "fxx/ir/refusal.h"
+#include "fxx/ops/torch_versions.h"
 #include "fxx/record/recorder.h"
-#include "fxx/runtime/executor.h"
+#include "fxx/runtime/executable.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/tensors.h"
 
@@ -48,12 +49,6 @@ constexpr auto kRemedies = std::to_array<std::pair<Reason, std::string_view>>({
   decline(cause, own != kRemedies.end() ? own->second : text.substr(end + 1));
 }
 
-/// torch 2.13 turns to Python for the plain sizes of a symbolic tensor, and finds none.
-bool wanted_plain_sizes(const c10::Error& error) {
-  return error.msg().find("with symbolic sizes") != std::string::npos ||
-         error.msg().find("Cannot access Python interpreter") != std::string::npos;
-}
-
 /// The program's own exceptions pass as they are.
 [[noreturn]] void report(const std::exception_ptr& failure) {
   try {
@@ -73,7 +68,7 @@ bool wanted_plain_sizes(const c10::Error& error) {
 
 /// `nn::MultiheadAttention` asks whether its query, key and value are equal, where Python asks
 /// whether they are one tensor. That is the answer here too, and the graph checks it.
-std::optional<bool> guess_equal(const at::Tensor& a, const at::Tensor& b, Recorder& recorder) {
+std::optional<bool> speculate_equal(const at::Tensor& a, const at::Tensor& b, Recorder& recorder) {
   if (!is_fake(a) || !a.sym_sizes().equals(b.sym_sizes()) || recorder.literal_value(a))
     return std::nullopt;
   const bool same = a.is_same(b);
@@ -130,9 +125,9 @@ class Copies {
   std::unordered_map<const c10::StorageImpl*, c10::Storage> storages_;
 };
 
-class Session final : public Host {
+class CaptureSession final : public Host {
  public:
-  Session(const detail::Source& source, const std::vector<Example>& examples)
+  CaptureSession(const detail::Source& source, const std::vector<Example>& examples)
       : source_(source), examples_(examples) {}
 
   archive::Package run() {
@@ -205,7 +200,7 @@ class Session final : public Host {
 
   Node* lift_constant(const at::Tensor& real, bool /*literal*/, const AddInput& add) override {
     std::string path = c10::str("lifted_tensor_", constants_++);
-    while (std::ranges::count(program_.inputs, path, &FlatProgram::Input::path) > 0) path += '_';
+    while (std::ranges::count(program_.inputs, path, &Program::Input::path) > 0) path += '_';
     Node* placeholder = add("c_" + path);
     add_state(InputKind::Constant, path, real, placeholder);
     return placeholder;
@@ -219,7 +214,7 @@ class Session final : public Host {
     for_each_tensor(arguments, [&](const at::Tensor& tensor) { fakes_.adopt(tensor, recorder); });
     if (op.path() == "aten.equal.default") {
       if (const auto answer =
-              guess_equal(arguments[0].toTensor(), arguments[1].toTensor(), recorder))
+              speculate_equal(arguments[0].toTensor(), arguments[1].toTensor(), recorder))
         return Stack{*answer};
     }
     if (op.handle().hasTag(at::Tag::inplace_view)) fakes_.forget_views_of(arguments[0].toTensor());
@@ -242,7 +237,7 @@ class Session final : public Host {
     const c10::NoGradGuard no_grad;
     Stack inputs(package_.state.begin(), package_.state.end());
     for (const Example& example : examples_) inputs.emplace_back(example.tensor.clone());
-    const Stack values = Executor(graph_).run(inputs);
+    const Stack values = Executable(Program::of(graph_)).run(inputs);
     for (size_t i = 0; i < kept.size(); ++i) {
       c10::TensorImpl& impl = *kept[i].first.unsafeGetTensorImpl();
       impl.shallow_copy_from(values[i].toTensor().getIntrusivePtr());
@@ -254,7 +249,7 @@ class Session final : public Host {
   const detail::Source& source_;
   const std::vector<Example>& examples_;
   archive::Package package_;
-  FlatProgram& program_ = package_.program;
+  Program& program_ = package_.program;
   std::shared_ptr<Graph> graph_ = std::make_shared<Graph>();
   Copies copies_;
   Fakes fakes_;
@@ -266,7 +261,7 @@ class Session final : public Host {
 
 Model detail::capture(const Source& source, std::vector<Example> examples) {
   complete(examples);
-  return make_model(Session(source, examples).run());
+  return make_model(CaptureSession(source, examples).run());
 }
 
 }  // namespace fxx

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "fxx/ir/words.h"
-#include "fxx/record/dimension_range.h"
+#include "fxx/record/program.h"
 #include "fxx/shape/symbolic.h"
 
 namespace fxx {
@@ -22,7 +22,7 @@ bool is_identifier(std::string_view name) {
          !kReserved.contains(name);
 }
 
-const Expr& symbol_of(const FlatProgram::Dimension& dimension) {
+const Expr& symbol_of(const Program::Dimension& dimension) {
   return *original_expr_of(dimension.symbol);
 }
 
@@ -42,7 +42,7 @@ void complete(std::vector<Example>& examples) {
 }
 
 Sizes declare_sizes(const Example& example, const std::shared_ptr<ExprPool>& pool,
-                    std::vector<FlatProgram::Dimension>& dimensions) {
+                    std::vector<Program::Dimension>& dimensions) {
   if (example.dims.empty()) return {};
   const int64_t rank = example.tensor.dim();
   Sizes sizes(example.tensor.sym_sizes());
@@ -74,8 +74,8 @@ Sizes declare_sizes(const Example& example, const std::shared_ptr<ExprPool>& poo
   return sizes;
 }
 
-void require_varying(std::span<const FlatProgram::Dimension> dimensions) {
-  for (const FlatProgram::Dimension& dimension : dimensions) {
+void require_varying(std::span<const Program::Dimension> dimensions) {
+  for (const Program::Dimension& dimension : dimensions) {
     if (const std::optional<int64_t> size = dimension.symbol.maybe_as_int())
       throw Error(Error::Kind::Capture, "the program works only if the Dim '",
                   symbol_of(dimension).symbol, "' is ", *size,

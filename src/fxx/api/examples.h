@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fxx/fxx.h"
-#include "fxx/record/flat_program.h"
+#include "fxx/record/program.h"
 #include "fxx/shape/expr.h"
 
 namespace fxx {
@@ -12,9 +12,9 @@ void complete(std::vector<Example>& examples);
 
 /// The sizes of `example`, with a symbol for each `Dim`. New ones are added to `dimensions`.
 Sizes declare_sizes(const Example& example, const std::shared_ptr<ExprPool>& pool,
-                    std::vector<FlatProgram::Dimension>& dimensions);
+                    std::vector<Program::Dimension>& dimensions);
 
 /// Refuses a dimension that the program has fixed.
-void require_varying(std::span<const FlatProgram::Dimension> dimensions);
+void require_varying(std::span<const Program::Dimension> dimensions);
 
 }  // namespace fxx

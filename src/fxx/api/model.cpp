@@ -10,11 +10,11 @@
 #include "fxx/api/arguments.h"
 #include "fxx/api/ports.h"
 #include "fxx/archive/atomic_file.h"
+#include "fxx/interpreter/conditions.h"
 #include "fxx/ir/print.h"
 #include "fxx/passes/alternatives.h"
-#include "fxx/plan/lowered.h"
 #include "fxx/record/recorder.h"
-#include "fxx/runtime/conditions.h"
+#include "fxx/runtime/lowered.h"
 #include "fxx/shape/symbolic.h"
 
 namespace fxx {
@@ -51,7 +51,7 @@ struct Model::Impl {
         outputs(output_ports(package)),
         needs_grad_mode(differentiates(*package.program.graph)) {
     for (size_t i = 0; i <= package.program.alternatives.size(); ++i)
-      executors.emplace_back(variant_of(package.program, i).graph);
+      executables.emplace_back(variant_of(package.program, i));
   }
 
   /// Only a program with updates changes `package.state`.
@@ -68,8 +68,7 @@ struct Model::Impl {
   }
 
   Stack execute(size_t variant, const Stack& arguments) {
-    const Stack all = with_state(arguments);
-    Stack results = executors[variant].run(all);
+    Stack results = executables[variant].run(with_state(arguments));
     const c10::NoGradGuard no_grad;
     for (c10::IValue& result : results) {
       if (result.isTensor() && result.toTensor().requires_grad())
@@ -77,8 +76,8 @@ struct Model::Impl {
     }
     auto result = results.begin();
     for (const auto& [input, in_place] : variant_of(package.program, variant).updates) {
-      const at::Tensor& value = (result++)->toTensor();
-      in_place ? void(all[input].toTensor().copy_(value)) : void(package.state[input] = value);
+      if (!in_place) package.state[input] = result->toTensor();
+      ++result;
     }
     results.erase(results.begin(), result);
     return results;
@@ -86,7 +85,7 @@ struct Model::Impl {
 
   Stack execute_plan(const Lowered& plans, const Stack& arguments) {
     Stack results = plans.run(arguments);
-    if (!std::ranges::all_of(package.program.updates, &FlatProgram::Update::in_place))
+    if (!std::ranges::all_of(package.program.updates, &Program::Update::in_place))
       package.state = plans.frozen().state;
     return results;
   }
@@ -94,7 +93,7 @@ struct Model::Impl {
   archive::Package package;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
-  std::deque<Executor> executors;  ///< One for each variant.
+  std::deque<Executable> executables;  ///< One for each variant.
   std::optional<Lowered> lowered;
   bool needs_grad_mode;
   std::mutex mutex;
@@ -108,10 +107,12 @@ Model make_model(archive::Package package) {
 
 std::string message_of(const std::exception& error) {
   if (const auto* own = dynamic_cast<const c10::Error*>(&error)) return own->msg();
-  try {
-    if (dynamic_cast<const NodeError*>(&error) != nullptr) std::rethrow_if_nested(error);
-  } catch (const std::exception& cause) {
-    return message_of(cause) + '\n' + error.what();
+  if (const auto* context = dynamic_cast<const NodeError*>(&error)) {
+    try {
+      std::rethrow_if_nested(error);
+    } catch (const std::exception& cause) {
+      return message_of(cause) + '\n' + context->describe();
+    }
   }
   return error.what();
 }
@@ -138,7 +139,7 @@ const std::vector<Port>& Model::outputs() const { return impl_->outputs; }
 
 std::vector<Dim> Model::dims() const {
   std::vector<Dim> dims;
-  for (const FlatProgram::Dimension& dimension : impl_->package.program.dimensions)
+  for (const Program::Dimension& dimension : impl_->package.program.dimensions)
     dims.push_back({original_expr_of(dimension.symbol)->symbol, dimension.min, dimension.max});
   return dims;
 }
@@ -180,7 +181,7 @@ Values Model::run(const Values& values, const NamedValues& named) const {
   size_t variant = 0;
   const Stack arguments = reporting(Error::Kind::Input, "", [&] {
     Stack bound = bind_arguments(impl_->inputs, values, named);
-    const FlatProgram& program = impl_->package.program;
+    const Program& program = impl_->package.program;
     const Stack asked =
         impl_->lowered || program.conditions.empty() ? bound : impl_->with_state(bound);
     variant = select_variant(program, asked);

@@ -124,8 +124,8 @@ std::vector<Port> input_ports(const archive::Package& package) {
     add_leaf_names(children_of(named)[i], keywords[i], names);
 
   Arguments values;
-  const FlatProgram& program = package.program;
-  for (const FlatProgram::Input& input : std::span(program.inputs).subspan(program.state_count()))
+  const Program& program = package.program;
+  for (const Program::Input& input : std::span(program.inputs).subspan(program.state_count()))
     values.push_back(input.fixed.value_or(const_cast<Node*>(input.placeholder)));
   return ports_of(values, std::move(names));
 }
@@ -133,7 +133,7 @@ std::vector<Port> input_ports(const archive::Package& package) {
 std::vector<Port> output_ports(const archive::Package& package) {
   Names names;
   add_leaf_names(tree_in(package.format.result), "output", names);
-  const FlatProgram& program = package.program;
+  const Program& program = package.program;
   return ports_of(std::span(results_of(*program.graph)).subspan(program.updates.size()),
                   std::move(names));
 }

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "fxx/ir/refusal.h"
-#include "fxx/ir/subgraphs.h"
+#include "fxx/ir/regions.h"
 #include "fxx/ir/words.h"
 #include "fxx/passes/effects.h"
 
@@ -55,7 +55,7 @@ NodeSet addressed_inputs(const Graph& graph) {
   return aliases_of(std::move(seeds));
 }
 
-bool depends_on_strides(const FlatProgram& program) {
+bool depends_on_strides(const Program& program) {
   return program.sensitivity.strides || any_node(*program.graph, [](const Node& node) {
            const Operator* op = operator_of(node);
            return op != nullptr &&
@@ -63,7 +63,7 @@ bool depends_on_strides(const FlatProgram& program) {
          });
 }
 
-NodeSet overwritten_results(const FlatProgram& program) {
+NodeSet overwritten_results(const Program& program) {
   std::vector<const Node*> rebound;
   for (const auto& [input, in_place] : program.updates) {
     if (!in_place) rebound.push_back(program.inputs[input].placeholder);
@@ -71,7 +71,7 @@ NodeSet overwritten_results(const FlatProgram& program) {
   return aliases_of(std::move(rebound));
 }
 
-void require_copies_suffice(const FlatProgram& program, std::span<const at::Tensor> state) {
+void require_copies_suffice(const Program& program, std::span<const at::Tensor> state) {
   std::vector<const Node*> next(program.state_count());  // Each tensor of the state, after a call.
   for (size_t i = 0; i < next.size(); ++i) next[i] = program.inputs[i].placeholder;
   std::vector<bool> written = EffectAnalysis().written_nodes(*program.graph, false);

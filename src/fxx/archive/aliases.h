@@ -6,7 +6,7 @@
 
 #include <span>
 
-#include "fxx/record/flat_program.h"
+#include "fxx/record/program.h"
 
 namespace fxx::archive {
 
@@ -17,13 +17,13 @@ using NodeSet = ska::flat_hash_set<const Node*>;
 NodeSet addressed_inputs(const Graph& graph);
 
 /// Whether the program may fail or differ on an input with other strides.
-bool depends_on_strides(const FlatProgram& program);
+bool depends_on_strides(const Program& program);
 
 // Where a model rebinds a buffer, PyTorch copies the new value into the old tensor.
 
 /// The results that such a copy would write over.
-NodeSet overwritten_results(const FlatProgram& program);
+NodeSet overwritten_results(const Program& program);
 /// Refuses a program whose later calls would differ for it.
-void require_copies_suffice(const FlatProgram& program, std::span<const at::Tensor> state);
+void require_copies_suffice(const Program& program, std::span<const at::Tensor> state);
 
 }  // namespace fxx::archive

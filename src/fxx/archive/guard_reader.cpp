@@ -103,7 +103,7 @@ void add_guards(const Json::array_t& guards, const Package& package, Graph& grap
   NumberNodes numbers(values.pool(), [&](Target target, Arguments args) {
     return graph.call(std::move(target), std::move(args));
   });
-  for (const FlatProgram::Input& input : package.program.inputs) {
+  for (const Program::Input& input : package.program.inputs) {
     Node* node = const_cast<Node*>(input.placeholder);
     if (node->value.tensor() != nullptr)
       numbers.bind_input_sizes(node->value.tensor()->sizes, node);

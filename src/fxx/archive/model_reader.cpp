@@ -3,9 +3,9 @@
 
 #include "fxx/archive/graph_reader.h"
 #include "fxx/archive/guard_reader.h"
+#include "fxx/interpreter/executor.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/record/settings.h"
-#include "fxx/runtime/executor.h"
 
 namespace fxx::archive {
 namespace {
@@ -74,7 +74,7 @@ Condition condition_in(const Json& json) {
   return condition;
 }
 
-bool is_same_input(const FlatProgram::Input& a, const FlatProgram::Input& b) {
+bool is_same_input(const Program::Input& a, const Program::Input& b) {
   return a.path == b.path && (a.kind == InputKind::User) == (b.kind == InputKind::User) &&
          a.fixed.has_value() == b.fixed.has_value() &&
          (a.placeholder->value.tensor() == nullptr) == (b.placeholder->value.tensor() == nullptr);
@@ -133,7 +133,7 @@ class ModelReader {
     program_.dimensions = values_.end_inputs();
   }
 
-  FlatProgram::Input read_input(const Choice& spec, const Json& input) {
+  Program::Input read_input(const Choice& spec, const Json& input) {
     if (spec.tag == "constant_input") {
       const std::string& name = text(field(spec.value, "name"));
       const Argument fixed = reader_.argument(field(spec.value, "value"));
@@ -179,7 +179,7 @@ class ModelReader {
           text(field(spec, tag.substr(0, tag.size() - kSuffix.size()) + "_name"));
       const bool is_user = tag.starts_with("user");
       const auto input =
-          std::ranges::find_if(program_.inputs, [&](const FlatProgram::Input& candidate) {
+          std::ranges::find_if(program_.inputs, [&](const Program::Input& candidate) {
             return candidate.path == name && (candidate.kind == InputKind::User) == is_user;
           });
       if (input == program_.inputs.end() || !input->placeholder->value.tensor() ||
@@ -227,7 +227,7 @@ class ModelReader {
       begun.insert(module.get());
     }
     for (const Json& json : items(field(extension, "assignments"))) {
-      const FlatProgram::Assignment assignment{
+      const Program::Assignment assignment{
           static_cast<size_t>(integer(field(json, "input"))), node_in(json, "value"),
           node_in(json, "after"), origins_.call(text(field(json, "stack"))),
           static_cast<size_t>(integer(field(json, "calls_before")))};
@@ -240,9 +240,8 @@ class ModelReader {
     for (const Json& json : items(field(extension, "conditions")))
       program_.conditions.push_back(condition_in(json));
     for (const Json& json : items(field(extension, "alternatives"))) {
-      const FlatProgram& other =
-          program_.alternatives.emplace_back(ModelReader(json).read().program);
-      const auto user_results = [](const FlatProgram& program) {
+      const Program& other = program_.alternatives.emplace_back(ModelReader(json).read().program);
+      const auto user_results = [](const Program& program) {
         return results_of(*program.graph).size() - program.updates.size();
       };
       if (!std::ranges::equal(program_.inputs, other.inputs, is_same_input) ||
@@ -259,7 +258,7 @@ class ModelReader {
         program_.modules.push_back(key);
       const Json* signature = optional_field(entry, "signature");
       if (signature == nullptr || !module) continue;
-      auto call = std::ranges::find(program_.calls, module, &FlatProgram::Call::module);
+      auto call = std::ranges::find(program_.calls, module, &Program::SubmoduleCall::module);
       if (call == program_.calls.end())
         call = program_.calls.insert(call, {module, nullptr, arguments(*signature, "inputs"),
                                             arguments(*signature, "outputs")});
@@ -271,7 +270,7 @@ class ModelReader {
   const Json& model_;
   const Json& module_;
   Package package_;
-  FlatProgram& program_ = package_.program;
+  Program& program_ = package_.program;
   std::shared_ptr<Graph> graph_ = std::make_shared<Graph>();
   ValueReader values_;
   OriginParser origins_;

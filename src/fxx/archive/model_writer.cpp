@@ -22,9 +22,9 @@ std::string within_limits(std::string json) {
 class ModelWriter {
  public:
   explicit ModelWriter(const Package& package) : package_(package), program_(package.program) {
-    for (const FlatProgram::Dimension& dimension : program_.dimensions)
+    for (const Program::Dimension& dimension : program_.dimensions)
       writer_.expressions.declare_input(original_expr_of(dimension.symbol));
-    for (const FlatProgram::Input& input : program_.inputs) {
+    for (const Program::Input& input : program_.inputs) {
       if (input.fixed) writer_.constants.emplace(input.placeholder, *input.fixed);
     }
     writer_.copied = overwritten_results(program_);
@@ -50,12 +50,12 @@ class ModelWriter {
   /// PyTorch lets a graph update no constant, so such a one is saved as a buffer.
   InputKind kind_of(size_t input) const {
     const bool is_updated =
-        std::ranges::count(program_.updates, input, &FlatProgram::Update::input) > 0;
+        std::ranges::count(program_.updates, input, &Program::Update::input) > 0;
     const InputKind kind = program_.inputs[input].kind;
     return kind == InputKind::Constant && is_updated ? InputKind::Buffer : kind;
   }
 
-  std::string input_spec(const FlatProgram::Input& input, InputKind kind) {
+  std::string input_spec(const Program::Input& input, InputKind kind) {
     const std::string name = name_of(input.placeholder);
     const auto state = [&](std::string_view tag, std::string_view more = "") {
       return tagged(tag, join(R"({"arg":{"name":)", name, "},\"", tag,
@@ -89,7 +89,7 @@ class ModelWriter {
     Items specs;
     const Arguments& results = results_of(*program_.graph);
     for (size_t i = 0; i < program_.updates.size(); ++i) {
-      const FlatProgram::Input& input = program_.inputs[program_.updates[i].input];
+      const Program::Input& input = program_.inputs[program_.updates[i].input];
       const bool is_user = input.kind == InputKind::User;
       const std::string_view what = is_user                              ? "user_input"
                                     : input.kind == InputKind::Parameter ? "parameter"
@@ -121,7 +121,7 @@ class ModelWriter {
         {"", signature({}, {}, package_.format, list_of(package_.argument_names, quote))}};
     for (const std::string& path : program_.modules) entries.emplace_back(path, "null");
     for (const auto& [index, format] : package_.preserved) {
-      const FlatProgram::Call& call = program_.calls.at(index);
+      const Program::SubmoduleCall& call = program_.calls.at(index);
       auto entry = std::ranges::find(entries, call.module->key(),
                                      &std::pair<std::string, std::string>::first);
       if (entry == entries.end()) entry = entries.insert(entry, {call.module->key(), ""});
@@ -149,7 +149,7 @@ class ModelWriter {
                           ? c10::str(form->offset > 0 ? " + " : " - ", std::abs(form->offset))
                           : "")] = expr_of(size)->range;
     };
-    for (const FlatProgram::Input& input : program_.inputs) {
+    for (const Program::Input& input : program_.inputs) {
       const Value& value = input.placeholder->value;
       if (value.tensor() != nullptr) std::ranges::for_each(value.tensor()->sizes, add);
       if (value.number() != nullptr && value.number()->isSymInt()) add(value.number()->toSymInt());
@@ -166,7 +166,7 @@ class ModelWriter {
 
   std::string extension() {
     Items names;
-    for (const FlatProgram::Dimension& dimension : program_.dimensions) {
+    for (const Program::Dimension& dimension : program_.dimensions) {
       const Expr* symbol = original_expr_of(dimension.symbol);
       names.add(quote(writer_.expressions.name_of(symbol)), ":", quote(symbol->symbol));
     }
@@ -177,13 +177,13 @@ class ModelWriter {
         after = after->previous();
       return after != nullptr && after->opcode() != Opcode::Root ? name_of(after) : "null";
     };
-    const std::string calls = list_of(program_.calls, [&](const FlatProgram::Call& call) {
+    const std::string calls = list_of(program_.calls, [&](const Program::SubmoduleCall& call) {
       return join(R"({"stack":)", writer_.origins.module_stack(call.module.get()), R"(,"after":)",
                   position(call.after), R"(,"inputs":)", arguments(call.inputs), R"(,"outputs":)",
                   arguments(call.outputs), "}");
     });
     const std::string assignments =
-        list_of(program_.assignments, [&](const FlatProgram::Assignment& a) {
+        list_of(program_.assignments, [&](const Program::Assignment& a) {
           return join(R"({"stack":)", writer_.origins.module_stack(a.module.get()), R"(,"after":)",
                       position(a.after), R"(,"value":)", name_of(a.value),
                       c10::str(R"(,"input":)", a.input, R"(,"calls_before":)", a.calls_before),
@@ -204,7 +204,7 @@ class ModelWriter {
                   R"(,"answer":)", std::to_string(c.answer), R"(,"subjects":)",
                   list_of(c.subjects, quote), R"(,"line":)", quote(c.line), "}");
     };
-    const auto model = [&](const FlatProgram& alternative) {
+    const auto model = [&](const Program& alternative) {
       const Package package{.program = alternative, .format = package_.format};
       return ModelWriter(package).write();
     };
@@ -213,7 +213,7 @@ class ModelWriter {
   }
 
   const Package& package_;
-  const FlatProgram& program_;
+  const Program& program_;
   GraphWriter writer_;
 };
 

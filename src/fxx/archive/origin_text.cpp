@@ -37,7 +37,10 @@ class SavedLine final : public Code {
     line_.text = take_until(frame, "\n");
   }
   SourceLine line_at(int /*offset*/) const override { return line_; }
-  bool belongs_to_user() const override { return line_.file.find("/torch/") == std::string::npos; }
+  /// The file may come from a machine where PyTorch is installed elsewhere.
+  bool belongs_to_user() const override {
+    return line_.file.find("-packages/torch/") == std::string::npos;
+  }
 
  private:
   SourceLine line_;

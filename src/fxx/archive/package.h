@@ -11,7 +11,7 @@
 
 #include "fxx/archive/error.h"
 #include "fxx/archive/source.h"
-#include "fxx/record/flat_program.h"
+#include "fxx/record/program.h"
 
 namespace fxx::archive {
 
@@ -22,7 +22,7 @@ struct CallFormat {
 };
 
 struct Package {
-  FlatProgram program;
+  Program program;
   std::vector<at::Tensor> state;  ///< One for each input that is state.
   CallFormat format;
   std::vector<std::string> argument_names;
@@ -32,7 +32,7 @@ struct Package {
 };
 
 /// Whether a tensor has the shape and the dtype that the graph has for it.
-bool is_as_recorded(const at::Tensor& tensor, const FlatProgram::Input& input);
+bool is_as_recorded(const at::Tensor& tensor, const Program::Input& input);
 
 using Sink = std::function<void(std::string_view)>;
 /// Refuses what `read` could not read.

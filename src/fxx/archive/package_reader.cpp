@@ -64,13 +64,13 @@ class StateReader {
         weights_(parse_json(zip.text("data/weights/model_weights_config.json"))),
         constants_(parse_json(zip.text("data/constants/model_constants_config.json"))) {}
 
-  std::vector<at::Tensor> read(std::span<const FlatProgram::Input> inputs) {
+  std::vector<at::Tensor> read(std::span<const Program::Input> inputs) {
     std::vector<Placement> placements;
-    for (const FlatProgram::Input& input : inputs) placements.push_back(locate(input));
+    for (const Program::Input& input : inputs) placements.push_back(locate(input));
     read_records();
     std::map<Placement, at::Tensor> made;
     std::vector<at::Tensor> state;
-    for (const FlatProgram::Input& input : inputs) {
+    for (const Program::Input& input : inputs) {
       const Placement& placement = placements[state.size()];
       at::Tensor& tensor = made[placement];
       if (!tensor.defined()) tensor = make(placement, input.path);
@@ -91,7 +91,7 @@ class StateReader {
   };
 
   /// The folder of a tensor's record, and its description.
-  std::pair<std::string, const Json*> find(const FlatProgram::Input& input) const {
+  std::pair<std::string, const Json*> find(const Program::Input& input) const {
     for (const bool is_weight : {input.persistent, !input.persistent}) {
       const Json& config = field(is_weight ? weights_ : constants_, "config");
       if (const Json* entry = optional_field(config, input.path))
@@ -100,7 +100,7 @@ class StateReader {
     throw Error("it lacks the tensor '", input.path, "'");
   }
 
-  Placement locate(const FlatProgram::Input& input) {
+  Placement locate(const Program::Input& input) {
     const auto [folder, entry] = find(input);
     if (flag(field(*entry, "use_pickle")))
       throw Error("the tensor '", input.path,
@@ -178,7 +178,7 @@ void enter_archive(Zip& zip) {
 Package read_package(Zip& zip) {
   enter_archive(zip);
   Package package = read_model(zip.text("models/model.json"));
-  const FlatProgram& program = package.program;
+  const Program& program = package.program;
   package.state = StateReader(zip).read(std::span(program.inputs).first(program.state_count()));
   constexpr std::string_view kExtra = "extra/";
   for (const auto& [name, entry] : zip.entries()) {
@@ -191,7 +191,7 @@ Package read_package(Zip& zip) {
 
 }  // namespace
 
-bool is_as_recorded(const at::Tensor& tensor, const FlatProgram::Input& input) {
+bool is_as_recorded(const at::Tensor& tensor, const Program::Input& input) {
   const TensorSpec& spec = *input.placeholder->value.tensor();
   const auto same = [](const c10::SymInt& a, int64_t b) { return a.maybe_as_int() == b; };
   return tensor.scalar_type() == spec.dtype && std::ranges::equal(spec.sizes, tensor.sizes(), same);

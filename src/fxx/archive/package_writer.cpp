@@ -9,7 +9,7 @@
 #include "fxx/archive/blocks.h"
 #include "fxx/archive/json_text.h"
 #include "fxx/archive/package.h"
-#include "fxx/runtime/conditions.h"
+#include "fxx/interpreter/conditions.h"
 
 namespace fxx::archive {
 namespace {
@@ -20,7 +20,7 @@ void add(ZipWriter& zip, const std::string& name, std::string_view data) {
   zip.writeRecord(name, data.data(), data.size());
 }
 
-void require_storable(const FlatProgram::Input& input, const at::Tensor& tensor) {
+void require_storable(const Program::Input& input, const at::Tensor& tensor) {
   const std::string name = "'" + input.path + "'";
   if (tensor.is_meta()) refuse(Reason::NotPortable, name + ", which is on the meta device,");
   if (tensor.layout() != c10::kStrided || !is_as_recorded(tensor, input))
@@ -33,7 +33,7 @@ struct State {
     for (size_t i = 0; i < package.state.size(); ++i) inputs.push_back(&package.program.inputs[i]);
     std::vector<bool> is_addressed(package.state.size());
     for (size_t v = 0; v <= package.program.alternatives.size(); ++v) {
-      const FlatProgram& variant = variant_of(package.program, v);
+      const Program& variant = variant_of(package.program, v);
       const NodeSet addressed = addressed_inputs(*variant.graph);
       for (size_t i = 0; i < package.state.size(); ++i)
         is_addressed[i] = is_addressed[i] || addressed.count(variant.inputs[i].placeholder) > 0;
@@ -49,7 +49,7 @@ struct State {
   }
 
   std::vector<at::Tensor> tensors;
-  std::vector<const FlatProgram::Input*> inputs;
+  std::vector<const Program::Input*> inputs;
 };
 
 class StateWriter {
@@ -119,7 +119,7 @@ class StateWriter {
   }
 
   void add_entry(size_t index, const Record& record, const std::string& extension) {
-    const FlatProgram::Input& input = *state_.inputs[index];
+    const Program::Input& input = *state_.inputs[index];
     TensorSpec spec = TensorSpec::of(state_.tensors[index]);
     spec.storage_offset = record.block.offset_of(state_.tensors[index]);
     const auto number = [](const c10::SymInt& n) {

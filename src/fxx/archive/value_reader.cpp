@@ -1,6 +1,6 @@
 #include "fxx/archive/value_reader.h"
 
-#include "fxx/record/dimension_range.h"
+#include "fxx/record/program.h"
 #include "fxx/shape/symbolic.h"
 
 namespace fxx::archive {
@@ -72,7 +72,7 @@ c10::Scalar ValueReader::number(const Json& choice, NumberKind kind) {
 const Expr* ValueReader::symbol(const std::string& name, NumberKind kind) {
   const Expr*& known = symbols_[name];
   if (known != nullptr) return known;
-  FlatProgram::Dimension dimension;
+  Program::Dimension dimension;
   const Json* range = optional_field(ranges_, name);
   if (const Json* min = range ? optional_field(*range, "min_val") : nullptr)
     dimension.min = integer(*min);
@@ -88,7 +88,7 @@ const Expr* ValueReader::symbol(const std::string& name, NumberKind kind) {
   return known;
 }
 
-std::vector<FlatProgram::Dimension> ValueReader::end_inputs() {
+std::vector<Program::Dimension> ValueReader::end_inputs() {
   in_inputs_ = false;
   return std::move(dimensions_);
 }

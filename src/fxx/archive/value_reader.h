@@ -20,7 +20,7 @@ class ValueReader final : public Scope {
 
   /// The symbols met so far are those of the inputs. From now on a size only describes a result,
   /// so one that cannot be read is taken to be unknown.
-  std::vector<FlatProgram::Dimension> end_inputs();
+  std::vector<Program::Dimension> end_inputs();
 
   const Expr* symbol(const std::string& name, NumberKind kind) override;
   const Expr* input(std::span<const Step> /*path*/) override { return nullptr; }
@@ -32,7 +32,7 @@ class ValueReader final : public Scope {
   std::shared_ptr<ExprPool> pool_ = std::make_shared<ExprPool>();
   std::unordered_map<std::string, const Expr*> symbols_;
   std::unordered_map<std::string, c10::Scalar> numbers_;
-  std::vector<FlatProgram::Dimension> dimensions_;
+  std::vector<Program::Dimension> dimensions_;
 };
 
 }  // namespace fxx::archive

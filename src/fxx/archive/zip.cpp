@@ -8,7 +8,7 @@
 
 #include "fxx/archive/error.h"
 #include "fxx/archive/schema.h"
-#include "fxx/runtime/pages.h"
+#include "fxx/interpreter/storage.h"
 
 namespace fxx::archive {
 namespace {

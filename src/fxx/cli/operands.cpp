@@ -148,8 +148,11 @@ void Outputs::write(const Values& results) const {
     NamedTensors tensors;
     for (const size_t i : outputs) tensors.emplace_back(ports_[i].name, as_tensor(results[i]));
     AtomicFile& file = files.emplace_back(path);
-    path.extension() == ".npy" ? write_npy(tensors[0].first, tensors[0].second, file)
-                               : write_safetensors(tensors, file);
+    if (path.extension() == ".npy") {
+      write_npy(tensors[0].first, tensors[0].second, file);
+    } else {
+      write_safetensors(tensors, file);
+    }
     file.flush();
   }
   for (AtomicFile& file : files) file.commit();

@@ -32,4 +32,13 @@ bool is_loop_condition(const Node& node);
 /// A copy with the same names. `copies` gets each node's, by id.
 std::shared_ptr<Graph> copy_graph(const Graph& graph, std::vector<Argument>& copies);
 
+/// Whether `test` holds for a node of `graph`, or of a branch or a loop in it.
+inline bool any_node(const Graph& graph, c10::function_ref<bool(const Node&)> test) {
+  for (const Node* node = graph.root()->next(); node != graph.root(); node = node->next()) {
+    const auto* body = node->value.graph();
+    if (test(*node) || (body != nullptr && any_node(**body, test))) return true;
+  }
+  return false;
+}
+
 }  // namespace fxx

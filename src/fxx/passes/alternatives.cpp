@@ -5,18 +5,17 @@
 namespace fxx {
 namespace {
 
-using Inputs = std::vector<FlatProgram::Input>;
+using Inputs = std::vector<Program::Input>;
 
 size_t first_constant(const Retraced& variant) {
   return variant.program.state_count() - variant.constants.size();
 }
 
 /// `program` with `inputs`, among which its own stand at `positions`.
-FlatProgram with_inputs(const FlatProgram& program, Inputs inputs,
-                        const std::vector<size_t>& positions) {
+Program with_inputs(const Program& program, Inputs inputs, const std::vector<size_t>& positions) {
   const auto graph = std::make_shared<Graph>();
   std::vector<Node*> placeholders;
-  for (FlatProgram::Input& input : inputs) {
+  for (Program::Input& input : inputs) {
     Node* placeholder =
         placeholders.emplace_back(graph->placeholder(input.placeholder->name().str()));
     placeholder->value = std::exchange(input.placeholder, placeholder)->value;
@@ -32,9 +31,9 @@ FlatProgram with_inputs(const FlatProgram& program, Inputs inputs,
     if (node.opcode() != Opcode::Placeholder)
       copies[node.id()] = graph->copy(node, [&](Node* input) { return copy_of(*input); });
   }
-  FlatProgram moved = program.moved_to(graph, copy_of, copy_of);
+  Program moved = program.moved_to(graph, copy_of, copy_of);
   moved.inputs = std::move(inputs);
-  for (FlatProgram::Update& update : moved.updates) update.input = positions[update.input];
+  for (Program::Update& update : moved.updates) update.input = positions[update.input];
   return moved;
 }
 
@@ -42,11 +41,11 @@ FlatProgram with_inputs(const FlatProgram& program, Inputs inputs,
 
 Retraced unite(std::vector<Retraced> variants) {
   if (variants.size() == 1) return std::move(variants[0]);
-  const FlatProgram& main = variants[0].program;
+  const Program& main = variants[0].program;
   const size_t shared = first_constant(variants[0]);
   Inputs inputs(main.inputs.begin(), main.inputs.begin() + static_cast<ptrdiff_t>(shared));
   std::vector<at::Tensor> constants;
-  const auto position_of = [&](FlatProgram::Input input, const at::Tensor& tensor, bool is_main) {
+  const auto position_of = [&](Program::Input input, const at::Tensor& tensor, bool is_main) {
     for (size_t i = 0; i < constants.size() && !is_main; ++i) {
       const at::Tensor& known = constants[i];
       const bool are_literals =
@@ -55,7 +54,7 @@ Retraced unite(std::vector<Retraced> variants) {
                                     !known.is_meta() && known.equal(tensor)))
         return shared + i;
     }
-    while (std::ranges::count(inputs, input.path, &FlatProgram::Input::path) > 0) input.path += '_';
+    while (std::ranges::count(inputs, input.path, &Program::Input::path) > 0) input.path += '_';
     inputs.push_back(std::move(input));
     constants.push_back(tensor);
     return inputs.size() - 1;
@@ -67,12 +66,12 @@ Retraced unite(std::vector<Retraced> variants) {
       positions[v].push_back(i < shared ? i
                                         : position_of(program.inputs[i], own[i - shared], v == 0));
   }
-  for (const FlatProgram::Input& input : std::span(main.inputs).subspan(main.state_count())) {
+  for (const Program::Input& input : std::span(main.inputs).subspan(main.state_count())) {
     for (std::vector<size_t>& own : positions) own.push_back(inputs.size());
     inputs.push_back(input);
   }
 
-  FlatProgram united =
+  Program united =
       inputs.size() == main.inputs.size() ? main : with_inputs(main, inputs, positions[0]);
   for (size_t v = 1; v < variants.size(); ++v) {
     // Only the first can be unflattened.
@@ -83,11 +82,11 @@ Retraced unite(std::vector<Retraced> variants) {
   return {std::move(united), std::move(constants)};
 }
 
-FlatProgram for_inference(const FlatProgram& program, std::span<const at::Tensor> state) {
+Program for_inference(const Program& program, std::span<const at::Tensor> state) {
   const auto is_on = [](const Condition& condition) {
     return condition.kind == Condition::Kind::GradMode && condition.answer != 0;
   };
-  const auto suits = [&](const FlatProgram& variant) {
+  const auto suits = [&](const Program& variant) {
     for (const Condition& condition : variant.conditions) {
       for (size_t i = 0; i < state.size() && condition.kind == Condition::Kind::RequiresGrad; ++i) {
         const Node& input = *variant.inputs[i].placeholder;
@@ -99,7 +98,7 @@ FlatProgram for_inference(const FlatProgram& program, std::span<const at::Tensor
     return std::ranges::none_of(variant.conditions, is_on);
   };
   const auto other = std::ranges::find_if(program.alternatives, suits);
-  FlatProgram chosen = suits(program) || other == program.alternatives.end() ? program : *other;
+  Program chosen = suits(program) || other == program.alternatives.end() ? program : *other;
   const auto on = std::ranges::find_if(chosen.conditions, is_on);
   TORCH_CHECK_VALUE(
       on == chosen.conditions.end(),

@@ -10,6 +10,6 @@ Retraced unite(std::vector<Retraced> variants);
 
 /// The variant for calls with gradients off, with only those conditions that are left to a call.
 /// `state` has a tensor for each input that is state.
-FlatProgram for_inference(const FlatProgram& program, std::span<const at::Tensor> state);
+Program for_inference(const Program& program, std::span<const at::Tensor> state);
 
 }  // namespace fxx

@@ -1,22 +1,16 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/mul.h>
 
+#include "fxx/interpreter/storage.h"
 #include "fxx/ir/words.h"
 #include "fxx/passes/constants.h"
 #include "fxx/passes/effects.h"
-#include "fxx/runtime/pages.h"
 
 namespace fxx {
 namespace {
 
-/// A batch norm in inference is `x * scale + shift`, for each channel.
-struct Scaling {
-  at::Tensor scale;
-  at::Tensor shift;
-};
-
-std::optional<Scaling> scaling_of(const GraphWithConstants& program, const Node& norm,
-                                  c10::ScalarType dtype) {
+std::optional<BatchNorm> norm_of(const GraphWithConstants& program, const Node& norm,
+                                 c10::ScalarType dtype) {
   std::array<at::Tensor, 4> parts;
   for (size_t i = 0; i < parts.size(); ++i) {
     const Argument argument = argument_at(norm, i + 1);
@@ -26,11 +20,10 @@ std::optional<Scaling> scaling_of(const GraphWithConstants& program, const Node&
   const auto& [weight, bias, mean, variance] = parts;
   const Argument epsilon = argument_at(norm, 6);
   if (epsilon.constant() == nullptr) return std::nullopt;
-  at::Tensor scale = (variance + epsilon.constant()->toDouble()).rsqrt();
-  if (weight.defined()) scale = scale * weight;
-  const at::Tensor shift = bias.defined() ? bias - mean * scale : -mean * scale;
+  const BatchNorm constants{weight, bias, mean, variance, epsilon.constant()->toDouble()};
+  const at::Tensor shift = constants.folded_bias({});
   if (shift.scalar_type() != dtype || !shift.isfinite().all().item<bool>()) return std::nullopt;
-  return Scaling{scale, shift};
+  return constants;
 }
 
 /// Whether a layer's output channels are the first dimension of its weight and the second of its
@@ -53,21 +46,30 @@ at::Tensor along_first(const at::Tensor& numbers, int64_t rank) {
   return numbers.view(sizes);
 }
 
-void absorb(GraphWithConstants& program, Node& layer, const Scaling& scaling) {
+void absorb(GraphWithConstants& program, Node& layer, const BatchNorm& norm) {
   const at::Tensor weight = program.find(argument_at(layer, 1));
   const at::Tensor bias = program.find(argument_at(layer, 2));
   const std::string name = layer.name().str();
   Arguments args = layer.args();
   args.resize(std::max<size_t>(args.size(), 3));
   at::Tensor scaled = empty_on_pages(weight.sizes(), weight.options());
-  at::mul_out(scaled, weight, along_first(scaling.scale, weight.dim()));
+  at::mul_out(scaled, weight, along_first(norm.scale(), weight.dim()));
   args[1] = program.add(name + "_weight", scaled);
-  args[2] = program.add(name + "_bias",
-                        bias.defined() ? bias * scaling.scale + scaling.shift : scaling.shift);
+  args[2] = program.add(name + "_bias", norm.folded_bias(bias));
   program.graph.set_arguments(layer, std::move(args), layer.kwargs());
 }
 
 }  // namespace
+
+at::Tensor BatchNorm::scale() const {
+  const at::Tensor inverse_deviation = (variance + epsilon).rsqrt();
+  return weight.defined() ? inverse_deviation * weight : inverse_deviation;
+}
+
+at::Tensor BatchNorm::folded_bias(const at::Tensor& layer_bias) const {
+  const at::Tensor shift = (layer_bias.defined() ? layer_bias - mean : -mean) * scale();
+  return bias.defined() ? shift + bias : shift;
+}
 
 void fold_batch_norms(GraphWithConstants& program) {
   const Operator* inference = &Operator::named("aten::_native_batch_norm_legit_no_training");
@@ -78,16 +80,16 @@ void fold_batch_norms(GraphWithConstants& program) {
     if (!same_argument(node.args()[1], c10::IValue(0)) || spec == nullptr) continue;
     // Sixteen bits would round the folded weights too coarsely.
     if (spec->dtype != at::kFloat && spec->dtype != at::kDouble) continue;
-    const std::optional<Scaling> scaling = scaling_of(program, *norm, spec->dtype);
-    if (!scaling) continue;
+    const std::optional<BatchNorm> constants = norm_of(program, *norm, spec->dtype);
+    if (!constants) continue;
 
     Node* result = norm->args()[0].node();
     const int64_t rank = std::ssize(spec->sizes);
     if (can_absorb(program, *result, rank)) {
-      absorb(program, *result, *scaling);
+      absorb(program, *result, *constants);
     } else {
-      Node* scale = program.add("scale", along_first(scaling->scale, rank - 1));
-      Node* shift = program.add("shift", along_first(scaling->shift, rank - 1));
+      Node* scale = program.add("scale", along_first(constants->scale(), rank - 1));
+      Node* shift = program.add("shift", along_first(constants->folded_bias({}), rank - 1));
       result = program.call_before(node, "aten::mul.Tensor", {result, scale});
       result = program.call_before(node, "aten::add.Tensor", {result, shift});
     }

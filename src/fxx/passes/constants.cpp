@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "fxx/interpreter/interpreter.h"
 #include "fxx/ops/traits.h"
 #include "fxx/passes/effects.h"
-#include "fxx/runtime/interpreter.h"
 #include "fxx/shape/fake_tensor.h"
 
 namespace fxx {
@@ -44,27 +44,59 @@ bool is_none(const Argument& argument) {
          (value->isNone() || (value->isTensor() && !value->toTensor().defined()));
 }
 
+std::vector<bool> find_constants(const Graph& graph, EffectAnalysis& effects,
+                                 c10::function_ref<bool(const Node&)> is_constant) {
+  const std::vector<bool> written = effects.written_nodes(graph, /*unknown_calls_write=*/true);
+  // An attribute may be read through several nodes, and a module may change its own.
+  std::vector<std::string> changing;
+  for (const Node& node : graph.nodes()) {
+    if (node.opcode() == Opcode::GetAttr
+            ? written[node.id()]
+            : node.opcode() == Opcode::CallModule && !effects.of(node).is_pure())
+      changing.push_back(node.path() + '.');
+  }
+  const auto may_change = [&](const Node& attribute) {
+    return std::ranges::any_of(changing, [path = attribute.path() + '.'](auto& prefix) {
+      return path.starts_with(prefix);
+    });
+  };
+  std::vector<bool> known(graph.id_limit());
+  int depth = 0;  // Of blocks of grad mode and autocast.
+  for (const Node& node : graph.nodes()) {
+    if (changes_mode(node)) depth += node.uses().empty() ? -1 : 1;
+    const bool is_steady = node.is_call() ? depth == 0 && effects.of(node).is_pure()
+                           : node.opcode() == Opcode::GetAttr
+                               ? !may_change(node)
+                               : node.opcode() == Opcode::Placeholder;
+    known[node.id()] =
+        is_steady && !written[node.id()] &&
+        std::ranges::all_of(node.inputs(), [&](auto& use) { return known[use.value->id()]; }) &&
+        is_constant(node);
+  }
+  return known;
+}
+
 void fold_constants(GraphWithConstants& program) {
   EffectAnalysis effects;
   Interpreter values;
-  std::vector<bool> known(program.graph.id_limit());
-  std::vector<Node*> computed;
-  for (Node& node : program.graph.nodes()) {
-    if (const at::Tensor tensor = program.find(&node); tensor.defined()) {
-      values[node] = tensor;
-      known[node.id()] = true;
+  const std::vector<bool> known = find_constants(program.graph, effects, [&](const Node& node) {
+    if (!node.is_call()) {
+      const auto constant = program.tensors.find(&node);
+      if (constant != program.tensors.end()) values[node] = constant->second;
+      return constant != program.tensors.end();
     }
     // The name is empty for a user's operator, which may keep state of its own.
-    if (!node.is_call() || operation_of(node).empty() || !effects.of(node).is_pure()) continue;
-    if (!std::ranges::all_of(node.inputs(), [&](auto& use) { return known[use.value->id()]; }))
-      continue;
+    if (operation_of(node).empty()) return false;
     try {
       values.run(node);
+      return true;
     } catch (const c10::Error&) {
-      continue;  // Each call will raise it, as the model's does.
+      return false;  // Each call will raise it, as the model's does.
     }
-    known[node.id()] = true;
-    computed.push_back(&node);
+  });
+  std::vector<Node*> computed;
+  for (Node& node : program.graph.nodes()) {
+    if (node.is_call() && known[node.id()]) computed.push_back(&node);
   }
   const auto is_unknown = [&](const Use& use) { return !known[use.user->id()]; };
   for (Node* node : computed) {

@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "fxx/ir/graph.h"
+#include "fxx/passes/effects.h"
 
 namespace fxx {
 
@@ -25,6 +26,24 @@ struct GraphWithConstants {
 /// The argument at a position of the operator's schema, wherever the call has it, or its default.
 Argument argument_at(const Node& node, size_t position);
 bool is_none(const Argument& argument);
+
+/// By id, the nodes that give the same on every run. `is_constant` is asked about the others in
+/// order, once all their inputs are: about inputs and attributes, and about pure calls.
+std::vector<bool> find_constants(const Graph& graph, EffectAnalysis& effects,
+                                 c10::function_ref<bool(const Node&)> is_constant);
+
+/// A batch norm in inference is `(x - mean) * scale + bias`, for each channel.
+struct BatchNorm {
+  at::Tensor weight;  ///< It and the bias may be undefined.
+  at::Tensor bias;
+  at::Tensor mean;
+  at::Tensor variance;
+  double epsilon;
+
+  at::Tensor scale() const;
+  /// The bias of a layer that has taken in the norm. Its own may be undefined.
+  at::Tensor folded_bias(const at::Tensor& layer_bias) const;
+};
 
 /// Computes the pure calls whose inputs are all constants.
 void fold_constants(GraphWithConstants& program);

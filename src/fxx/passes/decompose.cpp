@@ -5,7 +5,7 @@
 
 #include "fxx/ir/dispatch.h"
 #include "fxx/ir/refusal.h"
-#include "fxx/ir/subgraphs.h"
+#include "fxx/ir/regions.h"
 #include "fxx/ir/words.h"
 #include "fxx/ops/traits.h"
 #include "fxx/passes/layout_dependence.h"
@@ -122,7 +122,7 @@ bool sees_memory(const Node& node) { return has_trait(node, Trait::SeesMemory); 
 
 class Decomposer final : public Retracer {
  public:
-  Decomposer(const FlatProgram& program, DecompositionTable& table, Host& language)
+  Decomposer(const Program& program, DecompositionTable& table, Host& language)
       : Retracer(program, language),
         table_(table),
         graph_writes_(any_node(*program.graph, may_write)),
@@ -186,16 +186,16 @@ class Decomposer final : public Retracer {
     Region abandoned;
     {
       const RefusalLog unheard([] { return Origin(); });
-      Recorder::Stretch stretch(recorder());
+      Recorder::Subgraph subgraph(recorder());
       const std::optional<Stack> results =
           entry == Entry::Function ? table_.call(op, arguments) : run_composite(op, arguments);
       if (results && !unheard.first() && lost_freedom() == lost && are_recorded(*results) &&
           keeps_aliases(op, keys, entry, arguments, *results) &&
           (entry != Entry::Function || keeps_layouts(op, keys, arguments, *results))) {
-        stretch.keep();
+        subgraph.keep();
         return results;
       }
-      abandoned = stretch.region();
+      abandoned = subgraph.region();
     }
     abandoned.erase(recorder().graph());
     recorder().sensitivity() = sensitivity;
@@ -249,7 +249,7 @@ class Decomposer final : public Retracer {
 
 }  // namespace
 
-Retraced decompose(const FlatProgram& program, DecompositionTable& table, Host& language) {
+Retraced decompose(const Program& program, DecompositionTable& table, Host& language) {
   // A graph that differentiates needs grad mode as the model set it.
   const Operator* gradient = &Operator::named("fxx::autograd_grad");
   const bool differentiates =

@@ -22,6 +22,6 @@ class DecompositionTable {
 /// operators that they call. Autocast becomes casts, and `no_grad` becomes `detach`. An operator
 /// stays if replacing it would fix a dynamic dimension, rule out a size of 1, or change a layout
 /// that the graph can tell.
-Retraced decompose(const FlatProgram& program, DecompositionTable& table, Host& language);
+Retraced decompose(const Program& program, DecompositionTable& table, Host& language);
 
 }  // namespace fxx

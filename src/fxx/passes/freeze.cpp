@@ -4,9 +4,11 @@
 
 #include <unordered_set>
 
+#include "fxx/interpreter/input_check.h"
+#include "fxx/interpreter/storage.h"
 #include "fxx/ir/interrupts.h"
 #include "fxx/ir/refusal.h"
-#include "fxx/ir/subgraphs.h"
+#include "fxx/ir/regions.h"
 #include "fxx/ir/words.h"
 #include "fxx/ops/traits.h"
 #include "fxx/passes/common_subexpressions.h"
@@ -15,8 +17,6 @@
 #include "fxx/passes/functionalize.h"
 #include "fxx/passes/layout_dependence.h"
 #include "fxx/record/settings.h"
-#include "fxx/runtime/input_check.h"
-#include "fxx/runtime/private_state.h"
 #include "fxx/shape/fake_tensor.h"
 
 namespace fxx {
@@ -34,10 +34,10 @@ class NoDecompositions final : public DecompositionTable {
 };
 
 /// The tensors of a program may have been replaced since it was exported.
-void check_state(const FlatProgram& program, std::span<const at::Tensor> state) {
+void check_state(const Program& program, std::span<const at::Tensor> state) {
   const InputCheck check(program.dimensions, program.sensitivity.strides);
   for (size_t i = 0; i < state.size(); ++i) {
-    const FlatProgram::Input& input = program.inputs[i];
+    const Program::Input& input = program.inputs[i];
     const InputCheck::Mismatch reason =
         check.mismatch(state[i], *input.placeholder->value.tensor());
     TORCH_CHECK_VALUE(!reason, "the program's '", input.path, "' ", reason.value_or(""));
@@ -57,7 +57,7 @@ bool is_functional(const Graph& graph) {
   });
 }
 
-bool writes_depend_on_sizes(const FlatProgram& program) {
+bool writes_depend_on_sizes(const Program& program) {
   return !program.dimensions.empty() && writes_depend_on_layout(*program.graph);
 }
 
@@ -113,16 +113,16 @@ void optimize(GraphWithConstants& program) {
 Frozen optimized(const Frozen& source) {
   std::vector<Argument> copies;
   const std::shared_ptr<Graph> graph = copy_graph(*source.program.graph, copies);
-  const auto copy_of = [&](const FlatProgram::Input& input) {
+  const auto copy_of = [&](const Program::Input& input) {
     return copies[input.placeholder->id()].node();
   };
-  const std::vector<FlatProgram::Input>& inputs = source.program.inputs;
+  const std::vector<Program::Input>& inputs = source.program.inputs;
   GraphWithConstants program{*graph};
   std::unordered_map<const Node*, size_t> positions;
   for (size_t i = 0; i < inputs.size(); ++i) {
     positions.emplace(copy_of(inputs[i]), i);
     const bool is_updated =
-        std::ranges::count(source.program.updates, i, &FlatProgram::Update::input) > 0;
+        std::ranges::count(source.program.updates, i, &Program::Update::input) > 0;
     if (i < source.state.size() && !is_updated)
       program.tensors.emplace(copy_of(inputs[i]), source.state[i]);
   }
@@ -137,7 +137,7 @@ Frozen optimized(const Frozen& source) {
   frozen.is_optimized = true;
   std::vector<size_t> moved(inputs.size());
   std::unordered_set<std::string> paths;
-  for (const FlatProgram::Input& input : inputs) paths.insert(input.path);
+  for (const Program::Input& input : inputs) paths.insert(input.path);
   for (Node& node : graph->nodes()) {
     if (node.opcode() != Opcode::Placeholder) continue;
     const at::Tensor constant = program.find(&node);
@@ -154,23 +154,23 @@ Frozen optimized(const Frozen& source) {
       frozen.state.push_back(constant);
     }
   }
-  for (FlatProgram::Update& update : frozen.program.updates) update.input = moved[update.input];
+  for (Program::Update& update : frozen.program.updates) update.input = moved[update.input];
   return frozen;
 }
 
 /// Whether a caller could pass the memory of an argument that is written to once more.
-bool may_be_given_aliases(const FlatProgram& functional) {
-  const auto is_argument = [](const FlatProgram::Input& input) {
+bool may_be_given_aliases(const Program& functional) {
+  const auto is_argument = [](const Program::Input& input) {
     return input.kind == InputKind::User && input.placeholder->value.tensor() != nullptr;
   };
   return std::ranges::count_if(functional.inputs, is_argument) > 1 &&
-         std::ranges::any_of(functional.updates, [&](const FlatProgram::Update& update) {
+         std::ranges::any_of(functional.updates, [&](const Program::Update& update) {
            return functional.inputs[update.input].kind == InputKind::User;
          });
 }
 
 /// Whether the functional form of a program holds only for some of the calls that it accepts.
-bool is_special_case(const FlatProgram& program, const FlatProgram& functional) {
+bool is_special_case(const Program& program, const Program& functional) {
   const auto rejects_empty = [](const Node& node) {
     const std::string_view name = operation_of(node);
     return name.starts_with("_native_batch_norm_legit") && !name.ends_with("no_training");
@@ -182,7 +182,7 @@ bool is_special_case(const FlatProgram& program, const FlatProgram& functional) 
 
 }  // namespace
 
-Frozen freeze(const FlatProgram& program, std::span<const at::Tensor> state, Host& language) {
+Frozen freeze(const Program& program, std::span<const at::Tensor> state, Host& language) {
   const c10::InferenceMode lasting_tensors(false);
   Frozen frozen{program, {state.begin(), state.end()}};
   check_state(program, state);
@@ -199,7 +199,7 @@ Frozen freeze(const FlatProgram& program, std::span<const at::Tensor> state, Hos
       program.sensitivity.strides || draws_depend_on_layout(*program.graph) ||
       (functional->program.sensitivity.strides && writes_depend_on_layout(*program.graph));
   // The two forms would share their state, which only an update in place keeps shared.
-  const bool rebinds = !std::ranges::all_of(program.updates, &FlatProgram::Update::in_place);
+  const bool rebinds = !std::ranges::all_of(program.updates, &Program::Update::in_place);
   if (!is_special_case(program, fast.program) &&
       (rebinds || !may_be_given_aliases(functional->program))) {
     make_private(fast.state, functional->state);

@@ -5,14 +5,14 @@
 
 #include <span>
 
-#include "fxx/record/flat_program.h"
+#include "fxx/record/program.h"
 
 namespace fxx {
 
 class Host;
 
 struct Frozen {
-  FlatProgram program;
+  Program program;
   std::vector<at::Tensor> state;  ///< One for each input that is state. No one else holds them.
   /// If so, only the values of its tensors matter to the graph, and it can be planned.
   bool is_optimized = false;
@@ -23,6 +23,6 @@ struct Frozen {
 
 /// Makes the program functional, and then does ahead of time all that its weights allow. One that
 /// cannot be made so stays as it is. `state` is left alone.
-Frozen freeze(const FlatProgram& program, std::span<const at::Tensor> state, Host& language);
+Frozen freeze(const Program& program, std::span<const at::Tensor> state, Host& language);
 
 }  // namespace fxx

@@ -4,15 +4,15 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "fxx/interpreter/calls.h"
 #include "fxx/ir/dispatch.h"
 #include "fxx/ir/refusal.h"
-#include "fxx/ir/subgraphs.h"
+#include "fxx/ir/regions.h"
 #include "fxx/ops/traits.h"
 #include "fxx/passes/constants.h"
 #include "fxx/passes/effects.h"
 #include "fxx/passes/layout_dependence.h"
 #include "fxx/passes/view_inverses.h"
-#include "fxx/runtime/calls.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/overlap.h"
 #include "fxx/shape/strides.h"
@@ -419,7 +419,7 @@ std::vector<size_t> sharers_of(size_t input, std::span<const at::Tensor> state) 
 
 /// A write to one input shows in another that shares its memory, as after `self.a = self.b`. New
 /// values cannot do that.
-void refuse_shared_writes(const FlatProgram& program, std::span<const at::Tensor> state,
+void refuse_shared_writes(const Program& program, std::span<const at::Tensor> state,
                           const Functionalizer& values) {
   const auto refuse_at = [](const Node* write, const std::string& subject) {
     if (write != nullptr) throw Refusal(Reason::NotFunctional, subject, write->origin);
@@ -428,7 +428,7 @@ void refuse_shared_writes(const FlatProgram& program, std::span<const at::Tensor
   std::vector<const Node*> bases;  // The memory that each input stands for after the call.
   ska::flat_hash_set<const Node*> shared;
   for (size_t i = 0; i < program.inputs.size(); ++i) {
-    const FlatProgram::Input& input = program.inputs[i];
+    const Program::Input& input = program.inputs[i];
     const Node* write = values.first_write_to(*input.placeholder);
     bases.push_back(input.placeholder);
     if (write != nullptr && input.kind != InputKind::User) write_to_state = write;
@@ -459,15 +459,13 @@ void refuse_shared_writes(const FlatProgram& program, std::span<const at::Tensor
 }
 
 /// The graph must have been through `decompose`, so that schemas tell what writes.
-Retraced functionalize(const FlatProgram& program, std::span<const at::Tensor> state,
-                       Host& language) {
+Retraced functionalize(const Program& program, std::span<const at::Tensor> state, Host& language) {
   Functionalizer values;
-  const auto add_updates = [&](Stack& results, std::vector<FlatProgram::Update>& updates) {
+  const auto add_updates = [&](Stack& results, std::vector<Program::Update>& updates) {
     refuse_shared_writes(program, state, values);
     for (size_t i = 0; i < program.inputs.size(); ++i) {
       const Node& input = *program.inputs[i].placeholder;
-      if (!values.has_changed(input) ||
-          std::ranges::count(updates, i, &FlatProgram::Update::input) > 0)
+      if (!values.has_changed(input) || std::ranges::count(updates, i, &Program::Update::input) > 0)
         continue;
       results.insert(results.begin() + std::ssize(updates), values[input]);
       updates.push_back({i, /*in_place=*/true});
@@ -478,7 +476,7 @@ Retraced functionalize(const FlatProgram& program, std::span<const at::Tensor> s
 
 }  // namespace
 
-Retraced make_functional(const FlatProgram& program, std::span<const at::Tensor> state,
+Retraced make_functional(const Program& program, std::span<const at::Tensor> state,
                          DecompositionTable& table, Host& language) {
   Retraced result{program};
   const auto take = [&](Retraced next) {

@@ -3,7 +3,7 @@
 #include <ATen/core/function_schema.h>
 
 #include "fxx/ir/refusal.h"
-#include "fxx/ir/subgraphs.h"
+#include "fxx/ir/regions.h"
 #include "fxx/ir/words.h"
 #include "fxx/ops/traits.h"
 #include "fxx/passes/effects.h"
@@ -149,7 +149,7 @@ bool draws_depend_on_layout(const Graph& graph) {
       graph, [&](const Node& node) { return draws(node) && follows_input_layout(node, cleared); });
 }
 
-Retraced check_layout_choices(const FlatProgram& program, Host& language) {
+Retraced check_layout_choices(const Program& program, Host& language) {
   const NodeSet choices = visible_choices(*program.graph);
   ChoiceChecker checker(choices);
   Retraced checked = Retracer(program, language).run(checker);
@@ -163,9 +163,9 @@ Retraced check_layout_choices(const FlatProgram& program, Host& language) {
   return checked;
 }
 
-Retraced with_typical_example(const FlatProgram& program, Host& language) {
+Retraced with_typical_example(const Program& program, Host& language) {
   Retraced twin = retrace(program, language);
-  for (const FlatProgram::Dimension& dimension : twin.program.dimensions) {
+  for (const Program::Dimension& dimension : twin.program.dimensions) {
     if (const Expr* symbol = original_expr_of(dimension.symbol)) symbol->example = symbol->typical;
   }
   return twin;

@@ -16,9 +16,9 @@ bool draws_depend_on_layout(const Graph& graph);
 
 /// The same program, but it rejects the sizes and strides for which such a choice would go the
 /// other way than it does at typical sizes. It is refused if that would reject the example.
-Retraced check_layout_choices(const FlatProgram& program, Host& language);
+Retraced check_layout_choices(const Program& program, Host& language);
 
 /// The same program, as if no dynamic size had been 0 or 1 in its example.
-Retraced with_typical_example(const FlatProgram& program, Host& language);
+Retraced with_typical_example(const Program& program, Host& language);
 
 }  // namespace fxx

@@ -136,7 +136,7 @@ bool AbstractMachine::follow_blocks(const Node& node, Frame& frame) {
 }
 
 AbstractMachine::Frame::Frame(AbstractMachine& machine, const Graph& graph,
-                              std::span<const FlatProgram::Dimension> dimensions)
+                              std::span<const Program::Dimension> dimensions)
     : machine_(machine),
       numbering_(machine.numbering_),
       dimensions_(dimensions),
@@ -176,7 +176,7 @@ std::optional<AbstractMachine::Number> AbstractMachine::Frame::size_number(
   std::vector<const Expr*> symbols;
   expr->collect_symbols(symbols);
   const auto is_dimension = [&](const Expr* symbol) {
-    return std::ranges::any_of(dimensions_, [&](const FlatProgram::Dimension& dimension) {
+    return std::ranges::any_of(dimensions_, [&](const Program::Dimension& dimension) {
       return original_expr_of(dimension.symbol) == symbol;
     });
   };

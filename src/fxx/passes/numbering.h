@@ -7,7 +7,7 @@
 
 #include <unordered_map>
 
-#include "fxx/record/flat_program.h"
+#include "fxx/record/program.h"
 
 namespace fxx {
 
@@ -47,7 +47,7 @@ class AbstractMachine {
   class Frame {
    public:
     Frame(AbstractMachine& machine, const Graph& graph,
-          std::span<const FlatProgram::Dimension> dimensions);
+          std::span<const Program::Dimension> dimensions);
 
     Term& operator[](const Node& node) { return terms_[node.id()]; }
     void run_through(const Node& last);
@@ -63,7 +63,7 @@ class AbstractMachine {
 
     AbstractMachine& machine_;
     Numbering& numbering_;
-    std::span<const FlatProgram::Dimension> dimensions_;
+    std::span<const Program::Dimension> dimensions_;
     std::vector<Term> terms_;
     const Node* position_;
   };

@@ -4,7 +4,7 @@
 
 namespace fxx {
 
-/// What holds on every run of a graph from a `Tape`.
+/// What holds on every run of a graph from a `RealRecorder`.
 struct Guarded {
   struct Input {
     bool requires_grad;
@@ -12,7 +12,7 @@ struct Guarded {
   };
   std::vector<Input> inputs;
   bool grad_mode;
-  std::optional<uint32_t> last_fallible;  ///< As in `Footprint`.
+  std::optional<uint32_t> last_fallible;  ///< As in `Mutations`.
 };
 
 /// Merges equal calls and erases unread ones, where nobody could tell: whatever values the inputs

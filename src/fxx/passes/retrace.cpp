@@ -5,7 +5,7 @@
 #include "fxx/ir/refusal.h"
 #include "fxx/passes/dead_code.h"
 #include "fxx/passes/effects.h"
-#include "fxx/record/dimension_range.h"
+#include "fxx/record/program.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/infer.h"
 #include "fxx/shape/symbolic.h"
@@ -13,13 +13,13 @@
 
 namespace fxx {
 
-Retracer::Retracer(const FlatProgram& source, Host& language)
+Retracer::Retracer(const Program& source, Host& language)
     : source_(source),
       language_(language),
       made_(source.graph->id_limit()),
       is_boundary_(source.graph->id_limit()),
       dimensions_(source.dimensions) {
-  for (FlatProgram::Dimension& dimension : dimensions_) {
+  for (Program::Dimension& dimension : dimensions_) {
     const Expr* old = original_expr_of(dimension.symbol);
     const Range range = range_of(dimension);
     const Expr* symbol =
@@ -27,7 +27,7 @@ Retracer::Retracer(const FlatProgram& source, Host& language)
     dimension.symbol = Symbolic::scalar(recorder_.pool(), symbol).toSymInt();
     symbols_.emplace(old, dimension.symbol);
   }
-  for (const FlatProgram::Call& call : source.calls) {
+  for (const Program::SubmoduleCall& call : source.calls) {
     for (const Arguments* values : {&call.inputs, &call.outputs}) {
       for (const Argument& value : *values)
         value.for_each_node([&](const Node* node) { is_boundary_[node->id()] = true; });
@@ -45,7 +45,7 @@ c10::IValue Retracer::unwrap_number(const c10::IValue& number) {
 
 Node* Retracer::lift_constant(const at::Tensor& real, bool /*literal*/, const AddInput& add) {
   std::string path = "lifted_tensor_" + std::to_string(source_.inputs.size() + constants_.size());
-  while (std::ranges::count(source_.inputs, path, &FlatProgram::Input::path) > 0) path += '_';
+  while (std::ranges::count(source_.inputs, path, &Program::Input::path) > 0) path += '_';
   Node* placeholder = add("c_" + path);
   new_state_.push_back({InputKind::Constant, path, false, placeholder});
   constants_.push_back(real);
@@ -54,7 +54,7 @@ Node* Retracer::lift_constant(const at::Tensor& real, bool /*literal*/, const Ad
 
 size_t Retracer::lost_freedom() const {
   size_t lost = 0;
-  for (const FlatProgram::Dimension& dimension : dimensions_) {
+  for (const Program::Dimension& dimension : dimensions_) {
     const Expr* now = expr_of(dimension.symbol);
     lost += now == nullptr ? 2 : now->range.low > 1 ? 1 : 0;
   }
@@ -71,7 +71,7 @@ c10::SymInt Retracer::renewed(const c10::SymInt& number) {
   return expr->value(value_of, evaluate_symbolic).toSymInt();
 }
 
-c10::IValue Retracer::fake_for(const FlatProgram::Input& input) {
+c10::IValue Retracer::fake_for(const Program::Input& input) {
   const Value& value = input.placeholder->value;
   if (input.fixed)
     return input.fixed->constant() != nullptr ? *input.fixed->constant() : c10::IValue();
@@ -111,7 +111,7 @@ Retraced Retracer::run(Interpreter& interpreter, Finish finish) {
   const RefusalLog located([this] { return origin_; });
   c10::GradMode::set_enabled(true);
   recorder_.modes().start_over();
-  for (const FlatProgram::Input& input : source_.inputs) {
+  for (const Program::Input& input : source_.inputs) {
     const Node& old = *input.placeholder;
     const c10::IValue fake = interpreter[old] = fake_for(input);
     made_[old.id()] = {fake,
@@ -122,14 +122,14 @@ Retraced Retracer::run(Interpreter& interpreter, Finish finish) {
     if (node.opcode() != Opcode::Placeholder) step(interpreter, node);
   }
   Stack results = elements_of(interpreter.operands(*source_.graph->last()).front()).vec();
-  std::vector<FlatProgram::Update> updates = source_.updates;
+  std::vector<Program::Update> updates = source_.updates;
   if (finish) finish(results, updates);
   recorder_.finish(results);
   recorder_.suspend();
   return assemble(std::move(updates));
 }
 
-Retraced Retracer::assemble(std::vector<FlatProgram::Update> updates) {
+Retraced Retracer::assemble(std::vector<Program::Update> updates) {
   EffectAnalysis effects;
   eliminate_dead_code(*graph_, [&](Node& node) {
     const std::optional<Builtin> builtin = builtin_of(node);
@@ -143,7 +143,7 @@ Retraced Retracer::assemble(std::vector<FlatProgram::Update> updates) {
     const Node* last = made_[old.id()].last;
     return last != nullptr && last->erased() ? last->previous() : last;
   };
-  FlatProgram program = source_.moved_to(graph_, value, position);
+  Program program = source_.moved_to(graph_, value, position);
   program.updates = std::move(updates);
   program.dimensions = dimensions_;
   program.sensitivity.include(recorder_.sensitivity());
@@ -151,15 +151,32 @@ Retraced Retracer::assemble(std::vector<FlatProgram::Update> updates) {
   const size_t state = source_.state_count();
   program.inputs.insert(program.inputs.begin() + static_cast<ptrdiff_t>(state), new_state_.begin(),
                         new_state_.end());
-  for (FlatProgram::Update& update : program.updates) {
+  for (Program::Update& update : program.updates) {
     if (update.input >= state) update.input += new_state_.size();
   }
   return {std::move(program), constants_};
 }
 
-Retraced retrace(const FlatProgram& program, Host& language) {
+Retraced retrace(const Program& program, Host& language) {
   Interpreter interpreter;
   return Retracer(program, language).run(interpreter);
+}
+
+Retraced infer_shapes(const Program& program, const Stack& inputs, Host& language) {
+  std::vector<Argument> copies;
+  const auto copy_of = [&](const Node& node) { return copies[node.id()]; };
+  Program concrete = program.moved_to(copy_graph(*program.graph, copies), copy_of,
+                                      [&](const Node& node) { return copy_of(node).node(); });
+  concrete.dimensions.clear();
+  for (size_t i = 0; i < concrete.inputs.size(); ++i) {
+    if (inputs.at(i).isTensor()) {
+      copy_of(*program.inputs[i].placeholder).node()->value =
+          Value(TensorSpec::of(inputs[i].toTensor()));
+    } else {
+      concrete.inputs[i].fixed = inputs[i];
+    }
+  }
+  return retrace(concrete, language);
 }
 
 }  // namespace fxx

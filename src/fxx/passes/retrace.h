@@ -4,14 +4,14 @@
 
 #include <c10/core/GradMode.h>
 
-#include "fxx/record/flat_program.h"
+#include "fxx/interpreter/interpreter.h"
+#include "fxx/record/program.h"
 #include "fxx/record/recorder.h"
-#include "fxx/runtime/interpreter.h"
 
 namespace fxx {
 
 struct Retraced {
-  FlatProgram program;
+  Program program;
   /// The tensors for state that the old program did not have. It follows the old state.
   std::vector<at::Tensor> constants;
 };
@@ -19,10 +19,10 @@ struct Retraced {
 class Retracer : public Host {
  public:
   /// `language` is that of any function that the graph, or a pass, may call.
-  Retracer(const FlatProgram& source, Host& language);
+  Retracer(const Program& source, Host& language);
 
   /// May add to the updates, and to their results.
-  using Finish = c10::function_ref<void(Stack& results, std::vector<FlatProgram::Update>& updates)>;
+  using Finish = c10::function_ref<void(Stack& results, std::vector<Program::Update>& updates)>;
   Retraced run(Interpreter& interpreter, Finish finish = nullptr);
 
  protected:
@@ -44,18 +44,18 @@ class Retracer : public Host {
   bool opens_functions() const override { return true; }
 
   c10::SymInt renewed(const c10::SymInt& number);
-  c10::IValue fake_for(const FlatProgram::Input& input);
+  c10::IValue fake_for(const Program::Input& input);
   void step(Interpreter& interpreter, const Node& node);
-  Retraced assemble(std::vector<FlatProgram::Update> updates);
+  Retraced assemble(std::vector<Program::Update> updates);
 
-  const FlatProgram& source_;
+  const Program& source_;
   Host& language_;
   Origin origin_;
   std::vector<Made> made_;         ///< By the id of the old node.
   std::vector<bool> is_boundary_;  ///< Whether a call of a submodule names the old node.
   ska::flat_hash_map<const Expr*, c10::Scalar> symbols_;
-  std::vector<FlatProgram::Dimension> dimensions_;
-  std::vector<FlatProgram::Input> new_state_;
+  std::vector<Program::Dimension> dimensions_;
+  std::vector<Program::Input> new_state_;
   std::vector<at::Tensor> constants_;
   std::shared_ptr<Graph> graph_ = std::make_shared<Graph>();
   Recorder recorder_{*graph_, *this};
@@ -63,6 +63,9 @@ class Retracer : public Host {
 
 /// The same program with a value for each node, and with each function that has a backward of its
 /// own replaced by its operators.
-Retraced retrace(const FlatProgram& program, Host& language);
+Retraced retrace(const Program& program, Host& language);
+/// The program for the sizes, strides, dtypes and numbers of `inputs`, one for each of its own,
+/// with a value for each node. It need not have had any.
+Retraced infer_shapes(const Program& program, const Stack& inputs, Host& language);
 
 }  // namespace fxx

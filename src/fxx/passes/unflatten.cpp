@@ -7,7 +7,6 @@
 
 #include "fxx/ir/refusal.h"
 #include "fxx/ir/regions.h"
-#include "fxx/ir/subgraphs.h"
 #include "fxx/record/number_nodes.h"
 
 namespace fxx {
@@ -52,7 +51,7 @@ bool same_graph(const Graph& a, const Graph& b) {
 }
 
 /// By id, the nodes whose sizes decide some that the graph may hold as constants.
-std::vector<bool> feed_measured_nodes(const FlatProgram& program) {
+std::vector<bool> feed_measured_nodes(const Program& program) {
   std::vector<bool> feeds = program.measured;
   feeds.resize(program.graph->id_limit());
   for (const Node& node : program.graph->nodes_backwards()) {
@@ -72,7 +71,7 @@ struct Frame {
   Frame* caller = nullptr;
   std::string path;
   size_t earlier_calls = 0;
-  const FlatProgram::Call* record = nullptr;
+  const Program::SubmoduleCall* record = nullptr;
   bool is_open = true;
   bool reads_root = false;
 
@@ -108,7 +107,7 @@ struct Frame {
 
 class Unflattener {
  public:
-  Unflattener(const FlatProgram& program, std::span<const void* const> tensors,
+  Unflattener(const Program& program, std::span<const void* const> tensors,
               const Target& set_attribute)
       : program_(program),
         flat_(*program.graph),
@@ -118,7 +117,8 @@ class Unflattener {
         homes_(flat_.id_limit()),
         state_of_(flat_.id_limit()),
         current_(&frames_.emplace_back()) {
-    for (const FlatProgram::Call& call : program.calls) records_.emplace(call.module.get(), &call);
+    for (const Program::SubmoduleCall& call : program.calls)
+      records_.emplace(call.module.get(), &call);
     for (size_t i = 0; i < program.inputs.size(); ++i) {
       const Node& input = *program.inputs[i].placeholder;
       if (program.inputs[i].kind == InputKind::User) {
@@ -178,7 +178,7 @@ class Unflattener {
         assign(assignments[0].input, *assignments[0].value, position);
         ++assigned_;
       } else if (called_ < program_.calls.size() && is_due(program_.calls[called_].after)) {
-        const FlatProgram::Call& call = program_.calls[called_++];
+        const Program::SubmoduleCall& call = program_.calls[called_++];
         if (call.after != nullptr) move_to(call.module.get());
       } else {
         return;
@@ -332,7 +332,7 @@ class Unflattener {
   void assign(size_t state, const Node& value, uint32_t position) {
     const Node& old = *std::exchange(state_values_.at(state), &value);
     bool is_read_later = std::ranges::count(std::span(program_.assignments).subspan(assigned_ + 1),
-                                            &old, &FlatProgram::Assignment::value) > 0;
+                                            &old, &Program::Assignment::value) > 0;
     for (const Node* same = &old; same != nullptr && !is_read_later;) {
       const Node* next = nullptr;
       for (const Use& use : same->uses()) {
@@ -363,7 +363,7 @@ class Unflattener {
     const auto was_assigned = [&](size_t i) {
       return i < program_.updates.size() &&
              std::ranges::count(program_.assignments, program_.updates[i].input,
-                                &FlatProgram::Assignment::input) > 0;
+                                &Program::Assignment::input) > 0;
     };
     root.results = results_of(flat_);
     for (size_t i = 0; i < root.results.size(); ++i) {
@@ -431,13 +431,13 @@ class Unflattener {
     return earlier.emplace_back(modules_.size() - 1);
   }
 
-  const FlatProgram& program_;
+  const Program& program_;
   const Graph& flat_;
   std::span<const void* const> tensors_;
   const Target& set_attribute_;
   std::vector<bool> measured_;
   bool reshapes_in_place_ = false;
-  ska::flat_hash_map<const ModuleCall*, const FlatProgram::Call*> records_;
+  ska::flat_hash_map<const ModuleCall*, const Program::SubmoduleCall*> records_;
   ska::flat_hash_map<const void*, c10::SmallVector<size_t, 1>> ties_;
 
   // By the id of a node: the outermost frame that has its value, and the state that holds it now.
@@ -458,7 +458,7 @@ class Unflattener {
 
 }  // namespace
 
-std::vector<ModuleGraph> unflatten(const FlatProgram& program, std::span<const void* const> tensors,
+std::vector<ModuleGraph> unflatten(const Program& program, std::span<const void* const> tensors,
                                    const Target& set_attribute) {
   return Unflattener(program, tensors, set_attribute).run();
 }

@@ -8,7 +8,7 @@
 
 #include <span>
 
-#include "fxx/record/flat_program.h"
+#include "fxx/record/program.h"
 
 namespace fxx {
 
@@ -36,7 +36,7 @@ struct ModuleGraph {
 
 /// The root comes last. `tensors` tells the state inputs apart: tied ones have the same entry.
 /// `set_attribute` is called with a module, a name and a tensor.
-std::vector<ModuleGraph> unflatten(const FlatProgram& program, std::span<const void* const> tensors,
+std::vector<ModuleGraph> unflatten(const Program& program, std::span<const void* const> tensors,
                                    const Target& set_attribute);
 
 }  // namespace fxx

@@ -13,7 +13,7 @@ namespace fxx {
 namespace {
 
 struct Write {
-  const Call& view;
+  const BoundCall& view;
   const c10::IValue& result;
   int64_t item;
   const at::Tensor& value;
@@ -101,7 +101,7 @@ at::Tensor write_through(const Operator& op, const Stack& arguments, const c10::
   const std::string name = c10::toString(op.schema().operator_name());
   for (const auto& [apply, operators] : kInverses) {
     if (name.starts_with("aten::") && operators.contains(name.substr(name.find("::") + 2)))
-      return apply({Call(op.schema(), arguments), result, item.value_or(0), value});
+      return apply({BoundCall(op.schema(), arguments), result, item.value_or(0), value});
   }
   refuse(Reason::NotFunctional, "a write to the result of " + op.path());
 }

@@ -28,7 +28,7 @@ View Buffers::view_of(const at::Tensor& tensor) {
   return {id_of(tensor), tensor.storage_offset(), Layout::of(tensor)};
 }
 
-kernels::Place Buffers::place_of(const at::Tensor& tensor) {
+kernels::BufferRef Buffers::place_of(const at::Tensor& tensor) {
   return {id_of(tensor), tensor.storage_offset()};
 }
 

@@ -18,7 +18,7 @@ class Buffers {
   /// A constant gets its buffer when it is first asked for.
   BufferId id_of(const at::Tensor& tensor);
   View view_of(const at::Tensor& tensor);
-  kernels::Place place_of(const at::Tensor& tensor);
+  kernels::BufferRef place_of(const at::Tensor& tensor);
   Buffer& operator[](const at::Tensor& tensor) { return all_[id_of(tensor)]; }
 
   size_t size() const { return all_.size(); }

@@ -111,7 +111,7 @@ void Builder::finish(Plan& plan) {
     if (!step) continue;
     const bool is_wanted =
         std::ranges::any_of(step->writes, [&](BufferId id) { return wanted[id]; });
-    if (!is_wanted && !std::holds_alternative<Call>(step->task)) continue;
+    if (!is_wanted && !std::holds_alternative<FallbackCall>(step->task)) continue;
     wanted.resize(buffers.size());
     for (const BufferId id : step->reads) wanted[id] = true;
     plan.steps.push_back(std::move(*step));

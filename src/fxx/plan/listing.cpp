@@ -19,7 +19,7 @@ std::string describe(const kernels::Elementwise& task) {
                   task.length, names.empty() ? "" : ":", names);
 }
 
-std::string describe(const kernels::Product& task) {
+std::string describe(const kernels::Gemm& task) {
   std::string text = c10::str("product ", c10::multiply_integers(task.rows), " x ",
                               task.run_length * std::ssize(task.runs), " x ", task.columns);
   if (!task.batches.empty()) text += c10::str(", ", c10::multiply_integers(task.batches), " times");
@@ -36,7 +36,7 @@ std::string describe(const kernels::Window& task) {
                   kNames.at(static_cast<size_t>(task.kind)));
 }
 
-std::string describe(const Call& call) { return "call " + qualified_name(call.target); }
+std::string describe(const FallbackCall& call) { return "call " + qualified_name(call.target); }
 
 }  // namespace
 

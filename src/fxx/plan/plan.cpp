@@ -3,11 +3,11 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/overloaded.h>
 
+#include "fxx/interpreter/calls.h"
+#include "fxx/interpreter/executor.h"
+#include "fxx/interpreter/storage.h"
 #include "fxx/ir/interrupts.h"
 #include "fxx/ir/print.h"
-#include "fxx/runtime/calls.h"
-#include "fxx/runtime/executor.h"
-#include "fxx/runtime/pages.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx::plan {
@@ -45,9 +45,9 @@ class Run {
     const kernels::Buffers buffers = space_.addresses.data();
     std::visit(
         c10::overloaded([&](const kernels::Elementwise& task) { best_.elementwise(task, buffers); },
-                        [&](const kernels::Product& task) { best_.product(task, buffers); },
+                        [&](const kernels::Gemm& task) { best_.gemm(task, buffers); },
                         [&](const kernels::Window& task) { best_.window(task, buffers); },
-                        [&](const Call& call) { run(call); }),
+                        [&](const FallbackCall& call) { run(call); }),
         step.task);
     for (const BufferId id : step.releases) space_.storages[id] = {};
   }
@@ -87,7 +87,7 @@ class Run {
     return view.layout.on(storage, start + view.offset);
   }
 
-  void run(const Call& call) {
+  void run(const FallbackCall& call) {
     Stack& stack = space_.stack;
     for (const auto& [slot, value] : call.inputs) {
       const View* view = std::get_if<View>(&value);

@@ -4,9 +4,9 @@
 
 #include <variant>
 
-#include "fxx/kernels/tasks.h"
+#include "fxx/interpreter/operands.h"
 #include "fxx/plan/layout.h"
-#include "fxx/runtime/operands.h"
+#include "fxx/targets/cpu/tasks.h"
 
 namespace fxx::plan {
 
@@ -34,7 +34,7 @@ struct View {
 };
 
 /// An ordinary call. Its operands refer to slots, which also hold the values that are boxed.
-struct Call {
+struct FallbackCall {
   struct Input {
     uint32_t slot;
     std::variant<View, c10::IValue> value;
@@ -54,7 +54,7 @@ struct Call {
 
 struct Step {
   const Node* node;
-  std::variant<kernels::Elementwise, kernels::Product, kernels::Window, Call> task;
+  std::variant<kernels::Elementwise, kernels::Gemm, kernels::Window, FallbackCall> task;
   std::vector<BufferId> reads;
   std::vector<BufferId> writes;
   std::vector<BufferId> allocates;

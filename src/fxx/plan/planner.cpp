@@ -8,13 +8,13 @@
 #include <map>
 #include <ranges>
 
+#include "fxx/interpreter/calls.h"
+#include "fxx/interpreter/executor.h"
+#include "fxx/interpreter/input_check.h"
+#include "fxx/interpreter/interpreter.h"
 #include "fxx/ops/traits.h"
 #include "fxx/passes/effects.h"
 #include "fxx/plan/rule.h"
-#include "fxx/runtime/calls.h"
-#include "fxx/runtime/executor.h"
-#include "fxx/runtime/input_check.h"
-#include "fxx/runtime/interpreter.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx::plan {
@@ -26,7 +26,7 @@ bool holds_stand_in(const c10::IValue& value) {
 
 class Planner final : public Interpreter {
  public:
-  Planner(const FlatProgram& program, const Stack& inputs, Weights& weights)
+  Planner(const Program& program, const Stack& inputs, Weights& weights)
       : graph_(*program.graph),
         sizes_(program.dimensions, false),
         weights_(weights),
@@ -37,7 +37,7 @@ class Planner final : public Interpreter {
       sizes_.observe(inputs[i], program.inputs[i].placeholder->value, {});
     for (size_t i = 0; i < inputs.size(); ++i) {
       const bool varies = program.inputs[i].kind == InputKind::User ||
-                          std::ranges::count(program.updates, i, &FlatProgram::Update::input) > 0;
+                          std::ranges::count(program.updates, i, &Program::Update::input) > 0;
       const Node& node = *program.inputs[i].placeholder;
       if (!varies || !inputs[i].isTensor()) {
         (*this)[node] = inputs[i];
@@ -95,7 +95,7 @@ class Planner final : public Interpreter {
   void run(const Node& node) override {
     if (const auto* body = node.value.graph()) {
       (*this)[node] = as_function([executor = std::make_shared<Executor>(*body)](const Stack& in) {
-        return executor->run_within(in, nullptr);
+        return executor->run(in);
       });
       return;
     }
@@ -177,7 +177,7 @@ class Planner final : public Interpreter {
     return layout->has_order_of(tensor) ? tensor : builder_.conform(tensor, *layout);
   }
 
-  void pass(Step& step, Call& call, uint32_t slot, const c10::IValue& value) {
+  void pass(Step& step, FallbackCall& call, uint32_t slot, const c10::IValue& value) {
     if (value.isTensor() && Buffers::is_stand_in(value.toTensor())) {
       step.reads.push_back(builder_.read(value.toTensor()));
       call.inputs.push_back({slot, builder_.buffers.view_of(value.toTensor())});
@@ -188,7 +188,7 @@ class Planner final : public Interpreter {
     call.spent_slots.push_back(slot);
   }
 
-  at::Tensor expect(Step& step, Call& call, size_t index, const Layout& layout) {
+  at::Tensor expect(Step& step, FallbackCall& call, size_t index, const Layout& layout) {
     at::Tensor result = builder_.buffers.add(layout, Buffer::Kind::Given);
     call.results.push_back({index, builder_.buffers.view_of(result)});
     step.writes.push_back(builder_.buffers.id_of(result));
@@ -225,7 +225,7 @@ class Planner final : public Interpreter {
     const auto layouts = wanted_results(node);
     const bool sensitive = !layouts || is_sensitive(node);
     Step step{&node};
-    Call call{node.target(), plan_operands(node)};
+    FallbackCall call{node.target(), plan_operands(node)};
     for (const Use& use : node.inputs()) {
       const Node& input = *use.value;
       if (boxed_[input.id()]) continue;
@@ -252,7 +252,7 @@ class Planner final : public Interpreter {
   void mark_spent_slots() {
     std::vector<bool> read_later(graph_.id_limit());
     for (Step& step : std::views::reverse(plan_.steps)) {
-      Call* call = std::get_if<Call>(&step.task);
+      FallbackCall* call = std::get_if<FallbackCall>(&step.task);
       for (const Use& use : call != nullptr ? step.node->inputs() : std::span<const Use>()) {
         const uint32_t slot = use.value->id();
         if (boxed_[slot] && !read_later[slot]) call->spent_slots.push_back(slot);
@@ -293,7 +293,7 @@ class Planner::NodeSite final : public Site {
 
   at::Tensor call(std::string_view name, const Stack& arguments, const Layout& layout) override {
     Step step{builder.node};
-    Call call{&Operator::named(name)};
+    FallbackCall call{&Operator::named(name)};
     for (const c10::IValue& argument : arguments) {
       const auto slot = static_cast<uint32_t>(planner_.graph_.id_limit() + call.operands.size());
       planner_.plan_.slot_count = std::max<size_t>(planner_.plan_.slot_count, slot + 1);
@@ -326,7 +326,7 @@ bool Planner::apply_rule(const Node& node, const Stack& args) {
 
 }  // namespace
 
-Plan make_plan(const FlatProgram& program, const Stack& inputs, Weights& weights) {
+Plan make_plan(const Program& program, const Stack& inputs, Weights& weights) {
   return Planner(program, inputs, weights).finish();
 }
 

@@ -19,11 +19,11 @@ bool is_true(const c10::IValue& condition) {
 /// A function that has been recorded in line.
 struct Inlined {
   Inlined(Recorder& recorder, Body body, const Stack& fakes) {
-    Recorder::Stretch stretch(recorder);
-    for (const c10::IValue& fake : fakes) parameters.push_back(stretch.parameter(fake));
+    Recorder::Subgraph subgraph(recorder);
+    for (const c10::IValue& fake : fakes) parameters.push_back(subgraph.parameter(fake));
     results = body(fakes);
     for (const c10::IValue& result : results) outputs.push_back(recorder.argument(result));
-    region = stretch.region();
+    region = subgraph.region();
   }
 
   std::vector<Node*> parameters;

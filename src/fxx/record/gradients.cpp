@@ -43,7 +43,7 @@ TORCH_LIBRARY_FRAGMENT(fxx, library) {
 }
 
 Stack fake_gradients(const Stack& arguments) {
-  const Call call(Operator::named("fxx::autograd_grad").schema(), arguments);
+  const BoundCall call(Operator::named("fxx::autograd_grad").schema(), arguments);
   const std::vector<at::Tensor> inputs = call["inputs"].toTensorVector();
   const c10::List<bool> used = call["used"].toBoolList();
   c10::List<at::Tensor> gradients;

@@ -10,7 +10,6 @@
 
 #include "fxx/ir/dispatch.h"
 #include "fxx/ir/interrupts.h"
-#include "fxx/ir/limits.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/ops/traits.h"
 #include "fxx/record/gradients.h"
@@ -109,13 +108,16 @@ bool sets_memory_format(const Operator& op, const Stack& arguments) {
 void Host::refuse_foreign_tensor() { refuse(Reason::UnknownOrigin); }
 
 Recorder::Recorder(Graph& graph, Host& host, std::shared_ptr<ExprPool> pool)
-    : graph_(graph),
+    : GraphBuilder(graph),
       host_(host),
       default_dtype_(c10::get_default_dtype_as_scalartype()),
       pool_(std::move(pool)),
       outer_on_assumption_(std::exchange(pool_->on_assumption, [this] { on_assumption(); })),
       outer_asserted_truth_(std::exchange(pool_->asserted_truth,
-                                          [this] { return catch_up(), host_.asserted_truth(); })),
+                                          [this] {
+                                            catch_up();
+                                            return host_.asserted_truth();
+                                          })),
       numbers_(pool_,
                [this](Target f, Arguments args) { return append(std::move(f), std::move(args)); }),
       modes_([this](const Operator& op, Arguments args) {
@@ -184,7 +186,7 @@ Stack Recorder::record(const Operator& op, c10::DispatchKeySet keys, Stack argum
   if (special == Special::Seed) {
     // Seeding is left to the graph: a recording must not disturb the generator.
     std::erase(unseeded_, arguments[0].toGenerator());
-    append_operator(op, arguments);
+    append(&op, spell(op, arguments).args);
     return {};
   }
   return record_operator(op, keys, std::move(arguments));
@@ -224,17 +226,16 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
   }
 
   // Unknown tensors are refused before any kernel sees them.
-  CallArguments call =
-      spell_call(op.schema(), arguments, [this](const c10::IValue& v) { return argument(v); });
-  bool is_guess = false;
+  CallArguments call = spell(op, arguments);
+  bool is_probed = false;
   const auto infer_results = [&] {
     if (special == Special::Gradient) return fake_gradients(arguments);
     Inferred inferred = infer(op, keys, arguments, pool_);
-    is_guess = inferred.is_guess;
+    is_probed = inferred.is_probed;
     return std::move(inferred.results);
   };
   Stack results;
-  if (host_.has_real_values() && stretches_ == 0 && !op.path().starts_with("aten.")) {
+  if (host_.has_real_values() && subgraph_depth_ == 0 && !op.path().starts_with("aten.")) {
     try {
       const RefusalLog unheard([] { return Origin(); });
       results = infer_results();
@@ -265,7 +266,7 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
   Node* node = append(&op, std::move(call.args), std::move(call.kwargs));
   if (results.size() == 1) bind(node, results[0]);
   if (results.size() > 1) bind(node, c10::ivalue::Tuple::create(results));
-  if (is_guess) check_sizes(results);
+  if (is_probed) check_sizes(results);
   if (!handles_.empty())
     for_each_written(op, arguments, [&](const at::Tensor& tensor) { update_handles(op, tensor); });
 
@@ -341,9 +342,7 @@ Stack Recorder::record_mode_change(const Operator& op, Stack arguments) {
 
 void Recorder::record_call(Target target, const Stack& arguments, const c10::IValue& result) {
   catch_up();
-  Arguments args;
-  for (const c10::IValue& value : arguments) args.push_back(argument(value));
-  record_node(std::move(target), std::move(args), result);
+  record_node(std::move(target), spell(arguments), result);
   // The callee may have looked at anything, and may write to any of its arguments.
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {
     literals_.forget(tensor);
@@ -399,7 +398,7 @@ void Recorder::note_sharing(const at::Tensor& fake) {
     sensitivity_.strides = true;
     keep_view_or_copy(contiguous, tensor, tensor);
   }
-  if (stretches_ == 0) uncopied_.erase(first, last);
+  if (subgraph_depth_ == 0) uncopied_.erase(first, last);
 }
 
 /// What an operator assumes is checked once its results are known.
@@ -417,9 +416,7 @@ void Recorder::touch(const Stack& values) {
 Node* Recorder::finish(const Stack& results) {
   catch_up();
   settings_.finish();
-  Arguments outputs;
-  for (const c10::IValue& value : results) outputs.push_back(argument(value));
-  Node* output = graph_.output(std::move(outputs));
+  Node* output = graph_.output(spell(results));
   for (Node* size : std::views::reverse(input_sizes_)) {
     if (size->uses().empty() && !keeps_sizes_) graph_.erase(*size);
   }
@@ -433,19 +430,6 @@ void Recorder::catch_up() {
   modes_.sync();
   settings_.sync();
   origin_ = host_.origin();
-}
-
-Node* Recorder::append_operator(const Operator& op, const Stack& arguments) {
-  CallArguments call =
-      spell_call(op.schema(), arguments, [this](const c10::IValue& v) { return argument(v); });
-  return append(&op, std::move(call.args), std::move(call.kwargs));
-}
-
-Node* Recorder::append(Target target, Arguments args, Keywords kwargs) {
-  if (graph_.id_limit() > kMaxCapturedNodes) refuse(Reason::TooLong, "a million");
-  Node* node = graph_.call(std::move(target), std::move(args), std::move(kwargs));
-  node->origin = origin_;
-  return node;
 }
 
 /// When a conversion returns its input, the program's two names mean one tensor, and so does the
@@ -464,19 +448,19 @@ void Recorder::note_sensitivity(const Operator& op, const Stack& arguments, cons
   }
 }
 
-Recorder::Stretch::Stretch(Recorder& recorder) : recorder_(recorder) {
+Recorder::Subgraph::Subgraph(Recorder& recorder) : recorder_(recorder) {
   recorder.catch_up();
   before_ = recorder.graph_.last();
   first_id_ = recorder.graph_.id_limit();
   moves_ = recorder.bindings_.move_count();
   trial_.emplace(*recorder.pool_);
-  recorder.literals_.forget_all();  // The stretch may run any number of times.
-  ++recorder.stretches_;
+  recorder.literals_.forget_all();  // The subgraph may run any number of times.
+  ++recorder.subgraph_depth_;
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): it looks up only what it has bound.
-Recorder::Stretch::~Stretch() {
-  --recorder_.stretches_;
+Recorder::Subgraph::~Subgraph() {
+  --recorder_.subgraph_depth_;
   if (!trial_) return;
   recorder_.numbers_.forget_from(first_id_);
   recorder_.bindings_.move_back(moves_, [](const Node&, const Node&) { return true; });
@@ -487,13 +471,13 @@ Recorder::Stretch::~Stretch() {
   recorder_.memo_.clear();
 }
 
-Node* Recorder::Stretch::parameter(const c10::IValue& fake) {
+Node* Recorder::Subgraph::parameter(const c10::IValue& fake) {
   Node* node = recorder_.graph_.create(Opcode::GetAttr, {Stem("carried")}, Text("carried"));
   recorder_.bind(node, fake);
   return node;
 }
 
-Region Recorder::Stretch::region() {
+Region Recorder::Subgraph::region() {
   recorder_.modes_.sync();
   recorder_.settings_.sync();
   Region region = Region::between(*before_, *recorder_.graph_.root());
@@ -502,7 +486,7 @@ Region Recorder::Stretch::region() {
   return region;
 }
 
-void Recorder::Stretch::keep() {
+void Recorder::Subgraph::keep() {
   if (trial_) trial_->keep();
   trial_.reset();
 }

@@ -11,8 +11,7 @@
 #include "fxx/ir/graph.h"
 #include "fxx/ir/regions.h"
 #include "fxx/record/bindings.h"
-#include "fxx/record/call_arguments.h"
-#include "fxx/record/listener.h"
+#include "fxx/record/graph_builder.h"
 #include "fxx/record/literals.h"
 #include "fxx/record/modes.h"
 #include "fxx/record/number_nodes.h"
@@ -63,7 +62,7 @@ class Host {
   virtual bool opens_functions() const { return false; }
 };
 
-class Recorder final : private Listener {
+class Recorder final : public GraphBuilder {
  public:
   /// Records on this thread until it is destroyed.
   /// One that records part of another's program shares its `pool`.
@@ -120,22 +119,20 @@ class Recorder final : private Listener {
 
   /// The node that holds a fake tensor now. Null for a constant that was never used.
   Node* node_of(const at::Tensor& fake) const { return bindings_.node_of(fake); }
-  /// How a node would name `value`. It adds what nodes that takes.
-  Argument argument(const c10::IValue& value);
   /// A copy of the real value of a tensor that was computed from literals alone.
   std::optional<at::Tensor> literal_value(const at::Tensor& tensor);
   bool has_symbols() const { return pool_->symbol_count() > 0; }
 
-  /// A stretch of the recording that may not stay in the graph, such as a branch. Unless it is
+  /// A subgraph of the recording that may not stay in the graph, such as a branch. Unless it is
   /// kept, later nodes rely on nothing that it computed or assumed.
-  class Stretch {
+  class Subgraph {
    public:
-    explicit Stretch(Recorder& recorder);
-    Stretch(const Stretch&) = delete;
-    Stretch& operator=(const Stretch&) = delete;
-    ~Stretch();
+    explicit Subgraph(Recorder& recorder);
+    Subgraph(const Subgraph&) = delete;
+    Subgraph& operator=(const Subgraph&) = delete;
+    ~Subgraph();
 
-    /// Adds a node that stands for `fake`, and will be an input of the stretch.
+    /// Adds a node that stands for `fake`, and will be an input of the subgraph.
     Node* parameter(const c10::IValue& fake);
     Region region();
     void keep();
@@ -148,9 +145,8 @@ class Recorder final : private Listener {
     std::optional<ExprPool::Trial> trial_;
   };
 
-  bool is_in_stretch() const { return stretches_ > 0; }
+  bool is_in_subgraph() const { return subgraph_depth_ > 0; }
 
-  Graph& graph() { return graph_; }
   Host& host() { return host_; }
   const std::shared_ptr<ExprPool>& pool() const { return pool_; }
   Bindings& bindings() { return bindings_; }
@@ -175,14 +171,13 @@ class Recorder final : private Listener {
   Stack record_untyped(const Operator& op, const Stack& arguments, CallArguments call);
   Stack record_literal(const at::Tensor& real);
   Stack record_mode_change(const Operator& op, Stack arguments);
-  Node* append_operator(const Operator& op, const Stack& arguments);
-  Node* append(Target target, Arguments args, Keywords kwargs = {});
   void catch_up();
   void require(const c10::SymBool& condition);
 
   void on_assumption();
 
   std::optional<c10::Scalar> symbolic_number(const at::Tensor& wrapped);
+  std::optional<Argument> leaf_argument(const c10::IValue& value) override;
   Argument tensor_argument(const at::Tensor& tensor);
   Node* lift(const at::Tensor& real, bool literal);
   void bind(Node* node, const c10::IValue& result);
@@ -190,10 +185,8 @@ class Recorder final : private Listener {
   void take_examples(const Node& node, const c10::IValue& result);
   void note_sensitivity(const Operator& op, const Stack& arguments, const Stack& results);
 
-  Graph& graph_;
   Host& host_;
   c10::ScalarType default_dtype_;
-  Origin origin_;  ///< Of the call being recorded.
 
   std::shared_ptr<ExprPool> pool_;
   std::function<void()> outer_on_assumption_;
@@ -213,7 +206,7 @@ class Recorder final : private Listener {
   Node* last_input_ = nullptr;
   std::vector<Node*> input_sizes_;
   bool keeps_sizes_ = false;
-  int stretches_ = 0;
+  int subgraph_depth_ = 0;
 
   Sensitivity sensitivity_;
   /// By storage, the tensors for which a change of layout happened to make no copy.

@@ -142,15 +142,10 @@ std::optional<at::Tensor> Recorder::literal_value(const at::Tensor& tensor) {
   return literals_.evaluate(clone, {tensor, c10::IValue()}).front().toTensor();
 }
 
-Argument Recorder::argument(const c10::IValue& value) {
+std::optional<Argument> Recorder::leaf_argument(const c10::IValue& value) {
   if (value.isTensor()) return tensor_argument(value.toTensor());
   if (is_symbolic(value)) return numbers_.argument(value.toScalar());
-  if (!value.isList() && !value.isTuple()) return value;
-  Sequence sequence{value.isList() ? Sequence::Kind::List : Sequence::Kind::Tuple, {}};
-  const c10::ArrayRef<c10::IValue> items = elements_of(value);
-  sequence.items.reserve(items.size());
-  for (const c10::IValue& item : items) sequence.items.push_back(argument(item));
-  return sequence;
+  return std::nullopt;
 }
 
 Argument Recorder::tensor_argument(const at::Tensor& tensor) {
@@ -181,18 +176,17 @@ void Recorder::bind(Node* node, const c10::IValue& result) {
     take_examples(*node, result);
   } else if (result.isList() || result.isTuple()) {
     std::vector<Value> values;
-    for (const c10::IValue& item : elements_of(result)) {
-      Node* element = append(Builtin::GetItem, {node, c10::IValue(std::ssize(values))});
+    unpack(node, result, [&](Node* element, const c10::IValue& item) {
       bind(element, item);
       values.push_back(element->value);
-    }
+    });
     node->value = Value(std::move(values));
   }
 }
 
 /// With real values at hand, the program may decide on numbers that come from data.
 void Recorder::take_examples(const Node& node, const c10::IValue& result) {
-  if (!host_.has_real_values() || stretches_ > 0) return;
+  if (!host_.has_real_values() || subgraph_depth_ > 0) return;
   const auto take = [&](const Expr* expr, const auto& read) {
     if (expr == nullptr || !expr->is_symbol() || expr->example) return;
     if (const std::optional<c10::IValue> real = host_.real_value(node))

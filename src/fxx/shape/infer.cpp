@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "fxx/ir/refusal.h"
+#include "fxx/ops/torch_versions.h"
 #include "fxx/shape/meta_kernel.h"
 #include "fxx/shape/probe.h"
 #include "fxx/shape/rule.h"
@@ -42,7 +43,7 @@ class RuleKernel final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) const {
     require_inference();
-    replace_arguments(*stack, op, rule_(Call(op.schema(), arguments_on(*stack, op))));
+    replace_arguments(*stack, op, rule_(BoundCall(op.schema(), arguments_on(*stack, op))));
   }
 
  private:
@@ -51,7 +52,7 @@ class RuleKernel final : public c10::OperatorKernel {
 
 /// A structured operator sizes its results in C++ and then calls its `out` variant to fill them.
 /// Those results are all we want, so that call has nothing left to do.
-std::optional<Results> presized_outputs(const Call& call) {
+std::optional<Results> presized_outputs(const BoundCall& call) {
   Results outputs;
   for (size_t i = 0; i < call.arguments().size(); ++i) {
     if (!call.schema().arguments()[i].is_out()) continue;
@@ -65,7 +66,7 @@ std::optional<Results> presized_outputs(const Call& call) {
 
 void without_rule(const c10::OperatorHandle& op, Stack* stack) {
   const Inference& inference = require_inference();
-  const Call call(op.schema(), arguments_on(*stack, op));
+  const BoundCall call(op.schema(), arguments_on(*stack, op));
   if (call.schema().returns().empty()) return replace_arguments(*stack, op, Results());
   if (!inference.has_out_arguments()) {
     if (std::optional<Results> outputs = presized_outputs(call)) {
@@ -152,7 +153,7 @@ Stack infer_directly(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   }
   // A composite kernel wanted data, often only to validate it. On the meta device it knows not to.
   if (const Rule rule = named_rule(op.operator_name())) {
-    const Results results = rule(Call(op.schema(), arguments));
+    const Results results = rule(BoundCall(op.schema(), arguments));
     return joined_to_autograd(Stack(results.begin(), results.end()), arguments);
   }
   return joined_to_autograd(run_meta_kernel(op, arguments), arguments);
@@ -193,20 +194,19 @@ Inferred infer(const Operator& op, c10::DispatchKeySet keys, c10::ArrayRef<c10::
   const SizeRule size_rule = find_size_rule(op);
   try {
     ExprPool::Trial trial(*pool);
-    Stack results = size_rule == nullptr
-                        ? directly(arguments)
-                        : joined_to_autograd(probe_layouts(op, arguments, pool, directly,
-                                                           size_rule(Call(op.schema(), arguments))),
-                                             arguments);
+    Stack results =
+        size_rule == nullptr
+            ? directly(arguments)
+            : joined_to_autograd(probe_layouts(op, arguments, pool, directly,
+                                               size_rule(BoundCall(op.schema(), arguments))),
+                                 arguments);
     trial.keep();
     return {std::move(results)};
   } catch (const Refusal& refusal) {
     if (!is_for_lack_of_a_number(refusal)) throw;
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a true error comes again below.
   } catch (const std::exception& error) {
-    // torch 2.13 asks Python for the plain sizes of a symbolic tensor, so this is Python's error.
-    if (std::string_view(error.what()).find("dispatch_on_subclass") == std::string_view::npos)
-      throw;
+    if (!wanted_plain_sizes(error)) throw;
   }
   return {joined_to_autograd(probe(op, arguments, pool, directly), arguments), true};
 }

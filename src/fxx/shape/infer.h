@@ -18,7 +18,7 @@ namespace fxx {
 
 struct Inferred {
   Stack results;
-  bool is_guess = false;  ///< Whether their sizes must be checked when the graph runs.
+  bool is_probed = false;  ///< Whether their sizes must be checked when the graph runs.
 };
 
 /// The fake results of a call that reached `kRecordKey` with the dispatch keys `keys`.

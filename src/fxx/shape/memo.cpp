@@ -83,7 +83,10 @@ bool ShapeMemo::describe(const c10::IValue& value) {
     append(value.isInt() ? value.toInt() : std::bit_cast<int64_t>(value.toDouble()));
     return true;
   }
-  if (value.isSymInt()) return append(value.toSymInt()), true;
+  if (value.isSymInt()) {
+    append(value.toSymInt());
+    return true;
+  }
   if (value.isString()) {
     key_ += 's';
     append(std::ssize(value.toStringView()));

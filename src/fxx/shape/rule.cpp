@@ -23,7 +23,7 @@ const std::map<std::string, Rule>& rules_by_name() {
   return kRules;
 }
 
-const c10::IValue& Call::operator[](std::string_view name) const {
+const c10::IValue& BoundCall::operator[](std::string_view name) const {
   static const c10::IValue none;
   for (size_t i = 0; i < arguments_.size(); ++i) {
     if (schema_.arguments()[i].name() == name) return arguments_[i];
@@ -31,7 +31,7 @@ const c10::IValue& Call::operator[](std::string_view name) const {
   return none;
 }
 
-Sizes Call::sizes(std::string_view name) const {
+Sizes BoundCall::sizes(std::string_view name) const {
   const c10::IValue& value = (*this)[name];
   if (value.isNone()) return {};
   if (!value.isList()) return {value.toSymInt()};
@@ -40,7 +40,7 @@ Sizes Call::sizes(std::string_view name) const {
   return result;
 }
 
-int64_t Call::dim(std::string_view name) const {
+int64_t BoundCall::dim(std::string_view name) const {
   return c10::maybe_wrap_dim((*this)[name].toInt(), self().dim());
 }
 

@@ -19,9 +19,9 @@
 
 namespace fxx {
 
-class Call {
+class BoundCall {
  public:
-  Call(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments)
+  BoundCall(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments)
       : schema_(schema), arguments_(arguments) {}
 
   const c10::FunctionSchema& schema() const { return schema_; }
@@ -50,7 +50,7 @@ class Call {
 };
 
 using Results = c10::SmallVector<c10::IValue, 4>;
-using Rule = Results (*)(const Call&);
+using Rule = Results (*)(const BoundCall&);
 
 struct RuleEntry {
   Rule rule;
@@ -72,15 +72,15 @@ const std::map<std::string, Rule>& rules_by_name();
 
 /// Gives only the sizes of an operator's first results, for calls with symbolic ones. It serves
 /// where the kernel would need their values.
-using SizeRule = std::vector<Sizes> (*)(const Call&);
+using SizeRule = std::vector<Sizes> (*)(const BoundCall&);
 SizeRule find_size_rule(const Operator& op);
 
 /// How many windows a pooling fits along each of the last `spatial` dimensions.
-Sizes pooled_sizes(const Call& call, size_t spatial);
+Sizes pooled_sizes(const BoundCall& call, size_t spatial);
 
 /// These two also serve every operator whose tags or schema put it in their family.
-Results pointwise_rule(const Call& call);
-Results in_place_rule(const Call& call);
+Results pointwise_rule(const BoundCall& call);
+Results in_place_rule(const BoundCall& call);
 
 /// A new dense tensor on the device of `like`, and of its dtype unless one is given.
 at::Tensor fresh(const at::Tensor& like, c10::SymIntArrayRef sizes,

@@ -186,7 +186,10 @@ TEST(Capture, ATensorThatIsKeptOutOfReachGetsItsValues) {
 
 TEST(Capture, SetDataIsTakenBack) {
   const Tensor weight = torch::ones({2});
-  const auto function = [&](const Tensor& x) { return weight.set_data(weight * x), x + 1; };
+  const auto function = [&](const Tensor& x) {
+    weight.set_data(weight * x);
+    return x + 1;
+  };
   expect_error(Kind::Capture, "stores a tensor",
                [&] { fxx::capture(function, torch::randn({2})); });
   EXPECT_TRUE(weight.equal(torch::ones({2})));

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fxx
 import zoo
-from fxx.cli._outline import Outline
+from fxx._viewer.outline import Outline
 
 
 class Calls(nn.Module):

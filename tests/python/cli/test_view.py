@@ -13,9 +13,9 @@ from cli_models import ODD_NAMES, net
 import chromium
 import fxx
 import zoo
-from fxx.cli._outline import Outline
-from fxx.cli._page import page
-from fxx.cli._text import printable
+from fxx._viewer.outline import Outline
+from fxx._viewer.page import page
+from fxx._viewer.text import printable
 
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
 

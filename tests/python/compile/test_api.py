@@ -359,3 +359,13 @@ def test_inductor(tmp_path, monkeypatch):
         return results, total
 
     check_story(story, backend="inductor")
+
+
+def test_nodes_know_their_source_lines():
+    def function(x):
+        y = x.sin()
+        return y.cos()
+
+    (graph,) = fxx.explain(function)(torch.randn(3)).graphs
+    calls = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
+    assert calls[0].stack_trace.strip().endswith("y = x.sin()")

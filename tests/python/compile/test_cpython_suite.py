@@ -104,6 +104,7 @@ def run_module(name):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", MODULES)
+@pytest.mark.sweep
 def test_module(name):
     if not (Path(sysconfig.get_path("stdlib")) / "test" / "test_grammar.py").exists():
         pytest.skip("this Python came without its tests")

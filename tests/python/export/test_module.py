@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+import fxx
 from fxx.export import ExportError, InputError
 from helpers import Call, Stateful, assert_same, check, export, input_grad, operators
 
@@ -290,3 +291,48 @@ def test_global_hooks_are_recorded():
     with nn.modules.module.register_module_forward_hook(lambda module, args, out: out + 1):
         program, expected = export(model, torch.randn(2, 3)), model(x)
     torch.testing.assert_close(program.module()(x), expected)
+
+
+aten = torch.ops.aten
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected", "is_native"),
+    [
+        (lambda g, y: g.call_function(aten.mul.Tensor, (y, 3)), lambda y: y * 3, True),
+        (lambda g, y: g.call_function(aten.sum.dim_IntList, (y, [0])), lambda y: y.sum(0), True),
+        (lambda g, y: g.call_function(aten.sum.dim_IntList, (y, 0)), lambda y: y.sum(0), False),
+        (lambda g, y: g.call_function(aten.logit.default, (y, 0)), lambda y: y.logit(0), False),
+        (lambda g, y: g.call_function(torch.neg, (y,)), torch.neg, False),
+        (lambda g, y: g.call_method("neg", (y,)), torch.neg, False),
+        (
+            lambda g, y: g.call_function(
+                aten.mul.Tensor, (y, g.call_function(aten.sym_size.int, (y, 0)))
+            ),
+            lambda y: y * len(y),
+            False,
+        ),
+    ],
+)
+def test_an_edited_graph_of_operators_runs_natively(edit, expected, is_native):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Sigmoid())
+    program = fxx.export.export(model, (torch.randn(2, 3),))
+    output = program.graph.output_node()
+    with program.graph.inserting_before(output):
+        output.args = ((edit(program.graph, output.args[0][0]),),)
+    module, x = program.module(), torch.randn(2, 3)
+    for each in (module, copy.deepcopy(module)):
+        assert torch.equal(each(x), expected(model(x)))
+    assert (type(module).forward is fxx.export.exported_program.ExportedModule.forward) == is_native
+    assert len(module.graph.find_nodes(op="call_function", target=aten.sigmoid.default)) == 1
+
+
+def test_an_edit_may_come_with_state_of_another_dtype():
+    model = nn.Linear(3, 3, bias=False)
+    program = fxx.export.export(model, (torch.randn(2, 3),))
+    program.state_dict["weight"] = nn.Parameter(model.weight.detach().half())
+    (linear,) = program.graph.find_nodes(op="call_function", target=aten.linear.default)
+    with program.graph.inserting_before(linear):
+        linear.update_arg(1, program.graph.call_function(aten.type_as.default, linear.args[::-1]))
+    x = torch.randn(2, 3)
+    assert torch.equal(program.module()(x), F.linear(x, model.weight.half().float()))

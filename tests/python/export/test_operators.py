@@ -150,6 +150,7 @@ def assert_equal_to_eager(found):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep
 def test_operator(name):
     found = outcomes(OPERATORS[name], limit=12)
     assert_equal_to_eager(found)
@@ -158,6 +159,7 @@ def test_operator(name):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep
 def test_operator_with_dynamic_sizes(name):
     entry = OPERATORS[name]
     dtype = next(dtype for dtype in DTYPES if dtype in entry.supported_dtypes("cpu"))
@@ -169,6 +171,7 @@ def test_operator_with_dynamic_sizes(name):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("entry", MODULES, ids=lambda entry: entry.name)
+@pytest.mark.sweep
 def test_module(entry, dynamic):
     limit = None if "Margin" in entry.name else 2
     assert_equal_to_eager(outcomes(entry, limit=limit, dynamic=dynamic))

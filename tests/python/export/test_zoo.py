@@ -32,6 +32,7 @@ def test_model_equals_eager_and_has_torch_exports_operators(name):
 
 
 @pytest.mark.parametrize("name", zoo.MODELS)
+@pytest.mark.sweep
 def test_dynamic_model_in_every_form(name):
     case = zoo.MODELS[name]()
     call, shapes = case.inputs(2, 16), case.dynamic_shapes(fxx.export.Dim)

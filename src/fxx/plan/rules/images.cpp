@@ -80,10 +80,10 @@ at::Tensor as_products(Site& site, const Axes& axes, int64_t groups) {
   const at::Tensor input = padded_input(site, axes);
   const at::Tensor weight = site.tensor(1);
   const Layout layout = Layout::channels_last(at::kFloat, site.recorded.sizes);
-  kernels::Product task{.rows = {input.size(0)},
-                        .row_strides = {input.stride(0)},
-                        .run_length = weight.size(1),
-                        .output_stride = weight.size(0)};
+  kernels::Gemm task{.rows = {input.size(0)},
+                     .row_strides = {input.stride(0)},
+                     .run_length = weight.size(1),
+                     .output_stride = weight.size(0)};
   for (const Window::Axis& axis : axes) {
     const int64_t stride = input.strides()[task.rows.size() + 1];
     task.rows.push_back(axis.output);

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "fxx/runtime/pages.h"
+#include "fxx/interpreter/storage.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx::plan {
@@ -59,9 +59,8 @@ Epilogue Epilogue::absorb(Site& site, const Layout& output) {
   return epilogue;
 }
 
-void emit_layer(Site& site, kernels::Product task, const at::Tensor& input,
-                const at::Tensor& weight, const at::Tensor& bias, const Epilogue& epilogue,
-                const at::Tensor& output) {
+void emit_layer(Site& site, kernels::Gemm task, const at::Tensor& input, const at::Tensor& weight,
+                const at::Tensor& bias, const Epilogue& epilogue, const at::Tensor& output) {
   Buffers& buffers = site.builder.buffers;
   Step step{.node = site.builder.node,
             .reads = {site.builder.read(input)},

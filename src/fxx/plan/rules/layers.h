@@ -19,8 +19,7 @@ struct Epilogue {
 
 /// Completes and emits a product whose rows and runs are set. The `weight` has the columns first,
 /// then the elements of the runs in order. `output` and the residual start at the first column.
-void emit_layer(Site& site, kernels::Product task, const at::Tensor& input,
-                const at::Tensor& weight, const at::Tensor& bias, const Epilogue& epilogue,
-                const at::Tensor& output);
+void emit_layer(Site& site, kernels::Gemm task, const at::Tensor& input, const at::Tensor& weight,
+                const at::Tensor& bias, const Epilogue& epilogue, const at::Tensor& output);
 
 }  // namespace fxx::plan

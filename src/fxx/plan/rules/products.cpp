@@ -37,7 +37,7 @@ at::Tensor linear(Site& site) {
 void multiply(Builder& builder, const at::Tensor& a, const at::Tensor& b,
               const at::Tensor& output) {
   const c10::IntArrayRef batches = output.sizes().slice(0, output.dim() - 2);
-  const auto matrices = [&](const at::Tensor& tensor) -> kernels::Product::Matrices {
+  const auto matrices = [&](const at::Tensor& tensor) -> kernels::Gemm::Matrices {
     Dims sizes(batches);
     sizes.append({tensor.size(-2), tensor.size(-1)});
     const at::Tensor expanded = tensor.expand(sizes);
@@ -45,16 +45,16 @@ void multiply(Builder& builder, const at::Tensor& a, const at::Tensor& b,
   };
   const at::Tensor input = with_dense_rows(builder, a);
   builder.emit({.node = builder.node,
-                .task = kernels::Product{.batches = Dims(batches),
-                                         .rows = {input.size(-2)},
-                                         .columns = b.size(-1),
-                                         .input = matrices(input),
-                                         .row_strides = {input.stride(-2)},
-                                         .run_length = input.size(-1),
-                                         .weight = matrices(b),
-                                         .weight_strides = {{b.stride(-2), b.stride(-1)}},
-                                         .output = matrices(output),
-                                         .output_stride = output.stride(-2)},
+                .task = kernels::Gemm{.batches = Dims(batches),
+                                      .rows = {input.size(-2)},
+                                      .columns = b.size(-1),
+                                      .input = matrices(input),
+                                      .row_strides = {input.stride(-2)},
+                                      .run_length = input.size(-1),
+                                      .weight = matrices(b),
+                                      .weight_strides = {{b.stride(-2), b.stride(-1)}},
+                                      .output = matrices(output),
+                                      .output_stride = output.stride(-2)},
                 .reads = {builder.read(input), builder.read(b)},
                 .writes = {builder.buffers.id_of(output)}});
 }

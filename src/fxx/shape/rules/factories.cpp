@@ -19,7 +19,7 @@ c10::Device complete(c10::Device device) {
 }
 
 /// The call's options override `dtype` and the device of its first argument, if that is a tensor.
-Results build(const Call& call, Sizes sizes, Sizes strides, c10::ScalarType dtype) {
+Results build(const BoundCall& call, Sizes sizes, Sizes strides, c10::ScalarType dtype) {
   if (call.get<c10::Layout>("layout").value_or(c10::kStrided) != c10::kStrided) {
     refuse(Reason::UnsupportedTensor, "a sparse or nested result");
   }
@@ -33,7 +33,7 @@ Results build(const Call& call, Sizes sizes, Sizes strides, c10::ScalarType dtyp
                      complete(call.get<c10::Device>("device").value_or(inherited))})};
 }
 
-Results build_sized(const Call& call, c10::ScalarType dtype) {
+Results build_sized(const BoundCall& call, c10::ScalarType dtype) {
   const Sizes sizes = call.sizes("size");
   const auto format =
       call.get<c10::MemoryFormat>("memory_format").value_or(c10::MemoryFormat::Contiguous);
@@ -41,13 +41,15 @@ Results build_sized(const Call& call, c10::ScalarType dtype) {
   return build(call, sizes, std::move(strides), dtype);
 }
 
-Results sized(const Call& call) {
+Results sized(const BoundCall& call) {
   return build_sized(call, c10::get_default_dtype_as_scalartype());
 }
 
-Results sized_like_self(const Call& call) { return build_sized(call, call.self().scalar_type()); }
+Results sized_like_self(const BoundCall& call) {
+  return build_sized(call, call.self().scalar_type());
+}
 
-Results full(const Call& call) {
+Results full(const BoundCall& call) {
   const c10::Scalar value = call["fill_value"].toScalar();
   if (value.isBoolean()) return build_sized(call, c10::kBool);
   if (value.isIntegral(/*includeBool=*/false)) return build_sized(call, c10::kLong);
@@ -55,14 +57,14 @@ Results full(const Call& call) {
   return sized(call);
 }
 
-Results like(const Call& call) {
+Results like(const BoundCall& call) {
   const auto format =
       call.get<c10::MemoryFormat>("memory_format").value_or(c10::MemoryFormat::Preserve);
   const at::Tensor& self = call.self();
   return build(call, Sizes(self.sym_sizes()), copy_strides(self, format), self.scalar_type());
 }
 
-Results arange(const Call& call) {
+Results arange(const BoundCall& call) {
   const c10::Scalar start = call.get<c10::Scalar>("start").value_or(0);
   const c10::Scalar end = call["end"].toScalar();
   const c10::Scalar step = call.get<c10::Scalar>("step").value_or(1);
@@ -94,20 +96,20 @@ Results arange(const Call& call) {
   return build(call, {length}, {1}, whole ? c10::kLong : c10::get_default_dtype_as_scalartype());
 }
 
-Results linspace(const Call& call) {
+Results linspace(const BoundCall& call) {
   const bool complex = call["start"].isComplexDouble() || call["end"].isComplexDouble();
   const caffe2::TypeMeta dtype =
       complex ? c10::get_default_complex_dtype() : c10::get_default_dtype();
   return build(call, call.sizes("steps"), {1}, dtype.toScalarType());
 }
 
-Results eye(const Call& call) {
+Results eye(const BoundCall& call) {
   const c10::SymInt rows = call["n"].toSymInt();
   const Sizes sizes = {rows, call.get<c10::SymInt>("m").value_or(rows)};
   return build(call, sizes, dense_strides(sizes), c10::get_default_dtype_as_scalartype());
 }
 
-Results repeat(const Call& call) {
+Results repeat(const BoundCall& call) {
   const at::Tensor& self = call.self();
   Sizes sizes = call.sizes("repeats");
   TORCH_CHECK(std::ssize(sizes) >= self.dim(),

@@ -12,7 +12,7 @@
 namespace fxx {
 namespace {
 
-c10::DimVector transformed_dims(const Call& call) {
+c10::DimVector transformed_dims(const BoundCall& call) {
   c10::DimVector dims;
   for (const c10::SymInt& dim : call.sizes("dim"))
     dims.push_back(c10::maybe_wrap_dim(fixed(dim), call.self().dim()));
@@ -20,7 +20,7 @@ c10::DimVector transformed_dims(const Call& call) {
 }
 
 /// The dimension along which one side of a real transform holds only half of the spectrum.
-int64_t halved_dim(const Call& call) {
+int64_t halved_dim(const BoundCall& call) {
   const c10::DimVector dims = transformed_dims(call);
   TORCH_CHECK(!dims.empty(), call.schema().name(), " must transform at least one dimension");
   return dims.back();
@@ -28,7 +28,7 @@ int64_t halved_dim(const Call& call) {
 
 /// With MKL each signal is one block of memory, and the halved dimension is innermost in it.
 /// Otherwise the dimensions keep the order that they have in the input.
-Results transform(const Call& call, const Sizes& sizes, c10::ScalarType dtype,
+Results transform(const BoundCall& call, const Sizes& sizes, c10::ScalarType dtype,
                   std::optional<int64_t> halved) {
   const at::Tensor& self = call.self();
   if (!at::hasMKL()) return {fresh(self, sizes, dtype)};
@@ -51,27 +51,27 @@ Results transform(const Call& call, const Sizes& sizes, c10::ScalarType dtype,
   return {fresh_strided(self, sizes, strides, dtype)};
 }
 
-Results real_to_complex(const Call& call) {
+Results real_to_complex(const BoundCall& call) {
   const int64_t halved = halved_dim(call);
   Sizes sizes(call.self().sym_sizes());
   if (call.flag("onesided")) sizes[halved] = sizes[halved] / 2 + 1;
   return transform(call, sizes, c10::toComplexType(call.self().scalar_type()), halved);
 }
 
-Results complex_to_real(const Call& call) {
+Results complex_to_real(const BoundCall& call) {
   const int64_t halved = halved_dim(call);
   Sizes sizes(call.self().sym_sizes());
   sizes[halved] = call["last_dim_size"].toSymInt();
   return transform(call, sizes, c10::toRealValueType(call.self().scalar_type()), halved);
 }
 
-Results complex_to_complex(const Call& call) {
+Results complex_to_complex(const BoundCall& call) {
   if (call.sizes("dim").empty()) return {call.self().clone()};
   return transform(call, Sizes(call.self().sym_sizes()), call.self().scalar_type(), std::nullopt);
 }
 
 template <Rule kRule>
-Results on_cpu(const Call& call) {
+Results on_cpu(const BoundCall& call) {
   if (call.self().is_cpu()) return kRule(call);
   return {run_meta_kernel(Operator::named(call.schema().name()).handle(), call.arguments())[0]};
 }

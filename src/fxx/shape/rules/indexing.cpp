@@ -10,7 +10,7 @@ namespace {
 
 c10::SymInt unknown_size() { return Inference::current()->unknown_size(); }
 
-Results cat(const Call& call) {
+Results cat(const BoundCall& call) {
   std::vector<at::Tensor> parts = call["tensors"].toTensorVector();
   TORCH_CHECK_VALUE(!parts.empty(), "torch.cat(): expected a non-empty list of Tensors");
   const at::Tensor first = parts.front();
@@ -63,7 +63,7 @@ std::vector<at::Tensor> expand_indices(const at::Tensor& self, const c10::IValue
   return expanded;
 }
 
-Results index(const Call& call) {
+Results index(const BoundCall& call) {
   const at::Tensor& self = call.self();
   const std::vector<at::Tensor> indices = expand_indices(self, call["indices"]);
   Sizes picked;
@@ -102,36 +102,38 @@ Results index(const Call& call) {
   return {fresh_strided(self, sizes, elementwise_strides(sizes, operands))};
 }
 
-Results index_select(const Call& call) {
+Results index_select(const BoundCall& call) {
   Sizes sizes(call.self().sym_sizes());
   if (!sizes.empty()) sizes[call.dim("dim")] = call.tensor("index").sym_numel();
   return {fresh(call.self(), sizes)};
 }
 
-Results gather(const Call& call) { return {fresh(call.self(), call.tensor("index").sym_sizes())}; }
+Results gather(const BoundCall& call) {
+  return {fresh(call.self(), call.tensor("index").sym_sizes())};
+}
 
-Results rearrange(const Call& call) { return {fresh(call.self(), call.self().sym_sizes())}; }
+Results rearrange(const BoundCall& call) { return {fresh(call.self(), call.self().sym_sizes())}; }
 
 /// Along dimensions it is a `cat` of two slices, and has the layout of that.
-Results roll(const Call& call) {
+Results roll(const BoundCall& call) {
   const at::Tensor& self = call.self();
   if (call.sizes("dims").empty()) return rearrange(call);
   return {fresh(self, self.sym_sizes(), std::nullopt, suggested_format(self))};
 }
 
-Results search(const Call& call) {
+Results search(const BoundCall& call) {
   const at::Tensor& values = call.tensor("self");
   return {fresh(values, values.sym_sizes(), call.flag("out_int32") ? c10::kInt : c10::kLong)};
 }
 
-Results one_hot(const Call& call) {
+Results one_hot(const BoundCall& call) {
   Sizes sizes(call.self().sym_sizes());
   const c10::SymInt classes = call["num_classes"].toSymInt();
   sizes.push_back(known(classes.sym_eq(-1)) ? unknown_size() : classes);
   return {fresh(call.self(), sizes)};
 }
 
-Results item(const Call& call) {
+Results item(const BoundCall& call) {
   const c10::ScalarType dtype = call.self().scalar_type();
   if (c10::isComplexType(dtype)) refuse(Reason::UnsupportedCall, "item() of a complex tensor");
   NumberKind kind = c10::isFloatingType(dtype) ? NumberKind::Float : NumberKind::Int;
@@ -139,17 +141,17 @@ Results item(const Call& call) {
   return {Inference::current()->unknown_number(kind)};
 }
 
-Results nonzero(const Call& call) {
+Results nonzero(const BoundCall& call) {
   const c10::SymInt hits = unknown_size();
   return {fresh_strided(call.self(), {hits, call.self().dim()}, {1, hits}, c10::kLong)};
 }
 
-Results selection(const Call& call) {
+Results selection(const BoundCall& call) {
   const std::optional<c10::SymInt> stated = call.get<c10::SymInt>("output_size");
   return {fresh(call.self(), {stated ? *stated : unknown_size()})};
 }
 
-Results unique(const Call& call) {
+Results unique(const BoundCall& call) {
   const at::Tensor& self = call.self();
   const c10::SymInt count = unknown_size();
   // Asking for the counts makes the kernel compute the inverse too, which Python then drops.
@@ -160,7 +162,7 @@ Results unique(const Call& call) {
 }
 
 /// Of whole slices, or of neighbours. What was not asked for has no size to rely on.
-Results unique_slices(const Call& call) {
+Results unique_slices(const BoundCall& call) {
   const at::Tensor& self = call.self();
   const c10::SymInt count = unknown_size();
   Sizes sizes = {count};
@@ -175,7 +177,7 @@ Results unique_slices(const Call& call) {
           fresh(self, {call.flag("return_counts") ? count : unknown_size()}, c10::kLong)};
 }
 
-Results bincount(const Call& call) {
+Results bincount(const BoundCall& call) {
   const std::optional<at::Tensor> weights = call.get<at::Tensor>("weights");
   const bool is_weighted = weights && weights->defined();
   const c10::ScalarType sums =

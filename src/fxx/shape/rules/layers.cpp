@@ -14,7 +14,7 @@ at::Tensor same_shape(const at::Tensor& input) {
 }
 
 /// On the CPU, statistics have the dtype of the parameters. Elsewhere they have full precision.
-c10::ScalarType statistics_dtype(const Call& call) {
+c10::ScalarType statistics_dtype(const BoundCall& call) {
   if (!call.self().is_cpu()) return at::toOpMathType(call.self().scalar_type());
   for (const std::string_view name : {"weight", "bias", "running_mean"}) {
     const std::optional<at::Tensor> parameter = call.get<at::Tensor>(name);
@@ -23,12 +23,13 @@ c10::ScalarType statistics_dtype(const Call& call) {
   return call.self().scalar_type();
 }
 
-Results with_statistics(const Call& call, const at::Tensor& output, c10::SymIntArrayRef sizes) {
+Results with_statistics(const BoundCall& call, const at::Tensor& output,
+                        c10::SymIntArrayRef sizes) {
   const c10::ScalarType dtype = statistics_dtype(call);
   return {output, fresh(output, sizes, dtype), fresh(output, sizes, dtype)};
 }
 
-Results batch_norm_results(const Call& call, bool training) {
+Results batch_norm_results(const BoundCall& call, bool training) {
   const at::Tensor& input = call.self();
   const bool saved = training || !input.is_cpu();
   const bool contiguous = typical(input).is_contiguous();
@@ -36,17 +37,19 @@ Results batch_norm_results(const Call& call, bool training) {
                          {saved ? input.sym_size(1) : 0});
 }
 
-Results batch_norm(const Call& call) { return batch_norm_results(call, call.flag("training")); }
+Results batch_norm(const BoundCall& call) {
+  return batch_norm_results(call, call.flag("training"));
+}
 
 /// The last result is a workspace, which only cuDNN fills.
 template <bool kTraining>
-Results batch_norm_with_reserve(const Call& call) {
+Results batch_norm_with_reserve(const BoundCall& call) {
   Results results = batch_norm_results(call, kTraining);
   results.emplace_back(fresh(call.self(), {0}, c10::kByte));
   return results;
 }
 
-Results layer_norm(const Call& call) {
+Results layer_norm(const BoundCall& call) {
   const at::Tensor& input = call.self();
   const Sizes normalized = call.sizes("normalized_shape");
   Sizes sizes(input.sym_sizes());
@@ -60,28 +63,28 @@ Results layer_norm(const Call& call) {
   return with_statistics(call, fresh(input, input.sym_sizes()), sizes);
 }
 
-Results group_norm(const Call& call) {
+Results group_norm(const BoundCall& call) {
   const at::Tensor& input = call.self();
   return with_statistics(call, input.is_cpu() ? same_shape(input) : fresh(input, input.sym_sizes()),
                          {call["N"].toSymInt(), call["group"].toSymInt()});
 }
 
-Results weight_norm(const Call& call) {
+Results weight_norm(const BoundCall& call) {
   const at::Tensor& g = call.tensor("g");
   return {fresh(call.self(), call.self().sym_sizes()),
           fresh(g, g.sym_sizes(), at::toOpMathType(g.scalar_type()))};
 }
 
-Results log_sigmoid(const Call& call) {
+Results log_sigmoid(const BoundCall& call) {
   const at::Tensor& self = call.self();
   return {fresh(self, self.sym_sizes()),
           fresh(self, self.is_cpu() ? Sizes(self.sym_sizes()) : Sizes{0})};
 }
 
-Results shuffle(const Call& call) { return {same_shape(call.self())}; }
+Results shuffle(const BoundCall& call) { return {same_shape(call.self())}; }
 
 /// Trades channels for pixels, or the reverse.
-Results pixel_shuffle(const Call& call) {
+Results pixel_shuffle(const BoundCall& call) {
   const at::Tensor& self = call.self();
   const int64_t up = call.get<int64_t>("upscale_factor").value_or(1);
   const int64_t down = call.get<int64_t>("downscale_factor").value_or(1);
@@ -99,7 +102,7 @@ Results pixel_shuffle(const Call& call) {
   return {fresh(self, sizes, std::nullopt, suggested_format(self))};
 }
 
-Results glu(const Call& call) {
+Results glu(const BoundCall& call) {
   Sizes sizes(call.self().sym_sizes());
   TORCH_CHECK(!sizes.empty(), "glu does not support 0-dimensional tensors");
   c10::SymInt& halved = sizes[call.dim("dim")];
@@ -109,7 +112,7 @@ Results glu(const Call& call) {
   return {fresh_strided(half, sizes, elementwise_strides(sizes, half))};
 }
 
-Results adaptive_pool(const Call& call) {
+Results adaptive_pool(const BoundCall& call) {
   const at::Tensor& self = call.self();
   const Sizes output = call.sizes("output_size");
   TORCH_CHECK(self.dim() > std::ssize(output), call.schema().name(), ": an input of size ",
@@ -123,7 +126,7 @@ Results adaptive_pool(const Call& call) {
 
 /// Pooling in two dimensions is structured, and has its shape function in C++.
 template <size_t kSpatial>
-Results max_pool(const Call& call) {
+Results max_pool(const BoundCall& call) {
   const at::Tensor& self = call.self();
   const Sizes sizes = pooled_sizes(call, kSpatial);
   const auto format = self.dim() == 5 ? suggested_format(self) : c10::MemoryFormat::Contiguous;
@@ -133,7 +136,7 @@ Results max_pool(const Call& call) {
   return results;
 }
 
-Results pad(const Call& call) {
+Results pad(const BoundCall& call) {
   const at::Tensor& self = call.self();
   const Sizes amounts = call.sizes(call["pad"].isNone() ? "padding" : "pad");
   TORCH_CHECK(amounts.size() % 2 == 0 && std::ssize(amounts) <= 2 * self.dim(), "a padding of ",
@@ -152,7 +155,7 @@ Results pad(const Call& call) {
   return {fresh_strided(self, sizes, copy_strides(cropped, c10::MemoryFormat::Preserve))};
 }
 
-Results attention(const Call& call) {
+Results attention(const BoundCall& call) {
   const at::Tensor& query = call.self();
   const c10::SymIntArrayRef sizes = query.sym_sizes();
   TORCH_CHECK(sizes.size() == 4, "attention needs a query of four dimensions");
@@ -161,7 +164,7 @@ Results attention(const Call& call) {
                         at::toOpMathType(query.scalar_type()))};
 }
 
-Results embedding(const Call& call) {
+Results embedding(const BoundCall& call) {
   const at::Tensor& weight = call.self();
   const at::Tensor& indices = call.tensor("indices");
   TORCH_CHECK(weight.dim() == 2, "'weight' must be 2-D");
@@ -173,7 +176,7 @@ Results embedding(const Call& call) {
 }
 
 /// Only the first result is for users. The sizes of the others vary with the kernel's path.
-Results embedding_bag(const Call& call) {
+Results embedding_bag(const BoundCall& call) {
   const at::Tensor& weight = call.self();
   const at::Tensor& offsets = call.tensor("offsets");
   const c10::SymInt bags = offsets.sym_size(0) - (call.flag("include_last_offset") ? 1 : 0);
@@ -189,14 +192,14 @@ Results embedding_bag(const Call& call) {
 
 // The meta kernels of the next three lay out their results in another way than the real ones.
 
-Results normal(const Call& call) {
+Results normal(const BoundCall& call) {
   Sizes sizes;
   for_each_tensor(call.arguments(),
                   [&](const at::Tensor& t) { sizes = broadcast(sizes, t.sym_sizes()); });
   return {fresh(call.arguments()[call.arguments()[0].isTensor() ? 0 : 1].toTensor(), sizes)};
 }
 
-Results max_unpool(const Call& call) {
+Results max_unpool(const BoundCall& call) {
   const at::Tensor& self = call.self();
   const Sizes output = call.sizes("output_size");
   TORCH_CHECK(output.size() == 2 && (self.dim() == 3 || self.dim() == 4),
@@ -206,7 +209,7 @@ Results max_unpool(const Call& call) {
   return {fresh(self, sizes, std::nullopt, suggested_format(self))};
 }
 
-Results eig(const Call& call) {
+Results eig(const BoundCall& call) {
   const at::Tensor& self = call.self();
   TORCH_CHECK(self.dim() >= 2 && expect(self.sym_size(-1).sym_eq(self.sym_size(-2))),
               "linalg.eig: A must be batches of square matrices");
@@ -218,7 +221,7 @@ Results eig(const Call& call) {
 }
 
 /// Its meta kernel gives a batch of one where there is no batch.
-Results multilabel_loss(const Call& call) {
+Results multilabel_loss(const BoundCall& call) {
   constexpr int64_t kNoReduction = 0;
   const at::Tensor& self = call.self();
   const bool per_row = call["reduction"].toInt() == kNoReduction && self.dim() == 2;
@@ -226,7 +229,7 @@ Results multilabel_loss(const Call& call) {
           fresh(self, call.tensor("target").sym_sizes())};
 }
 
-Results lstm_layer(const Call& call) {
+Results lstm_layer(const BoundCall& call) {
   const at::Tensor& input = call.self();
   return {fresh(input, {input.sym_size(0), input.sym_size(1), call["hidden_size"].toSymInt()}),
           fresh(input, call.tensor("hx_").sym_sizes()),
@@ -260,7 +263,7 @@ constexpr auto kLayerRules = std::to_array<RuleEntry>({
 
 }  // namespace
 
-Sizes pooled_sizes(const Call& call, size_t spatial) {
+Sizes pooled_sizes(const BoundCall& call, size_t spatial) {
   Sizes sizes(call.self().sym_sizes());
   TORCH_CHECK(sizes.size() > spatial, "pooling: too few dimensions");
   const auto at = [&](std::string_view name, size_t d) {

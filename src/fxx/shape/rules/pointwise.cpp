@@ -20,7 +20,7 @@ namespace {
 using Dtypes = c10::SmallVector<c10::ScalarType, 2>;
 
 /// Everything about the arguments that the result's dtype can depend on.
-std::string promotion_key(const Call& call) {
+std::string promotion_key(const BoundCall& call) {
   std::string key(1, static_cast<char>(c10::get_default_dtype_as_scalartype()));
   for (const c10::IValue& value : call.arguments()) {
     if (value.isTensor() && value.toTensor().defined()) {
@@ -48,7 +48,7 @@ c10::IValue sample_of(const c10::IValue& value) {
   });
 }
 
-Dtypes try_on_samples(const c10::OperatorHandle& op, const Call& call) {
+Dtypes try_on_samples(const c10::OperatorHandle& op, const BoundCall& call) {
   // No mode or transform of the caller's should see this call.
   const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
                                                c10::default_excluded_set);
@@ -60,7 +60,7 @@ Dtypes try_on_samples(const c10::OperatorHandle& op, const Call& call) {
   return dtypes;
 }
 
-const Dtypes& result_dtypes(const Call& call) {
+const Dtypes& result_dtypes(const BoundCall& call) {
   // ATen's schemas never move, so their addresses identify them.
   thread_local std::map<std::pair<const void*, std::string>, Dtypes> tried;
   Dtypes& dtypes = tried[{&call.schema(), promotion_key(call)}];
@@ -73,7 +73,7 @@ const Dtypes& result_dtypes(const Call& call) {
 }
 
 struct Operands {
-  explicit Operands(const Call& call) {
+  explicit Operands(const BoundCall& call) {
     for_each_tensor(call.arguments(), [&](const at::Tensor& tensor) {
       sizes = tensors.empty() ? Sizes(tensor.sym_sizes()) : broadcast(sizes, tensor.sym_sizes());
       tensors.push_back(tensor);
@@ -97,7 +97,7 @@ struct Operands {
   Sizes sizes;
 };
 
-Results make_results(const Call& call, const Operands& operands, const Sizes& strides) {
+Results make_results(const BoundCall& call, const Operands& operands, const Sizes& strides) {
   Results results;
   for (const c10::ScalarType dtype : result_dtypes(call)) {
     results.emplace_back(make_fake({operands.sizes, strides, 0, dtype, operands.device()}));
@@ -105,31 +105,31 @@ Results make_results(const Call& call, const Operands& operands, const Sizes& st
   return results;
 }
 
-Results contiguous_pointwise(const Call& call) {
+Results contiguous_pointwise(const BoundCall& call) {
   const Operands operands(call);
   return make_results(call, operands, dense_strides(operands.sizes));
 }
 
 /// `rsub(a, b)` is `sub(b, a)`, and the first operand has the most say in the layout.
-Results reversed_pointwise(const Call& call) {
+Results reversed_pointwise(const BoundCall& call) {
   Operands operands(call);
   std::ranges::reverse(operands.tensors);
   return make_results(call, operands, elementwise_strides(operands.sizes, operands.tensors));
 }
 
 /// `ldexp(a, b)` is `a * 2**b`, and that power is contiguous.
-Results ldexp(const Call& call) {
+Results ldexp(const BoundCall& call) {
   Operands operands(call);
   operands.tensors.back() = fresh(operands.tensors.back(), operands.tensors.back().sym_sizes());
   return make_results(call, operands, elementwise_strides(operands.sizes, operands.tensors));
 }
 
 /// For a call whose arguments are numbers or tensors, and whose answer only the data decides.
-Results unknown_truth(const Call& /*call*/) {
+Results unknown_truth(const BoundCall& /*call*/) {
   return {Inference::current()->unknown_number(NumberKind::Bool)};
 }
 
-Results nothing(const Call& /*call*/) { return {}; }
+Results nothing(const BoundCall& /*call*/) { return {}; }
 
 constexpr auto kPointwiseRules = std::to_array<RuleEntry>({
     // PyTorch does not tag these as pointwise.
@@ -146,12 +146,12 @@ constexpr auto kPointwiseRules = std::to_array<RuleEntry>({
 
 }  // namespace
 
-Results pointwise_rule(const Call& call) {
+Results pointwise_rule(const BoundCall& call) {
   const Operands operands(call);
   return make_results(call, operands, elementwise_strides(operands.sizes, operands.tensors));
 }
 
-Results in_place_rule(const Call& call) { return {call.self()}; }
+Results in_place_rule(const BoundCall& call) { return {call.self()}; }
 
 Rules pointwise_rules() { return kPointwiseRules; }
 

@@ -9,7 +9,7 @@ namespace fxx {
 namespace {
 
 /// The last two tensors among the arguments are the factors.
-Results matrix_product(const Call& call) {
+Results matrix_product(const BoundCall& call) {
   c10::ArrayRef<c10::IValue> tensors = call.arguments();
   while (!tensors.back().isTensor()) tensors = tensors.slice(0, tensors.size() - 1);
   const at::Tensor& a = tensors.end()[-2].toTensor();
@@ -29,10 +29,10 @@ Results matrix_product(const Call& call) {
   return {fresh(a, sizes)};
 }
 
-Results dot(const Call& call) { return {fresh(call.self(), {})}; }
+Results dot(const BoundCall& call) { return {fresh(call.self(), {})}; }
 
 /// A parameter given once holds for every spatial dimension.
-Sizes per_dimension(const Call& call, std::string_view name, size_t count) {
+Sizes per_dimension(const BoundCall& call, std::string_view name, size_t count) {
   const Sizes given = call.sizes(name);
   TORCH_CHECK(given.size() == 1 || given.size() == count, "expected ", name, " to have 1 or ",
               count, " values, but got ", given.size());
@@ -53,7 +53,7 @@ Sizes strides_by_batch(const Sizes& sizes, c10::MemoryFormat lone, c10::MemoryFo
   return strides;
 }
 
-Results convolution(const Call& call) {
+Results convolution(const BoundCall& call) {
   const at::Tensor& input = call.tensor("input");
   const at::Tensor& weight = call.tensor("weight");
   TORCH_CHECK(weight.dim() >= 3 && input.dim() == weight.dim(), "Expected ", weight.dim(),

@@ -11,7 +11,7 @@ namespace {
 /// How the dtype of one result follows from the input's, unless the call names one.
 enum class Gives : uint8_t { Same, Widened, Real, Floating, Truth, Index };
 
-c10::ScalarType dtype_of(Gives gives, const Call& call) {
+c10::ScalarType dtype_of(Gives gives, const BoundCall& call) {
   const std::optional<c10::ScalarType> asked = call.get<c10::ScalarType>("dtype");
   const c10::ScalarType input = asked.value_or(call.self().scalar_type());
   const bool integral = c10::isIntegralType(input, /*includeBool=*/true);
@@ -28,7 +28,7 @@ c10::ScalarType dtype_of(Gives gives, const Call& call) {
   return gives == Gives::Real ? c10::toRealValueType(input) : input;
 }
 
-Sizes reduced_sizes(const Call& call) {
+Sizes reduced_sizes(const BoundCall& call) {
   const at::Tensor& self = call.self();
   const c10::IValue& dim = call["dim"];
   std::bitset<at::dim_bitset_size> reduced;
@@ -53,32 +53,32 @@ Sizes reduced_sizes(const Call& call) {
 }
 
 template <Gives... kResults>
-Results reduce(const Call& call) {
+Results reduce(const BoundCall& call) {
   const Sizes sizes = reduced_sizes(call);
   return {fresh(call.self(), sizes, dtype_of(kResults, call))...};
 }
 
 template <Gives... kResults>
-Results scan(const Call& call) {
+Results scan(const BoundCall& call) {
   call.dim("dim");  // Checks its range.
   return {fresh(call.self(), call.self().sym_sizes(), dtype_of(kResults, call))...};
 }
 
-Results softmax(const Call& call) {
+Results softmax(const BoundCall& call) {
   call.dim("dim");
   const c10::ScalarType dtype =
       call.flag("half_to_float") ? c10::kFloat : dtype_of(Gives::Floating, call);
   return {fresh(call.self(), call.self().sym_sizes(), dtype)};
 }
 
-Results sort(const Call& call) {
+Results sort(const BoundCall& call) {
   const at::Tensor& self = call.self();
   const Sizes strides = copy_strides(self, c10::MemoryFormat::Preserve);
   return {fresh_strided(self, self.sym_sizes(), strides),
           fresh_strided(self, self.sym_sizes(), strides, c10::kLong)};
 }
 
-Results topk(const Call& call) {
+Results topk(const BoundCall& call) {
   const at::Tensor& self = call.self();
   Sizes sizes(self.sym_sizes());
   if (!sizes.empty()) {
@@ -90,7 +90,7 @@ Results topk(const Call& call) {
   return {fresh(self, sizes), fresh(self, sizes, c10::kLong)};
 }
 
-Results histogram(const Call& call) { return {fresh(call.self(), call.sizes("bins"))}; }
+Results histogram(const BoundCall& call) { return {fresh(call.self(), call.sizes("bins"))}; }
 
 using enum Gives;
 

@@ -9,17 +9,17 @@ namespace {
 
 using Shapes = std::vector<Sizes>;
 
-Shapes same(const Call& call) { return {Sizes(call.self().sym_sizes())}; }
+Shapes same(const BoundCall& call) { return {Sizes(call.self().sym_sizes())}; }
 
 /// Values, and perhaps their indices.
 template <size_t kSpatial>
-Shapes pool(const Call& call) {
+Shapes pool(const BoundCall& call) {
   const Sizes sizes = pooled_sizes(call, kSpatial);
   return {sizes, sizes};
 }
 
 /// Pooling and interpolation to a given size, or by given factors.
-Shapes resample(const Call& call) {
+Shapes resample(const BoundCall& call) {
   Sizes sizes(call.self().sym_sizes());
   Sizes last = call.sizes("output_size");
   if (const c10::IValue& factors = call["scale_factors"]; last.empty() && !factors.isNone()) {
@@ -38,7 +38,7 @@ Shapes resample(const Call& call) {
   return {sizes, sizes};
 }
 
-Shapes attention_sizes(const Call& call) {
+Shapes attention_sizes(const BoundCall& call) {
   const c10::SymIntArrayRef query = call.self().sym_sizes();
   const size_t own = call.flag("enable_gqa") ? 3 : 2;  // The rest are broadcast.
   TORCH_CHECK(query.size() >= own, "attention: too few dimensions");
@@ -53,7 +53,7 @@ Shapes attention_sizes(const Call& call) {
   return {sizes};
 }
 
-Shapes recurrent(const Call& call) {
+Shapes recurrent(const BoundCall& call) {
   const c10::IValue& hidden = call["hx"];
   Shapes shapes = {Sizes(call.self().sym_sizes())};
   for (const at::Tensor& state :
@@ -65,7 +65,7 @@ Shapes recurrent(const Call& call) {
   return shapes;
 }
 
-Shapes stack(const Call& call) {
+Shapes stack(const BoundCall& call) {
   const std::vector<at::Tensor> parts = call["tensors"].toTensorVector();
   TORCH_CHECK(!parts.empty(), "stack expects a non-empty TensorList");
   Sizes sizes(parts.front().sym_sizes());
@@ -75,13 +75,13 @@ Shapes stack(const Call& call) {
 }
 
 /// Only the first result is for users.
-Shapes bag_sizes(const Call& call) {
+Shapes bag_sizes(const BoundCall& call) {
   const c10::SymInt offsets = call.tensor("offsets").sym_size(0);
   return {{offsets - (call.flag("include_last_offset") ? 1 : 0), call.self().sym_size(1)}};
 }
 
 /// The sizes of the input after a window has slid along its last dimensions.
-Sizes slid(const Call& call, c10::SymIntArrayRef window) {
+Sizes slid(const BoundCall& call, c10::SymIntArrayRef window) {
   Sizes sizes(call.self().sym_sizes());
   const Sizes stride = call.sizes("stride");
   const Sizes padding = call.sizes("padding");
@@ -96,10 +96,10 @@ Sizes slid(const Call& call, c10::SymIntArrayRef window) {
   return sizes;
 }
 
-Shapes int8_pool(const Call& call) { return {slid(call, call.sizes("kernel_size"))}; }
+Shapes int8_pool(const BoundCall& call) { return {slid(call, call.sizes("kernel_size"))}; }
 
 /// A linear layer is a convolution without a window.
-Shapes int8_layer(const Call& call) {
+Shapes int8_layer(const BoundCall& call) {
   const c10::SymIntArrayRef weight = call.tensor("weight").sym_sizes();
   Sizes sizes = slid(call, weight.slice(2));
   sizes[sizes.size() - weight.size() + 1] = weight[0];

@@ -44,9 +44,9 @@ struct View {
   c10::SymInt offset;
 };
 
-Results alias(const Call& call) { return View(call.self()).done(); }
+Results alias(const BoundCall& call) { return View(call.self()).done(); }
 
-Results as_strided(const Call& call) {
+Results as_strided(const BoundCall& call) {
   View view(call.self());
   view.sizes = call.sizes("size");
   view.strides = call.sizes("stride");
@@ -56,14 +56,14 @@ Results as_strided(const Call& call) {
 }
 
 /// The real kernel checks the bounds. A storage of symbolic size has none here.
-Results as_strided_in_place(const Call& call) {
+Results as_strided_in_place(const BoundCall& call) {
   const at::Tensor view = as_strided(call).front().toTensor();
   call.self().unsafeGetTensorImpl()->set_sizes_and_strides(view.sym_sizes(), view.sym_strides(),
                                                            view.sym_storage_offset());
   return {call.self()};
 }
 
-Results reshape(const Call& call) {
+Results reshape(const BoundCall& call) {
   View view(call.self());
   const Sizes sizes = at::infer_size_dv(call.sizes("size"), view.base.sym_numel());
   std::optional<Sizes> strides = at::detail::computeStride(view.sizes, view.strides, sizes);
@@ -75,13 +75,13 @@ Results reshape(const Call& call) {
   return view.done();
 }
 
-Results transpose(const Call& call) {
+Results transpose(const BoundCall& call) {
   View view(call.self());
   view.swap(call.dim("dim0"), call.dim("dim1"));
   return view.done();
 }
 
-Results transpose_matrix(const Call& call) {
+Results transpose_matrix(const BoundCall& call) {
   View view(call.self());
   TORCH_CHECK(view.sizes.size() <= 2, "t() expects a tensor with <= 2 dimensions, but self is ",
               view.sizes.size(), "D");
@@ -89,7 +89,7 @@ Results transpose_matrix(const Call& call) {
   return view.done();
 }
 
-Results permute(const Call& call) {
+Results permute(const BoundCall& call) {
   View view(call.self());
   const c10::DimVector dims = call["dims"].toDimVector();
   TORCH_CHECK(dims.size() == view.sizes.size(), "permute: got ", dims.size(),
@@ -102,7 +102,7 @@ Results permute(const Call& call) {
   return view.done();
 }
 
-Results expand(const Call& call) {
+Results expand(const BoundCall& call) {
   View view(call.self());
   const Sizes wanted = call.sizes("size");
   TORCH_CHECK(wanted.size() >= view.sizes.size(), "expand: got ", wanted.size(),
@@ -125,7 +125,7 @@ Results expand(const Call& call) {
   return view.done();
 }
 
-Results squeeze(const Call& call) {
+Results squeeze(const BoundCall& call) {
   View view(call.self());
   const c10::IValue& dim = call["dim"];
   std::bitset<at::dim_bitset_size> chosen;
@@ -138,7 +138,7 @@ Results squeeze(const Call& call) {
   return view.done();
 }
 
-Results unsqueeze(const Call& call) {
+Results unsqueeze(const BoundCall& call) {
   View view(call.self());
   const int64_t rank = view.base.dim();
   const int64_t d = c10::maybe_wrap_dim(call["dim"].toInt(), rank + 1);
@@ -148,7 +148,7 @@ Results unsqueeze(const Call& call) {
   return view.done();
 }
 
-Results select(const Call& call) {
+Results select(const BoundCall& call) {
   View view(call.self());
   TORCH_CHECK_INDEX(view.base.dim() > 0, "select() cannot be applied to a 0-dim tensor.");
   const int64_t d = call.dim("dim");
@@ -170,7 +170,7 @@ std::optional<c10::SymInt> position(const c10::SymInt& bound, const c10::SymInt&
   return decided(negative) ? (bound + size).max(0) : bound;
 }
 
-Results slice(const Call& call) {
+Results slice(const BoundCall& call) {
   View view(call.self());
   TORCH_CHECK_INDEX(view.base.dim() > 0, "slice() cannot be applied to a 0-dim tensor.");
   const int64_t d = call.dim("dim");
@@ -190,7 +190,7 @@ Results slice(const Call& call) {
   return view.done();
 }
 
-Results unbind(const Call& call) {
+Results unbind(const BoundCall& call) {
   View view(call.self());
   TORCH_CHECK_INDEX(view.base.dim() > 0, "unbind() cannot be applied to a 0-dim tensor.");
   const int64_t d = call.dim("dim");
@@ -204,7 +204,7 @@ Results unbind(const Call& call) {
   return {slices};
 }
 
-Results split_into(const Call& call, const Sizes& parts_sizes) {
+Results split_into(const BoundCall& call, const Sizes& parts_sizes) {
   View view(call.self());
   TORCH_CHECK(view.base.dim() > 0, "split expects at least a 1-dimensional tensor");
   const int64_t d = call.dim("dim");
@@ -224,10 +224,12 @@ Results split_into(const Call& call, const Sizes& parts_sizes) {
   return {parts};
 }
 
-Results split_with_sizes(const Call& call) { return split_into(call, call.sizes("split_sizes")); }
+Results split_with_sizes(const BoundCall& call) {
+  return split_into(call, call.sizes("split_sizes"));
+}
 
 /// The number of parts is part of the graph, so it is fixed, but their sizes are not.
-Results split(const Call& call) {
+Results split(const BoundCall& call) {
   TORCH_CHECK(call.self().dim() > 0, "split expects at least a 1-dimensional tensor");
   const c10::SymInt whole = call.self().sym_size(call.dim("dim"));
   const std::optional<int64_t> chunks = call.get<int64_t>("chunks");
@@ -242,7 +244,7 @@ Results split(const Call& call) {
   return split_into(call, sizes);
 }
 
-Results diagonal(const Call& call) {
+Results diagonal(const BoundCall& call) {
   View view(call.self());
   const int64_t rows = call.dim("dim1");
   const int64_t columns = call.dim("dim2");
@@ -259,7 +261,7 @@ Results diagonal(const Call& call) {
   return view.done();
 }
 
-Results unfold(const Call& call) {
+Results unfold(const BoundCall& call) {
   View view(call.self());
   const int64_t d = call.dim("dimension");
   const int64_t window = call["size"].toInt();

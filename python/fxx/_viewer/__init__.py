@@ -1,0 +1,1 @@
+"""Graphs as outlines and as pages, for the command and for notebooks."""

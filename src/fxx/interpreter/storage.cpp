@@ -1,0 +1,54 @@
+#include "fxx/interpreter/storage.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <unordered_map>
+
+#include "fxx/shape/fake_tensor.h"
+
+namespace fxx {
+
+c10::Storage allocate_pages(size_t bytes) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  const c10::Storage::use_byte_size_t in_bytes;
+  c10::Allocator* usual = c10::GetCPUAllocator();
+  void* memory = nullptr;
+  // The usual allocator has the usual error, too.
+  if (bytes < kHugePage || posix_memalign(&memory, kHugePage, bytes) != 0)
+    return {in_bytes, static_cast<int64_t>(bytes), usual, /*resizable=*/true};
+  c10::DataPtr owner(memory, memory, std::free, c10::kCPU);
+  madvise(memory, bytes - (bytes % kHugePage), MADV_HUGEPAGE);  // A refusal only costs time.
+  return {in_bytes, bytes, std::move(owner), usual, /*resizable=*/true};
+}
+
+at::Tensor empty_on_pages(c10::IntArrayRef sizes, const at::TensorOptions& options) {
+  if (!options.device().is_cpu()) return at::empty(sizes, options);
+  const size_t bytes = c10::multiply_integers(sizes) * options.dtype().itemsize();
+  return at::empty({0}, options).set_(allocate_pages(bytes), 0, sizes);
+}
+
+void make_private(std::span<at::Tensor> state, std::span<const at::Tensor> originals) {
+  std::unordered_map<const c10::StorageImpl*, c10::Storage> copies;
+  for (const at::Tensor& original : originals) {
+    if (original.has_storage()) copies[original.storage().unsafeGetStorageImpl()];
+  }
+  for (at::Tensor& tensor : state) {
+    tensor = is_plain(tensor) ? tensor.detach().resolve_conj().resolve_neg() : tensor.clone();
+    if (!is_plain(tensor)) continue;
+    const auto found = copies.find(tensor.storage().unsafeGetStorageImpl());
+    if (found == copies.end()) continue;
+    c10::Storage& copy = found->second;
+    const at::TensorOptions options = tensor.options();
+    if (!copy) {
+      const at::Tensor bytes = at::empty({0}, options.dtype(at::kByte)).set_(tensor.storage());
+      copy = empty_on_pages(bytes.sizes(), bytes.options()).copy_(bytes).storage();
+    }
+    tensor = at::empty({0}, options)
+                 .set_(copy, tensor.storage_offset(), tensor.sizes(), tensor.strides());
+  }
+}
+
+}  // namespace fxx

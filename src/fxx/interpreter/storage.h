@@ -1,0 +1,19 @@
+// CPU memory that lies on huge pages if it is large. Faulting in ordinary pages takes several times
+// as long as filling them, and would be most of the time of lowering, or of a large pointwise call.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+
+namespace fxx {
+
+c10::Storage allocate_pages(size_t bytes);
+/// A contiguous tensor, in such memory if it is on the CPU.
+at::Tensor empty_on_pages(c10::IntArrayRef sizes, const at::TensorOptions& options);
+
+/// Copies those of `state` that share memory with the `originals`. Tensors that share it among them
+/// still do. All are detached.
+void make_private(std::span<at::Tensor> state, std::span<const at::Tensor> originals);
+
+}  // namespace fxx

@@ -1,5 +1,0 @@
-// On ARM, `at::vec` makes this the NEON build.
-#define CPU_CAPABILITY DEFAULT
-#include "fxx/kernels/vector/all.h"
-
-constinit const fxx::kernels::Kernels fxx::kernels::kPortable = DEFAULT::all("portable");

@@ -1,0 +1,205 @@
+#include <pybind11/stl.h>
+
+#include <array>
+
+#include "fxx/ir/regions.h"
+#include "fxx/python/bindings/bindings.h"
+#include "fxx/python/convert/values.h"
+#include "fxx/python/export/capture/capture.h"
+#include "fxx/python/export/module/exported_module.h"
+#include "fxx/python/export/module/rewriting.h"
+#include "fxx/python/export/module/unflattened.h"
+#include "fxx/python/objects/graph_object.h"
+#include "fxx/shape/symbolic.h"
+
+namespace fxx {
+namespace {
+
+py::tuple capture_program(py::handle model, const py::tuple& args, const py::dict& kwargs,
+                          py::list dynamic_shapes, std::set<std::string> preserved, bool draft,
+                          py::object caller) {
+  Capture result =
+      capture(model, args, kwargs,
+              {std::move(dynamic_shapes), std::move(preserved), draft, std::move(caller)});
+  return py::make_tuple(std::move(result.program), result.state_dict, result.constants,
+                        result.dropped_effects);
+}
+
+py::object python_graph(const Graph& source) {
+  py::object graph = new_graph();
+  GraphObject::of(graph).copy_all(source, nullptr);
+  return graph;
+}
+
+/// (name, graph, whether it is a loop's condition) for each node that stands for a graph.
+py::list subgraphs(py::handle graph) {
+  py::list rows;
+  for (const Node& node : GraphObject::of(graph).graph.nodes()) {
+    if (const auto* body = node.value.graph())
+      rows.append(py::make_tuple(node.path(), python_graph(**body), is_loop_condition(node)));
+  }
+  return rows;
+}
+
+void set_subgraph(py::handle graph, const std::string& name, py::handle body) {
+  GraphObject::of(body).graph.verify();
+  std::vector<Argument> copies;
+  const Value value(std::shared_ptr<const Graph>(copy_graph(GraphObject::of(body).graph, copies)));
+  for (Node& node : GraphObject::of(graph).graph.nodes()) {
+    if (node.opcode() == Opcode::GetAttr && node.path() == name) node.value = value;
+  }
+}
+
+/// (kind, path, persistent) for each input that is state.
+py::list describe_state(const PythonProgram& program) {
+  constexpr std::array kKinds = {"PARAMETER", "BUFFER", "CONSTANT_TENSOR"};
+  py::list rows;
+  for (size_t i = 0; i < program.state.size(); ++i) {
+    const Program::Input& input = program.flat.inputs[i];
+    rows.append(py::make_tuple(kKinds.at(static_cast<size_t>(input.kind)), program.state[i].path,
+                               input.persistent));
+  }
+  return rows;
+}
+
+/// The user's inputs that may not vary, by position among the user's inputs.
+py::dict constant_inputs(const PythonProgram& program) {
+  py::dict constants;
+  for (size_t i = 0; i < program.signature.leaves.size(); ++i) {
+    if (const py::object& constant = program.signature.leaves[i].constant)
+      constants[py::int_(i)] = constant;
+  }
+  return constants;
+}
+
+py::list updates(const PythonProgram& program) {
+  py::list rows;
+  for (const auto& [input, in_place] : program.flat.updates)
+    rows.append(py::make_tuple(input, in_place));
+  return rows;
+}
+
+py::dict signatures(const PythonProgram& program) {
+  py::dict described;
+  described[py::none()] = program.signature.describe();
+  for (const auto& [index, signature] : program.preserved)
+    described[py::int_(index)] = signature.describe();
+  return described;
+}
+
+/// (key, inputs, outputs) by the index of each preserved call, with the names of nodes in tuples.
+py::dict preserved_calls(const PythonProgram& program) {
+  const auto names = [](const Arguments& values) {
+    py::list list;
+    for (const Argument& value : values)
+      list.append(value.node() != nullptr ? py::object(py::make_tuple(value.node()->name().str()))
+                                          : constant_to_python(value));
+    return list;
+  };
+  py::dict calls;
+  for (const auto& [index, signature] : program.preserved) {
+    const Program::SubmoduleCall& call = program.flat.calls[index];
+    calls[py::int_(index)] =
+        py::make_tuple(call.module->key(), names(call.inputs), names(call.outputs));
+  }
+  return calls;
+}
+
+/// The bounds of each size of an input, and of each number that the data decides.
+py::dict ranges(const PythonProgram& program) {
+  py::dict bounds;
+  const auto add = [&](const c10::SymInt& number, bool is_input) {
+    const Expr* expr = expr_of(number);
+    if (expr != nullptr && (is_input || expr->is_symbol()))
+      bounds[py::str(expr->str())] = py::make_tuple(expr->range.low, expr->range.high);
+  };
+  for (const Program::Dimension& dimension : program.flat.dimensions) add(dimension.symbol, true);
+  for (const Node& node : program.flat.graph->nodes()) {
+    const c10::Scalar* number = node.value.number();
+    if (number != nullptr && number->isSymInt()) add(number->toSymInt(), false);
+    if (node.opcode() != Opcode::Placeholder || node.value.tensor() == nullptr) continue;
+    for (const c10::SymInt& size : node.value.tensor()->sizes) add(size, true);
+  }
+  for (const Program::Dimension& dimension : program.flat.dimensions) {
+    const Expr* symbol = expr_of(dimension.symbol);
+    if (dimension.admits_small && symbol != nullptr)
+      bounds[py::str(symbol->str())] = py::make_tuple(dimension.min, symbol->range.high);
+  }
+  return bounds;
+}
+
+py::tuple with_constants(Rewritten rewritten) {
+  return py::make_tuple(std::move(rewritten.program), rewritten.constants);
+}
+
+template <class T>
+void make_shareable(py::class_<T>& type) {
+  type.def("__deepcopy__", [](const py::object& self, const py::object&) { return self; });
+  type.def("__reduce__", [](const T&) {
+    throw py::type_error("an exported program cannot be pickled; write it with fxx.export.save");
+  });
+}
+
+}  // namespace
+
+void bind_program(py::module_& module) {
+  py::class_<PythonProgram> program(module, "Program");
+  program.def("graph", [](const PythonProgram& self) { return python_graph(*self.flat.graph); })
+      .def("state", describe_state)
+      .def("constant_inputs", constant_inputs)
+      .def("updates", updates)
+      .def("signatures", signatures)
+      .def("preserved_calls", preserved_calls)
+      .def("ranges", ranges)
+      .def("modules", [](const PythonProgram& self) { return self.flat.modules; })
+      .def("training", [](const PythonProgram& self) { return self.flat.training; })
+      .def("positional_names",
+           [](const PythonProgram& self) {
+             return std::pair(self.signature.positional.named, self.signature.positional.rest);
+           })
+      .def("calls_python", [](const PythonProgram& self) { return calls_host(self.flat); })
+      .def("has_subgraphs",
+           [](const PythonProgram& self) {
+             return any_node(*self.flat.graph,
+                             [](const Node& node) { return node.value.graph() != nullptr; });
+           })
+      .def("retraced",
+           [](const PythonProgram& self, py::handle edited) {
+             return with_constants(
+                 retraced(self, edited.is_none() ? nullptr : &GraphObject::of(edited).graph));
+           })
+      .def("with_edits",
+           [](const PythonProgram& self, py::handle edited, const py::dict& tensors) {
+             return with_edits(self, GraphObject::of(edited).graph, tensors);
+           })
+      .def("decomposed",
+           [](const PythonProgram& self, const py::dict& tensors, py::handle find) {
+             return with_constants(decomposed(self, tensors, find));
+           })
+      .def("populate", populate)
+      .def("unflatten", Unit::populate)
+      .def("call_module", call_module)
+      .def("call_graph", call_graph)
+      .def("flatten_arguments", flatten_arguments)
+      .def("finish_call", finish_call);
+  make_shareable(program);
+
+  py::class_<Unit> unit(module, "Unit");
+  unit.def("call", &Unit::call)
+      .def("graph", [](const Unit& self) { return python_graph(self.graph()); })
+      .def("with_graph", [](const Unit& self, py::handle graph) {
+        return self.with_graph(GraphObject::of(graph).graph);
+      });
+  make_shareable(unit);
+
+  module.def("capture", capture_program);
+  module.def("subgraphs", subgraphs);
+  module.def("set_subgraph", set_subgraph);
+  module.def("flatten", [](py::handle tree) {
+    Leaves leaves;
+    const TreeSpec spec = TreeSpec::flatten(tree, "an argument", leaves);
+    return py::make_tuple(leaves, spec.describe());
+  });
+}
+
+}  // namespace fxx

@@ -1,0 +1,204 @@
+// Calls that the engine cannot fold, and that a cached call therefore makes again: a query among
+// the guards, an opaque call inside the graph, and an effect after it.
+#include <c10/util/ScopeExit.h>
+
+#include <ranges>
+
+#include "fxx/python/compile/numbers/boxes.h"
+#include "fxx/python/compile/rules/rules.h"
+#include "fxx/python/compile/rules/support.h"
+#include "fxx/python/convert/function.h"
+#include "fxx/python/convert/hooks.h"
+#include "fxx/python/convert/values.h"
+#include "fxx/python/cpython/lru_cache.h"
+
+namespace fxx::compile {
+namespace {
+
+Operands caller_operands(RuleContext& context) {
+  const std::vector<Frame> frames = context.frames();
+  Operands operands = {Operand::constant(py::int_(frames.size()))};
+  for (const Frame& frame : std::views::reverse(frames)) {
+    operands.push_back(Operand::constant(hooks().code_at(frame.code, frame.line())));
+    operands.push_back(context.reconstructor.operand(frame.globals()));
+  }
+  return operands;
+}
+
+py::object repeat_afterwards(RuleContext& context, const Call& call, bool located) {
+  const bool in_program = context.heap.phase() == Phase::Program;
+  context.attempt([&] {
+    if (!in_program) {
+      if (context.notes.has_effects) throw Refusal(Reason::OutOfOrder, "the output");
+      return context.recorder.note_irreversible();
+    }
+    for (size_t i = call.count(); i < call.values.size(); ++i) {
+      if (text_of(call.keyword_of(i)) == "exc_info" || text_of(call.keyword_of(i)) == "stack_info")
+        throw Refusal(Reason::UnknownCall, "logging a traceback");
+    }
+    context.notes.has_effects = true;
+    context.note_progress();
+    context.side_effects.flush();
+    if (located) {
+      context.reconstructor.emit_call(actions::call_from, call, caller_operands(context));
+    } else {
+      context.reconstructor.emit_call(actions::call, call);
+    }
+  });
+  return context.run_in(
+      Phase::Repeated,
+      in_program ? RealRecorder::CallPolicy::Display : RealRecorder::CallPolicy::Ignore, call);
+}
+
+/// Guards can be given constants, but not what the graph computes.
+void settle_deeply(RuleContext& context, py::handle value) {
+  context.heap.settle(value);
+  if (!PyTuple_Check(value.ptr())) return;
+  const Nesting nesting;
+  for (const py::handle item : items_of(value)) settle_deeply(context, item);
+}
+
+Pattern pattern_of(RuleContext& context, py::handle result, Stack& tensors) {
+  using enum Pattern::Form;
+  if (is_tensor(result)) {
+    tensors.emplace_back(as_tensor(result));
+    return Pattern{Tensor};
+  }
+  // The function may have computed it from any size or number.
+  if (is_plain_number(result) ||
+      (PyTuple_Check(result.ptr()) && context.heap.is_constant(result))) {
+    context.numbers.pin_inputs();
+    context.numbers.pin(result);
+  }
+  if (context.heap.is_constant(result)) return {Equal, Operand::constant(result)};
+  if (context.heap.find(result) != nullptr || context.reconstructor.built_register(result))
+    return {Same, context.reconstructor.operand(result)};
+  const Nesting nesting;
+  const Kind kind = context.heap.kind_of(result);
+  const Reg reg = context.heap.guards().new_register();
+  context.heap.note_fresh(result);
+  const bool is_plain =
+      kind == Kind::Tuple || PyList_CheckExact(result.ptr()) || PyDict_CheckExact(result.ptr());
+  if (!is_plain) {
+    context.reconstructor.note_built(result, reg);
+    context.heap.taint(result);
+    return {.form = Any, .reg = reg};
+  }
+  Pattern pattern{Container, context.reconstructor.operand(py::type::handle_of(result)), kind};
+  for (const py::object& part : contents_of(result, kind))
+    pattern.parts.push_back(pattern_of(context, part, tensors));
+  if (kind != Kind::Tuple) {
+    pattern.reg = reg;
+    context.reconstructor.note_built(result, reg);
+    context.reconstructor.follow(result, kind, reg, /*known=*/true);
+  }
+  return pattern;
+}
+
+/// Whether a node can name the function itself, so that a backend may look into it.
+bool is_plain_call(RuleContext& context, const Call& call, py::handle result) {
+  const auto is_plain = [&](py::handle value) {
+    return is_tensor(value) || context.heap.is_settled(value);
+  };
+  const bool gives_tensors =
+      is_tensor(result) ||
+      (PyTuple_CheckExact(result.ptr()) && std::ranges::all_of(items_of(result), is_tensor));
+  return is_allowed_in_graph(call.callee) && context.heap.find(call.callee) != nullptr &&
+         !call.keywords && std::ranges::all_of(call.values, is_plain) && gives_tensors;
+}
+
+void record_opaque(RuleContext& context, const Call& call, py::handle result,
+                   Reconstructor::Inside& inside, Reg result_register) {
+  const Sizing least = context.numbers.any() ? Sizing::Varying : Sizing::Fixed;
+  Stack arguments;
+  if (is_plain_call(context, call, result)) {
+    context.heap.pin(call.callee);
+    for (const py::object& value : call.values) arguments.push_back(to_ivalue(value));
+    return context.recorder.record_opaque(std::make_shared<PythonFunction>(call.callee), arguments,
+                                          to_ivalue(result), least);
+  }
+  context.reconstructor.accept_changes();
+  Stack tensors;
+  Pattern pattern = pattern_of(context, result, tensors);
+  arguments.emplace_back(std::ssize(context.notes.opaque_calls));
+  const Boxing boxing(context);
+  for (const py::object& value : inside.tensors)
+    arguments.push_back(is_tensor(value) ? c10::IValue(as_tensor(value)) : boxing.scalar(value));
+  context.notes.opaque_calls.push_back({std::move(inside.script), result_register,
+                                        std::move(pattern),
+                                        context.recorder.mutations().irreversible});
+  auto& target = context.notes.run_python;
+  if (!target) target = std::make_shared<PythonFunction>(borrow(hooks().run_python));
+  context.recorder.record_opaque(target, arguments, c10::ivalue::Tuple::create(std::move(tensors)),
+                                 least);
+}
+
+}  // namespace
+
+py::object query(RuleContext& context, Call& call, const Rule& /*rule*/) {
+  if (context.heap.phase() != Phase::Program) return call.run();
+  context.attempt([&] {
+    for (const py::object& value : call.values) {
+      settle_deeply(context, value);
+    }
+  });
+  py::object result = context.run_in(Phase::Repeated, RealRecorder::CallPolicy::Ignore, call);
+  context.attempt([&] {
+    const Objects arguments = call.arguments();
+    const Reg callee = context.heap.register_of(call.callee);
+    std::vector<Reg> registers;
+    for (const py::object& value : arguments) registers.push_back(context.heap.register_of(value));
+    // Guards must not fill a cache, since the program may first change what the function reads.
+    const bool is_cached = is_cached_function(call.callee);
+    if (is_cached) {
+      if (!peek_lru_cache(call.callee, pointers_to(arguments), call.keywords).is(result))
+        throw Refusal(Reason::UnknownCall, describe_callee(call));
+      Operands operands = {Operand::constant(call.keywords), Operand::in(callee)};
+      std::ranges::transform(registers, std::back_inserter(operands), Operand::in);
+      context.reconstructor.emit(actions::hit_cache, std::move(operands));
+    }
+    if (arguments.empty() && !context.notes.asked.insert(call.callee.ptr()).second) return;
+    context.heap.adopt(
+        result, context.heap.guards().load_call(callee, std::move(registers), call.keywords,
+                                                is_cached ? Command::Cached : Command::Call));
+  });
+  return result;
+}
+
+py::object opaque_change(RuleContext& context, Call& call, const Rule& rule) {
+  py::object result = opaque(context, call, rule);
+  if (call[0] && context.heap.find(call[0]) != nullptr) context.recorder.note_irreversible();
+  return result;
+}
+
+py::object effect(RuleContext& context, Call& call, const Rule& /*rule*/) {
+  return repeat_afterwards(context, call, /*located=*/false);
+}
+
+py::object located_effect(RuleContext& context, Call& call, const Rule& /*rule*/) {
+  return repeat_afterwards(context, call, /*located=*/true);
+}
+
+py::object opaque(RuleContext& context, Call& call, const Rule& /*rule*/) {
+  return context.heap.phase() == Phase::Program ? repeat_in_graph(context, call)
+                                                : context.run(call);
+}
+
+py::object repeat_in_graph(RuleContext& context, const Call& call,
+                           c10::function_ref<void(py::handle)> examine) {
+  Reconstructor::Inside inside;
+  Reg result_register = 0;
+  const auto done = c10::make_scope_exit([&] { context.reconstructor.write_to(nullptr); });
+  context.attempt([&] {
+    context.reconstructor.write_to(&inside);
+    result_register = context.reconstructor.emit_call(actions::call, call);
+  });
+  py::object result = context.run_in(Phase::Opaque, RealRecorder::CallPolicy::Observe, call);
+  context.attempt([&] {
+    if (examine) examine(result);
+    record_opaque(context, call, result, inside, result_register);
+  });
+  return result;
+}
+
+}  // namespace fxx::compile

@@ -1,0 +1,168 @@
+// How a segment ends before the call does.
+//
+// Mostly the engine sees the trouble before the instruction has done anything. It then copies the
+// frames into a continuation, and unwinds the real ones by raising an exception at each instruction
+// that they try to run, so that no handler does. If the instruction is already under way, the
+// segment is lost: the engine lets the instruction end and unwinds then, and the next capture
+// breaks before it.
+#include <algorithm>
+
+#include "fxx/python/compile/engine/engine.h"
+#include "fxx/python/compile/rules/support.h"
+#include "fxx/python/convert/hooks.h"
+
+namespace fxx::compile {
+namespace {
+
+/// An opaque call runs again each time, so it may do what the engine cannot follow.
+bool matters_in_opaque_call(Reason reason) {
+  return reason == Reason::OutOfOrder || reason == Reason::CannotUndo || reason == Reason::TooLong;
+}
+
+}  // namespace
+
+bool Engine::attempt(c10::function_ref<void()> analysis) {
+  if (!is_recording()) {
+    abort_if_due();
+    return false;
+  }
+  const size_t written = side_effects.size() + reconstructor.size();
+  std::optional<Refusal> refusal;
+  try {
+    analysis();
+    return true;
+  } catch (const Refusal& thrown) {
+    refusal = thrown;
+  } catch (...) {
+    const py::error_already_set error = as_python_error(std::current_exception());
+    if (!error.matches(PyExc_Exception)) throw error;
+    refusal.emplace(Reason::UnknownInstruction,
+                    c10::str("this, because of ", as_type(error.type())->tp_name, ": ",
+                             std::string(py::str(error.value()))));
+  }
+  if (side_effects.size() + reconstructor.size() != written) note_progress();
+  refuse(refusal->reason(), refusal->subject());
+  return false;
+}
+
+void Engine::attempt_within_call(c10::function_ref<void()> analysis) {
+  try {
+    if (is_recording()) analysis();
+  } catch (const Refusal& refusal) {
+    give_up(refusal.reason(), refusal.subject());
+  }
+}
+
+void Engine::refuse(Reason reason, std::string_view subject) {
+  if (heap.phase() == Phase::Program || matters_in_opaque_call(reason)) break_off(reason, subject);
+  abort_if_due();
+}
+
+void Engine::give_up(Reason reason, std::string_view subject) {
+  const py::gil_scoped_acquire gil;
+  note_progress();
+  break_off(reason, subject);
+}
+
+Origin Engine::origin() {
+  const py::gil_scoped_acquire gil;
+  return {locator_.now()};
+}
+
+void Engine::break_off(Reason reason, std::string_view subject) {
+  const Stepper::Switch off(false);
+  if (!is_recording()) return;
+  // The program is not to blame, and may fit one graph on the next call.
+  const bool is_contended = reason == Reason::Contended;
+  if (options_.fullgraph && !is_contended) {
+    if (!refusal_) refusal_ = Refusal(reason, subject, origin());
+    // If nothing catches the operator's error, the user should get that, and not this refusal.
+    if (reason == Reason::CaughtOperatorError) return;
+    recorder.stop();
+    stage_ = Stage::Stopped;
+    must_abort_ = true;
+    return;
+  }
+
+  recorder.stop();
+  const bool goes_on = stepper_ != nullptr && reason != Reason::TooLong && !is_contended;
+  if (std::optional<Continuation> rest =
+          goes_on && can_break_ ? segmenter_.snapshot() : std::nullopt) {
+    entry_.break_cause = Refusal(reason, subject, origin()).what();
+    // What follows a class statement would be captured anew for each new class. And a segment would
+    // keep alive what `pop` and its like have taken out.
+    const bool pops =
+        reason == Reason::Finalizer && stepper_->position().instruction->op == Op::Call;
+    entry_.abandons_frame = reason == Reason::UnknownInstruction || pops;
+    return unwind(std::move(*rest));
+  }
+  refusal_ = Refusal(reason, subject, origin());
+  const ResumePoint* place = goes_on ? segmenter_.last_chance() : nullptr;
+  if (place == nullptr) return stop();
+  late_breaks_.push_back(place);
+  awaited_ = segmenter_.resumable();
+  stage_ = Stage::Draining;
+  pause_.reset();
+}
+
+void Engine::unwind(Continuation rest) {
+  rest_ = std::move(rest);
+  awaited_ = segmenter_.resumable();
+  stage_ = Stage::Unwinding;
+  must_abort_ = true;
+}
+
+void Engine::carry_on(const Step& step) {
+  const Instruction& instruction = step.instruction();
+  const bool is_awaited = std::ranges::count(awaited_, step.frame().raw) > 0;
+  if (stage_ == Stage::Unwinding) {
+    // A finalizer may have taken over the memory of a frame that is gone.
+    if (instruction.starts) std::erase(awaited_, step.frame().raw);
+    must_abort_ = is_awaited && !instruction.starts;
+  } else if (stage_ == Stage::Draining && is_awaited && instruction.op != Op::Catch &&
+             instruction.op != Op::Raise && instruction.begin == instruction.offset) {
+    if (std::optional<Continuation> rest = segmenter_.snapshot()) unwind(std::move(*rest));
+  }
+  abort_if_due();
+}
+
+void Engine::break_if_known(const Step& step) {
+  if (!cache_.may_break_at(step.frame().code, step.instruction().offset) ||
+      segmenter_.is_in_handler()) {
+    return;
+  }
+  const std::optional<Continuation> rest = segmenter_.snapshot();
+  if (!rest) return;
+  const Refusal* cause = cache_.late_break_at(rest->place);
+  if (cause == nullptr) return;
+  recorder.stop();
+  entry_.break_cause = cause->what();
+  unwind(*rest);
+  abort_if_due();
+}
+
+void Engine::note_result(py::handle result) {
+  note_progress();
+  if (heap.phase() != Phase::Program || is_atom(result)) return;
+  attempt([&] {
+    heap.note_if_fresh(result);
+    if (options_.fullgraph || !heap.is_doubtful(result)) return;
+    if (const ResumePoint* place = segmenter_.last_chance())
+      doubtful_.emplace_back(borrow(result), place);
+  });
+}
+
+void Engine::stop() {
+  stage_ = Stage::Stopped;
+  pause_.reset();
+  if (stepper_ != nullptr) stepper_->stop();
+}
+
+void Engine::abort_if_due() {
+  if (!std::exchange(must_abort_, false)) return;
+  if (stage_ != Stage::Unwinding) stop();
+  PyErr_SetNone(hooks().Abort.ptr());
+  throw py::error_already_set();
+}
+
+}  // namespace fxx::compile

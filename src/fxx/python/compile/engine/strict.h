@@ -1,0 +1,11 @@
+#pragma once
+
+#include "fxx/python/cpython/python.h"
+
+namespace fxx::compile {
+
+/// Makes a call for `strict=True`, which is being recorded. The stepper shows each call that the
+/// program makes on the way, and one of C code that the engine has no rule for is refused.
+py::object call_strictly(py::handle function, const py::tuple& args, const py::dict& kwargs);
+
+}  // namespace fxx::compile

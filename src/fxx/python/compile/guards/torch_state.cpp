@@ -1,0 +1,100 @@
+#include "fxx/python/compile/guards/torch_state.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/autocast_mode.h>
+#include <c10/core/AutogradState.h>
+#include <c10/core/DefaultDtype.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/forward_grad.h>
+
+#include "fxx/record/listener.h"
+#include "fxx/shape/inference.h"
+
+namespace fxx::compile {
+
+TorchState::TorchState()
+    : inference_(c10::InferenceMode::is_enabled()),
+      autocast_cache_(at::autocast::is_autocast_cache_enabled()),
+      has_tangents_(has_dual_level()),
+      default_dtype_(c10::get_default_dtype_as_scalartype()),
+      excluded_(c10::impl::tls_local_dispatch_key_set().excluded_ | c10::autocast_dispatch_keyset),
+      kernels_{at::globalContext().userEnabledMkldnn(), at::globalContext().userEnabledCuDNN(),
+               at::globalContext().userEnabledFlashSDP(),
+               at::globalContext().userEnabledMemEfficientSDP()} {}
+
+std::string_view TorchState::observer() {
+  using Function = at::impl::PythonTorchFunctionTLS;
+  if (Function::stack_len() > 0) return "a torch function mode or a default device";
+  if (Function::get_disabled_state() != at::impl::ENABLED) return "a __torch_function__";
+  if (c10::impl::TorchDispatchModeTLS::stack_len() > 0) return "a torch dispatch mode";
+  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  if (keys.excluded_.has(kRecordKey)) return "another capture";
+  const bool is_plain = (keys.included_.remove(kRecordKey) - c10::default_included_set).empty();
+  return is_plain ? "" : "a torch.func transform or a tracer";
+}
+
+bool TorchState::has_dual_level() {
+  return c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
+         torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr;
+}
+
+void TorchState::drop_stray_key() {
+  if (Listener::current() == nullptr) c10::impl::tls_set_dispatch_key_included(kRecordKey, false);
+}
+
+void TorchState::nest_autocast(int levels) {
+  for (; levels > 0; --levels) at::autocast::increment_nesting();
+  for (; levels < 0; ++levels) {
+    if (at::autocast::decrement_nesting() == 0) clear_autocast_cache();
+  }
+}
+
+void TorchState::restore_modes() const {
+  modes_.restore();
+  at::autocast::set_autocast_cache_enabled(autocast_cache_);
+}
+
+std::string_view TorchState::difference(const TorchState& other, bool modes) const {
+  if (inference_ != other.inference_) return "inference mode";
+  if (modes && modes_ != other.modes_) return "grad mode or autocast";
+  if (modes && autocast_cache_ != other.autocast_cache_) return "the cache of autocast";
+  if (has_tangents_ != other.has_tangents_) return "forward-mode AD";
+  if (default_dtype_ != other.default_dtype_) return "the default dtype";
+  if (excluded_ != other.excluded_) return "the set of dispatch keys";
+  return kernels_ != other.kernels_ ? "the choice of kernels in torch.backends" : "";
+}
+
+BackendSettings::BackendSettings() : threads_(at::get_num_threads()) {
+  using enum at::Float32Backend;
+  using enum at::Float32Op;
+  const at::Context& context = at::globalContext();
+  const auto precision = [&](at::Float32Backend backend, at::Float32Op op) {
+    return static_cast<int>(context.float32Precision(backend, op));
+  };
+  determinism_ = {context.deterministicAlgorithms(), context.deterministicAlgorithmsWarnOnly(),
+                  context.deterministicFillUninitializedMemory(), context.deterministicCuDNN(),
+                  context.deterministicMkldnn()};
+  precision_ = {precision(CUDA, MATMUL),
+                precision(CUDA, CONV),
+                precision(CUDA, RNN),
+                precision(MKLDNN, MATMUL),
+                precision(MKLDNN, CONV),
+                precision(MKLDNN, RNN),
+                static_cast<int>(context.allowFP16ReductionCuBLAS()),
+                static_cast<int>(context.allowBF16ReductionCuBLAS()),
+                static_cast<int>(context.allowFP16BF16ReductionMathSDP())};
+  kernels_ = {context.userEnabledMathSDP(), context.userEnabledCuDNNSDP(),
+              context.userEnabledOverrideableSDP(), context.userEnabledNNPACK()};
+}
+
+std::string_view BackendSettings::difference(const BackendSettings& other) const {
+  if (threads_ != other.threads_) return "the number of threads";
+  if (determinism_ != other.determinism_) return "the use of deterministic algorithms";
+  if (precision_ != other.precision_) return "the precision of matrix products";
+  return kernels_ != other.kernels_ ? "the choice of kernels in torch.backends" : "";
+}
+
+}  // namespace fxx::compile

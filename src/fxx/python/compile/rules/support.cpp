@@ -1,0 +1,133 @@
+#include "fxx/python/compile/rules/support.h"
+
+#include <algorithm>
+
+#include "fxx/ir/words.h"
+#include "fxx/python/convert/hooks.h"
+#include "fxx/python/convert/values.h"
+#include "fxx/record/real_recorder.h"
+
+namespace fxx::compile {
+
+std::string_view text_of(py::handle string) {
+  Py_ssize_t size = 0;
+  const char* text = PyUnicode_AsUTF8AndSize(string.ptr(), &size);
+  if (text == nullptr) throw py::error_already_set();
+  return {text, static_cast<size_t>(size)};
+}
+
+Role role_of(py::handle function) {
+  constexpr auto kNames = std::to_array<std::pair<const char*, Role>>({
+      {"module_call", Role::ModuleCall},
+      {"is_compiling", Role::IsCompiling},
+      {"opaque", Role::Opaque},
+      {"tensor_hook", Role::TensorHook},
+      {"hook_removal", Role::HookRemoval},
+      {"log", Role::Log},
+      {"query", Role::Query},
+      {"shows_tensor", Role::ShowsTensor},
+      {"copy_tensor", Role::CopyTensor},
+      {"lazy", Role::Lazy},
+      {"check", Role::Check},
+      {"eager", Role::Eager},
+      {"numpy", Role::NumPy},
+  });
+  static const auto kRoles = [&] {
+    ska::flat_hash_map<const PyObject*, Role> roles;
+    const py::handle by_name = hooks().ROLES;
+    for (const auto& [name, role] : kNames) {
+      for (const py::handle holder : by_name[name]) roles.emplace(holder.ptr(), role);
+    }
+    return roles;
+  }();
+  const auto found = kRoles.find(function.ptr());
+  return found != kRoles.end() ? found->second : Role::None;
+}
+
+bool is_allowed_in_graph(py::handle callable) {
+  const py::handle allowed = hooks().ALLOWED_IN_GRAPH;
+  return PyDict_GET_SIZE(allowed.ptr()) > 0 &&
+         allowed.contains(own(PyLong_FromVoidPtr(callable.ptr())));
+}
+
+bool is_disabled(py::handle function) {
+  static const py::handle mark = interned("_torchdynamo_disable");
+  static const py::handle wrapped = interned("_torchdynamo_orig_callable");
+  return own_attribute(function, mark).ptr() == Py_True || own_attribute(function, wrapped);
+}
+
+void refuse_if_disabled(py::handle function) {
+  if (is_disabled(function))
+    throw Refusal(Reason::Disabled, std::string(py::str(function.attr("__qualname__"))));
+}
+
+void warm_up(py::handle object, Kind kind, py::handle name, RealRecorder& recorder) {
+  static const py::handle get_attr = interned("__getattr__");
+  py::handle fallback = _PyType_Lookup(Py_TYPE(object.ptr()), get_attr.ptr());
+  if (!fallback && kind == Kind::Module) fallback = own_attribute(object, get_attr);
+  if (!fallback || role_of(fallback) != Role::Lazy || own_attribute(object, name)) return;
+  const RealRecorder::CallPolicyGuard unrecorded(recorder, RealRecorder::CallPolicy::Ignore);
+  py::hasattr(object, name);
+}
+
+bool is_profiler_range(py::handle object) {
+  return std::string_view(Py_TYPE(object.ptr())->tp_name) == "torch._C.ScriptObject" &&
+         hooks().is_profiler_range(object).ptr() == Py_True;
+}
+
+bool is_cached_function(py::handle object) {
+  return std::string_view(Py_TYPE(object.ptr())->tp_name) == "functools._lru_cache_wrapper";
+}
+
+void raise_refusal(const std::string& text, py::handle traceback) {
+  const py::handle error_type = hooks().CompileError;
+  const py::object error = error_type(text);
+  if (traceback) check(PyException_SetTraceback(error.ptr(), traceback.ptr()));
+  PyErr_SetObject(error_type.ptr(), error.ptr());
+  throw py::error_already_set();
+}
+
+py::object make_callback(py::handle watched, py::handle function) {
+  py::object callback = hooks().Callback(watched);
+  callback.attr("function") = function;
+  return callback;
+}
+
+py::object function_behind_callback(py::handle object) {
+  return py::type::handle_of(object).is(hooks().Callback) ? object.attr("function") : py::object();
+}
+
+bool is_type_expression(py::handle object) {
+  return Words("types.GenericAlias types.UnionType typing.Union")
+      .contains(Py_TYPE(object.ptr())->tp_name);
+}
+
+py::handle viewed_dict(py::handle object) {
+  PyObject* raw = object.ptr();
+  const bool is_view = Py_IS_TYPE(raw, &PyDictProxy_Type) || PyDictKeys_Check(raw) ||
+                       PyDictValues_Check(raw) || PyDictItems_Check(raw);
+  return is_view ? member_at(object, sizeof(PyObject)) : nullptr;
+}
+
+bool is_default_dict(py::handle dict) {
+  static const py::handle type = import_forever("collections", "defaultdict");
+  return is_instance(dict, type);
+}
+
+bool is_plain_factory(py::handle factory) {
+  if (!PyType_Check(factory.ptr()) || is_python_class(as_type(factory))) return false;
+  const Kind kind = classify(as_type(factory));
+  return kind == Kind::Value || is_container(kind);
+}
+
+bool has_plain_getters(const PyTypeObject* type) {
+  return Words("re.Match typing.TypeVar").contains(type->tp_name);
+}
+
+bool holds_tensor(py::handle object) {
+  if (!PyList_Check(object.ptr()) && !PyTuple_Check(object.ptr())) return is_tensor(object);
+  const Nesting nesting;
+  return std::ranges::any_of(items_of(object), holds_tensor);
+}
+
+}  // namespace fxx::compile

@@ -1,0 +1,67 @@
+// Facts about PyTorch and the standard library that the engine needs in several places.
+#pragma once
+
+#include <string_view>
+
+#include "fxx/python/compile/heap/kinds.h"
+#include "fxx/python/convert/authors.h"
+
+namespace fxx {
+class RealRecorder;
+}
+
+namespace fxx::compile {
+
+std::string_view text_of(py::handle string);
+
+/// Python functions that the engine does not simply watch. `_support.py` says which has which.
+enum class Role : uint8_t {
+  None,
+  ModuleCall,
+  IsCompiling,
+  Opaque,
+  TensorHook,
+  HookRemoval,
+  Log,
+  Query,
+  ShowsTensor,
+  CopyTensor,
+  Lazy,
+  Check,
+  Eager,
+  NumPy,
+};
+Role role_of(py::handle function);
+bool is_allowed_in_graph(py::handle callable);
+bool is_disabled(py::handle function);
+void refuse_if_disabled(py::handle function);
+
+/// Lets PyTorch fill in an attribute that it makes on first use, where no one watches.
+void warm_up(py::handle object, Kind kind, py::handle name, RealRecorder& recorder);
+
+/// Whether it is a `torch.Size`.
+inline bool is_shape(py::handle object) {
+  return std::string_view(Py_TYPE(object.ptr())->tp_name) == "torch.Size";
+}
+/// Whether it is the handle of a `record_function`. Cached calls mark no ranges, so any will do.
+bool is_profiler_range(py::handle object);
+bool is_cached_function(py::handle object);
+/// Raises a `CompileError`.
+[[noreturn]] void raise_refusal(const std::string& text, py::handle traceback = {});
+/// A stand-in for `function` that calls `watched`, and is stored and made again as `function`.
+py::object make_callback(py::handle watched, py::handle function);
+/// Null for anything else.
+py::object function_behind_callback(py::handle object);
+/// Such as `list[int]` or `int | None`.
+bool is_type_expression(py::handle object);
+/// The dict behind a proxy or a view, or null.
+py::handle viewed_dict(py::handle object);
+bool is_default_dict(py::handle dict);
+/// Whether it is a built-in class whose call without arguments has no effect.
+bool is_plain_factory(py::handle factory);
+/// Whether the getters of an opaque class give only what its instance was made from.
+bool has_plain_getters(const PyTypeObject* type);
+/// Whether it is a tensor, or nested lists and tuples hold one.
+bool holds_tensor(py::handle object);
+
+}  // namespace fxx::compile

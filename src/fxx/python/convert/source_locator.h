@@ -1,0 +1,34 @@
+// Which line of a Python model is running. It is read off the interpreter's own call stack.
+#pragma once
+
+#include <c10/util/flat_hash_map.h>
+
+#include <span>
+
+#include "fxx/python/cpython/frames.h"
+
+namespace fxx {
+
+class SourceLocator {
+ public:
+  /// The frames that exist now belong to the caller of the capture, and are left out.
+  SourceLocator() : base_(Frame::current()) {}
+
+  std::shared_ptr<const CallSite> now();
+  std::shared_ptr<const CallSite> site_of(std::span<const Frame> frames);
+
+ private:
+  struct Level {
+    py::handle code;
+    std::shared_ptr<const CallSite> site;
+  };
+
+  std::shared_ptr<const Code> code_of(py::handle code);
+
+  Frame base_;
+  std::vector<Frame> frames_;
+  std::vector<Level> levels_;  ///< The stack as it was last time.
+  ska::flat_hash_map<const PyObject*, std::shared_ptr<const Code>> codes_;
+};
+
+}  // namespace fxx

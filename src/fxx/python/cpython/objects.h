@@ -1,0 +1,21 @@
+// The fields of CPython's objects that come and go with its versions.
+#pragma once
+
+#include <span>
+
+#include "fxx/python/cpython/python.h"
+
+namespace fxx {
+
+/// The offsets of all that a function holds besides its code, its globals and its dict.
+std::span<const Py_ssize_t> function_members();
+
+/// An equal int or float that nothing else refers to, so that its address can stand for it.
+py::object unshared_number(py::handle number);
+/// Likewise for a string that is not empty.
+py::object unshared_text(py::handle text);
+
+/// Whether it is one of the small ints that Python keeps one object for, or equal to one.
+bool is_small_int(py::handle object);
+
+}  // namespace fxx

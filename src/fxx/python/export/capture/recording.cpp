@@ -1,0 +1,116 @@
+#include "fxx/python/export/capture/recording.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include "fxx/python/convert/hooks.h"
+#include "fxx/python/export/capture/session.h"
+#include "fxx/shape/fake_tensor.h"
+
+namespace fxx {
+namespace {
+
+/// The first refusal stands, even if the model has caught it.
+void raising_refusals(ExportJob& job, c10::function_ref<void()> work) {
+  const RefusalLog log([&] { return job.origin(); });
+  try {
+    work();
+  } catch (const Refusal& refusal) {
+    raise_refusal(log.first().value_or(refusal));
+  } catch (const InputError&) {
+    throw;
+  } catch (...) {
+    const py::error_already_set error = as_python_error(std::current_exception());
+    if (!error.matches(PyExc_Exception)) throw error;  // An interrupt outranks any refusal.
+    if (log.first()) raise_refusal(*log.first(), &error);
+    if (touched_fake_memory(error))
+      raise_refusal(Refusal(Reason::StrayTensor, {}, {job.locator.site_of(frames_of(error))}),
+                    &error);
+    throw error;
+  }
+  if (log.first()) raise_refusal(*log.first());
+}
+
+Recording in_session(ExportJob& job, const Scenario& scenario, Watcher::Run run,
+                     Perturbations* perturbations, c10::function_ref<void(ExportSession&)> work) {
+  Recording recording;
+  try {
+    const auto restore_modes = c10::make_scope_exit([modes = ModeStates()] { modes.restore(); });
+    std::optional<c10::InferenceMode> inference;
+    if (scenario.inference_mode != c10::InferenceMode::is_enabled())
+      inference.emplace(scenario.inference_mode);
+    c10::GradMode::set_enabled(scenario.grad_mode);
+    raising_refusals(job, [&] {
+      ExportSession session(job, scenario, run, perturbations, recording);
+      work(session);
+    });
+  } catch (...) {
+    job.outer_state.settle();
+    throw;
+  }
+  const std::optional<std::string> outer_change = job.outer_state.settle();
+  if (!recording.change) recording.change = outer_change;
+  recording.longest_sequence =
+      std::max(recording.longest_sequence, job.outer_state.longest_sequence());
+  return recording;
+}
+
+}  // namespace
+
+Origin ExportJob::origin() {
+  const py::gil_scoped_acquire gil;
+  return pinned_origin ? *pinned_origin : Origin{locator.now(), ModuleCalls::current()};
+}
+
+Recording record_first(ExportJob& job, const Scenario& scenario) {
+  const Watcher::Run run =
+      job.options.caller.is_none() ? Watcher::Run::First : Watcher::Run::Audited;
+  return in_session(job, scenario, run, nullptr, [](ExportSession& session) { session.record(); });
+}
+
+Recording replay(ExportJob& job, const Scenario& scenario) {
+  return in_session(job, scenario, Watcher::Run::Replay, nullptr,
+                    [](ExportSession& session) { session.record(); });
+}
+
+CallSequence replay_calls(ExportJob& job, const Scenario& scenario, Perturbations& perturbations,
+                          c10::function_ref<bool(size_t)> prepare) {
+  CallSequence sequence;
+  job.outer_state.rewind();
+  sequence.recording =
+      in_session(job, scenario, Watcher::Run::Replay, &perturbations, [&](ExportSession& session) {
+        try {
+          while (prepare(sequence.calls.size())) {
+            CallSequence::RecordedCall call;
+            raising_refusals(job, [&] { call = session.record_next(); });
+            sequence.calls.push_back(std::move(call));
+          }
+        } catch (const py::error_already_set& error) {
+          if (is_interrupt(error)) throw;
+          sequence.failure = error;
+        }
+      });
+  return sequence;
+}
+
+bool is_interrupt(const py::error_already_set& error) {
+  return !error.matches(PyExc_Exception) && !error.matches(PyExc_SystemExit);
+}
+
+void raise_refusal(const Refusal& refusal, const py::error_already_set* cause) {
+  const py::object error = hooks().ExportError(refusal.what());
+  error.attr("_is_branch_on_data") = refusal.reason() == Reason::BranchOnData;
+  // A refusal passes the model as a RuntimeError. That is no cause, but its traceback is the
+  // user's.
+  if (cause != nullptr && cause->trace())
+    check(PyException_SetTraceback(error.ptr(), cause->trace().ptr()));
+  if (cause != nullptr &&
+      (!cause->matches(PyExc_RuntimeError) || !cause->value().attr("__context__").is_none())) {
+    PyException_SetCause(error.ptr(), cause->value().inc_ref().ptr());
+  }
+  PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
+  throw py::error_already_set();
+}
+
+}  // namespace fxx

@@ -1,0 +1,82 @@
+// The recordings that one export makes of a model.
+#pragma once
+
+#include "fxx/ir/refusal.h"
+#include "fxx/python/convert/source_locator.h"
+#include "fxx/python/export/capture/capture.h"
+#include "fxx/python/export/watch/outer_state.h"
+#include "fxx/python/export/watch/perturbations.h"
+
+namespace fxx {
+
+/// What they share.
+struct ExportJob {
+  py::handle model;
+  py::tuple args;
+  py::dict kwargs;
+  const CaptureOptions& options;
+  SourceLocator locator;
+  OuterState outer_state;
+  std::optional<Origin> pinned_origin;  ///< While it is set, `origin` gives it.
+
+  /// Where the model is. It takes the GIL.
+  Origin origin();
+};
+
+/// How the example is passed to the model.
+struct Scenario {
+  bool grad_mode;
+  bool inference_mode;
+  /// Nothing leaves each as it is.
+  std::optional<bool> arguments_require_grad;
+  std::optional<bool> parameters_require_grad;
+  std::optional<bool> arguments_are_leaves;
+  /// For a leaf of the arguments, an earlier one that is the same tensor.
+  std::map<size_t, size_t> ties;
+
+  bool operator==(const Scenario&) const = default;
+};
+
+struct Recording {
+  PythonProgram program;          ///< Its conditions are all that the model asked.
+  std::vector<py::object> state;  ///< A tensor for each input that is state.
+  std::vector<at::Tensor>
+      arguments;  ///< The example's leaves. Undefined for those that are no tensors.
+  std::vector<std::string> dropped_effects;
+  /// The name of some Python state that the call has changed.
+  std::optional<std::string> change;
+  /// Of the lists and deques whose items it has moved or taken. Each may get its turn later.
+  size_t longest_sequence = 0;
+  bool needs_replay = false;
+};
+
+/// Several calls in a row, in one graph without an output.
+struct CallSequence {
+  struct RecordedCall {
+    std::vector<const Node*> arguments;
+    Arguments results;
+    /// By the tensor that the model held at first, what it holds in its place after the call.
+    std::map<const PyObject*, Node*> rebound;
+    const Node* last;
+  };
+
+  Recording recording;
+  std::vector<RecordedCall> calls;
+  std::optional<py::error_already_set> failure;  ///< Of the call after those.
+};
+
+// Each of these leaves the model as it was. A refusal is an `fxx.export.ExportError`.
+
+Recording record_first(ExportJob& job, const Scenario& scenario);
+/// Nobody notices a replay.
+Recording replay(ExportJob& job, const Scenario& scenario);
+/// It makes a call as long as `prepare`, which gets the number of those before, says so.
+CallSequence replay_calls(ExportJob& job, const Scenario& scenario, Perturbations& perturbations,
+                          c10::function_ref<bool(size_t)> prepare);
+
+[[noreturn]] void raise_refusal(const Refusal& refusal,
+                                const py::error_already_set* cause = nullptr);
+/// Whether an error has nothing to do with the model, as Ctrl-C has not.
+bool is_interrupt(const py::error_already_set& error);
+
+}  // namespace fxx

@@ -1,0 +1,102 @@
+// `torch.cond`, `torch.while_loop` and `map`, whose functions take and give containers.
+#include "fxx/ir/refusal.h"
+#include "fxx/python/convert/values.h"
+#include "fxx/python/export/handlers/handlers.h"
+#include "fxx/python/export/module/exported_module.h"
+#include "fxx/record/control_flow.h"
+
+namespace fxx::handlers {
+namespace {
+
+/// The shape that several trees must have, which is that of the first.
+class Shape {
+ public:
+  explicit Shape(std::string subject) : subject_(std::move(subject)) {}
+
+  Stack flatten(py::handle tree) {
+    Leaves leaves;
+    try {
+      if (spec_) {
+        spec_->match(tree, leaves);
+      } else {
+        spec_ = TreeSpec::flatten(tree, "", leaves);
+      }
+    } catch (const InputError&) {
+      refuse(Reason::UnlikeResults, subject_);
+    }
+    Stack values;
+    for (const py::object& leaf : leaves) values.push_back(to_ivalue(leaf));
+    return values;
+  }
+
+  py::object unflatten(const Stack& values) const {
+    const Leaves leaves = to_leaves(values);
+    std::span<const py::object> rest = leaves;
+    return spec_ ? spec_->unflatten(rest) : py::none();
+  }
+
+ private:
+  std::string subject_;
+  std::optional<TreeSpec> spec_;
+};
+
+py::object run_branch(py::handle predicate, py::handle then, py::handle otherwise,
+                      py::handle operands) {
+  Shape results("the branches of a cond");
+  const py::tuple args = operands ? py::tuple(borrow(operands)) : py::tuple();
+  const auto take = [&](py::handle function) {
+    return [&, function](const Stack&) { return results.flatten(call_python(function, args)); };
+  };
+  return results.unflatten(cond(to_ivalue(predicate), take(then), take(otherwise)));
+}
+
+py::object run_loop(py::handle condition, py::handle body, py::handle carried,
+                    const py::tuple& operands) {
+  const std::string subject = "what a while_loop is given and what its body returns";
+  Shape given(subject);
+  Shape results(subject);
+  const auto run = [&](py::handle function, const Stack& values) {
+    return call_python(function, py::tuple(given.unflatten(values)) + operands);
+  };
+  return results.unflatten(while_loop(
+      [&](const Stack& values) { return Shape(subject).flatten(run(condition, values)); },
+      [&](const Stack& values) { return results.flatten(run(body, values)); },
+      given.flatten(carried)));
+}
+
+}  // namespace
+
+py::object branch(Recorder& /*recorder*/, const Intercepted& call) {
+  const std::array given = {call.argument(0, "pred"), call.argument(1, "true_fn"),
+                            call.argument(2, "false_fn")};
+  if (!std::ranges::all_of(given, &py::handle::operator bool)) return call.proceed();
+  return run_branch(given[0], given[1], given[2], call.argument(3, "operands"));
+}
+
+py::object branch_operator(Recorder& /*recorder*/, const Intercepted& call) {
+  return run_branch(call.args[1], call.args[2], call.args[3], call.args[4]);
+}
+
+py::object loop(Recorder& /*recorder*/, const Intercepted& call) {
+  const std::array given = {call.argument(0, "cond_fn"), call.argument(1, "body_fn"),
+                            call.argument(2, "carried_inputs")};
+  if (!std::ranges::all_of(given, &py::handle::operator bool)) return call.proceed();
+  return run_loop(given[0], given[1], given[2], py::tuple());
+}
+
+py::object loop_operator(Recorder& /*recorder*/, const Intercepted& call) {
+  return run_loop(call.args[1], call.args[2], call.args[3], py::tuple(call.args[4]));
+}
+
+py::object map(Recorder& /*recorder*/, const Intercepted& call) {
+  if (call.args.size() < 2) return call.proceed();
+  Shape mapped("the rows of a map");
+  Shape results("the results of a map");
+  const py::tuple operands = call.args[py::slice(2, std::nullopt, std::nullopt)];
+  const auto body = [&](const Stack& rows) {
+    return results.flatten(call.args[0](mapped.unflatten(rows), *operands));
+  };
+  return results.unflatten(map_rows(body, mapped.flatten(call.args[1])));
+}
+
+}  // namespace fxx::handlers

@@ -1,0 +1,64 @@
+#include "fxx/python/export/watch/audit.h"
+
+#include <map>
+
+#include "fxx/python/convert/hooks.h"
+#include "fxx/python/export/watch/comparison.h"
+
+namespace fxx {
+namespace {
+
+/// The first may differ from all the others, and two more show a trend.
+constexpr size_t kCalls = 3;
+/// A toss of a coin then goes unnoticed once in 100,000 times.
+constexpr size_t kCallsWithDraws = 17;
+constexpr size_t kMostCalls = 256;
+constexpr size_t kMostFlips = 16;
+
+}  // namespace
+
+void audit_later_calls(ExportJob& job, const Scenario& scenario, const Recording& recording) {
+  if (!recording.change && !job.outer_state.has_source()) return;
+  Perturbations perturbations;
+  const auto require_same = [&](const CallSequence& sequence) {
+    const std::optional<Difference> difference = find_difference(recording, sequence, scenario);
+    if (!difference) return;
+    const bool is_drawn = !recording.change || (difference->call == 0 && perturbations.has_drawn());
+    raise_refusal(is_drawn ? Refusal(Reason::ChangingNumber, {}, difference->origin)
+                           : Refusal(Reason::ChangingState, "'" + *recording.change + "'",
+                                     difference->origin));
+  };
+  const CallSequence natural = replay_calls(job, scenario, perturbations, [&](size_t calls) {
+    perturbations.observe();
+    const size_t usual = perturbations.has_drawn() ? kCallsWithDraws
+                         : recording.change        ? kCalls
+                                                   : 1;
+    return calls < std::max(usual, std::min(recording.longest_sequence + 1, kMostCalls));
+  });
+  require_same(natural);
+  // A later call cannot be recorded. Any other error would also end the model's own run.
+  if (natural.failure && !natural.calls.empty() && natural.failure->matches(hooks().ExportError))
+    throw *natural.failure;
+  if (!perturbations.has_seen_change() && !perturbations.has_drawn()) return;
+
+  // The call after the probe shows what that has left behind.
+  const auto probe = [&](c10::function_ref<void()> meddle) {
+    require_same(replay_calls(job, scenario, perturbations, [&](size_t calls) {
+      if (calls == 1) {
+        meddle();
+      } else {
+        perturbations.rest();
+      }
+      return calls < kCalls;
+    }));
+  };
+  probe([&] { perturbations.age(); });
+  // Each instruction has its turn before any has a second.
+  std::multimap<int, Perturbations::Site> by_turn;
+  for (const Perturbations::Site& site : perturbations.open_decisions())
+    by_turn.emplace(std::get<2>(site), site);
+  while (by_turn.size() > kMostFlips) by_turn.erase(std::prev(by_turn.end()));
+  for (const auto& decision : by_turn) probe([&] { perturbations.flip(decision.second); });
+}
+
+}  // namespace fxx

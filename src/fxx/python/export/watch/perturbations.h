@@ -1,0 +1,67 @@
+// Looks at calls far ahead without making all those in between. While a model is called a few
+// times, this notes the numbers that differ from call to call. In a later call it then moves them
+// far on, or takes the other way at a decision that they have not yet turned.
+#pragma once
+
+#include <array>
+#include <map>
+#include <set>
+
+#include "fxx/python/cpython/stepper.h"
+#include "fxx/python/export/watch/callees.h"
+
+namespace fxx {
+
+class Perturbations {
+ public:
+  /// One run of an instruction: the code, the offset, and how often the call had been there.
+  using Site = std::tuple<const PyObject*, int, int>;
+
+  // One of these comes before each call.
+  void observe() { begin(Mode::Observe); }
+  void rest() { begin(Mode::Rest); }
+  /// In the place of the second call that was observed.
+  void age() { begin(Mode::Age); }
+  void flip(const Site& site);
+
+  void before(Step& step, Stepper& stepper, Callees& callees);
+
+  /// Whether an observed call has used a clock, a random generator or an iterator that outlives it.
+  bool has_drawn() const { return has_drawn_; }
+  bool has_seen_change() const;
+  /// The decisions that have always gone one way, and may go the other. Call `age` first.
+  std::vector<Site> open_decisions() const;
+
+ private:
+  enum class Mode : uint8_t { Observe, Rest, Age, Flip };
+  /// The two values on top of the stack. NaN stands for what is no number.
+  using Operands = std::array<double, 2>;
+  struct Samples {
+    py::object code;
+    std::vector<Operands> operands;
+    Operands in_second_call = {NAN, NAN};
+    std::optional<Operands> aged;
+    std::set<bool> outcomes;
+
+    bool varies(size_t operand) const;
+    /// By how much it grows with each call, or 0 if it does not only rise or only fall.
+    double trend(size_t operand) const;
+    bool is_settled() const;
+  };
+
+  void begin(Mode mode);
+  void before_call(Step& step, Stepper& stepper, Callees& callees);
+  void age_operands(Step& step, Samples& samples, int count);
+
+  Mode mode_ = Mode::Rest;
+  int observed_calls_ = 0;
+  Site flipped_;
+  bool has_meddled_ = false;  ///< In this call.
+  bool has_ever_meddled_ = false;
+  bool has_drawn_ = false;
+  std::map<std::pair<const PyObject*, int>, int> visits_;
+  std::map<Site, Samples> samples_;
+  std::set<std::pair<const PyObject*, int>> natural_calls_;
+};
+
+}  // namespace fxx

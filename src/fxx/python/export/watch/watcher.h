@@ -1,0 +1,48 @@
+// Follows the user's Python while a model is recorded, for what never reaches PyTorch: what the
+// code can change, `is` between tensors, and what it makes of dynamic sizes.
+//
+// Stepping through instructions is slow. So the first recording steps only through the functions
+// whose code calls for it, and says if that was not enough. A replay steps through all of them.
+#pragma once
+
+#include "fxx/python/cpython/call_watch.h"
+#include "fxx/python/export/watch/outer_state.h"
+#include "fxx/python/export/watch/perturbations.h"
+#include "fxx/python/export/watch/sizes_as_ints.h"
+
+namespace fxx {
+
+class Watcher final : private CallObserver, private Observer {
+ public:
+  enum class Run : uint8_t {
+    First,
+    Audited,  ///< The first, while another observer steps through it.
+    Replay,   ///< What it would print, log or write is left out.
+  };
+
+  /// `perturbations` may be null.
+  Watcher(Run run, OuterState& outer_state, const Snapshot& model, Perturbations* perturbations)
+      : run_(run), outer_state_(outer_state), model_(model), perturbations_(perturbations) {}
+
+  py::object watch(c10::function_ref<py::object()> call);
+  void note_result(py::handle leaf) { sizes_.use(leaf); }
+  bool needs_replay() const { return has_missed_steps_ || sizes_.has_loose_text(); }
+
+ private:
+  void begin(const Frame& frame) override;
+  void end(const _PyInterpreterFrame* frame) noexcept override;
+  bool watches(py::handle code) override;
+  void before(Step& step) override;
+
+  Run run_;
+  OuterState& outer_state_;
+  const Snapshot& model_;
+  Perturbations* perturbations_;
+  Callees callees_;
+  SizesAsInts sizes_{callees_};
+  std::unique_ptr<Stepper> stepper_;
+  const _PyInterpreterFrame* stepped_frame_ = nullptr;
+  bool has_missed_steps_ = false;
+};
+
+}  // namespace fxx

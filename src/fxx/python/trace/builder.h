@@ -1,0 +1,39 @@
+// The methods of `Tracer` that run for every node. A subclass may override any of them, so each has
+// two forms here: what the method does by default, and a call of whichever the tracer has.
+#pragma once
+
+#include "fxx/python/objects/graph_object.h"
+
+namespace fxx {
+
+struct NodeRequest {
+  Opcode opcode;
+  py::handle target;
+  py::tuple args;
+  py::dict kwargs;
+  py::handle name = Py_None;
+  py::handle type = Py_None;
+};
+
+py::object create_node(py::handle tracer, const NodeRequest& request);
+py::object create_proxy(py::handle tracer, const NodeRequest& request);
+py::object call_module(py::handle tracer, py::handle module, py::handle forward,
+                       const py::tuple& args, const py::dict& kwargs);
+/// What the program gets for a parameter, buffer or submodule that it reads.
+py::object get_member(py::handle tracer, py::handle name, py::handle value,
+                      const py::dict& proxies);
+/// Whether that may be anything but the value itself.
+bool may_replace_member(py::handle tracer, py::handle value);
+
+namespace defaults {
+
+py::object create_node(py::handle tracer, const NodeRequest& request);
+/// `factory` may be None.
+py::object create_proxy(py::handle tracer, const NodeRequest& request, py::handle factory);
+py::object create_arg(py::handle tracer, py::handle value);
+py::object call_module(py::handle tracer, py::handle module, py::handle forward,
+                       const py::tuple& args, const py::dict& kwargs);
+bool is_leaf_module(py::handle module);
+
+}  // namespace defaults
+}  // namespace fxx

@@ -1,0 +1,92 @@
+// What every front end gives: a graph with its inputs and effects, and with nothing that belongs
+// to the language it was written in.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <algorithm>
+
+#include "fxx/ir/graph.h"
+#include "fxx/record/sensitivity.h"
+#include "fxx/shape/range.h"
+
+namespace fxx {
+
+enum class InputKind : uint8_t { Parameter, Buffer, Constant, User };
+
+struct Program {
+  struct Input {
+    InputKind kind;
+    std::string path;  ///< Of state in the module, or of a leaf among the arguments.
+    bool persistent;   ///< Whether it is in `state_dict()`.
+    const Node* placeholder;
+    std::optional<Argument> fixed;  ///< The value that it must have, if it may not vary.
+  };
+  /// A result that is the new value of an input.
+  struct Update {
+    size_t input;
+    bool in_place;  ///< Otherwise the module holds another tensor from then on.
+  };
+  /// A symbol among the sizes of the inputs, and the values that a call may give it.
+  struct Dimension {
+    c10::SymInt symbol;
+    int64_t min = 0;
+    int64_t max = std::numeric_limits<int64_t>::max();
+    bool admits_small = false;  ///< Whether 0 and 1 pass all the same, as PyTorch lets them.
+  };
+  /// What went into a call of a submodule, and what came out.
+  struct SubmoduleCall {
+    std::shared_ptr<const ModuleCall> module;
+    const Node* after;  ///< The node before it. Null if that is not known.
+    Arguments inputs;
+    Arguments outputs;
+    /// If so, those are all leaves of its arguments and its result. Otherwise they are the tensors.
+    bool preserved = false;
+  };
+  /// The model gave a buffer another tensor.
+  struct Assignment {
+    size_t input;
+    const Node* value;
+    const Node* after;
+    std::shared_ptr<const ModuleCall> module;
+    size_t calls_before;
+  };
+
+  /// It returns one value for each update, and then the leaves of the model's result.
+  std::shared_ptr<const Graph> graph;
+  std::vector<Input> inputs;  ///< State comes first.
+  std::vector<Update> updates;
+  std::vector<Dimension> dimensions;
+
+  std::vector<std::string> modules;  ///< The paths of the submodules, parents first.
+  std::vector<SubmoduleCall> calls;  ///< In the order in which they began.
+  std::vector<Assignment> assignments;
+
+  Sensitivity sensitivity;
+  std::vector<Condition> conditions;
+  /// Programs with the same inputs, for calls that do not meet the conditions but meet theirs.
+  std::vector<Program> alternatives;
+  /// By id, the nodes whose sizes or dtype the model read. Empty if that is not known.
+  std::vector<bool> measured;
+  std::optional<bool> training;
+
+  /// The program that takes each placeholder of a graph as an argument, and assumes nothing.
+  static Program of(std::shared_ptr<const Graph> graph);
+
+  size_t state_count() const;
+
+  /// The same program, without its alternatives, on a graph that was made from this one. `value`
+  /// gives what has taken the place of a node, or None, and `position` the last node that came from
+  /// it or before it.
+  Program moved_to(std::shared_ptr<const Graph> other,
+                   c10::function_ref<Argument(const Node&)> value,
+                   c10::function_ref<const Node*(const Node&)> position) const;
+};
+
+/// The range for a dimension's symbol. It has at least two values, or there would be no symbol.
+inline Range range_of(const Program::Dimension& dimension) {
+  const auto low = static_cast<double>(dimension.admits_small ? 0 : dimension.min);
+  return {low, std::max(static_cast<double>(dimension.max), low + 1)};
+}
+
+}  // namespace fxx

@@ -1,0 +1,48 @@
+// Runs a program, whichever front end has made it.
+#pragma once
+
+#include "fxx/interpreter/executor.h"
+#include "fxx/record/program.h"
+
+namespace fxx {
+
+class PlanCache;
+
+/// Any number of threads may run one at once.
+class Executable {
+ public:
+  enum class Kernels : uint8_t {
+    Eager,  ///< The calls that eager made, so results and gradients are the same bit for bit.
+    /// Planned and fused, wherever a call allows. The program must be functional and have shapes.
+    /// State that it does not update is taken as constant, and results share no memory.
+    Fused,
+  };
+
+  /// It runs the program itself, and none of its alternatives.
+  explicit Executable(const Program& program, Kernels kernels = Kernels::Eager);
+
+  /// One value for each input gives one for each update, and then the model's results. It makes the
+  /// updates that are in place, and leaves the others to whoever holds the state.
+  Stack run(const Stack& inputs, Environment* environment = nullptr) const;
+  /// The same without any update.
+  Stack compute(const Stack& inputs, Environment* environment = nullptr) const;
+  /// Likewise as a part of another run, so grad mode and autocast stay as the graph leaves them.
+  Stack compute_within(const Stack& inputs, Environment* environment) const {
+    return executor_.run(inputs, environment);
+  }
+
+  /// Null with eager's kernels.
+  const PlanCache* plans() const { return plans_.get(); }
+
+ private:
+  Stack run_fused(Stack inputs) const;
+
+  Executor executor_;
+  std::vector<Program::Update> updates_;
+  std::shared_ptr<const PlanCache> plans_;
+};
+
+/// Gives a tensor that something else holds, or shares its memory with, a copy in its place.
+void unshare(c10::IValue& result);
+
+}  // namespace fxx

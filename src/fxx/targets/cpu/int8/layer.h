@@ -1,0 +1,56 @@
+// An int8 convolution with all that is fused into it. A linear layer is one with a 1x1 kernel.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "fxx/targets/cpu/int8/qparams.h"
+
+namespace fxx::int8 {
+
+/// Bytes on a grid, or else floats.
+struct Activation {
+  at::Tensor floats() const { return grid ? dequantize(tensor, *grid) : tensor; }
+
+  at::Tensor tensor;
+  std::optional<QParams> grid;
+};
+
+/// Each list has an entry for each spatial dimension.
+struct Geometry {
+  bool operator==(const Geometry&) const = default;
+
+  std::vector<int64_t> stride;
+  std::vector<int64_t> padding;
+  std::vector<int64_t> dilation;
+  int64_t groups = 1;
+};
+
+struct Filter {
+  /// The weight with as many spatial dimensions as the geometry. Those that it lacks come first.
+  at::Tensor shaped_weight() const;
+
+  at::Tensor weight;  ///< The very tensor that the module holds, by which its packed form is found.
+  at::Tensor scale;   ///< For each output channel, like `bias`.
+  at::Tensor bias;
+  Geometry geometry;
+};
+
+/// What is done to the result of a convolution, in this order.
+struct Epilogue {
+  std::optional<Activation> residual;
+  std::optional<double> min;
+  std::optional<double> max;
+  std::optional<QParams> grid;
+};
+
+/// The same numbers by way of floats, for any machine and any weights.
+at::Tensor convolve_as_floats(const Activation& input, const Filter& filter);
+
+/// Does the whole epilogue, one step at a time. It may write to `sums`.
+at::Tensor finish(at::Tensor sums, const Epilogue& epilogue);
+
+/// `input` is a batch of images or volumes, and a residual has the sizes of the result.
+at::Tensor convolve(const Activation& input, const Filter& filter, const Epilogue& epilogue);
+
+}  // namespace fxx::int8

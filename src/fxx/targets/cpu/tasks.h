@@ -1,0 +1,208 @@
+// What the native kernels can be asked to do. A task is plain data with every size and stride
+// worked out, so running one takes no dispatch, no check and no allocation.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+#include <c10/util/DimVector.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+namespace fxx::kernels {
+
+using Dims = c10::DimVector;
+constexpr size_t kMaxRank = 12;
+
+/// The address of each buffer in one call.
+using Buffers = std::byte* const*;
+
+struct BufferRef {
+  uint32_t buffer = 0;
+  int64_t offset = 0;  ///< In elements.
+
+  template <class T>
+  T* in(Buffers buffers) const {
+    return reinterpret_cast<T*>(buffers[buffer]) + offset;
+  }
+};
+
+// X(enumerator, name, number of operands). A truth is 1 or 0.
+#define FXX_ARITHMETIC(X)           \
+  X(Neg, "neg", 1)                  \
+  X(Abs, "abs", 1)                  \
+  X(Sqrt, "sqrt", 1)                \
+  X(Rsqrt, "rsqrt", 1)              \
+  X(Exp, "exp", 1)                  \
+  X(Expm1, "expm1", 1)              \
+  X(Log, "log", 1)                  \
+  X(Log1p, "log1p", 1)              \
+  X(Sin, "sin", 1)                  \
+  X(Cos, "cos", 1)                  \
+  X(Tanh, "tanh", 1)                \
+  X(Erf, "erf", 1)                  \
+  X(Floor, "floor", 1)              \
+  X(Ceil, "ceil", 1)                \
+  X(Round, "round", 1)              \
+  X(Trunc, "trunc", 1)              \
+  X(Relu, "relu", 1)                \
+  X(Sigmoid, "sigmoid", 1)          \
+  X(Silu, "silu", 1)                \
+  X(Gelu, "gelu", 1)                \
+  X(GeluTanh, "gelu_tanh", 1)       \
+  X(Hardsigmoid, "hardsigmoid", 1)  \
+  X(Hardswish, "hardswish", 1)      \
+  X(ToHalf, "to_half", 1)           \
+  X(ToBFloat16, "to_bfloat16", 1)   \
+  X(Add, "add", 2)                  \
+  X(Sub, "sub", 2)                  \
+  X(Mul, "mul", 2)                  \
+  X(Div, "div", 2)                  \
+  X(Pow, "pow", 2)                  \
+  X(Maximum, "maximum", 2)          \
+  X(Minimum, "minimum", 2)          \
+  X(AtLeast, "at_least", 2)         \
+  X(AtMost, "at_most", 2)           \
+  X(Eq, "eq", 2)                    \
+  X(Ne, "ne", 2)                    \
+  X(Lt, "lt", 2)                    \
+  X(Le, "le", 2)                    \
+  X(MultiplyAdd, "multiply_add", 3) \
+  X(Where, "where", 3)
+
+// `Spread` repeats one number for each row along that row, and the reductions do the opposite.
+#define FXX_OPS(X)           \
+  FXX_ARITHMETIC(X)          \
+  X(Constant, "constant", 0) \
+  X(Load, "load", 0)         \
+  X(Store, "store", 1)       \
+  X(Spread, "spread", 1)     \
+  X(RowSum, "row_sum", 1)    \
+  X(RowMean, "row_mean", 1)  \
+  X(RowMax, "row_max", 1)
+
+enum class Op : uint8_t {
+#define FXX_ENUMERATOR(name, ...) name,
+  FXX_OPS(FXX_ENUMERATOR)
+#undef FXX_ENUMERATOR
+};
+
+struct OpInfo {
+  std::string_view name;
+  size_t arity;
+};
+
+constexpr OpInfo info(Op op) {
+#define FXX_INFO(enumerator, name, arity) OpInfo{name, arity},
+  constexpr std::array kInfos = {FXX_OPS(FXX_INFO)};
+#undef FXX_INFO
+  return kInfos[static_cast<size_t>(op)];
+}
+
+/// A list of instructions over rows of `length` elements. It runs a block at a time: several rows,
+/// or a piece of a long one. A register holds one value for the whole block.
+struct Elementwise {
+  static constexpr size_t kMaxInstructions = 256;
+  static constexpr int16_t kNone = -1;
+
+  struct Access {
+    BufferRef place;
+    c10::ScalarType dtype;
+    Dims row_strides;
+    int64_t step;       ///< Along a row.
+    bool is_dense;      ///< Whether a block lies in memory as it would in a register.
+    bool is_invariant;  ///< Whether all blocks are the same.
+  };
+  struct Instruction {
+    Op op;
+    bool per_row = false;               ///< Whether its value has one number for each row.
+    std::array<int16_t, 3> operands{};  ///< Earlier instructions.
+    int16_t access = kNone;             ///< Of a load or a store. Any other may write there itself.
+    int16_t result = kNone;             ///< A register.
+    double constant = 0;
+  };
+
+  bool is_double = false;
+  Dims rows;
+  int64_t length = 1;
+  int64_t block_rows = 1;
+  int64_t block_length = 1;
+  int64_t register_count = 0;
+  std::vector<Access> accesses;
+  std::vector<Instruction> code;
+};
+
+/// Products of float matrices: `activation(input @ weight + bias + residual)` for each batch.
+///
+/// A row of the input may be scattered over several runs. That makes a convolution such a product
+/// with no copy of its patches: the rows are the pixels, and the runs are the lines of a patch.
+struct Gemm {
+  struct Matrices {
+    BufferRef place;
+    Dims batch_strides;
+  };
+  /// Of a weight that was not packed ahead of time.
+  struct Strides {
+    int64_t depth;
+    int64_t column;
+  };
+
+  Dims batches;
+  Dims rows;
+  int64_t columns = 0;
+
+  Matrices input;
+  Dims row_strides;
+  std::vector<int64_t> runs = {0};  ///< Where each starts in a row.
+  int64_t run_length = 0;
+
+  Matrices weight;
+  std::optional<Strides> weight_strides;
+  std::optional<BufferRef> bias;      ///< Padded to whole panels.
+  std::optional<BufferRef> residual;  ///< Laid out as the output.
+  std::optional<Op> activation;
+
+  Matrices output;
+  int64_t output_stride = 0;  ///< From row to row.
+};
+
+/// Slides a window over dense float images with the channels last, each channel on its own.
+struct Window {
+  enum class Kind : uint8_t { Weighted, Max, Mean, MeanWithPadding };
+  struct Axis {
+    int64_t input;
+    int64_t output;
+    int64_t taps;
+    int64_t stride = 1;
+    int64_t padding = 0;
+    int64_t dilation = 1;
+  };
+
+  Kind kind;
+  int64_t images;
+  int64_t channels;
+  Axis height;
+  Axis width;
+  BufferRef input;
+  BufferRef output;
+  BufferRef
+      weight;  ///< For each tap, and then once more for the bias, one number for each channel.
+};
+
+/// The kernels, as they were built for one instruction set.
+struct Kernels {
+  std::string_view name;
+  int64_t panel_width;  ///< A packed weight is panels of this many columns, padded with zeros.
+  void (*pack)(const float* weight, Gemm::Strides, int64_t depth, int64_t columns, float* panels);
+  void (*elementwise)(const Elementwise&, Buffers);
+  void (*gemm)(const Gemm&, Buffers);
+  void (*window)(const Window&, Buffers);
+};
+
+/// Those for the instruction set that ATen chose, so `ATEN_CPU_CAPABILITY` holds for them too.
+const Kernels& best();
+
+}  // namespace fxx::kernels

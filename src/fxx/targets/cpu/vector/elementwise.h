@@ -1,0 +1,185 @@
+// The elementwise interpreter. Its registers are small enough to stay in the first cache, and large
+// enough that choosing an instruction costs little beside running it.
+#pragma once
+
+#include "fxx/targets/cpu/vector/arithmetic.h"
+#include "fxx/targets/cpu/vector/reductions.h"
+
+namespace fxx::kernels::CPU_CAPABILITY {
+
+/// Calls `f` with a null pointer to the element type.
+template <class F>
+void with_element_type(c10::ScalarType dtype, const F& f) {
+  switch (dtype) {
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a type.
+#define FXX_CASE(Type, name) \
+  case c10::ScalarType::name: return f(static_cast<std::add_pointer_t<Type>>(nullptr));
+    // NOLINTEND(bugprone-macro-parentheses)
+    AT_FORALL_SCALAR_TYPES_AND3(Bool, Half, BFloat16, FXX_CASE)
+#undef FXX_CASE
+    default: return;
+  }
+}
+
+template <class From, class To>
+C10_ALWAYS_INLINE void convert_row(const From* from, int64_t from_step, To* to, int64_t to_step,
+                                   int64_t count) {
+  if (from_step != 1 || to_step != 1) {
+    for (int64_t i = 0; i < count; ++i)
+      to[i * to_step] = c10::convert<To>(c10::load(from + (i * from_step)));
+  } else if constexpr (std::is_same_v<From, To>) {
+    copy_elements(from, to, count);
+  } else {
+    at::vec::convert(from, to, count);
+  }
+}
+
+/// One thread's share of a task.
+template <class T>
+class Machine {
+ public:
+  using Instruction = Elementwise::Instruction;
+  using Access = Elementwise::Access;
+  using V = Vec<T>;
+
+  Machine(const Elementwise& task, Buffers buffers)
+      : task_(task),
+        buffers_(buffers),
+        // The spare vector lets a row be filled with whole ones.
+        register_size_(round_up(task.block_rows * task.block_length, kLanes<T>) + kLanes<T>) {
+    const int64_t in_registers = task.register_count * register_size_;
+    registers_ =
+        static_cast<T*>(scratch((in_registers + (task.code.size() * kLanes<T>)) * sizeof(T)));
+    for (size_t i = 0; i < task.code.size(); ++i) {
+      values_[i] = {nullptr, -1};
+      if (task.code[i].op != Op::Constant) continue;
+      T* constant = registers_ + in_registers + (i * kLanes<T>);
+      V(static_cast<T>(task.code[i].constant)).store(constant);
+      values_[i] = {constant, 0};
+    }
+  }
+
+  void run(int64_t first_block, int64_t end_block) {
+    const int64_t pieces = divide_up(task_.length, task_.block_length);
+    const int64_t rows = count_of(task_.rows);
+    for (int64_t block = first_block; block < end_block; ++block) {
+      row_ = block / pieces * task_.block_rows;
+      column_ = block % pieces * task_.block_length;
+      rows_ = std::min(task_.block_rows, rows - row_);
+      length_ = std::min(task_.block_length, task_.length - column_);
+      for (size_t i = 0; i < task_.code.size(); ++i) run(task_.code[i], values_[i]);
+    }
+  }
+
+ private:
+  int64_t width(const Instruction& instruction) const { return instruction.per_row ? 1 : length_; }
+
+  /// The block's own place in memory, if that can serve as its register.
+  T* in_place(const Instruction& instruction) const {
+    if (instruction.access == Elementwise::kNone) return nullptr;
+    const Access& access = task_.accesses[instruction.access];
+    if (!access.is_dense || rows_ * width(instruction) % kLanes<T> != 0) return nullptr;
+    return start<T>(access) + Cursor(task_.rows, access.row_strides, row_).offset();
+  }
+
+  template <class Element>
+  Element* start(const Access& access) const {
+    return access.place.in<Element>(buffers_) + (column_ * access.step);
+  }
+
+  void run(const Instruction& instruction, Source<T>& value) {
+    if (instruction.op == Op::Constant) return;
+    const auto [a, b, c] = instruction.operands;
+    T* const direct = in_place(instruction);
+    if (instruction.op == Op::Store) {
+      if (values_[a].data != direct) store(instruction, values_[a]);
+      return;
+    }
+    T* const result =
+        direct != nullptr ? direct : registers_ + (instruction.result * register_size_);
+    switch (instruction.op) {
+      case Op::Load:
+        if (direct == nullptr && !(value.data && task_.accesses[instruction.access].is_invariant))
+          load(instruction, result);
+        break;
+      case Op::Spread: spread(values_[a].data, result); break;
+      case Op::RowSum: for_rows<row_sum<T>>(values_[a].data, result); break;
+      case Op::RowMean: for_rows<row_mean<T>>(values_[a].data, result); break;
+      case Op::RowMax: for_rows<row_max<T>>(values_[a].data, result); break;
+      default:
+        loop_for<T>(instruction.op)(result, {values_[a], values_[b], values_[c]},
+                                    rows_ * width(instruction));
+    }
+    value.data = result;
+  }
+
+  static void fill(T* to, T number, int64_t count) {
+    for (int64_t i = 0; i < count; i += kLanes<T>) V(number).store(to + i);
+  }
+
+  void load(const Instruction& instruction, T* result) const {
+    const Access& access = task_.accesses[instruction.access];
+    with_element_type(access.dtype, [&]<class Element>(Element*) {
+      const Element* from = start<Element>(access);
+      const int64_t count = width(instruction);
+      const int64_t step = access.step;
+      T* to = result;
+      Cursor(task_.rows, access.row_strides, row_).take(rows_, [&](int64_t offset) {
+        if (step == 0) {
+          fill(to, c10::convert<T>(c10::load(from + offset)), count);
+        } else {
+          convert_row(from + offset, step, to, 1, count);
+        }
+        to += count;
+      });
+    });
+  }
+
+  void store(const Instruction& instruction, Source<T> value) const {
+    const Access& access = task_.accesses[instruction.access];
+    with_element_type(access.dtype, [&]<class Element>(Element*) {
+      auto* to = start<Element>(access);
+      const int64_t count = width(instruction);
+      const int64_t step = access.step;
+      const T* from = value.data;
+      Cursor(task_.rows, access.row_strides, row_).take(rows_, [&](int64_t offset) {
+        convert_row(from, 1, to + offset, step, count);
+        from += count;
+      });
+    });
+  }
+
+  void spread(const T* numbers, T* result) const {
+    for (int64_t row = 0, length = length_; row < rows_; ++row)
+      fill(result + (row * length), numbers[row], length);
+  }
+
+  template <auto kReduce>
+  [[gnu::flatten]] void for_rows(const T* from, T* result) const {
+    for (int64_t row = 0, length = length_; row < rows_; ++row)
+      result[row] = kReduce(std::span(from + (row * length), length));
+  }
+
+  const Elementwise& task_;
+  Buffers buffers_;
+  int64_t register_size_;
+  T* registers_;
+  std::array<Source<T>, Elementwise::kMaxInstructions> values_;
+  // The block.
+  int64_t row_ = 0;
+  int64_t column_ = 0;
+  int64_t rows_ = 0;
+  int64_t length_ = 0;
+};
+
+inline void run_elementwise(const Elementwise& task, Buffers buffers) {
+  const int64_t blocks =
+      divide_up(count_of(task.rows), task.block_rows) * divide_up(task.length, task.block_length);
+  const int64_t cycles = (task.block_rows * task.block_length * std::ssize(task.code) / 4) + 1;
+  in_parallel(blocks, cycles, [&](int64_t begin, int64_t end) {
+    if (task.is_double) return Machine<double>(task, buffers).run(begin, end);
+    Machine<float>(task, buffers).run(begin, end);
+  });
+}
+
+}  // namespace fxx::kernels::CPU_CAPABILITY
