@@ -15,8 +15,9 @@ from torch import nn
 
 from fxx import _C, export
 from fxx._dynamo import hidden_from_dynamo
+from fxx._torch_versions import compiler_flags
 from fxx.export import ExportedProgram, _files
-from fxx.export._recording import compiler_flags, exclusive
+from fxx.export._recording import exclusive
 
 
 class LoweredModule(nn.Module):

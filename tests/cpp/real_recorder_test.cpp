@@ -15,6 +15,7 @@ class RealRecorderTest : public ::testing::Test, public RealRecorder::Host {
   void give_up(Reason reason, std::string_view /*subject*/) override { reasons.push_back(reason); }
   void run_operator(bool /*foreign*/, c10::function_ref<void()> run) override { run(); }
   std::optional<RealRecorder::Number> unbox(const c10::IValue& /*value*/) override { return {}; }
+  Origin origin() override { return {}; }
   void fix_sizes() override {}
   bool is_sized_by_data(const Operator& /*op*/) const override { return false; }
   bool would_notice_failure() override { return false; }

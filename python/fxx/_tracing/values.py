@@ -15,7 +15,8 @@ from torch import nn
 from fxx import _C
 from fxx._attributes import attribute_at
 from fxx._settings import change_setting
-from fxx.export._recording import compiler_flags, exclusive
+from fxx._torch_versions import compiler_flags
+from fxx.export._recording import exclusive
 from fxx.graph import Graph
 from fxx.node import Node, map_arg
 

@@ -11,8 +11,9 @@ from torch import nn
 
 from fxx import _C
 from fxx._dynamo import compiled_code_as_written, hidden_from_dynamo
+from fxx._torch_versions import compiler_flags
 from fxx.export._errors import DroppedEffectWarning, ExportError
-from fxx.export._recording import compiler_flags, exclusive
+from fxx.export._recording import exclusive
 from fxx.export.dynamic_shapes import AdditionalInputs, by_argument
 from fxx.export.exported_program import ExportedProgram
 

@@ -14,10 +14,11 @@ from torch.utils._pytree import TreeSpec
 from fxx._C import Program
 from fxx._display import notebook_html
 from fxx._dynamo import hidden_from_dynamo
+from fxx._torch_versions import compiler_flags
 from fxx.export import _trees
 from fxx.export._decompositions import finder
 from fxx.export._modules import ExportedModule, LiftedModule
-from fxx.export._recording import compiler_flags, exclusive
+from fxx.export._recording import exclusive
 from fxx.export._subgraphs import with_subgraphs
 from fxx.export.dynamic_shapes import ValueRange
 from fxx.export.graph_signature import (

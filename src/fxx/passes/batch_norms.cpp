@@ -20,7 +20,7 @@ std::optional<BatchNorm> norm_of(const GraphWithConstants& program, const Node& 
   const auto& [weight, bias, mean, variance] = parts;
   const Argument epsilon = argument_at(norm, 6);
   if (epsilon.constant() == nullptr) return std::nullopt;
-  const BatchNorm constants{weight, bias, mean, variance, epsilon.constant()->toDouble()};
+  BatchNorm constants{weight, bias, mean, variance, epsilon.constant()->toDouble()};
   const at::Tensor shift = constants.folded_bias({});
   if (shift.scalar_type() != dtype || !shift.isfinite().all().item<bool>()) return std::nullopt;
   return constants;

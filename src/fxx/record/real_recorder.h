@@ -59,7 +59,7 @@ class RealRecorder final : public GraphBuilder {
    public:
     virtual ~Host() = default;
     /// Where the program is. The GIL may not be held.
-    virtual Origin origin() { return {}; }
+    virtual Origin origin() = 0;
     /// The graph cannot be used. The call in question goes on, and the GIL may not be held.
     virtual void give_up(Reason reason, std::string_view subject) = 0;
     /// Runs an operator. A `foreign` one may run any code of the user's.

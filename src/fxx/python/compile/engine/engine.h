@@ -15,6 +15,7 @@ namespace fxx::compile {
 
 struct Rule;
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): `Observer` has a default, and no state.
 class Engine final : public RuleContext, private Observer {
  public:
   struct Options {

@@ -110,11 +110,8 @@ void Engine::before(Step& step) {
   if (!defer_instruction(*this, step)) {
     attempt([&] {
       if (steps_ >= kMaxSteps) throw Refusal(Reason::TooLong, "a hundred million");
-      if (phase == Phase::Repeated) {
-        analyse_write(step);
-      } else {
-        analyse(step);
-      }
+      if (phase == Phase::Repeated) return analyse_write(step);
+      analyse(step);
     });
   }
   is_direct_ = can_break_ = can_break_ && is_substituted_;

@@ -59,7 +59,7 @@ std::vector<const ResumePoint*> Segmenter::waiting_places(const std::vector<Fram
   std::vector<const ResumePoint*> places(start_.begin(), start_.end() - (start_.empty() ? 0 : 1));
   if (frames.size() <= places.size() || (start_.empty() && !wait_of(base_, frames[0]))) {
     depth = 0;
-    return std::vector<const ResumePoint*>();
+    return {};
   }
   for (depth = places.size() + 1; depth < std::min(frames.size(), kMaxDepth); ++depth) {
     const Frame& caller = frames[depth - 1];

@@ -78,7 +78,7 @@ py::handle Access::native_attribute(py::handle object, py::handle name) {
   const Kind kind = heap_.kind_of(object);
   if (kind == Kind::Type) {
     type_attribute(object, name);
-    return py::handle();
+    return {};
   }
   if (Py_IS_TYPE(object.ptr(), &PySuper_Type)) {
     const py::object self = object.attr("__self__");

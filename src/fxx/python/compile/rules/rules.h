@@ -23,6 +23,7 @@ enum class Read : uint8_t {
 class Reads {
  public:
   template <std::same_as<Read>... Rest>
+  // NOLINTNEXTLINE(misc-explicit-constructor): a table gives one without braces.
   constexpr Reads(Read first, Rest... rest) : each_{first, rest...}, last_(sizeof...(rest)) {}
 
   constexpr Read operator[](size_t position) const { return each_[std::min(position, last_)]; }

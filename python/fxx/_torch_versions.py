@@ -1,0 +1,31 @@
+"""Where the supported versions of torch differ. C++ has src/fxx/ops/torch_versions.h."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+@contextlib.contextmanager
+def compiler_flags() -> Iterator[None]:
+    """Make `is_compiling()` and `is_exporting()` true, so that libraries avoid reading data."""
+    compiler: Any = torch.compiler
+    if hasattr(compiler, "_session_flags"):
+        flags = compiler._IS_COMPILING, compiler._IS_EXPORTING
+        unset = [flag for flag in flags if not compiler._IS_KEY_IN_TLS(flag)]
+        try:
+            with compiler._session_flags(*flags):
+                yield
+        finally:
+            # Ctrl-C can come while torch clears them one by one.
+            for flag in filter(compiler._IS_KEY_IN_TLS, unset):
+                compiler._REMOVE_OBJ_FROM_TLS(flag)
+        return
+    # Older versions of torch keep them for the whole process.
+    saved = compiler._is_compiling_flag, compiler._is_exporting_flag
+    compiler._is_compiling_flag = compiler._is_exporting_flag = True
+    try:
+        yield
+    finally:
+        compiler._is_compiling_flag, compiler._is_exporting_flag = saved
