@@ -63,6 +63,20 @@ bool converts_into_out(const Operator& op, const Stack& arguments) {
          });
 }
 
+/// Eager's attention does not broadcast an empty query, and its decomposition for dynamic sizes
+/// does.
+bool may_broadcast_empty_query(const Stack& arguments) {
+  const at::Tensor& query = arguments[0].toTensor();
+  const auto widens = [&](const c10::IValue& value) {
+    const at::Tensor& other = value.toTensor();
+    bool is_wider = other.dim() > query.dim();
+    for (int64_t d = -3; !is_wider && d >= -other.dim(); --d)
+      is_wider = query.sym_size(d).maybe_as_int() == 1 && !known(other.sym_size(d).sym_eq(1));
+    return is_wider;
+  };
+  return !known(query.sym_numel().sym_ne(0)) && (widens(arguments[1]) || widens(arguments[2]));
+}
+
 /// These say in their schemas whether they update the running statistics.
 Stack honest_batch_norm(Stack arguments) {
   constexpr size_t kMean = 3;
@@ -152,6 +166,8 @@ class Decomposer final : public Retracer {
     // Its strides would be those of the example.
     if (path == "aten._reshape_alias.default")
       return Stack{call_operator("aten::view", {arguments[0], arguments[1]})};
+    if (path == "aten.scaled_dot_product_attention.default" && may_broadcast_empty_query(arguments))
+      return std::nullopt;
     const Entry entry =
         std::ranges::count(underway_, &op) > 0 ? Entry::None : entry_for(op, arguments);
     if (entry != Entry::Function &&

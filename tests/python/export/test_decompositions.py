@@ -247,3 +247,16 @@ def test_an_abandoned_decomposition_leaves_sizes_dynamic():
     module = program.run_decompositions({}).module()
     for length in (4, 5, 9):
         assert module(torch.ones(2, length)).shape == (2, (length + 1) // 2)
+
+
+def test_attention_does_not_broadcast_an_empty_query():
+    class Attend(torch.nn.Module):
+        def forward(self, q, k):
+            return torch.nn.functional.scaled_dot_product_attention(q, k, k)
+
+    shapes = ({0: fxx.export.Dim("length")}, None)
+    k = torch.randn(2, 3, 4)
+    program = fxx.export.export(Attend(), (torch.randn(5, 4), k), dynamic_shapes=shapes)
+    module = program.run_decompositions().module()
+    for q in (torch.randn(0, 4), torch.randn(3, 4)):
+        torch.testing.assert_close(module(q, k), Attend()(q, k))
