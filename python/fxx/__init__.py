@@ -5,7 +5,7 @@ import fxx._torch_check
 
 # isort: split
 import fxx._hooks
-import fxx._viewer.page  # noqa: F401
+import fxx._viewer  # noqa: F401
 from fxx import compiler, export, passes, quantization
 from fxx._cmake import cmake_prefix_path
 from fxx._conversion import from_torch, to_torch

@@ -13,7 +13,6 @@ from torch import nn
 
 from fxx import _C, _pickling, codegen
 from fxx._attributes import Hooks, has_attribute
-from fxx._display import notebook_html
 from fxx._readable import Describer
 from fxx.codegen import CodeGen, PythonCode, TransformCodeFunc
 from fxx.node import Argument, Node
@@ -181,10 +180,6 @@ class Graph(_C.GraphBase):
 
     def __str__(self) -> str:
         return "\n    ".join(["graph():", *map(Node.format_node, self.nodes)])
-
-    def _repr_html_(self) -> str:
-        """Notebooks draw the graph."""
-        return notebook_html(self)
 
     def _empty_like(self) -> Self:
         """A graph without nodes whose module would be called in the same way."""

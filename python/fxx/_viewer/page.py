@@ -16,7 +16,6 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from fxx._display import notebook_html
 from fxx._viewer import graphviz
 from fxx._viewer.hierarchy import Box, hierarchy, thin_out
 from fxx._viewer.outline import Outline, Step
@@ -45,9 +44,7 @@ def page(outline: Outline, times: _Times = None) -> str:
     )
 
 
-@notebook_html.register(ExportedProgram)
-@notebook_html.register(Graph)
-def _framed_page(subject: ExportedProgram | Graph) -> str:
+def notebook_html(subject: ExportedProgram | Graph) -> str:
     """The page in a frame of its own. Without Graphviz, the text and how to get the picture."""
     try:
         document = html.escape(page(Outline(subject)))

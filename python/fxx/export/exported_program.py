@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.utils._pytree import TreeSpec
 
 from fxx._C import Program
-from fxx._display import notebook_html
 from fxx._dynamo import hidden_from_dynamo
 from fxx._torch_versions import compiler_flags
 from fxx.export import _trees
@@ -153,10 +152,6 @@ class ExportedProgram:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError("an ExportedProgram is not callable; call program.module() instead")
-
-    def _repr_html_(self) -> str:
-        """Notebooks draw the graph."""
-        return notebook_html(self)
 
     def __str__(self) -> str:
         code = textwrap.indent(self.graph_module.print_readable(print_output=False), "    ")
