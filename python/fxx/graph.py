@@ -7,7 +7,7 @@ import copy
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from torch import nn
 
@@ -55,6 +55,9 @@ class _Undo(contextlib.AbstractContextManager[None]):
 
 class Graph(_C.GraphBase):
     """Has the methods of `torch.fx.Graph`. After editing one, call `recompile` on its module."""
+
+    _repr_html_: ClassVar[Callable[[Any], str]]
+    """Notebooks draw the graph. The viewer sets this."""
 
     def __init__(
         self,

@@ -11,4 +11,4 @@ def _draw(subject: ExportedProgram | Graph) -> str:
 
 
 # The viewer knows these classes, so they cannot know it.
-Graph._repr_html_ = ExportedProgram._repr_html_ = _draw  # type: ignore[attr-defined]
+Graph._repr_html_ = ExportedProgram._repr_html_ = _draw

@@ -6,7 +6,7 @@ import math
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 from torch.utils._pytree import TreeSpec
@@ -44,6 +44,9 @@ class ExportedProgram:
 
     The tensors are the model's own, not copies.
     """
+
+    _repr_html_: ClassVar[Callable[[Any], str]]
+    """Notebooks draw the graph. The viewer sets this."""
 
     def __init__(
         self,
