@@ -31,6 +31,10 @@ def _small_heap():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Extensions report what is never collected as leaked.
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

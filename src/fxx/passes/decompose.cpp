@@ -63,9 +63,9 @@ bool converts_into_out(const Operator& op, const Stack& arguments) {
          });
 }
 
-/// Eager's attention does not broadcast an empty query, and its decomposition for dynamic sizes
-/// does.
-bool may_broadcast_empty_query(const Stack& arguments) {
+/// Eager's attention returns early for an empty query. Its decomposition for dynamic sizes would
+/// broadcast that query, or divide by its head size.
+bool may_mishandle_empty_query(const Stack& arguments) {
   const at::Tensor& query = arguments[0].toTensor();
   const auto widens = [&](const c10::IValue& value) {
     const at::Tensor& other = value.toTensor();
@@ -74,6 +74,7 @@ bool may_broadcast_empty_query(const Stack& arguments) {
       is_wider = query.sym_size(d).maybe_as_int() == 1 && !known(other.sym_size(d).sym_eq(1));
     return is_wider;
   };
+  if (!known(query.sym_size(-1).sym_ne(0))) return true;
   return !known(query.sym_numel().sym_ne(0)) && (widens(arguments[1]) || widens(arguments[2]));
 }
 
@@ -166,7 +167,7 @@ class Decomposer final : public Retracer {
     // Its strides would be those of the example.
     if (path == "aten._reshape_alias.default")
       return Stack{call_operator("aten::view", {arguments[0], arguments[1]})};
-    if (path == "aten.scaled_dot_product_attention.default" && may_broadcast_empty_query(arguments))
+    if (path == "aten.scaled_dot_product_attention.default" && may_mishandle_empty_query(arguments))
       return std::nullopt;
     const Entry entry =
         std::ranges::count(underway_, &op) > 0 ? Entry::None : entry_for(op, arguments);

@@ -260,3 +260,15 @@ def test_attention_does_not_broadcast_an_empty_query():
     module = program.run_decompositions().module()
     for q in (torch.randn(0, 4), torch.randn(3, 4)):
         torch.testing.assert_close(module(q, k), Attend()(q, k))
+
+
+def test_attention_with_a_head_size_of_zero():
+    class Attend(torch.nn.Module):
+        def forward(self, q):
+            return torch.nn.functional.scaled_dot_product_attention(q, q, q)
+
+    shapes = ({1: fxx.export.Dim("head")},)
+    program = fxx.export.export(Attend(), (torch.randn(2, 4),), dynamic_shapes=shapes)
+    module = program.run_decompositions().module()
+    for q in (torch.randn(2, 0), torch.randn(2, 3)):
+        torch.testing.assert_close(module(q), Attend()(q))
