@@ -72,8 +72,7 @@ py::object asks_requires_grad(Recorder& recorder, const Intercepted& call) {
 
 py::object asks_leaf(Recorder& recorder, const Intercepted& call) {
   const py::handle self = ModuleCalls::original_of(call.self);
-  ask(recorder, call, Kind::IsLeaf, self);
-  return call.proceed(self, call.args);
+  return ask(recorder, {call.patch, self, call.args, call.kwargs}, Kind::IsLeaf, self);
 }
 
 py::object asks_autocast_dtype(Recorder& recorder, const Intercepted& call) {

@@ -213,14 +213,14 @@ std::optional<PythonProgram> with_edits(const PythonProgram& program, const Grap
     if (node.opcode() == Opcode::GetAttr) return node.value.graph() == nullptr;
     return node.is_call() && !builtin_of(node) && !fits_schema(node);
   };
-  const auto is_placeholder = [](const Node& node) { return node.opcode() == Opcode::Placeholder; };
-  size_t inputs = 0;
+  std::vector<Name> inputs;
   for (const Node& node : edited.nodes()) {
-    if (is_placeholder(node) && (inputs == program.flat.inputs.size() ||
-                                 node.name() != program.flat.inputs[inputs++].placeholder->name()))
-      return std::nullopt;
+    if (node.opcode() == Opcode::Placeholder) inputs.push_back(node.name());
   }
-  if (inputs != program.flat.inputs.size() || any_node(edited, needs_python)) return std::nullopt;
+  const auto name_of = [](const Program::Input& input) { return input.placeholder->name(); };
+  if (!std::ranges::equal(inputs, program.flat.inputs, {}, {}, name_of) ||
+      any_node(edited, needs_python))
+    return std::nullopt;
   // The edit may come with tensors of other sizes or dtypes.
   const std::vector<at::Tensor> state = state_in(program, tensors);
   if (find_misfit(program.flat, 0, Stack(state.begin(), state.end()))) return std::nullopt;
