@@ -478,3 +478,25 @@ def test_misuse():
     quantizer.observe((x,))
     with pytest.raises(RuntimeError, match="takes float32"):
         quantizer.quantize()(x.double())
+
+
+def residual_block(self, x):
+    skip = self.a(x).relu()
+    y = (self.bn(self.b(skip)) + skip).relu()
+    return self.head(F.max_pool2d(y, 2).mean((2, 3)))
+
+
+@pytest.mark.parametrize("capture", ["traced", "exported"])
+def test_lowering_plans_the_layers(capture):
+    model = Net(residual_block, a=conv(), b=conv(), bn=norm(), head=nn.Linear(4, 3)).eval()
+    x = torch.randn(2, 4, 8, 8)
+    quantized = calibrated(CAPTURES[capture](model, (x,)), x).quantize()
+    lowered = fxx.lower(quantized, (x,))
+    assert lowered.plan().count("int8 layer, packed") == 3
+    inputs = [torch.randn_like(x) for _ in range(3)]
+    expected = [quantized(x) for x in inputs]
+    for buffer in quantized.buffers():
+        buffer.data.zero_()
+    torch.testing.assert_close([lowered(x) for x in inputs], expected)
+    with pytest.raises(RuntimeError, match="NaN or an infinity"):
+        lowered(x / 0)

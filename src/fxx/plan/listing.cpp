@@ -36,6 +36,10 @@ std::string describe(const kernels::Window& task) {
                   kNames.at(static_cast<size_t>(task.kind)));
 }
 
+std::string describe(const Int8Call& call) {
+  return call.residual ? "int8 layer, packed, residual" : "int8 layer, packed";
+}
+
 std::string describe(const FallbackCall& call) { return "call " + qualified_name(call.target); }
 
 }  // namespace

@@ -47,7 +47,7 @@ class Run {
         c10::overloaded([&](const kernels::Elementwise& task) { best_.elementwise(task, buffers); },
                         [&](const kernels::Gemm& task) { best_.gemm(task, buffers); },
                         [&](const kernels::Window& task) { best_.window(task, buffers); },
-                        [&](const FallbackCall& call) { run(call); }),
+                        [&](const auto& call) { run(call); }),
         step.task);
     for (const BufferId id : step.releases) space_.storages[id] = {};
   }
@@ -87,6 +87,18 @@ class Run {
     return view.layout.on(storage, start + view.offset);
   }
 
+  void take_result(const at::Tensor& tensor, const View& view) {
+    // An operator may give back a view of its input, which the arena will soon write over.
+    const bool serves = view.layout.fits(tensor) && is_plannable(tensor) &&
+                        !tensor.storage().is_alias_of(space_.arena);
+    hold(view.buffer, serves ? tensor : copy(tensor, view));
+  }
+
+  void run(const Int8Call& call) {
+    const at::Tensor residual = call.residual ? tensor_for(*call.residual) : at::Tensor();
+    take_result(call.layer->run(tensor_for(call.input), residual), call.result);
+  }
+
   void run(const FallbackCall& call) {
     Stack& stack = space_.stack;
     for (const auto& [slot, value] : call.inputs) {
@@ -107,13 +119,8 @@ class Run {
           stack.size() == 1 ? stack[0] : c10::IValue(c10::ivalue::Tuple::create(stack));
     }
     const bool is_nested = stack.size() == 1 && (stack[0].isList() || stack[0].isTuple());
-    for (const auto& [index, view] : call.results) {
-      // An operator may give back a view of its input, which the arena will soon write over.
-      const at::Tensor& tensor = (is_nested ? elements_of(stack[0]) : stack).at(index).toTensor();
-      const bool serves = view.layout.fits(tensor) && is_plannable(tensor) &&
-                          !tensor.storage().is_alias_of(space_.arena);
-      hold(view.buffer, serves ? tensor : copy(tensor, view));
-    }
+    for (const auto& [index, view] : call.results)
+      take_result((is_nested ? elements_of(stack[0]) : stack).at(index).toTensor(), view);
     stack.clear();
   }
 

@@ -6,6 +6,7 @@
 
 #include "fxx/interpreter/operands.h"
 #include "fxx/plan/layout.h"
+#include "fxx/targets/cpu/int8/operators.h"
 #include "fxx/targets/cpu/tasks.h"
 
 namespace fxx::plan {
@@ -52,9 +53,16 @@ struct FallbackCall {
   std::vector<uint32_t> spent_slots;     ///< Nothing reads them later.
 };
 
+struct Int8Call {
+  std::shared_ptr<const int8::Layer> layer;
+  View input;
+  std::optional<View> residual;
+  View result;
+};
+
 struct Step {
   const Node* node;
-  std::variant<kernels::Elementwise, kernels::Gemm, kernels::Window, FallbackCall> task;
+  std::variant<kernels::Elementwise, kernels::Gemm, kernels::Window, Int8Call, FallbackCall> task;
   std::vector<BufferId> reads;
   std::vector<BufferId> writes;
   std::vector<BufferId> allocates;

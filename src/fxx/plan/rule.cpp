@@ -14,10 +14,11 @@ const Rule* Rules::find(const Operator& op) {
   return found != all.rules_.end() ? &found->second : nullptr;
 }
 
-void Rules::add(std::initializer_list<std::string_view> names, const Rule& rule) {
+void Rules::add(std::initializer_list<std::string_view> names, const Rule& rule,
+                std::string_view space) {
   for (const std::string_view name : names) {
     const bool has_overload = name.find('.') != std::string_view::npos;
-    rules_.emplace(c10::str("aten.", name, has_overload ? "" : ".default"), rule);
+    rules_.emplace(c10::str(space, '.', name, has_overload ? "" : ".default"), rule);
   }
 }
 

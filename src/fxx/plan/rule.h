@@ -51,7 +51,8 @@ using Rule = std::function<at::Tensor(Site&)>;
 class Rules {
  public:
   static const Rule* find(const Operator& op);
-  void add(std::initializer_list<std::string_view> names, const Rule& rule);
+  void add(std::initializer_list<std::string_view> names, const Rule& rule,
+           std::string_view space = "aten");
 
  private:
   std::unordered_map<std::string, Rule> rules_;

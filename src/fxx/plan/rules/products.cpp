@@ -1,4 +1,4 @@
-// Linear layers, products of matrices, and attention.
+// Linear and int8 layers, products of matrices, and attention.
 #include <ATen/ops/ones.h>
 
 #include <algorithm>
@@ -146,10 +146,31 @@ at::Tensor attention(Site& site) {
   return output;
 }
 
+at::Tensor int8_layer(Site& site) {
+  const c10::IValue& residual = int8::Layer::residual_among(site.args);
+  const auto is_settled = [&](const c10::IValue& value) {
+    return &value == &residual || !value.isTensor() || !Buffers::is_stand_in(value.toTensor());
+  };
+  if (!std::ranges::all_of(std::span(site.args).subspan(1), is_settled)) return {};
+  Buffers& buffers = site.builder.buffers;
+  at::Tensor result = buffers.add(site.recorded, Buffer::Kind::Given);
+  Step step{.node = site.builder.node, .writes = {buffers.id_of(result)}};
+  const auto read = [&](const c10::IValue& value) {
+    step.reads.push_back(site.builder.read(value.toTensor()));
+    return buffers.view_of(value.toTensor());
+  };
+  step.task = Int8Call{std::make_shared<int8::Layer>(site.args), read(site.args[0]),
+                       residual.isTensor() ? std::optional(read(residual)) : std::nullopt,
+                       buffers.view_of(result)};
+  site.builder.emit(std::move(step));
+  return result;
+}
+
 }  // namespace
 
 void add_product_rules(Rules& rules) {
   rules.add({"linear"}, linear);
+  rules.add({"linear", "conv"}, int8_layer, "fxx_int8");
   rules.add({"matmul", "mm", "bmm"}, matmul);
   rules.add({"scaled_dot_product_attention"}, attention);
 }

@@ -41,15 +41,15 @@ at::Tensor finish(at::Tensor sums, const Epilogue& epilogue) {
   return epilogue.grid ? quantize(sums, *epilogue.grid) : sums;
 }
 
-at::Tensor convolve(const Activation& input, const Filter& filter, const Epilogue& epilogue) {
-  const std::shared_ptr<const onednn::Packed> packed =
-      input.tensor.numel() > 0 ? onednn::pack(filter) : nullptr;
-  if (!packed || !onednn::is_right_for(input, filter, *packed))
+at::Tensor convolve(const Activation& input, const Filter& filter, const onednn::Packed* packed,
+                    const Epilogue& epilogue) {
+  if (packed == nullptr || input.tensor.numel() == 0 ||
+      !onednn::is_right_for(input, filter, *packed))
     return finish(convolve_as_floats(input, filter), epilogue);
 
   const std::optional<Activation>& residual = epilogue.residual;
   if ((residual || epilogue.min) && input.tensor.dim() != 4)  // libtorch fuses only for images.
-    return finish(convolve(input, filter, {}), epilogue);
+    return finish(convolve(input, filter, packed, {}), epilogue);
   // The kernel adds its result to the residual's own memory, so both are bytes or neither is.
   if (saturates(epilogue) && (!residual || residual->grid))
     return onednn::convolve(input, filter, *packed, residual, /*relu=*/false, epilogue.grid);

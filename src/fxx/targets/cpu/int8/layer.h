@@ -7,6 +7,9 @@
 #include "fxx/targets/cpu/int8/qparams.h"
 
 namespace fxx::int8 {
+namespace onednn {
+struct Packed;
+}  // namespace onednn
 
 /// Bytes on a grid, or else floats.
 struct Activation {
@@ -50,7 +53,9 @@ at::Tensor convolve_as_floats(const Activation& input, const Filter& filter);
 /// Does the whole epilogue, one step at a time. It may write to `sums`.
 at::Tensor finish(at::Tensor sums, const Epilogue& epilogue);
 
-/// `input` is a batch of images or volumes, and a residual has the sizes of the result.
-at::Tensor convolve(const Activation& input, const Filter& filter, const Epilogue& epilogue);
+/// `input` is a batch of images or volumes, and a residual has the sizes of the result. Without a
+/// packed weight it goes by way of floats.
+at::Tensor convolve(const Activation& input, const Filter& filter, const onednn::Packed* packed,
+                    const Epilogue& epilogue);
 
 }  // namespace fxx::int8

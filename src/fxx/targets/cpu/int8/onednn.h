@@ -7,8 +7,6 @@
 
 namespace fxx::int8::onednn {
 
-struct Packed;
-
 /// A filter's weight in the kernel's own layout, which is remembered while the weight lives and
 /// does not change. Null if oneDNN is absent or turned off, or would be wrong or slow for it.
 std::shared_ptr<const Packed> pack(const Filter& filter);

@@ -3,6 +3,8 @@
 //
 // Each one first checks its arguments and works out the sizes of its result. On the meta device
 // that is all, so the shape functions cannot disagree with the kernels.
+#include "fxx/targets/cpu/int8/operators.h"
+
 #include <ATen/ExpandUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
@@ -14,13 +16,12 @@
 #include <cmath>
 #include <span>
 
-#include "fxx/targets/cpu/int8/layer.h"
+#include "fxx/targets/cpu/int8/onednn.h"
 
 namespace fxx::int8 {
 namespace {
 
 using at::Tensor;
-using OptionalTensor = std::optional<Tensor>;
 using Sizes = std::vector<c10::SymInt>;
 
 /// The kernels call operators of their own, which the caller's modes must not touch.
@@ -73,111 +74,17 @@ Tensor empty_channels_last(Sizes sizes, int64_t spatial, const at::TensorOptions
   return at::empty_symint(sizes, options).movedim(-1, channels);
 }
 
-/// The arguments that convolutions and linear layers have in common.
-struct LayerCall {
-  /// `sizes` are those of the result, before a residual is broadcast with it.
-  template <class ToImage, class FromImage>
-  Tensor run(const Sizes& sizes, Geometry geometry, ToImage to_image, FromImage from_image) const {
-    const PlainCalls plain;
-    check();
-    const int64_t spatial = weight.dim() - 2;
-    const at::TensorOptions options = input.options().dtype(output_grid ? at::kByte : at::kFloat);
-    const Sizes all = residual ? at::infer_size_symint(sizes, residual->sym_sizes()) : sizes;
-    if (input.is_meta()) return empty_channels_last(all, spatial, options);
-
-    const Activation image{to_image(input), QParams::of(input_grid)};
-    const Filter filter{weight, weight_scale.contiguous(), bias.contiguous(), std::move(geometry)};
-    TORCH_CHECK(is_finite(filter.scale) && is_finite(filter.bias),
-                "the scale and the bias of an int8 operator must be finite");
-    Epilogue epilogue{.min = min, .max = max, .grid = grid_of(output_grid)};
-    if (residual) epilogue.residual = {*residual, grid_of(residual_grid)};
-    Tensor result;
-    if (residual && residual->sym_sizes() != c10::SymIntArrayRef(sizes)) {
-      result = finish(from_image(convolve(image, filter, {})), epilogue);
-    } else {
-      if (epilogue.residual) epilogue.residual->tensor = to_image(epilogue.residual->tensor);
-      result = from_image(convolve(image, filter, epilogue));
-    }
-    return result.movedim(-spatial - 1, -1).contiguous().movedim(-1, -spatial - 1);
-  }
-
-  void check() const {
-    check_dtype("input", input, at::kByte);
-    check_dtype("weight", weight, at::kChar);
-    for (const Tensor* numbers : {&weight_scale, &bias}) {
-      check_dtype("scale or bias", *numbers, at::kFloat);
-      TORCH_CHECK(numbers->dim() == 1 && numbers->sym_size(0) == weight.sym_size(0),
-                  "a scale or a bias must have a number for each of the ", weight.sym_size(0),
-                  " output channels, but has the sizes ", numbers->sym_sizes());
-    }
-    TORCH_CHECK(weight.sym_numel() > 0, "the weight of an int8 operator must not be empty");
-    if (residual) check_dtype("residual", *residual, residual_grid ? at::kByte : at::kFloat);
-  }
-
-  static std::optional<QParams> grid_of(const OptionalTensor& stored) {
-    return stored ? std::optional(QParams::of(*stored)) : std::nullopt;
-  }
-
-  Tensor input, input_grid, weight, weight_scale, bias;
-  OptionalTensor residual, residual_grid;
-  std::optional<double> min, max;
-  OptionalTensor output_grid;
-};
-
-Tensor conv(const Tensor& input, const Tensor& input_grid, const Tensor& weight,
-            const Tensor& weight_scale, const Tensor& bias, c10::IntArrayRef stride,
-            c10::IntArrayRef padding, c10::IntArrayRef dilation, int64_t groups,
-            const OptionalTensor& residual, const OptionalTensor& residual_grid,
-            std::optional<double> min, std::optional<double> max,
-            const OptionalTensor& output_grid) {
-  TORCH_CHECK(weight.dim() > 2 && groups > 0 && weight.sym_size(0) % groups == 0,
-              "a weight of the sizes ", weight.sym_sizes(), " cannot convolve ", groups, " groups");
-  Geometry geometry{stride.vec(), padding.vec(), dilation.vec(), groups};
-  Sizes sizes = slid(input, weight.sym_sizes().slice(2), geometry);
-  const bool batched = input.dim() == weight.dim();
-  c10::SymInt& channels = sizes[batched ? 1 : 0];
-  TORCH_SYM_CHECK(channels.sym_eq(weight.sym_size(1) * groups), "the input must have ",
-                  weight.sym_size(1) * groups, " channels, but has the sizes ", input.sym_sizes());
-  channels = weight.sym_size(0);
-
-  // A line is an image with one row.
-  const bool is_line = weight.dim() == 3;
-  if (is_line) geometry = {{1, stride[0]}, {0, padding[0]}, {1, dilation[0]}, groups};
-  const auto to_image = [&](const Tensor& tensor) {
-    const Tensor batch = batched ? tensor : tensor.unsqueeze(0);
-    return is_line ? batch.unsqueeze(2) : batch;
-  };
-  const auto from_image = [&](const Tensor& image) {
-    const Tensor batch = is_line ? image.squeeze(2) : image;
-    return batched ? batch : batch.squeeze(0);
-  };
-  return LayerCall{input,    input_grid,    weight, weight_scale, bias,
-                   residual, residual_grid, min,    max,          output_grid}
-      .run(sizes, std::move(geometry), to_image, from_image);
+std::optional<QParams> grid_of(const std::optional<Tensor>& stored) {
+  return stored ? std::optional(QParams::of(*stored)) : std::nullopt;
 }
 
-Tensor linear(const Tensor& input, const Tensor& input_grid, const Tensor& weight,
-              const Tensor& weight_scale, const Tensor& bias, const OptionalTensor& residual,
-              const OptionalTensor& residual_grid, std::optional<double> min,
-              std::optional<double> max, const OptionalTensor& output_grid) {
-  TORCH_CHECK(weight.dim() == 2 && input.dim() > 0 && input.sym_size(-1) == weight.sym_size(1),
-              "a weight of the sizes ", weight.sym_sizes(), " does not fit an input of the sizes ",
-              input.sym_sizes());
-  Sizes sizes = input.sym_sizes().vec();
-  sizes.back() = weight.sym_size(0);
-
-  // Each row is a pixel. The convolution is faster than oneDNN's own product of matrices.
-  const auto to_image = [](const Tensor& rows) {
-    const int64_t images = rows.numel() > 0 ? 1 : 0;
-    const int64_t width = std::max<int64_t>(rows.numel() / rows.size(-1), 1);
-    return rows.reshape({images, 1, width, rows.size(-1)}).permute({0, 3, 1, 2});
-  };
-  const auto from_image = [&](const Tensor& image) {
-    return image.permute({0, 2, 3, 1}).reshape_symint(sizes);
-  };
-  return LayerCall{input,    input_grid,    weight, weight_scale, bias,
-                   residual, residual_grid, min,    max,          output_grid}
-      .run(sizes, {{1, 1}, {0, 0}, {1, 1}}, to_image, from_image);
+void call_layer(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  const c10::IValue& residual = Layer::residual_among(arguments);
+  Tensor result = Layer(arguments).run(arguments[0].toTensor(),
+                                       residual.isTensor() ? residual.toTensor() : Tensor());
+  torch::jit::drop(*stack, arguments.size());
+  stack->emplace_back(std::move(result));
 }
 
 /// Raises each element of `result` to the greatest in its window along one axis.
@@ -226,25 +133,128 @@ Tensor quantize_onto(const Tensor& input, const Tensor& grid, bool finite) {
 
 }  // namespace
 
+Layer::Layer(c10::ArrayRef<c10::IValue> arguments)
+    : weight_(arguments[2].toTensor()),
+      scale_(arguments[3].toTensor()),
+      bias_(arguments[4].toTensor()),
+      input_grid_(arguments[1].toTensor()),
+      residual_grid_(arguments.end()[-4].toOptional<Tensor>()),
+      output_grid_(arguments.end()[-1].toOptional<Tensor>()),
+      min_(arguments.end()[-3].toOptional<double>()),
+      max_(arguments.end()[-2].toOptional<double>()) {
+  if (arguments[5].isList())
+    geometry_ = {arguments[5].toIntVector(), arguments[6].toIntVector(), arguments[7].toIntVector(),
+                 arguments[8].toInt()};
+}
+
+const c10::IValue& Layer::residual_among(c10::ArrayRef<c10::IValue> arguments) {
+  return arguments.end()[-5];
+}
+
+void Layer::check(const Tensor& input, const Tensor& residual) const {
+  check_dtype("input", input, at::kByte);
+  check_dtype("weight", weight_, at::kChar);
+  for (const Tensor* numbers : {&scale_, &bias_}) {
+    check_dtype("scale or bias", *numbers, at::kFloat);
+    TORCH_CHECK(numbers->dim() == 1 && numbers->sym_size(0) == weight_.sym_size(0),
+                "a scale or a bias must have a number for each of the ", weight_.sym_size(0),
+                " output channels, but has the sizes ", numbers->sym_sizes());
+  }
+  TORCH_CHECK(weight_.sym_numel() > 0, "the weight of an int8 operator must not be empty");
+  if (residual.defined())
+    check_dtype("residual", residual, residual_grid_ ? at::kByte : at::kFloat);
+}
+
+Sizes Layer::result_sizes(const Tensor& input) const {
+  const c10::SymIntArrayRef weight = weight_.sym_sizes();
+  if (!geometry_) {
+    TORCH_CHECK(weight.size() == 2 && input.dim() > 0 && input.sym_size(-1) == weight[1],
+                "a weight of the sizes ", weight, " does not fit an input of the sizes ",
+                input.sym_sizes());
+    Sizes sizes = input.sym_sizes().vec();
+    sizes.back() = weight[0];
+    return sizes;
+  }
+  const int64_t groups = geometry_->groups;
+  TORCH_CHECK(weight.size() > 2 && groups > 0 && weight[0] % groups == 0, "a weight of the sizes ",
+              weight, " cannot convolve ", groups, " groups");
+  Sizes sizes = slid(input, weight.slice(2), *geometry_);
+  c10::SymInt& channels = sizes.end()[1 - weight_.dim()];
+  TORCH_SYM_CHECK(channels.sym_eq(weight[1] * groups), "the input must have ", weight[1] * groups,
+                  " channels, but has the sizes ", input.sym_sizes());
+  channels = weight[0];
+  return sizes;
+}
+
+/// A line is an image with one row. Each row of a linear layer's input is a pixel, since the
+/// convolution is faster than oneDNN's own product of matrices.
+Tensor Layer::as_images(const Tensor& tensor) const {
+  if (!geometry_) {
+    const int64_t images = tensor.numel() > 0 ? 1 : 0;
+    const int64_t width = std::max<int64_t>(tensor.numel() / tensor.size(-1), 1);
+    return tensor.reshape({images, 1, width, tensor.size(-1)}).permute({0, 3, 1, 2});
+  }
+  const Tensor batch = tensor.dim() == weight_.dim() ? tensor : tensor.unsqueeze(0);
+  return weight_.dim() == 3 ? batch.unsqueeze(2) : batch;
+}
+
+Filter Layer::image_filter() const {
+  Geometry geometry = geometry_.value_or(Geometry());
+  while (geometry.stride.size() < 2) {
+    geometry.stride.insert(geometry.stride.begin(), 1);
+    geometry.padding.insert(geometry.padding.begin(), 0);
+    geometry.dilation.insert(geometry.dilation.begin(), 1);
+  }
+  return {weight_, scale_.contiguous(), bias_.contiguous(), std::move(geometry)};
+}
+
+Tensor Layer::run(const Tensor& input, const Tensor& residual) const {
+  const PlainCalls plain;
+  const Sizes sizes = result_sizes(input);
+  check(input, residual);
+  const int64_t channels = 1 - weight_.dim();
+  const Sizes all = residual.defined() ? at::infer_size_symint(sizes, residual.sym_sizes()) : sizes;
+  if (input.is_meta())
+    return empty_channels_last(all, weight_.dim() - 2,
+                               input.options().dtype(output_grid_ ? at::kByte : at::kFloat));
+
+  const Activation images{as_images(input), grid_of(input_grid_)};
+  const Filter filter = image_filter();
+  TORCH_CHECK(is_finite(filter.scale) && is_finite(filter.bias),
+              "the scale and the bias of an int8 operator must be finite");
+  std::call_once(packing_, [&] { packed_ = onednn::pack(filter); });
+  const auto convolved = [&](const Epilogue& epilogue) {
+    const Tensor result = convolve(images, filter, packed_.get(), epilogue);
+    return (geometry_ ? result : result.movedim(1, -1)).reshape_symint(sizes);
+  };
+  const bool broadcasts = residual.defined() && residual.sym_sizes() != c10::SymIntArrayRef(sizes);
+  Epilogue epilogue{.min = min_, .max = max_, .grid = grid_of(output_grid_)};
+  if (residual.defined())
+    epilogue.residual = {broadcasts ? residual : as_images(residual), grid_of(residual_grid_)};
+  const Tensor result = broadcasts ? finish(convolved({}), epilogue) : convolved(epilogue);
+  return result.movedim(channels, -1).contiguous().movedim(-1, channels);
+}
+
 // Those of the namespace `fxx` have effects, and these have none.
 TORCH_LIBRARY(fxx_int8, library) {
-  const auto define = [&](const std::string& name, const std::string& arguments, auto* kernel) {
+  const auto define = [&](const std::string& name, const std::string& arguments, auto kernel) {
     library.def((name + "(" + arguments + ") -> Tensor").c_str());
-    library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CPU, kernel));
-    library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Meta, kernel));
+    library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CPU, kernel()));
+    library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Meta, kernel()));
     library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd,
                                                torch::CppFunction::makeFallthrough()));
   };
+  const auto layer = [] { return torch::CppFunction::makeFromBoxedFunction<call_layer>(); };
   const std::string product =
       "Tensor input, Tensor input_grid, Tensor weight, Tensor weight_scale, Tensor bias, ";
   const std::string epilogue =
       "*, Tensor? residual=None, Tensor? residual_grid=None, float? min=None, float? max=None, "
       "Tensor? output_grid=None";
   const std::string window = "int[] stride, int[] padding, int[] dilation";
-  define("quantize", "Tensor input, Tensor grid, bool finite=False", quantize_onto);
-  define("conv", product + window + ", int groups, " + epilogue, conv);
-  define("linear", product + epilogue, linear);
-  define("max_pool", "Tensor input, int[] kernel_size, " + window, max_pool);
+  define("quantize", "Tensor input, Tensor grid, bool finite=False", [] { return quantize_onto; });
+  define("conv", product + window + ", int groups, " + epilogue, layer);
+  define("linear", product + epilogue, layer);
+  define("max_pool", "Tensor input, int[] kernel_size, " + window, [] { return max_pool; });
 }
 
 }  // namespace fxx::int8
