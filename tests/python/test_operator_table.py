@@ -120,7 +120,8 @@ def test_operators_of_one_tensor_do_nothing_that_the_table_lacks():
             continue
         for x in (torch.rand(3), torch.rand(3, 3), torch.rand(1, 3, 3)):
             watcher = Watcher()
-            with contextlib.suppress(Exception), torch.inference_mode(), watcher:
+            # Most operators take only some of these ranks and dtypes.
+            with contextlib.suppress(RuntimeError, IndexError), torch.inference_mode(), watcher:
                 op(x if needed == ["Tensor"] else [x])
             assert not watcher.unknown
             known |= watcher.known

@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any, Self
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 from torch.utils import _pytree as pytree
 
 from fxx._C import Unit
@@ -23,7 +22,6 @@ from fxx.graph import Graph
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 # With any of these, a parent calls its child through Python.
 OWN_DETOURS = (*(f"_{name}" for name in _HOOKS), "forward", "graph", "_compiled_call_impl")
-GLOBAL_DETOURS = tuple(getattr(torch_module, f"_global_{name}") for name in _HOOKS)
 
 
 class InterpreterModule(Holder):

@@ -53,6 +53,10 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "a random number, a time or an iterator decides what this computes, and a graph would keep "
      "one value of it",
      "Draw it with torch.rand or its kin, or pass it in as a tensor."},
+    {Reason::LongSchedule,
+     "the model takes or moves the items of a list of {} in forward, which are too many to tell "
+     "whether a later call would compute something else",
+     "Empty the list before the export if it is only a log. Pass a schedule's item in."},
     {Reason::SavedTensorHooks, "a graph would not call these hooks for saved tensors",
      "Set them around the call of the exported module, or export under torch.no_grad()."},
     {Reason::FreshGenerator, "this draws from a torch.Generator that is made anew on every call",

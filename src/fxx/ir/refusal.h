@@ -27,6 +27,7 @@ enum class Reason : uint8_t {
   GlobalState,
   ChangingState,
   ChangingNumber,
+  LongSchedule,
   SavedTensorHooks,
   FreshGenerator,
   SharedState,

@@ -327,14 +327,25 @@ def test_weights_that_the_first_call_rescales(divisor):
         assert_same(module(x), model(x))
 
 
+@pytest.mark.parametrize("length", [30, 1000, 20_000])
 @pytest.mark.parametrize("is_held", [True, False], ids=["attribute", "closure"])
 @pytest.mark.parametrize(
     "take", [lambda items: items.pop(), lambda items: items.rotate() or items[0]]
 )
-def test_a_schedule_that_begins_with_equal_items(take, is_held):
-    items = collections.deque([1, 2, *[1] * 30])
+def test_a_schedule_that_begins_with_equal_items(take, is_held, length):
+    items = collections.deque([1, 2, *[1] * length])
     model = Call(lambda x: x * take(items))
     if is_held:
         model = Stateful(lambda self, x: x * take(self.items))
         model.items = items
     assert_refused(model)
+
+
+def test_a_full_log_of_timings():
+    def body(self, x):
+        self.timings.append(time.perf_counter())
+        return x * 2
+
+    model, x = Stateful(body), torch.randn(3)
+    model.timings = collections.deque(map(float, range(1000)), maxlen=1000)
+    assert_same(export(model, torch.ones(3)).module()(x), x * 2)

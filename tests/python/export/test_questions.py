@@ -174,6 +174,26 @@ def test_whether_an_input_is_the_models_own_tensor():
         module(module.w)
 
 
+@pytest.mark.parametrize("is_method", [True, False], ids=["contiguous", "submodule"])
+def test_a_tensor_and_its_unchanged_result_as_keys(is_method):
+    def count_keys(self, x):
+        return x * len({x, x.contiguous() if is_method else self.identity(x)})
+
+    model = Stateful(count_keys)
+    model.identity = torch.nn.Identity()
+    with pytest.raises(ExportError, match=r"(?s)as keys.*len\(\{x"):
+        export(model, torch.randn(3))
+
+
+def test_an_unchanged_result_as_the_only_key():
+    def function(x):
+        y = x.contiguous()
+        return x * {y: 3}[y]
+
+    x = torch.randn(3)
+    assert_same(export(function, torch.randn(3)).module()(x), function(x))
+
+
 def test_whether_contiguous_has_copied():
     def function(x):
         y = x.contiguous()

@@ -35,6 +35,7 @@ def logged(x):
         lambda x: x / x.shape[0] if isinstance(x.shape[0], int) else x,
         lambda x: x / x.shape[0] if isinstance(x.shape[0], numbers.Integral) else x,
         lambda x: x / x.shape[0] if type(x.shape[0]) is int else x,
+        lambda x: x / x.shape[0] if type(x.shape[0]).__name__ == "int" else x,
         lambda x: x * 2 if isinstance(x.shape[0] / 2, float) else x,
         lambda x: x * 2 if isinstance(x.shape[0], float | str) else x,
         lambda x: x * divmod(x.shape[0], 4)[0] + divmod(x.shape[0], 4)[1],

@@ -1,6 +1,7 @@
 """A program that asks about gradients is traced in both grad modes, and runs in either."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -131,3 +132,11 @@ def test_a_mode_that_cannot_be_traced_raises():
     gm = fxx.symbolic_trace(lambda x: x if torch.is_grad_enabled() or x.sum() > 0 else -x)
     with torch.no_grad():
         rejects(gm, X, match=r"is_grad_enabled\(\) was True")
+
+
+def test_where_the_model_is_installed_does_not_matter():
+    file = os.path.join(os.path.dirname(os.path.dirname(torch.__file__)), "library", "model.py")
+    source = "lambda x: x * 2 if torch.is_grad_enabled() else x * 3"
+    gm = fxx.symbolic_trace(eval(compile(source, file, "eval"), {"torch": torch}))
+    with torch.no_grad():
+        assert_same(gm(X), X * 3)

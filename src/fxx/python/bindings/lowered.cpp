@@ -19,9 +19,7 @@ class LoweredProgram {
 
   py::object call(const py::tuple& args, const py::dict& kwargs) const {
     const Stack arguments = bind_inputs(program_, py::none(), args, kwargs);
-    const Leaves leaves = to_leaves(execute([&] { return lowered_.run(arguments); }));
-    std::span<const py::object> rest(leaves);
-    return program_.signature.output.unflatten(rest);
+    return program_.signature.output.rebuild(execute([&] { return lowered_.run(arguments); }));
   }
 
   void prepare(const py::tuple& args, const py::dict& kwargs) const {

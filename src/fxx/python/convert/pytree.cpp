@@ -22,6 +22,14 @@ std::string text(py::handle object) { return py::repr(object); }
 
 }  // namespace
 
+Leaves to_leaves(c10::ArrayRef<c10::IValue> values) {
+  return c10::fmap(values, [](const c10::IValue& value) { return to_python(value); });
+}
+
+std::vector<c10::IValue> to_values(std::span<const py::object> leaves) {
+  return c10::fmap(leaves, to_ivalue);
+}
+
 TreeSpec TreeSpec::flatten(py::handle tree, std::string path, Leaves& leaves) {
   return flatten(tree, std::move(path), leaves, 0);
 }
@@ -142,9 +150,7 @@ py::object TreeSpec::unflatten(std::span<const py::object>& leaves) const {
   switch (kind_) {
     case Kind::NamedTuple: return type_.attr("_make")(children);
     case Kind::Registered: return definition_.attr("unflatten_fn")(children, context_);
-    case Kind::Object: {
-      return hooks().build_object(type_, context_, children);
-    }
+    case Kind::Object: return hooks().build_object(type_, context_, children);
     case Kind::Record: return type_.attr("of")(context_[py::int_(0)], children);
     case Kind::Dict: {
       py::dict dict;
@@ -154,6 +160,12 @@ py::object TreeSpec::unflatten(std::span<const py::object>& leaves) const {
     }
     default: return type_(children);
   }
+}
+
+py::object TreeSpec::rebuild(c10::ArrayRef<c10::IValue> values) const {
+  const Leaves leaves = to_leaves(values);
+  std::span<const py::object> rest = leaves;
+  return unflatten(rest);
 }
 
 void TreeSpec::distribute(py::handle annotations, Leaves& leaves) const {

@@ -2,6 +2,8 @@
 // through what they registered with `torch.utils._pytree`, and plain objects by their attributes.
 #pragma once
 
+#include <ATen/core/ivalue.h>
+
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -12,6 +14,9 @@
 namespace fxx {
 
 using Leaves = std::vector<py::object>;
+
+Leaves to_leaves(c10::ArrayRef<c10::IValue> values);
+std::vector<c10::IValue> to_values(std::span<const py::object> leaves);
 
 /// A call's arguments do not fit the program.
 class InputError : public std::runtime_error {
@@ -31,6 +36,7 @@ class TreeSpec {
 
   /// Takes the leaves that it needs from the front of `leaves`.
   py::object unflatten(std::span<const py::object>& leaves) const;
+  py::object rebuild(c10::ArrayRef<c10::IValue> values) const;
 
   /// Spreads a tree of annotations over the leaves. None stands for a whole subtree, a list or a
   /// tuple gives the children in order, and a dict gives some of them by key.

@@ -98,7 +98,7 @@ Leaves Signature::bind(const py::tuple& args, const py::dict& kwargs) const {
   return values;
 }
 
-void Signature::check(const Leaves& values) const {
+void Signature::check(std::span<const py::object> values) const {
   for (size_t i = 0; i < values.size(); ++i) {
     if (const std::optional<std::string> exported = unlike(values[i], leaves[i])) {
       throw InputError("the argument '" + leaves[i].path + "' is " + describe_value(values[i]) +

@@ -31,7 +31,7 @@ struct Signature {
   /// The leaves of a call, or an InputError. Any argument may come by position or by name.
   /// Constants are checked, and tensors are left to the caller.
   Leaves bind(const py::tuple& args, const py::dict& kwargs) const;
-  void check(const Leaves& values) const;
+  void check(std::span<const py::object> values) const;
   std::pair<py::tuple, py::dict> unbind(std::span<const py::object> values) const;
 
   /// `(names, positional_count, arguments, output)`, with trees as `TreeSpec` describes them.

@@ -4,6 +4,7 @@
 #include <array>
 #include <span>
 
+#include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
 
 namespace fxx {
@@ -35,6 +36,12 @@ bool has_hooks(py::handle module, HookKind kind) {
   return std::ranges::any_of(
       std::span(tables).last(kind == HookKind::Any ? 4 : 2),
       [&](py::handle table) { return py::len(attribute(module, table)) > 0; });
+}
+
+bool has_global_hooks() {
+  static const py::handle scope = import_forever("torch.nn.modules.module", "__dict__");
+  return std::ranges::any_of(items_of(hooks().GLOBAL_HOOKS),
+                             [](py::handle name) { return py::len(scope[name]) > 0; });
 }
 
 ModuleTree::ModuleTree(py::handle root) {

@@ -11,6 +11,8 @@ namespace fxx {
 
 enum class HookKind : uint8_t { Backward, Any };
 bool has_hooks(py::handle module, HookKind kind);
+/// Those that PyTorch runs for every module.
+bool has_global_hooks();
 
 struct ModuleTree {
   struct Module {

@@ -30,14 +30,6 @@ bool has_code(PyObject* function, py::handle code) {
          PyFunction_GET_CODE(function) == code.ptr();
 }
 
-bool has_global_hooks() {
-  static const py::handle scope = import_forever("torch.nn.modules.module", "__dict__");
-  static const std::array tables = {
-      interned("_global_forward_hooks"), interned("_global_forward_pre_hooks"),
-      interned("_global_backward_hooks"), interned("_global_backward_pre_hooks")};
-  return std::ranges::any_of(tables, [](py::handle table) { return py::len(scope[table]) > 0; });
-}
-
 /// Whether `__call__` would only go on to `forward`. Going there at once saves two Python frames.
 bool only_runs_forward(py::handle module) {
   const py::handle inner = hooks().MODULE_CALL_CODE;
@@ -96,6 +88,10 @@ std::shared_ptr<const ModuleCall> ModuleCalls::current() {
 
 py::handle ModuleCalls::original_of(py::handle tensor) {
   return active != nullptr ? active->aliases_.original_of(tensor) : tensor;
+}
+
+void ModuleCalls::note_key(py::handle tensor) {
+  if (active != nullptr) active->aliases_.note_key(tensor);
 }
 
 py::object ModuleCalls::separate(py::object result, const ResultAliases::Given& given) {

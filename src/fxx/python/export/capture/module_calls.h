@@ -23,6 +23,7 @@ class ModuleCalls {
   static std::shared_ptr<const ModuleCall> current();
   /// See `ResultAliases`.
   static py::handle original_of(py::handle tensor);
+  static void note_key(py::handle tensor);
   static py::object separate(py::object result, const ResultAliases::Given& given);
 
   /// Completes the program, once its graph is. `final_value` gives the fake that a buffer holds

@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "fxx/ir/dispatch.h"
+#include "fxx/ir/refusal.h"
 #include "fxx/python/convert/values.h"
 
 namespace fxx {
@@ -52,6 +53,14 @@ py::handle ResultAliases::original_of(py::handle tensor) const {
     if (entry.alias.is(tensor)) tensor = entry.original;
   }
   return tensor;
+}
+
+void ResultAliases::note_key(py::handle tensor) {
+  const auto [entry, is_new] = keys_.try_emplace(original_of(tensor).ptr(), borrow(tensor));
+  if (!entry->second.is(tensor))
+    refuse(
+        Reason::UnsupportedCall,
+        "a dict or set with both a tensor and what contiguous() or a submodule made of it as keys");
 }
 
 void ResultAliases::finish(Program& program) {

@@ -4,6 +4,8 @@
 // `contiguous()`, which makes a copy when a later call has other strides.
 #pragma once
 
+#include <map>
+
 #include "fxx/python/cpython/python.h"
 #include "fxx/record/program.h"
 #include "fxx/record/recorder.h"
@@ -26,6 +28,8 @@ class ResultAliases {
   py::object separate(py::object result, const Givens& givens);
   /// The tensor itself, if it is no alias.
   py::handle original_of(py::handle tensor) const;
+  /// Refuses two objects for one tensor as keys, since a dict or a set would keep them apart.
+  void note_key(py::handle tensor);
   /// Erases the nodes that turned out to tell nothing apart.
   void finish(Program& program);
 
@@ -43,6 +47,7 @@ class ResultAliases {
 
   Recorder& recorder_;
   std::vector<Alias> aliases_;
+  std::map<const PyObject*, py::object> keys_;  ///< By their originals.
 };
 
 }  // namespace fxx

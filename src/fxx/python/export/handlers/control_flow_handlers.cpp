@@ -24,15 +24,11 @@ class Shape {
     } catch (const InputError&) {
       refuse(Reason::UnlikeResults, subject_);
     }
-    Stack values;
-    for (const py::object& leaf : leaves) values.push_back(to_ivalue(leaf));
-    return values;
+    return to_values(leaves);
   }
 
   py::object unflatten(const Stack& values) const {
-    const Leaves leaves = to_leaves(values);
-    std::span<const py::object> rest = leaves;
-    return spec_ ? spec_->unflatten(rest) : py::none();
+    return spec_ ? spec_->rebuild(values) : py::none();
   }
 
  private:

@@ -82,8 +82,10 @@ py::object asks_autocast_dtype(Recorder& recorder, const Intercepted& call) {
 
 /// The patch has a frame of its own.
 py::object asks_hash(Recorder& recorder, const Intercepted& call) {
-  if (is_called_by_user(/*depth=*/1))
-    recorder.host().note_condition({Kind::SameTensor}, {as_tensor(call.args[0])});
+  if (!is_called_by_user(/*depth=*/1)) return call.proceed();
+  const py::handle tensor = ModuleCalls::original_of(call.args[0]);
+  recorder.host().note_condition({Kind::SameTensor}, {as_tensor(tensor)});
+  ModuleCalls::note_key(call.args[0]);
   return call.proceed();
 }
 

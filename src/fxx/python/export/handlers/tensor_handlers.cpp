@@ -45,10 +45,6 @@ py::object real_prototype(py::handle tensor) {
   return to_python(at::empty({0}, as_tensor(tensor).options()));
 }
 
-py::object call_with_arguments(const py::object& function, const Intercepted& call) {
-  return call_python(function, call.args, call.kwargs);
-}
-
 /// Under a `torch.func` transform, a tensor is a wrapper whose autograd state is not the graph's.
 bool is_transformed(const Intercepted& call) { return !is_plain(as_tensor(call.self)); }
 
@@ -168,14 +164,14 @@ py::object subscript(Recorder& recorder, const Intercepted& call) {
 py::object tensor_from_data(Recorder& /*recorder*/, const Intercepted& call) {
   const py::handle data = call.argument(0, "data");
   if (!data || !holds_traced_values(data)) return call.proceed();
-  return call_with_arguments(hooks().tensor_from_parts, call);
+  return call_python(hooks().tensor_from_parts, call.args, call.kwargs);
 }
 
 py::object on_real_prototype(Recorder& recorder, const Intercepted& call) {
   recorder.sensitivity().autocast = true;  // The result takes the dtype that `self` has now.
   const py::handle data = call.argument(0, "data");
   if (call.patch.name() == "new_tensor" && data && holds_traced_values(data)) {
-    return call_with_arguments(hooks().new_tensor_maker(call.self), call);
+    return call_python(hooks().new_tensor_maker(call.self), call.args, call.kwargs);
   }
   return call.proceed(real_prototype(call.self), call.args);
 }

@@ -1,5 +1,7 @@
 #include "fxx/python/export/module/exported_module.h"
 
+#include <pybind11/stl.h>
+
 #include "fxx/interpreter/conditions.h"
 #include "fxx/interpreter/input_check.h"
 #include "fxx/python/convert/hooks.h"
@@ -87,13 +89,6 @@ py::object deliver(const PythonProgram& program, const std::vector<Program::Upda
   return program.signature.output.unflatten(outputs);
 }
 
-Stack bind_arguments(const PythonProgram& program, const py::tuple& args, const py::dict& kwargs) {
-  Stack values;
-  for (const py::object& leaf : program.signature.bind(args, kwargs))
-    values.push_back(to_ivalue(leaf));
-  return values;
-}
-
 /// For a module whose submodules may have been replaced. What it lacks is None.
 Stack state_by_path(const PythonProgram& program, py::handle root) {
   Stack state;
@@ -107,12 +102,6 @@ Stack state_by_path(const PythonProgram& program, py::handle root) {
 }
 
 }  // namespace
-
-Leaves to_leaves(c10::ArrayRef<c10::IValue> values) {
-  Leaves leaves;
-  for (const c10::IValue& value : values) leaves.push_back(to_python(value));
-  return leaves;
-}
 
 Stack execute(c10::function_ref<Stack()> work) {
   Stack results;
@@ -135,7 +124,7 @@ void populate(const PythonProgram& program, py::handle root, const py::dict& ten
 
 Stack bind_inputs(const PythonProgram& program, py::handle root, const py::tuple& args,
                   const py::dict& kwargs) {
-  Stack arguments = bind_arguments(program, args, kwargs);
+  Stack arguments = to_values(program.signature.bind(args, kwargs));
   check_inputs(program.flat, program.state.size(), arguments);
   const bool strides_matter = program.flat.sensitivity.strides;
   const bool needs_state = !root.is_none() && (strides_matter || !program.flat.conditions.empty());
@@ -148,7 +137,7 @@ Stack bind_inputs(const PythonProgram& program, py::handle root, const py::tuple
 
 py::object call_module(const PythonProgram& program, py::handle root, const py::tuple& args,
                        const py::dict& kwargs) {
-  const Stack arguments = bind_arguments(program, args, kwargs);
+  const Stack arguments = to_values(program.signature.bind(args, kwargs));
   const std::vector<py::object> owners = find_owners(program, root);
   Stack inputs;
   inputs.reserve(program.flat.inputs.size());
@@ -172,10 +161,7 @@ py::object call_module(const PythonProgram& program, py::handle root, const py::
 
 py::list flatten_arguments(const PythonProgram& program, py::handle root, const py::tuple& args,
                            const py::dict& kwargs) {
-  py::list leaves;
-  for (const c10::IValue& value : bind_inputs(program, root, args, kwargs))
-    leaves.append(to_python(value));
-  return leaves;
+  return py::cast(to_leaves(bind_inputs(program, root, args, kwargs)));
 }
 
 py::object finish_call(const PythonProgram& program, py::handle root, const py::tuple& results) {
@@ -183,27 +169,18 @@ py::object finish_call(const PythonProgram& program, py::handle root, const py::
   if (results.size() != count)
     throw py::value_error(c10::str("the model has ", count,
                                    " results, but the edited graph returns ", results.size()));
-  Leaves leaves;
-  for (const py::handle result : results) leaves.push_back(borrow(result));
   return deliver(program, program.flat.updates,
-                 program.flat.updates.empty() ? Leaves() : find_owners(program, root), leaves);
+                 program.flat.updates.empty() ? Leaves() : find_owners(program, root),
+                 results.cast<Leaves>());
 }
 
 py::tuple call_graph(const PythonProgram& program, const py::tuple& inputs) {
   if (inputs.size() != program.flat.inputs.size())
     throw InputError(c10::str("the graph takes ", program.flat.inputs.size(), " inputs, but got ",
                               inputs.size()));
-  Stack values;
-  Leaves leaves;
-  for (const py::handle input : inputs) {
-    if (values.size() < program.state.size()) {
-      values.push_back(to_ivalue(input));
-    } else {
-      leaves.push_back(borrow(input));
-    }
-  }
-  program.signature.check(leaves);
-  for (const py::object& leaf : leaves) values.push_back(to_ivalue(leaf));
+  const auto leaves = inputs.cast<Leaves>();
+  program.signature.check(std::span(leaves).subspan(program.state.size()));
+  const Stack values = to_values(leaves);
   // The results of another variant might stand for other updates.
   const size_t index = select_variant(program.flat, values);
   const bool fits =

@@ -24,7 +24,6 @@ Stack bind_inputs(const PythonProgram& program, py::handle root, const py::tuple
                   const py::dict& kwargs);
 /// Runs `work` without the GIL. If a node fails, its own exception is raised with its place.
 Stack execute(c10::function_ref<Stack()> work);
-Leaves to_leaves(c10::ArrayRef<c10::IValue> values);
 
 /// Runs the graph on one value for each of its inputs.
 py::tuple call_graph(const PythonProgram& program, const py::tuple& inputs);

@@ -13,6 +13,7 @@
 #include "fxx/python/export/module/exported_module.h"
 #include "fxx/python/export/module/holders.h"
 #include "fxx/python/model/module_slots.h"
+#include "fxx/python/model/module_tree.h"
 #include "fxx/record/recorder.h"
 #include "fxx/shape/tensors.h"
 
@@ -60,27 +61,14 @@ bool only_runs_unit(py::handle module) {
   const auto is_set = [](py::handle value) {
     return value && (!PyDict_Check(value.ptr()) || PyDict_GET_SIZE(value.ptr()) > 0);
   };
-  return Recorder::listening() == nullptr &&
-         std::ranges::none_of(items_of(hooks().GLOBAL_DETOURS), is_set) &&
+  return Recorder::listening() == nullptr && !has_global_hooks() &&
          std::ranges::none_of(items_of(hooks().OWN_DETOURS),
                               [&](py::handle name) { return is_set(own_attribute(module, name)); });
-}
-
-Stack to_values(const Leaves& leaves) {
-  Stack values;
-  for (const py::object& leaf : leaves) values.push_back(to_ivalue(leaf));
-  return values;
 }
 
 c10::IValue bare_or_tuple(Stack results) {
   return results.size() == 1 ? std::move(results[0])
                              : c10::ivalue::Tuple::create(std::move(results));
-}
-
-py::object rebuild(const TreeSpec& tree, const Stack& values) {
-  const Leaves leaves = to_leaves(values);
-  std::span<const py::object> rest = leaves;
-  return tree.unflatten(rest);
 }
 
 }  // namespace
@@ -221,8 +209,8 @@ py::object Unit::call(py::handle module, const py::tuple& args, const py::dict& 
   const Unit* meant = is_meant ? std::exchange(called, nullptr) : nullptr;
   if (index_ + 1 == modules.size()) {
     const PythonProgram& program = family_->program;
-    return rebuild(program.signature.output,
-                   run(module, bind_inputs(program, module, args, kwargs), Caller::User));
+    return program.signature.output.rebuild(
+        run(module, bind_inputs(program, module, args, kwargs), Caller::User));
   }
   if (modules[index_].preserved) return call_preserved(module, args, kwargs, meant);
 
@@ -337,8 +325,8 @@ py::object Unit::call_preserved(py::handle module, const py::tuple& args, const 
       if (!misfit) misfit = std::current_exception();
       continue;
     }
-    return rebuild(family_->signature(index)->output,
-                   unit.run(module, inputs, meant != nullptr ? Caller::Hooks : Caller::User));
+    return family_->signature(index)->output.rebuild(
+        unit.run(module, inputs, meant != nullptr ? Caller::Hooks : Caller::User));
   }
   std::rethrow_exception(misfit);
 }

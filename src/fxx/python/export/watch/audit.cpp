@@ -12,8 +12,17 @@ namespace {
 constexpr size_t kCalls = 3;
 /// A toss of a coin then goes unnoticed once in 100,000 times.
 constexpr size_t kCallsWithDraws = 17;
-constexpr size_t kMostCalls = 256;
 constexpr size_t kMostFlips = 16;
+
+/// Each item of a list that is used up or rotated may get its turn. The calls are recorded into one
+/// graph, and each compares the list, which limits their number. Zero if there would be too many.
+size_t calls_for_every_item(const Recording& recording) {
+  constexpr size_t kMostNodes = 1 << 20;
+  constexpr size_t kMostItems = 10'000;
+  const size_t calls = recording.longest_sequence + 1;
+  const bool fits = calls * recording.program.flat.graph->node_count() <= kMostNodes;
+  return fits && recording.longest_sequence <= kMostItems ? calls : 0;
+}
 
 }  // namespace
 
@@ -33,12 +42,14 @@ void audit_later_calls(ExportJob& job, const Scenario& scenario, const Recording
     const size_t usual = perturbations.has_drawn() ? kCallsWithDraws
                          : recording.change        ? kCalls
                                                    : 1;
-    return calls < std::max(usual, std::min(recording.longest_sequence + 1, kMostCalls));
+    return calls < std::max(usual, calls_for_every_item(recording));
   });
   require_same(natural);
   // A later call cannot be recorded. Any other error would also end the model's own run.
   if (natural.failure && !natural.calls.empty() && natural.failure->matches(hooks().ExportError))
     throw *natural.failure;
+  if (!natural.failure && natural.calls.size() <= recording.longest_sequence)
+    raise_refusal(Refusal(Reason::LongSchedule, std::to_string(recording.longest_sequence)));
   if (!perturbations.has_seen_change() && !perturbations.has_drawn()) return;
 
   // The call after the probe shows what that has left behind.

@@ -11,9 +11,7 @@ namespace fxx {
 namespace {
 
 constexpr int kSearchDepth = 3;
-/// A larger container is data, such as a vocabulary.
-constexpr Py_ssize_t kMostItems = 10'000;
-/// A larger one is a table, and what its values hold is not copied.
+/// A larger container is a table, and what its values hold is not copied.
 constexpr size_t kMostSearchedItems = 16;
 constexpr Words kSourceModules("time random _random secrets uuid datetime numpy.random");
 
@@ -163,7 +161,7 @@ void OuterState::visit(py::handle value, py::handle name, const Search& search, 
   PyObject* raw = value.ptr();
   if (is_container(value)) {
     if (search.model.covers(value) || raw == PyImport_GetModuleDict() ||
-        PyObject_Size(raw) > kMostItems || (!PyTuple_Check(raw) && !add(value, {}, name)))
+        (!PyTuple_Check(raw) && !add(value, {}, name)))
       return;
     Items items;
     if (std::cmp_less_equal(PyObject_Size(raw), kMostSearchedItems)) read_items(value, items);
