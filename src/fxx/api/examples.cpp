@@ -1,26 +1,16 @@
 #include "fxx/api/examples.h"
 
 #include <algorithm>
-#include <cctype>
 #include <set>
 
-#include "fxx/ir/words.h"
+#include "fxx/ir/name.h"
 #include "fxx/record/program.h"
 #include "fxx/shape/symbolic.h"
 
 namespace fxx {
 namespace {
 
-constexpr Words kReserved(
-    "False None True and as assert async await break class continue def del elif else except "
-    "finally for from global if import in is lambda nonlocal not or pass raise return self try "
-    "while with yield");
-
-bool is_identifier(std::string_view name) {
-  const auto fits = [](unsigned char c) { return c == '_' || (c < 128 && std::isalnum(c) != 0); };
-  return !name.empty() && std::ranges::all_of(name, fits) && (name[0] < '0' || name[0] > '9') &&
-         !kReserved.contains(name);
-}
+bool is_identifier(std::string_view name) { return is_python_name(name) && name != "self"; }
 
 const Expr& symbol_of(const Program::Dimension& dimension) {
   return *original_expr_of(dimension.symbol);

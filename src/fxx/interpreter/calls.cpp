@@ -1,7 +1,5 @@
 #include "fxx/interpreter/calls.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
 #include "fxx/record/control_flow.h"
 #include "fxx/shape/symbolic.h"
 #include "fxx/shape/tensors.h"
@@ -45,12 +43,9 @@ c10::IValue call_builtin(Builtin builtin, const Stack& arguments) {
 
 c10::IValue call_function(const Target& target, Stack arguments) {
   if (const auto* builtin = std::get_if<Builtin>(&target)) return call_builtin(*builtin, arguments);
-  const auto* op = std::get_if<const Operator*>(&target);
-  if (op == nullptr)
-    return std::get<std::shared_ptr<const HostFunction>>(target)->call(std::move(arguments));
-  (*op)->handle().callBoxed(arguments);
-  if (arguments.size() > 1) return c10::ivalue::Tuple::create(std::move(arguments));
-  return arguments.empty() ? c10::IValue() : std::move(arguments.front());
+  if (const auto* op = std::get_if<const Operator*>(&target))
+    return (*op)->call(std::move(arguments));
+  return std::get<std::shared_ptr<const HostFunction>>(target)->call(std::move(arguments));
 }
 
 c10::IValue as_function(std::function<Stack(const Stack&)> function) {

@@ -36,8 +36,6 @@ class Executor {
   explicit Executor(std::shared_ptr<const Graph> graph);
   ~Executor();
 
-  size_t input_count() const { return input_count_; }
-
   /// One input for each placeholder gives one value for each result. An intermediate value is
   /// freed by the call that reads it last. Grad mode and autocast stay as the graph leaves them.
   Stack run(const Stack& inputs, Environment* environment = nullptr) const;

@@ -7,7 +7,9 @@
 
 namespace fxx {
 
-/// `name` is like `aten::add.Tensor`. Several results come as a tuple, and none as None.
-c10::IValue call_operator(std::string_view name, Stack arguments);
+/// `name` is like `aten::add.Tensor`.
+inline c10::IValue call_operator(std::string_view name, Stack arguments) {
+  return Operator::named(name).call(std::move(arguments));
+}
 
 }  // namespace fxx

@@ -103,10 +103,14 @@ std::string Name::str() const {
   return suffix == kBare ? stem.text() : stem.text() + '_' + std::to_string(suffix);
 }
 
+bool is_python_name(std::string_view text) {
+  return !text.empty() && !is_digit(text.front()) && std::ranges::all_of(text, is_word) &&
+         !kKeywords.contains(text);
+}
+
 bool is_plain_identifier(std::string_view text) {
   const bool mangled_in_class = text.starts_with("__") && !text.ends_with("__");
-  return !text.empty() && !is_digit(text.front()) && std::ranges::all_of(text, is_word) &&
-         !mangled_in_class && !kKeywords.contains(text);
+  return !mangled_in_class && is_python_name(text);
 }
 
 Name Namespace::claim(Name wanted) {

@@ -5,6 +5,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -30,6 +31,18 @@ class Stem {
   const Entry* entry_;
 };
 
+/// An immutable string that is as cheap to hold and to compare as a pointer. It is never freed.
+class Text {
+ public:
+  explicit Text(std::string_view text) : interned_(text) {}
+
+  const std::string& str() const { return interned_.text(); }
+  bool operator==(const Text&) const = default;
+
+ private:
+  Stem interned_;  ///< The table of stems takes any string.
+};
+
 struct Name {
   static constexpr int32_t kBare = -1;
 
@@ -44,6 +57,8 @@ struct Name {
   bool operator==(const Name&) const = default;
 };
 
+/// Whether `text` is an ASCII identifier, and no keyword of Python's.
+bool is_python_name(std::string_view text);
 /// Whether source code can hold `text` as it is, as a variable, a keyword or an attribute.
 bool is_plain_identifier(std::string_view text);
 
@@ -65,3 +80,8 @@ class Namespace {
 };
 
 }  // namespace fxx
+
+template <>
+struct std::hash<fxx::Text> {
+  size_t operator()(const fxx::Text& text) const { return std::hash<const void*>()(&text.str()); }
+};

@@ -70,6 +70,12 @@ const c10::FunctionSchema& Operator::schema() const {
   return handle_->schema();
 }
 
+c10::IValue Operator::call(Stack arguments) const {
+  handle_->callBoxed(arguments);
+  if (arguments.size() > 1) return c10::ivalue::Tuple::create(std::move(arguments));
+  return arguments.empty() ? c10::IValue() : std::move(arguments.front());
+}
+
 bool same_target(const Target& a, const Target& b) {
   const auto* f = std::get_if<std::shared_ptr<const HostFunction>>(&a);
   const auto* g = std::get_if<std::shared_ptr<const HostFunction>>(&b);

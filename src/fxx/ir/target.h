@@ -9,7 +9,6 @@
 
 #include "fxx/ir/builtin.h"
 #include "fxx/ir/name.h"
-#include "fxx/ir/text.h"
 
 namespace c10 {
 class OperatorHandle;
@@ -37,6 +36,8 @@ class Operator {
   /// The part after `torch.ops.`, such as `aten.add.Tensor` or `aten.relu.default`.
   const std::string& path() const { return path_; }
   Name node_name() const { return node_name_; }
+  /// Goes through the dispatcher. Several results come as a tuple, and none as None.
+  c10::IValue call(Stack arguments) const;
 
  private:
   explicit Operator(const c10::OperatorHandle& handle);

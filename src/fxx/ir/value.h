@@ -1,6 +1,7 @@
 // What is known about a node's result without running it.
 #pragma once
 
+#include <ATen/core/TensorBase.h>
 #include <c10/core/Device.h>
 #include <c10/core/Scalar.h>
 #include <c10/core/ScalarType.h>
@@ -9,10 +10,6 @@
 #include <memory>
 #include <variant>
 #include <vector>
-
-namespace at {
-class TensorBase;
-}
 
 namespace fxx {
 
@@ -28,7 +25,14 @@ struct TensorSpec {
   c10::Device device;
   bool requires_grad = false;
 
-  static TensorSpec of(const at::TensorBase& tensor);
+  static TensorSpec of(const at::TensorBase& tensor) {
+    return {Sizes(tensor.sym_sizes()),
+            Sizes(tensor.sym_strides()),
+            tensor.sym_storage_offset(),
+            tensor.scalar_type(),
+            tensor.device(),
+            tensor.requires_grad()};
+  }
 };
 
 /// Nothing, a tensor, a number that may be symbolic, several of these, or a graph. Copies are
