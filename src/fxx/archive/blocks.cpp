@@ -6,6 +6,7 @@
 #include <map>
 
 #include "fxx/ir/refusal.h"
+#include "fxx/shape/tensors.h"
 
 namespace fxx::archive {
 namespace {
@@ -17,11 +18,7 @@ uintptr_t begin_of(const at::Tensor& tensor) {
   return reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
 }
 
-uintptr_t end_of(const at::Tensor& tensor) {
-  int64_t last = 0;
-  for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
-  return begin_of(tensor) + (tensor.numel() > 0 ? (last + 1) * tensor.itemsize() : 0);
-}
+uintptr_t end_of(const at::Tensor& tensor) { return begin_of(tensor) + spanned_bytes(tensor); }
 
 /// The bytes of the elements of a tensor like `like`, at `offset` in `storage`. They are copied as
 /// bytes, because a copy of numbers may change the bits that another dtype sees.
@@ -149,7 +146,7 @@ at::Tensor Block::values() const {
 
 std::vector<at::Tensor> trimmed(std::vector<at::Tensor> tensors, bool strides_matter) {
   for (at::Tensor& tensor : tensors) {
-    if (!strides_matter && tensor.nbytes() < (end_of(tensor) - begin_of(tensor)) / kSparseness)
+    if (!strides_matter && tensor.nbytes() < spanned_bytes(tensor) / kSparseness)
       tensor = tensor.detach().clone().set_requires_grad(tensor.requires_grad());
   }
   for (const Block& block : Block::partition(tensors)) {

@@ -21,14 +21,11 @@ std::string differs(const char* what, const T& given, const T& recorded) {
 bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
   if (!is_plain(a) || !is_plain(b) || is_fake(a) || is_fake(b) || a.is_meta() || b.is_meta())
     return a.has_storage() && b.has_storage() && storage_of(a) == storage_of(b);
-  const auto span_of = [](const at::Tensor& tensor) {
-    int64_t elements = 1;
-    for (int64_t d = 0; d < tensor.dim(); ++d) elements += (tensor.size(d) - 1) * tensor.stride(d);
-    const auto start = reinterpret_cast<intptr_t>(tensor.const_data_ptr());
-    return std::pair(start, start + (elements * tensor.element_size()));
+  const auto start = [](const at::Tensor& t) {
+    return reinterpret_cast<uintptr_t>(t.const_data_ptr());
   };
   return a.numel() > 0 && b.numel() > 0 && a.device() == b.device() &&
-         span_of(a).first < span_of(b).second && span_of(b).first < span_of(a).second;
+         start(a) < start(b) + spanned_bytes(b) && start(b) < start(a) + spanned_bytes(a);
 }
 
 }  // namespace

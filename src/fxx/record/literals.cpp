@@ -24,12 +24,10 @@ bool is_repeatable(const Operator& op) {
 }
 
 bool are_small(const Stack& results) {
-  bool small = std::ranges::none_of(results, is_symbolic);
-  for_each_tensor(results, [&](const at::Tensor& tensor) {
-    small =
-        small && !tensor.is_meta() && !has_symbolic_shape(tensor) && tensor.numel() <= kMaxElements;
-  });
-  return small;
+  return std::ranges::none_of(results, is_symbolic) &&
+         !any_tensor_in(results, [](const at::Tensor& tensor) {
+           return tensor.is_meta() || has_symbolic_shape(tensor) || tensor.numel() > kMaxElements;
+         });
 }
 
 }  // namespace
@@ -87,9 +85,7 @@ Stack Literals::evaluate(const Operator& op, c10::ArrayRef<c10::IValue> argument
   const c10::NoGradGuard no_grad;
   for (; evaluated_ < calls_.size(); ++evaluated_) {
     const Pending& call = calls_[evaluated_];
-    std::vector<at::Tensor> values;
-    for_each_tensor(call_on_values(*call.op, call.arguments),
-                    [&](const at::Tensor& value) { values.push_back(value); });
+    const std::vector<at::Tensor> values = tensors_in(call_on_values(*call.op, call.arguments));
     size_t next = 0;
     for_each_tensor(call.results, [&](const at::Tensor& fake) {
       values_[fake.unsafeGetTensorImpl()] = values.at(next++);

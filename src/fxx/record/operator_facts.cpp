@@ -17,12 +17,6 @@ bool gives_only_tensors(const c10::FunctionSchema& schema) {
   });
 }
 
-bool has_tensor(c10::ArrayRef<c10::IValue> values, bool (*matches)(const at::Tensor&)) {
-  bool found = false;
-  for_each_tensor(values, [&](const at::Tensor& tensor) { found = found || matches(tensor); });
-  return found;
-}
-
 }  // namespace
 
 OperatorFacts::OperatorFacts(const Operator& of) : op(&of) {
@@ -57,7 +51,7 @@ bool OperatorFacts::is_sized_by_data(c10::ArrayRef<c10::IValue> arguments) const
   static const Operator& one_hot = Operator::named("aten::one_hot");
   if (op == &one_hot) return arguments[1].toInt() < 0;
   if (indexes_) {
-    return has_tensor(arguments.slice(1, 1), [](const at::Tensor& index) {
+    return any_tensor_in(arguments.slice(1, 1), [](const at::Tensor& index) {
       return index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
     });
   }
@@ -84,8 +78,8 @@ bool OperatorFacts::may_copy(c10::ArrayRef<c10::IValue> arguments) const {
 }
 
 bool OperatorFacts::may_fail(c10::ArrayRef<c10::IValue> arguments) const {
-  const auto is_float = [](const at::Tensor& tensor) { return tensor.is_floating_point(); };
-  return !infallible_ || (has_trait(*op, Trait::Divides) && !has_tensor(arguments, is_float));
+  return !infallible_ || (has_trait(*op, Trait::Divides) &&
+                          !any_tensor_in(arguments, &at::Tensor::is_floating_point));
 }
 
 Positions OperatorFacts::written(c10::ArrayRef<c10::IValue> arguments) const {

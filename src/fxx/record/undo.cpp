@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "fxx/shape/inference.h"
+#include "fxx/shape/tensors.h"
 
 namespace fxx {
 
@@ -14,9 +15,7 @@ void Undo::save(const at::Tensor& tensor) {
   if (tensor.numel() == 0) return;
   const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
   // The memory from the first element to the last can be copied even if elements overlap.
-  int64_t length = 1;
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim)
-    length += (tensor.size(dim) - 1) * tensor.stride(dim);
+  const auto length = static_cast<int64_t>(spanned_bytes(tensor) / tensor.itemsize());
   const int64_t version = tensor.is_inference() ? 0 : tensor._version();
   if (tensor.is_cpu() && tensor.const_data_ptr() != nullptr) {
     // This happens on every call, and two operators would cost more than most copies.

@@ -9,7 +9,6 @@
 
 #include "fxx/ir/refusal.h"
 #include "fxx/ops/torch_versions.h"
-#include "fxx/shape/meta_kernel.h"
 #include "fxx/shape/probe.h"
 #include "fxx/shape/rule.h"
 #include "fxx/shape/tensors.h"
@@ -78,10 +77,7 @@ void without_rule(const c10::OperatorHandle& op, Stack* stack) {
 
 /// For results that were made without passing through autograd.
 Stack joined_to_autograd(Stack results, c10::ArrayRef<c10::IValue> arguments) {
-  bool differentiable = false;
-  for_each_tensor(arguments,
-                  [&](const at::Tensor& tensor) { differentiable |= tensor.requires_grad(); });
-  if (differentiable && c10::GradMode::is_enabled()) {
+  if (c10::GradMode::is_enabled() && any_tensor_in(arguments, &at::Tensor::requires_grad)) {
     for_each_tensor(results, [](const at::Tensor& result) {
       if (!result.requires_grad()) make_differentiable(result);
     });
@@ -139,9 +135,7 @@ bool is_for_lack_of_a_number(const Refusal& refusal) {
 
 Stack infer_directly(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                      c10::ArrayRef<c10::IValue> arguments) {
-  for_each_tensor(arguments, [&](const at::Tensor& tensor) {
-    if (is_fake(tensor)) keys = keys.add(kShapeKey);
-  });
+  if (any_tensor_in(arguments, is_fake)) keys = keys.add(kShapeKey);
   try {
     Stack stack = arguments.vec();
     infer_nested(op, keys, stack);
@@ -173,8 +167,7 @@ void infer_nested(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack
       keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRecordKey);
   if (keys.has(kShapeKey)) return op.redispatchBoxed(below, &stack);
 
-  bool factory = true;
-  for_each_tensor(arguments, [&](const at::Tensor&) { factory = false; });
+  const bool factory = !any_tensor_in(arguments, &at::Tensor::defined);
   if (factory) return op.redispatchBoxed(c10::DispatchKeySet(kShapeKey), &stack);
 
   // A kernel is working on real tensors of its own, such as a number that it wrapped.
@@ -194,12 +187,11 @@ Inferred infer(const Operator& op, c10::DispatchKeySet keys, c10::ArrayRef<c10::
   const SizeRule size_rule = find_size_rule(op);
   try {
     ExprPool::Trial trial(*pool);
-    Stack results =
-        size_rule == nullptr
-            ? directly(arguments)
-            : joined_to_autograd(probe_layouts(op, arguments, pool, directly,
-                                               size_rule(BoundCall(op.schema(), arguments))),
-                                 arguments);
+    Stack results = size_rule == nullptr
+                        ? directly(arguments)
+                        : joined_to_autograd(probe(op, arguments, pool, directly,
+                                                   size_rule(BoundCall(op.schema(), arguments))),
+                                             arguments);
     trial.keep();
     return {std::move(results)};
   } catch (const Refusal& refusal) {

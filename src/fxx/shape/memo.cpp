@@ -20,13 +20,9 @@ namespace {
 bool is_new_tensor(const Stack& results, c10::ArrayRef<c10::IValue> arguments) {
   if (results.size() != 1 || !results[0].isTensor()) return false;
   const at::Tensor& result = results[0].toTensor();
-  bool is_new = is_fake(result) && !result.is_conj() && !result.is_neg() &&
-                !(result.requires_grad() && result.is_leaf());
-  for_each_tensor(arguments, [&](const at::Tensor& t) {
-    is_new =
-        is_new && result.storage().unsafeGetStorageImpl() != t.storage().unsafeGetStorageImpl();
-  });
-  return is_new;
+  return is_fake(result) && !result.is_conj() && !result.is_neg() &&
+         !(result.requires_grad() && result.is_leaf()) &&
+         !any_tensor_in(arguments, [&](auto& t) { return storage_of(t) == storage_of(result); });
 }
 
 }  // namespace

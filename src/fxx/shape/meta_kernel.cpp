@@ -1,5 +1,4 @@
-#include "fxx/shape/meta_kernel.h"
-
+// The last resort of shape inference: PyTorch's own kernels for the meta device.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -7,6 +6,7 @@
 
 #include "fxx/ir/refusal.h"
 #include "fxx/shape/fake_tensor.h"
+#include "fxx/shape/rule.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx {
@@ -97,8 +97,6 @@ bool is_device(const c10::Argument& formal) {
 Stack run_meta_kernel(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
   const std::string& name = Operator::of(op).path();
   if (has_symbols(arguments)) throw Refusal(Reason::NumberFromData);
-  bool has_tensors = false;
-  for_each_tensor(arguments, [&](const at::Tensor&) { has_tensors = true; });
 
   Mirror mirror;
   Stack stack;
@@ -114,7 +112,7 @@ Stack run_meta_kernel(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> 
     const c10::impl::ExcludeDispatchKeyGuard unrecorded(
         c10::autocast_dispatch_keyset.add(kRecordKey));
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    if (has_tensors) {
+    if (any_tensor_in(arguments, &at::Tensor::defined)) {
       op.callBoxed(stack);
     } else {
       op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);

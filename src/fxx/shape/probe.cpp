@@ -247,16 +247,11 @@ class Prober {
 }  // namespace
 
 Stack probe(const Operator& op, c10::ArrayRef<c10::IValue> arguments,
-            const std::shared_ptr<ExprPool>& pool, StaticInference infer) {
+            const std::shared_ptr<ExprPool>& pool, StaticInference infer,
+            c10::ArrayRef<Sizes> known) {
   Prober prober(op, arguments, pool, infer);
-  prober.vary_symbols();
-  return prober.results({});
-}
-
-Stack probe_layouts(const Operator& op, c10::ArrayRef<c10::IValue> arguments,
-                    const std::shared_ptr<ExprPool>& pool, StaticInference infer,
-                    c10::ArrayRef<Sizes> sizes) {
-  return Prober(op, arguments, pool, infer).results(sizes);
+  if (known.empty()) prober.vary_symbols();
+  return prober.results(known);
 }
 
 }  // namespace fxx

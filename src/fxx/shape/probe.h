@@ -17,12 +17,9 @@ namespace fxx {
 
 using StaticInference = c10::function_ref<Stack(c10::ArrayRef<c10::IValue>)>;
 
+/// `known` has the sizes of the first tensors among the results. With any, it takes one try.
 Stack probe(const Operator& op, c10::ArrayRef<c10::IValue> arguments,
-            const std::shared_ptr<ExprPool>& pool, StaticInference infer);
-
-/// The same where the sizes of the first tensors among the results are known. It takes one try.
-Stack probe_layouts(const Operator& op, c10::ArrayRef<c10::IValue> arguments,
-                    const std::shared_ptr<ExprPool>& pool, StaticInference infer,
-                    c10::ArrayRef<Sizes> sizes);
+            const std::shared_ptr<ExprPool>& pool, StaticInference infer,
+            c10::ArrayRef<Sizes> known = {});
 
 }  // namespace fxx

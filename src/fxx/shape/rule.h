@@ -82,6 +82,10 @@ Sizes pooled_sizes(const BoundCall& call, size_t spatial);
 Results pointwise_rule(const BoundCall& call);
 Results in_place_rule(const BoundCall& call);
 
+/// Makes the fake results of a call by running PyTorch's own kernel for the meta device. This is
+/// the last resort: many such kernels are slow Python, and the first imports sympy.
+Stack run_meta_kernel(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+
 /// A new dense tensor on the device of `like`, and of its dtype unless one is given.
 at::Tensor fresh(const at::Tensor& like, c10::SymIntArrayRef sizes,
                  std::optional<c10::ScalarType> dtype = std::nullopt,

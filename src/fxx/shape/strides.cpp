@@ -21,16 +21,6 @@ Order row_major(size_t rank) {
   return order;
 }
 
-Sizes strides_in(const Order& order, c10::SymIntArrayRef sizes, bool empty_counts_as_one) {
-  Sizes strides(sizes.size());
-  c10::SymInt step = 1;
-  for (const int64_t d : order) {
-    strides[d] = step;
-    if (!empty_counts_as_one || !known(sizes[d].sym_eq(0))) step *= sizes[d];
-  }
-  return strides;
-}
-
 /// The stride of `operand` along dimension `d` of the result. Zero where it is broadcast.
 int64_t stride_along(const at::Tensor& operand, c10::IntArrayRef sizes, int64_t d) {
   const int64_t own = d - (static_cast<int64_t>(sizes.size()) - operand.dim());
@@ -78,6 +68,16 @@ std::optional<c10::SymInt> broadcast_size(const c10::SymInt& x, const c10::SymIn
 }
 
 }  // namespace
+
+Sizes strides_in(c10::IntArrayRef order, c10::SymIntArrayRef sizes, bool empty_counts_as_one) {
+  Sizes strides(sizes.size());
+  c10::SymInt step = 1;
+  for (const int64_t d : order) {
+    strides[d] = step;
+    if (!empty_counts_as_one || !known(sizes[d].sym_eq(0))) step *= sizes[d];
+  }
+  return strides;
+}
 
 Sizes dense_strides(c10::SymIntArrayRef sizes, c10::MemoryFormat format) {
   Order order = row_major(sizes.size());

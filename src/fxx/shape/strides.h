@@ -8,6 +8,8 @@
 
 namespace fxx {
 
+/// Dense strides for dimensions in `order`, from the one that varies fastest.
+Sizes strides_in(c10::IntArrayRef order, c10::SymIntArrayRef sizes, bool empty_counts_as_one);
 Sizes dense_strides(c10::SymIntArrayRef sizes,
                     c10::MemoryFormat format = c10::MemoryFormat::Contiguous);
 

@@ -1,9 +1,11 @@
 // The tensors among boxed values.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/ivalue.h>
 
 #include <algorithm>
+#include <functional>
 #include <vector>
 
 namespace fxx {
@@ -24,6 +26,15 @@ void for_each_tensor(c10::ArrayRef<c10::IValue> values, const F& f) {
       for_each_tensor(value.toListRef(), f);
     }
   }
+}
+
+/// Whether `test` holds for one of those tensors.
+template <class Test>
+bool any_tensor_in(c10::ArrayRef<c10::IValue> values, const Test& test) {
+  bool found = false;
+  for_each_tensor(values,
+                  [&](const at::Tensor& tensor) { found = found || std::invoke(test, tensor); });
+  return found;
 }
 
 inline std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
@@ -63,6 +74,11 @@ inline bool is_wrapped_number(const at::TensorBase& tensor) {
 
 inline const c10::StorageImpl* storage_of(const at::TensorBase& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+}
+
+/// From the start of its first element to the end of its last. None if it is empty.
+inline size_t spanned_bytes(const at::TensorBase& tensor) {
+  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
 }
 
 /// Of a list or a tuple.

@@ -6,7 +6,6 @@
 #include <cmath>
 
 #include "fxx/ir/refusal.h"
-#include "fxx/shape/meta_kernel.h"
 #include "fxx/shape/rule.h"
 
 namespace fxx {

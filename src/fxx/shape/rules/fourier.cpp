@@ -6,7 +6,6 @@
 #include <array>
 #include <numeric>
 
-#include "fxx/shape/meta_kernel.h"
 #include "fxx/shape/rule.h"
 
 namespace fxx {
@@ -41,13 +40,7 @@ Results transform(const BoundCall& call, const Sizes& sizes, c10::ScalarType dty
     const bool is_batch = place == signal.end();
     return std::tuple(is_batch, d != halved, typical(self.sym_stride(d)), signal.end() - place, -d);
   });
-
-  Sizes strides(sizes.size());
-  c10::SymInt step = 1;
-  for (const int64_t d : innermost_first) {
-    strides[d] = step;
-    step *= sizes[d];
-  }
+  const Sizes strides = strides_in(innermost_first, sizes, /*empty_counts_as_one=*/false);
   return {fresh_strided(self, sizes, strides, dtype)};
 }
 

@@ -151,18 +151,9 @@ Results selection(const BoundCall& call) {
   return {fresh(call.self(), {stated ? *stated : unknown_size()})};
 }
 
+/// Of elements, of whole slices, or of neighbours. What was not asked for has no size to rely on:
+/// asking for the counts makes the kernel compute the inverse too, which Python then drops.
 Results unique(const BoundCall& call) {
-  const at::Tensor& self = call.self();
-  const c10::SymInt count = unknown_size();
-  // Asking for the counts makes the kernel compute the inverse too, which Python then drops.
-  return {fresh(self, {count}),
-          fresh(self, call.flag("return_inverse") ? Sizes(self.sym_sizes()) : Sizes{unknown_size()},
-                c10::kLong),
-          fresh(self, {call.flag("return_counts") ? count : 0}, c10::kLong)};
-}
-
-/// Of whole slices, or of neighbours. What was not asked for has no size to rely on.
-Results unique_slices(const BoundCall& call) {
   const at::Tensor& self = call.self();
   const c10::SymInt count = unknown_size();
   Sizes sizes = {count};
@@ -172,9 +163,12 @@ Results unique_slices(const BoundCall& call) {
     sizes = Sizes(self.sym_sizes());
     inverse = {std::exchange(sizes[call.dim("dim")], count)};
   }
+  const auto unasked = [&] {
+    return call.schema().name() == "aten::_unique2" ? 0 : unknown_size();
+  };
   return {fresh(self, sizes),
           fresh(self, call.flag("return_inverse") ? inverse : Sizes{unknown_size()}, c10::kLong),
-          fresh(self, {call.flag("return_counts") ? count : unknown_size()}, c10::kLong)};
+          fresh(self, {call.flag("return_counts") ? count : unasked()}, c10::kLong)};
 }
 
 Results bincount(const BoundCall& call) {
@@ -198,8 +192,7 @@ constexpr auto kIndexingRules = std::to_array<RuleEntry>({
     {item, "_local_scalar_dense"},
     {nonzero, "nonzero"},
     {selection, "masked_select repeat_interleave.Tensor"},
-    {unique, "_unique2"},
-    {unique_slices, "unique_dim unique_consecutive unique_dim_consecutive"},
+    {unique, "_unique2 unique_dim unique_consecutive unique_dim_consecutive"},
     {bincount, "bincount"},
 });
 
