@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from fxx._viewer.values import example_size
 from fxx.node import Node, map_arg
 
 Shape = tuple[int, ...]
@@ -37,6 +36,14 @@ def flops_of(node: Node) -> int | None:
         return 2 * rule(list(map_arg([*node.args, *named], _shapes_of)), _shapes_of(node))
     except _UnknownSizeError:
         return None
+
+
+def example_size(size: int | torch.SymInt) -> int | None:
+    """None if data decides it."""
+    if isinstance(size, int):
+        return size
+    node: Any = size.node
+    return int(node.hint) if node.has_hint() else None
 
 
 def _shapes_of(node: Node) -> Any:

@@ -11,12 +11,12 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._dtype_abbrs import dtype_abbrs
 from torch.utils._pytree import tree_leaves
 
 from fxx._attributes import attribute_at, has_attribute
 from fxx._viewer.flops import flops_of
 from fxx._viewer.source import Source, source_of
-from fxx._viewer.values import shape_text
 from fxx.export import ExportedProgram
 from fxx.graph import Graph
 from fxx.graph_module import GraphModule
@@ -193,6 +193,15 @@ def body_of(node: Node) -> GraphModule | None:
         return None
     body = attribute_at(owner, node.target)
     return body if isinstance(body, GraphModule) else None
+
+
+def shape_text(value: Any) -> str:
+    """Such as `f32[batch, 64]`. A number gives its value or its expression."""
+    if isinstance(getattr(value, "dtype", None), torch.dtype):
+        return f"{dtype_abbrs.get(value.dtype, value.dtype)}{list(value.shape)}"
+    if isinstance(value, (tuple, list)):
+        return f"({', '.join(map(shape_text, value))})"
+    return "" if value is None else repr(value)
 
 
 def _operator(node: Node) -> str:

@@ -7,9 +7,8 @@ from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from typing import Any
 
-from fxx._viewer.outline import Module, Outline, Step
+from fxx._viewer.outline import Module, Outline, Step, shape_text
 from fxx._viewer.text import amount, counted, paragraphs, positive, table
-from fxx._viewer.values import shape_text
 from fxx.cli import _target
 from fxx.cli._outcome import Report
 from fxx.export import ExportedProgram

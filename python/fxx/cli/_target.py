@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils._pytree import tree_unflatten
 
 import fxx
-from fxx._viewer.values import example_size
+from fxx._viewer.flops import example_size
 from fxx.cli._outcome import CommandError, Exit, describe
 from fxx.export import ArchiveError, ExportedProgram, ExportError
 from fxx.export.exported_program import Examples

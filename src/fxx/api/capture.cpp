@@ -10,7 +10,6 @@
 #include <algorithm>
 
 #include "fxx/api/examples.h"
-#include "fxx/api/fakes.h"
 #include "fxx/api/model.h"
 #include "fxx/api/ports.h"
 #include "fxx/ir/dispatch.h"
@@ -19,6 +18,7 @@
 #include "fxx/record/recorder.h"
 #include "fxx/runtime/executable.h"
 #include "fxx/shape/fake_tensor.h"
+#include "fxx/shape/symbolic.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx {
@@ -123,6 +123,64 @@ class Copies {
   };
   std::unordered_map<const c10::TensorImpl*, Entry> tensors_;
   std::unordered_map<const c10::StorageImpl*, c10::Storage> storages_;
+};
+
+bool describes(const TensorSpec& spec, const at::Tensor& tensor) {
+  const auto same = [](const c10::SymInt& a, const c10::SymInt& b) { return known(a.sym_eq(b)); };
+  return spec.dtype == tensor.scalar_type() &&
+         std::ranges::equal(spec.sizes, tensor.sym_sizes(), same) &&
+         std::ranges::equal(spec.strides, tensor.sym_strides(), same) &&
+         same(spec.storage_offset, tensor.sym_storage_offset());
+}
+
+/// The fake tensors that a C++ program has been given. It keeps none of them alive.
+class Fakes {
+ public:
+  void add(const at::Tensor& tensor, const Recorder& recorder) {
+    Node* node = recorder.node_of(tensor);
+    if (node == nullptr) return;
+    // A spec does not tell a conjugate from its original.
+    by_storage_[storage_of(tensor)].push_back({decltype(Fake::tensor)(tensor.getIntrusivePtr()),
+                                               tensor.storage().getWeakStorageImpl(), node,
+                                               !tensor.is_conj() && !tensor.is_neg()});
+  }
+
+  /// After a change of shape in place, the earlier nodes on that memory describe it no longer.
+  void forget_views_of(const at::Tensor& tensor) {
+    for (Fake& fake : by_storage_[storage_of(tensor)]) fake.is_described = false;
+  }
+
+  /// `torch::tensor` and `data()` copy a `TensorImpl` without the dispatcher. This records such a
+  /// copy as a `detach` of the tensor that it came from.
+  void adopt(const at::Tensor& tensor, Recorder& recorder) {
+    static const Operator& detach = Operator::named("aten::detach");
+    if (!is_fake(tensor) || recorder.node_of(tensor) || tensor.is_conj() || tensor.is_neg()) return;
+    for (const Fake& fake : by_storage_[storage_of(tensor)]) {
+      if (!fake.is_described || !describes(*fake.node->value.tensor(), tensor)) continue;
+      recorder.record_node(&detach, {fake.node}, tensor);
+      return add(tensor, recorder);
+    }
+  }
+
+  /// Those that someone still holds, each with a node that gives it.
+  std::vector<std::pair<at::Tensor, Node*>> alive() const {
+    std::vector<std::pair<at::Tensor, Node*>> alive;
+    for (const auto& [storage, fakes] : by_storage_) {
+      for (const Fake& fake : fakes) {
+        if (!fake.tensor.expired()) alive.emplace_back(fake.tensor.lock(), fake.node);
+      }
+    }
+    return alive;
+  }
+
+ private:
+  struct Fake {
+    Pin<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+    Pin<c10::StorageImpl> storage;
+    Node* node;
+    bool is_described = true;
+  };
+  std::unordered_map<const c10::StorageImpl*, std::vector<Fake>> by_storage_;
 };
 
 class CaptureSession final : public Host {

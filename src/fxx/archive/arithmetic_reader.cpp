@@ -1,8 +1,7 @@
-#include "fxx/archive/arithmetic_reader.h"
-
+// PyTorch's functions on numbers, as calls of builtins.
 #include <algorithm>
 
-#include "fxx/archive/error.h"
+#include "fxx/archive/graph_reader.h"
 #include "fxx/archive/schema.h"
 #include "fxx/shape/symbolic.h"
 

@@ -2,7 +2,6 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "fxx/archive/arithmetic_reader.h"
 #include "fxx/ir/regions.h"
 #include "fxx/ir/words.h"
 

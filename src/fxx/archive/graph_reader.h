@@ -42,4 +42,14 @@ class GraphReader {
   std::unordered_map<std::string, Argument> in_blocks_;
 };
 
+/// Adds the nodes for one of PyTorch's functions on numbers, and gives the last, which gets `name`.
+/// A function that is no builtin is spelled out with those that are.
+Node* add_arithmetic(Graph& graph, const std::shared_ptr<ExprPool>& pool, const Origin& origin,
+                     const std::string& target, const Arguments& args, Name name);
+
+/// PyTorch keeps its conditions on the inputs as Python text. This adds a check for each to
+/// `graph`, which has only its placeholders so far.
+void add_guards(const Json::array_t& guards, const Package& package, Graph& graph,
+                ValueReader& values);
+
 }  // namespace fxx::archive

@@ -22,6 +22,11 @@ size_t skip_string(std::string_view text, size_t at) {
   return at;
 }
 
+const Json::object_t::value_type& only_member(const Json& object) {
+  if (members(object).size() != 1) expected("an object with one field", object);
+  return *members(object).begin();
+}
+
 }  // namespace
 
 std::optional<std::string> exceeded_limit(std::string_view text) {
@@ -117,15 +122,6 @@ c10::Device device(const Json& object) {
   if (type == "cpu") return c10::kCPU;
   return {index != nullptr ? c10::str(type, ':', integer(*index)) : type};
 }
-
-namespace {
-
-const Json::object_t::value_type& only_member(const Json& object) {
-  if (members(object).size() != 1) expected("an object with one field", object);
-  return *members(object).begin();
-}
-
-}  // namespace
 
 Choice::Choice(const Json& object)
     : tag(only_member(object).first), value(only_member(object).second) {}

@@ -2,7 +2,6 @@
 #include <ATen/core/function_schema.h>
 
 #include "fxx/archive/graph_reader.h"
-#include "fxx/archive/guard_reader.h"
 #include "fxx/interpreter/executor.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/record/settings.h"
@@ -143,12 +142,10 @@ class ModelReader {
       if (fixed.constant()->isScalar()) node->value = Value(fixed.constant()->toScalar());
       return {InputKind::User, name, false, node, fixed};
     }
-    constexpr auto kKinds =
-        std::to_array<std::string_view>({"parameter", "buffer", "tensor_constant", "user_input"});
-    const auto* found = std::ranges::find(kKinds, spec.tag);
-    if (found == kKinds.end())
+    const auto* found = std::ranges::find(kInputKinds, spec.tag);
+    if (found == kInputKinds.end())
       throw Error("it has an input of the kind '", spec.tag, "', which fxx does not support");
-    const auto kind = static_cast<InputKind>(found - kKinds.begin());
+    const auto kind = static_cast<InputKind>(found - kInputKinds.begin());
     const Node* node = reader_.add_input(input, "input");
     const bool is_user = kind == InputKind::User;
     const Json& arg = field(spec.value, "arg");

@@ -57,20 +57,15 @@ class ModelWriter {
 
   std::string input_spec(const Program::Input& input, InputKind kind) {
     const std::string name = name_of(input.placeholder);
-    const auto state = [&](std::string_view tag, std::string_view more = "") {
+    const std::string_view tag = kInputKinds.at(static_cast<size_t>(kind));
+    if (kind != InputKind::User) {
+      const std::string more =
+          kind == InputKind::Buffer ? join(R"(,"persistent":)", spell(input.persistent)) : "";
       return tagged(tag, join(R"({"arg":{"name":)", name, "},\"", tag,
                               "_name\":", quote(input.path), more, "}"));
-    };
-    switch (kind) {
-      case InputKind::Parameter: return state("parameter");
-      case InputKind::Buffer:
-        return state("buffer", join(R"(,"persistent":)", spell(input.persistent)));
-      case InputKind::Constant: return state("tensor_constant");
-      case InputKind::User: break;
     }
     if (!input.fixed)
-      return tagged("user_input",
-                    tagged("arg", writer_.argument(const_cast<Node*>(input.placeholder))));
+      return tagged(tag, tagged("arg", writer_.argument(const_cast<Node*>(input.placeholder))));
     const c10::IValue* value = input.fixed->constant();
     if (value == nullptr || value->isDevice() || value->isComplexDouble())
       refuse(Reason::NotPortable, "the argument '" + input.path + "'");
@@ -91,9 +86,8 @@ class ModelWriter {
     for (size_t i = 0; i < program_.updates.size(); ++i) {
       const Program::Input& input = program_.inputs[program_.updates[i].input];
       const bool is_user = input.kind == InputKind::User;
-      const std::string_view what = is_user                              ? "user_input"
-                                    : input.kind == InputKind::Parameter ? "parameter"
-                                                                         : "buffer";
+      const std::string_view what =
+          kInputKinds.at(static_cast<size_t>(kind_of(program_.updates[i].input)));
       specs.add(
           tagged(join(what, "_mutation"),
                  join(R"({"arg":{"name":)", quote(writer_.result_name(*results[i].node())), "},\"",

@@ -9,7 +9,6 @@
 #include <functional>
 #include <map>
 
-#include "fxx/archive/error.h"
 #include "fxx/archive/source.h"
 #include "fxx/record/program.h"
 

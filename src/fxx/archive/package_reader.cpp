@@ -175,20 +175,6 @@ void enter_archive(Zip& zip) {
     throw Error("its archive version is too new; fxx reads version 0");
 }
 
-Package read_package(Zip& zip) {
-  enter_archive(zip);
-  Package package = read_model(zip.text("models/model.json"));
-  const Program& program = package.program;
-  package.state = StateReader(zip).read(std::span(program.inputs).first(program.state_count()));
-  constexpr std::string_view kExtra = "extra/";
-  for (const auto& [name, entry] : zip.entries()) {
-    if (name.starts_with(kExtra))
-      package.extra_files.emplace(name.substr(kExtra.size()), zip.text(name));
-    if (name == "data/sample_inputs/model.pt") package.example_inputs = zip.text(name);
-  }
-  return package;
-}
-
 }  // namespace
 
 bool is_as_recorded(const at::Tensor& tensor, const Program::Input& input) {
@@ -200,7 +186,17 @@ bool is_as_recorded(const at::Tensor& tensor, const Program::Input& input) {
 Package read(const Source& source) {
   try {
     Zip zip(source);
-    return read_package(zip);
+    enter_archive(zip);
+    Package package = read_model(zip.text("models/model.json"));
+    const Program& program = package.program;
+    package.state = StateReader(zip).read(std::span(program.inputs).first(program.state_count()));
+    constexpr std::string_view kExtra = "extra/";
+    for (const auto& [name, entry] : zip.entries()) {
+      if (name.starts_with(kExtra))
+        package.extra_files.emplace(name.substr(kExtra.size()), zip.text(name));
+      if (name == "data/sample_inputs/model.pt") package.example_inputs = zip.text(name);
+    }
+    return package;
   } catch (const c10::Error& error) {
     throw Error("its tensors cannot be made here: ", error.msg());
   }

@@ -21,6 +21,9 @@ constexpr int kExtensionVersion = 2;
 constexpr auto kConditionKinds =
     std::to_array<std::string_view>({"grad_mode", "inference_mode", "default_dtype", "setting",
                                      "requires_grad", "same_tensor", "is_leaf", "attribute"});
+/// In the order of `InputKind`.
+constexpr auto kInputKinds =
+    std::to_array<std::string_view>({"parameter", "buffer", "tensor_constant", "user_input"});
 
 constexpr size_t kMaxJsonBytes = size_t{256} << 20;
 constexpr int kMaxJsonDepth = 256;

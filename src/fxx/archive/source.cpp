@@ -6,8 +6,6 @@
 
 #include <cstdio>
 
-#include "fxx/archive/error.h"
-
 namespace fxx::archive {
 namespace {
 

@@ -1,13 +1,22 @@
 #pragma once
 
 #include <c10/core/Storage.h>
+#include <c10/util/StringUtil.h>
 
 #include <filesystem>
 #include <functional>
 #include <span>
+#include <stdexcept>
 #include <string_view>
 
 namespace fxx::archive {
+
+/// The file is not one that can be read. The message gives the cause.
+class Error : public std::runtime_error {
+ public:
+  template <class... Parts>
+  explicit Error(const Parts&... parts) : std::runtime_error(c10::str(parts...)) {}
+};
 
 /// The bytes of an archive, wherever they are.
 struct Source {

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <ranges>
 
-#include "fxx/archive/error.h"
 #include "fxx/archive/schema.h"
 #include "fxx/interpreter/storage.h"
 

@@ -7,6 +7,7 @@
 #include "fxx/record/recorder.h"
 #include "fxx/shape/infer.h"
 #include "fxx/shape/rule.h"
+#include "fxx/shape/symbolic.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx {
@@ -79,18 +80,13 @@ Argument tuple_of(Recorder& recorder, const Stack& values) {
   return recorder.argument(c10::ivalue::Tuple::create(values));
 }
 
-c10::SymInt unknown_int(Recorder& recorder, Range range) {
-  return Symbolic::scalar(recorder.pool(), recorder.pool()->symbol(NumberKind::Int, range))
-      .toSymInt();
-}
-
 bool is_int(const c10::IValue& value) { return value.isInt() || value.isSymInt(); }
 
 /// A fake for a value that is like `a` or like `b`. Only a symbol from before the functions may
 /// stay.
 c10::IValue either(Recorder& recorder, const c10::IValue& a, const c10::IValue& b,
                    std::string_view subject) {
-  if (is_int(a) && is_int(b)) return unknown_int(recorder, {});
+  if (is_int(a) && is_int(b)) return unknown_int(recorder.pool(), {});
   if (!a.isTensor() || !b.isTensor()) {
     if (!same_constant(a, b) || is_symbolic(a)) refuse(Reason::UnlikeResults, subject);
     return a;
@@ -101,7 +97,8 @@ c10::IValue either(Recorder& recorder, const c10::IValue& a, const c10::IValue& 
     refuse(Reason::UnlikeResults, subject);
   Sizes sizes(x.sym_sizes());
   for (size_t d = 0; d < sizes.size(); ++d) {
-    if (!known(sizes[d].sym_eq(y.sym_sizes()[d]))) sizes[d] = unknown_int(recorder, {.low = 0});
+    if (!known(sizes[d].sym_eq(y.sym_sizes()[d])))
+      sizes[d] = unknown_int(recorder.pool(), {.low = 0});
   }
   const at::Tensor usual = typical(x);
   const at::Tensor result =

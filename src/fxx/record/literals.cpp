@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "fxx/ops/traits.h"
-#include "fxx/record/call_arguments.h"
+#include "fxx/record/graph_builder.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/tensors.h"
 

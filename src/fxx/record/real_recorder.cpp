@@ -288,9 +288,8 @@ void RealRecorder::note_effects(const OperatorFacts& facts, c10::ArrayRef<c10::I
   const auto written = facts.written(arguments);
   if (written.empty()) return;
   // A write that autograd records cannot be taken out of its history again.
-  bool in_history = false;
-  if (c10::GradMode::is_enabled() && facts.op->schema().is_mutable())
-    for_each_tensor(arguments, [&](const at::Tensor& t) { in_history |= t.requires_grad(); });
+  bool in_history = c10::GradMode::is_enabled() && facts.op->schema().is_mutable() &&
+                    any_tensor_in(arguments, &at::Tensor::requires_grad);
   // Nor is a tangent saved with its tensor.
   const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
   for_each_tensor(arguments, [&](const at::Tensor& t) { in_history |= t._fw_grad(0).defined(); });

@@ -12,7 +12,7 @@
 #include "fxx/ir/interrupts.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/ops/traits.h"
-#include "fxx/record/gradients.h"
+#include "fxx/record/operators.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/infer.h"
 #include "fxx/shape/strides.h"
@@ -285,15 +285,11 @@ Stack Recorder::record_untyped(const Operator& op, const Stack& arguments, CallA
   const c10::IValue real = host_.real_value(*node).value_or(c10::IValue());
   const size_t count = op.schema().returns().size();
   Stack results = count == 1 ? Stack{real} : count == 0 ? Stack() : elements_of(real).vec();
-  const auto unknown = [&](NumberKind kind, Range range) {
-    return Symbolic::scalar(pool_, pool_->symbol(kind, range));
-  };
   for (c10::IValue& result : results) {
     if (result.isScalar()) refuse(Reason::NoShapeRule, op.path());
     result = map_tensors(result, [&](const at::Tensor& tensor) {
       Sizes sizes;
-      while (std::ssize(sizes) < tensor.dim())
-        sizes.push_back(unknown(NumberKind::Int, {.low = 0}).toSymInt());
+      while (std::ssize(sizes) < tensor.dim()) sizes.push_back(unknown_int(pool_, {.low = 0}));
       return make_fake({sizes, dense_strides(sizes), 0, tensor.scalar_type(), tensor.device()});
     });
   }

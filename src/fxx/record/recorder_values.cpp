@@ -6,9 +6,7 @@
 
 #include <algorithm>
 
-#include "fxx/ir/dispatch.h"
 #include "fxx/ir/refusal.h"
-#include "fxx/record/gradients.h"
 #include "fxx/record/recorder.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/symbolic.h"

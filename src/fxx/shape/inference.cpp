@@ -22,8 +22,6 @@ c10::Scalar Inference::unknown_number(NumberKind kind) const {
   return Symbolic::scalar(pool_, pool_->symbol(kind));
 }
 
-c10::SymInt Inference::unknown_size(Range range) const {
-  return Symbolic::scalar(pool_, pool_->symbol(NumberKind::Int, range)).toSymInt();
-}
+c10::SymInt Inference::unknown_size(Range range) const { return unknown_int(pool_, range); }
 
 }  // namespace fxx

@@ -105,6 +105,11 @@ class Symbolic final : public c10::SymNodeImpl {
   const Expr* expr_;
 };
 
+/// A new symbol for an integer that only the data decides.
+inline c10::SymInt unknown_int(const std::shared_ptr<ExprPool>& pool, Range range) {
+  return Symbolic::scalar(pool, pool->symbol(NumberKind::Int, range)).toSymInt();
+}
+
 /// As `evaluate`, for numbers that may be symbolic.
 c10::Scalar evaluate_symbolic(Builtin op, const c10::Scalar& a, const c10::Scalar& b = 0);
 
