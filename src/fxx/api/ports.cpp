@@ -11,12 +11,9 @@
 namespace fxx {
 namespace {
 
+using archive::children_of;
 using archive::Json;
 using Names = std::vector<std::string>;
-
-const Json::array_t& children_of(const Json& tree) {
-  return archive::items(archive::field(tree, "children_spec"));
-}
 
 /// The keys of a dict or the fields of a class if the file has them, and otherwise indices.
 Names keys_of(const Json& tree) {
@@ -39,7 +36,7 @@ Names keys_of(const Json& tree) {
 }
 
 void add_leaf_names(const Json& tree, const std::string& path, Names& names) {
-  if (archive::optional_field(tree, "type") == nullptr) return names.push_back(path);
+  if (archive::is_leaf(tree)) return names.push_back(path);
   const Names keys = keys_of(tree);
   for (size_t i = 0; i < keys.size(); ++i)
     add_leaf_names(children_of(tree)[i], path + '.' + keys[i], names);

@@ -8,19 +8,18 @@
 namespace fxx::archive {
 namespace {
 
-constexpr auto kNumberKinds = std::to_array<std::pair<std::string_view, NumberKind>>({
-    {"as_sym_int", NumberKind::Int},
-    {"as_sym_bool", NumberKind::Bool},
-    {"as_sym_float", NumberKind::Float},
-});
+/// Nothing unless `tag` is that of a symbolic number.
+std::optional<NumberKind> symbolic_kind(std::string_view tag) {
+  if (tag == "as_sym_int") return NumberKind::Int;
+  if (tag == "as_sym_bool") return NumberKind::Bool;
+  return tag == "as_sym_float" ? std::optional(NumberKind::Float) : std::nullopt;
+}
 
 /// The name in a reference to a tensor or to a symbolic number, or null for anything else.
 const std::string* name_in(const Json& reference) {
   const auto& [tag, value] = Choice(reference);
   if (tag == "as_tensor") return &text(field(value, "name"));
-  const bool is_number =
-      std::ranges::count(kNumberKinds, tag, &std::pair<std::string_view, NumberKind>::first) > 0;
-  const Json* name = is_number ? optional_field(value, "as_name") : nullptr;
+  const Json* name = symbolic_kind(tag) ? optional_field(value, "as_name") : nullptr;
   return name != nullptr ? &text(*name) : nullptr;
 }
 
@@ -118,10 +117,8 @@ Value GraphReader::value_of(const Json& reference) {
   const std::string table = tag.substr(std::string_view("as_").size()) + "_values";
   const Json* described = optional_field(field(json_, table), *name);
   if (described == nullptr) throw Error("it does not describe '", *name, "'");
-  if (tag == "as_tensor") return Value(values_.tensor(*described));
-  const auto* kind =
-      std::ranges::find(kNumberKinds, tag, &std::pair<std::string_view, NumberKind>::first);
-  return Value(values_.number(*described, kind->second));
+  const std::optional<NumberKind> kind = symbolic_kind(tag);
+  return kind ? Value(values_.number(*described, *kind)) : Value(values_.tensor(*described));
 }
 
 Argument GraphReader::element(std::string_view tag, const Json& json) {

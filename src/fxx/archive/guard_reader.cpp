@@ -9,9 +9,6 @@ namespace {
 
 using Path = std::span<const Scope::Step>;
 
-const Json::array_t& children_of(const Json& tree) { return items(field(tree, "children_spec")); }
-bool is_leaf(const Json& tree) { return optional_field(tree, "type") == nullptr; }
-
 size_t leaf_count(const Json& tree) {
   size_t count = is_leaf(tree) ? 1 : 0;
   for (const Json& child : children_of(tree)) count += leaf_count(child);

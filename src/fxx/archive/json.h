@@ -26,6 +26,12 @@ double real(const Json& number);
 bool flag(const Json& boolean);
 c10::Device device(const Json& object);
 
+/// For PyTorch's description of the containers around some leaves.
+inline const Json::array_t& children_of(const Json& tree) {
+  return items(field(tree, "children_spec"));
+}
+inline bool is_leaf(const Json& tree) { return optional_field(tree, "type") == nullptr; }
+
 /// The one field of a union.
 struct Choice {
   explicit Choice(const Json& object);

@@ -9,12 +9,16 @@
 
 #include "fxx/ir/refusal.h"
 #include "fxx/ops/torch_versions.h"
+#include "fxx/shape/inference.h"
 #include "fxx/shape/probe.h"
 #include "fxx/shape/rule.h"
+#include "fxx/shape/symbolic.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx {
 namespace {
+
+thread_local Inference* running = nullptr;
 
 bool is_aten(const c10::OperatorHandle& op) {
   return op.operator_name().name.starts_with("aten::");
@@ -154,6 +158,21 @@ Stack infer_directly(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 }
 
 }  // namespace
+
+Inference::Inference(std::shared_ptr<ExprPool> pool, bool has_out_arguments)
+    : pool_(std::move(pool)),
+      has_out_arguments_(has_out_arguments),
+      outer_(std::exchange(running, this)) {}
+
+Inference::~Inference() { running = outer_; }
+
+Inference* Inference::current() { return running; }
+
+c10::Scalar Inference::unknown_number(NumberKind kind) const {
+  return Symbolic::scalar(pool_, pool_->symbol(kind));
+}
+
+c10::SymInt Inference::unknown_size(Range range) const { return unknown_int(pool_, range); }
 
 void infer_nested(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
   const c10::ArrayRef<c10::IValue> arguments = arguments_on(stack, op);
