@@ -286,7 +286,6 @@ Bytecode::Bytecode(py::handle code) : code_(borrow(code)) {
   const int size = static_cast<int>(raw.size());
   const auto byte = [&](int at) -> int { return static_cast<unsigned char>(raw[at]); };
   std::vector<std::pair<int, int>> opcodes;
-  int keywords = -1;
   for (int at = 0; at < size;) {
     const bool is_prepared = at > 0 && prepares_call(instructions_.back().opcode);
     Instruction& instruction = instructions_.emplace_back(
@@ -300,10 +299,6 @@ Bytecode::Bytecode(py::handle code) : code_(borrow(code)) {
     interpret(instruction, opcode, at);
     if (at < size && marks_branch(byte(at))) at += 2;
     index_.resize(at / 2, instructions_.size() - 1);
-#ifdef KW_NAMES
-    if (opcode == KW_NAMES) keywords = instruction.arg;
-#endif
-    if (instruction.op == Op::Call) instruction.keywords = std::exchange(keywords, -1);
   }
   const auto resume = std::ranges::find(instructions_, RESUME, &Instruction::opcode);
   if (instructions_.end() - resume > 1) resume[1].starts = true;
@@ -347,10 +342,6 @@ void Bytecode::find_depths(const std::vector<std::pair<int, int>>& opcodes) {
 
 py::handle Bytecode::name(int index) const {
   return PyTuple_GET_ITEM(as_code(code_)->co_names, index);
-}
-
-py::handle Bytecode::constant(int index) const {
-  return PyTuple_GET_ITEM(as_code(code_)->co_consts, index);
 }
 
 }  // namespace fxx

@@ -93,11 +93,10 @@ struct Instruction {
   int count = 0;
   bool flag = false;
   int arg = 0;
-  int offset = 0;     ///< In bytes, of its first prefix.
-  int begin = 0;      ///< The same, but a call begins with the instructions that prepare it.
-  int target = -1;    ///< The offset that it may jump to.
-  int depth = -1;     ///< Of the value stack before it.
-  int keywords = -1;  ///< The constant that names the last arguments of a call.
+  int offset = 0;   ///< In bytes, of its first prefix.
+  int begin = 0;    ///< The same, but a call begins with the instructions that prepare it.
+  int target = -1;  ///< The offset that it may jump to.
+  int depth = -1;   ///< Of the value stack before it.
 };
 
 /// A variable of the frame that an instruction names.
@@ -129,7 +128,6 @@ class Bytecode {
   /// Where an exception at an offset leads, or null if it leaves the frame.
   const Instruction* handler_at(int offset) const;
   py::handle name(int index) const;
-  py::handle constant(int index) const;
 
  private:
   void find_depths(const std::vector<std::pair<int, int>>& opcodes);

@@ -15,6 +15,12 @@ std::array<py::handle, 3> bounds_of(py::handle slice) {
   return {raw->start, raw->stop, raw->step};
 }
 
+bool is_named_tuple(py::handle object) {
+  static const py::handle make = interned("_make");
+  return PyTuple_Check(object.ptr()) &&
+         _PyType_Lookup(Py_TYPE(object.ptr()), make.ptr()) != nullptr;
+}
+
 /// Other subclasses of tuple, such as `torch.Size`, are constants.
 std::optional<Kind> kind_of(py::handle object) {
   PyObject* raw = object.ptr();
@@ -61,12 +67,6 @@ py::object assemble(Kind kind, py::tuple parts, Mutability mutability) {
 }
 
 }  // namespace
-
-bool is_named_tuple(py::handle object) {
-  static const py::handle make = interned("_make");
-  return PyTuple_Check(object.ptr()) &&
-         _PyType_Lookup(Py_TYPE(object.ptr()), make.ptr()) != nullptr;
-}
 
 Argument to_argument(py::handle object) {
   if (NodeObject::holds(object)) return NodeObject::of(object).node;

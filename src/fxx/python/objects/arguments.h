@@ -27,6 +27,4 @@ py::object map_leaves(py::handle tree, Leaf f, Mutability mutability = Mutabilit
 /// The first thing in a tree for which `test` holds, or null.
 py::handle find_leaf(py::handle tree, c10::function_ref<bool(py::handle)> test);
 
-bool is_named_tuple(py::handle object);
-
 }  // namespace fxx

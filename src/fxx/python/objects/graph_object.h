@@ -70,7 +70,6 @@ struct NodeObject {
   static NodeObject& of(py::handle object);
 
   GraphObject& owner() const { return GraphObject::of(graph); }
-  Graph& ir() const { return owner().graph; }
 
   /// The graph is never cleared, so `node` stays valid. The graph breaks their cycle.
   template <class F>

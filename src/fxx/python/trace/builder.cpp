@@ -86,12 +86,6 @@ bool may_replace_member(py::handle tracer, py::handle value) {
   return is_tensor(value) || getattr_method().in(tracer);
 }
 
-py::object get_member(py::handle tracer, py::handle name, py::handle value,
-                      const py::dict& proxies) {
-  const Stepper::Switch off(false);
-  return tracer.attr("getattr")(name, value, proxies);
-}
-
 py::object defaults::create_node(py::handle tracer, const NodeRequest& request) {
   static const py::handle graph_key = interned("graph");
   static const py::handle checks = interned("check_mutable_operations");

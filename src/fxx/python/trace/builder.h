@@ -19,10 +19,7 @@ py::object create_node(py::handle tracer, const NodeRequest& request);
 py::object create_proxy(py::handle tracer, const NodeRequest& request);
 py::object call_module(py::handle tracer, py::handle module, py::handle forward,
                        const py::tuple& args, const py::dict& kwargs);
-/// What the program gets for a parameter, buffer or submodule that it reads.
-py::object get_member(py::handle tracer, py::handle name, py::handle value,
-                      const py::dict& proxies);
-/// Whether that may be anything but the value itself.
+/// Whether the program may get anything but the parameter, buffer or submodule that it reads.
 bool may_replace_member(py::handle tracer, py::handle value);
 
 namespace defaults {

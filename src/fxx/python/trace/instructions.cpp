@@ -113,7 +113,7 @@ void TraceSession::before_load(Step& step, py::handle owner, py::handle name) {
   } else if (const py::handle member = registered_member(owner, name);
              member && may_replace_member(tracer_, member)) {
     stepper_->after(step, [this, key = borrow(name), held = borrow(member)](Step& next) {
-      if (next.peek().is(held)) next.put(0, get_member(tracer_, key, held, member_proxies_));
+      if (next.peek().is(held)) next.put(0, tracer_.attr("getattr")(key, held, member_proxies_));
     });
   }
 }

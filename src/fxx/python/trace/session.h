@@ -42,7 +42,6 @@ class TraceSession final : private Observer {
 
   /// The path of a submodule, parameter or buffer, or null.
   py::object path_of(py::handle member) const;
-  const ModuleTree& tree() const { return tree_; }
   Snapshot& snapshot() { return snapshot_; }
   const std::shared_ptr<const ModuleCall>& module_call() const { return module_call_; }
   /// How often the program has read a plain attribute of a module.

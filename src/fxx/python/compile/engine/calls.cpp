@@ -293,10 +293,6 @@ py::object Engine::construct(const Call& call) {
   return object;
 }
 
-py::object construct(RuleContext& context, Call& call, const Rule& /*rule*/) {
-  return context.construct(call);
-}
-
 /// A module without hooks only calls its `forward`. Going there at once saves half of a capture.
 py::object Engine::forward_of(py::handle module) {
   const py::handle call_impl = hooks().MODULE_CALL_IMPL;

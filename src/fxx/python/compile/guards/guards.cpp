@@ -155,8 +155,7 @@ Reg Guards::load(Command command) {
   register_count_ += command.width();
   paths_.resize(register_count_);
   for (Reg reg = command.out; reg < register_count_; ++reg)
-    paths_[reg] =
-        several ? path_of_content(paths_[command.a], reg - command.out) : path_of(command);
+    paths_[reg] = several ? paths_[command.a].child(reg - command.out) : path_of(command);
   return commands_.emplace_back(std::move(command)).out;
 }
 

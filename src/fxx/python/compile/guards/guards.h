@@ -119,7 +119,6 @@ class Guards {
   void name(Reg reg, Path path, py::object label);
   /// The way to a register that is given or loaded. It is known until `seal`.
   Path& path(Reg reg) { return paths_[reg]; }
-  static Path path_of_content(Path container, size_t position) { return container.child(position); }
   void seal() { paths_ = {}; }
 
   /// Fills the registers, and returns the position of the first guard that fails.

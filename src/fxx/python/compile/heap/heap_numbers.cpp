@@ -43,7 +43,7 @@ bool Heap::holds_varying(py::handle object, Path path) {
   size_t position = 0;
   // The profile must see them all.
   for (const py::handle item : items_of(object))
-    found |= holds_varying(item, Guards::path_of_content(path, position++));
+    found |= holds_varying(item, path.child(position++));
   return found;
 }
 

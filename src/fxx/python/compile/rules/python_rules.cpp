@@ -224,7 +224,7 @@ py::object forward_call(RuleContext& context, Call& call, const Rule& rule) {
   const bool is_slot = !PyCFunction_Check(call.callee.ptr());
   Call inner = call.to(call[0]);
   inner.values.erase(inner.values.begin());
-  if (is_slot && PyType_Check(call[0].ptr())) return construct(context, inner, rule);
+  if (is_slot && PyType_Check(call[0].ptr())) return context.construct(inner);
   if (is_slot && is_python_class(Py_TYPE(call[0].ptr()))) return unknown(context, call, rule);
   return context.perform(std::move(inner));
 }

@@ -65,8 +65,6 @@ std::string describe_callee(const Call& call);
 
 /// It gives the same for the same arguments, and changes nothing.
 Rule::Handler pure;
-/// A class's own call, `__new__` and then `__init__`.
-Rule::Handler construct;
 /// It gives something about the process, which a guard asks again.
 Rule::Handler query;
 /// It gives nothing, and must happen on every call.
