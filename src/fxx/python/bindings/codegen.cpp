@@ -1,9 +1,9 @@
+#include "fxx/python/codegen/codegen.h"
+
 #include <pybind11/stl.h>
 
 #include "fxx/passes/effects.h"
 #include "fxx/python/bindings/bindings.h"
-#include "fxx/python/codegen/function.h"
-#include "fxx/python/codegen/source.h"
 #include "fxx/record/modes.h"
 #include "fxx/record/settings.h"
 

@@ -2,14 +2,43 @@
 
 #include "fxx/python/bindings/bindings.h"
 #include "fxx/python/cpython/collector.h"
-#include "fxx/python/objects/meta.h"
+#include "fxx/python/export/capture/python_host.h"
+#include "fxx/python/export/handlers/interceptors.h"
+#include "fxx/python/objects/graph_object.h"
 #include "fxx/python/trace/builder.h"
-#include "fxx/python/trace/fake_run.h"
 #include "fxx/python/trace/proxy.h"
 #include "fxx/python/trace/session.h"
 
 namespace fxx {
 namespace {
+
+/// Between `enter` and `leave`, this thread's operators give fake tensors and change no real one.
+/// The fakes, grad mode and autocast carry over from one such stretch to the next.
+class FakeRun {
+ public:
+  FakeRun() { recorder_.suspend(); }
+
+  void enter() {
+    outer_modes_ = {};
+    modes_.restore();
+    interceptors_.emplace();
+    recorder_.resume();
+  }
+  void leave() {
+    recorder_.suspend();
+    interceptors_.reset();
+    modes_ = {};
+    outer_modes_.restore();
+  }
+
+ private:
+  Graph scratch_;
+  PythonHost host_;
+  Recorder recorder_{scratch_, host_};
+  std::optional<Interceptors> interceptors_;
+  ModeStates modes_;
+  ModeStates outer_modes_;
+};
 
 py::object or_none(const py::object& object) { return object ? object : py::none(); }
 

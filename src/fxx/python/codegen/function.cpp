@@ -1,9 +1,8 @@
-#include "fxx/python/codegen/function.h"
-
 #include <algorithm>
 #include <ranges>
 
 #include "fxx/passes/effects.h"
+#include "fxx/python/codegen/codegen.h"
 #include "fxx/python/cpython/assembler.h"
 #include "fxx/python/objects/arguments.h"
 

@@ -1,10 +1,9 @@
-#include "fxx/python/codegen/source.h"
-
 #include <algorithm>
 #include <cmath>
 #include <ranges>
 
 #include "fxx/ir/print.h"
+#include "fxx/python/codegen/codegen.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/objects/arguments.h"
 

@@ -1,6 +1,6 @@
-#include "fxx/python/codegen/variables.h"
-
 #include <algorithm>
+
+#include "fxx/python/codegen/codegen.h"
 
 namespace fxx {
 

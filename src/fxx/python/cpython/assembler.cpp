@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "fxx/python/cpython/version.h"
+#include "fxx/python/cpython/python.h"
 
 namespace fxx {
 namespace {

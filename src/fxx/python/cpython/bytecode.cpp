@@ -7,7 +7,7 @@
 #include <ranges>
 #include <string_view>
 
-#include "fxx/python/cpython/version.h"
+#include "fxx/python/cpython/python.h"
 
 namespace fxx {
 namespace {

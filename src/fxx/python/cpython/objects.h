@@ -1,4 +1,4 @@
-// The fields of CPython's objects that come and go with its versions.
+// The fields of CPython's objects that are private, or that come and go with its versions.
 #pragma once
 
 #include <span>
@@ -17,5 +17,10 @@ py::object unshared_text(py::handle text);
 
 /// Whether it is one of the small ints that Python keeps one object for, or equal to one.
 bool is_small_int(py::handle object);
+
+/// What a `functools.lru_cache` holds for a call, or null. Its contents, order and counts stay as
+/// they are. `keywords` names the last of the values, or is null.
+py::object peek_lru_cache(py::handle function, std::span<PyObject* const> values,
+                          py::handle keywords);
 
 }  // namespace fxx

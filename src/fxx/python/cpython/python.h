@@ -5,9 +5,18 @@
 
 #include <span>
 
+#if PY_VERSION_HEX >= 0x030F0000 || defined(Py_GIL_DISABLED)
+#error "fxx supports CPython 3.11 to 3.14, with the GIL"
+#endif
+
 namespace fxx {
 
 namespace py = pybind11;
+
+// The CPython that fxx is being built for.
+constexpr bool kSince312 = PY_VERSION_HEX >= 0x030C0000;
+constexpr bool kSince313 = PY_VERSION_HEX >= 0x030D0000;
+constexpr bool kSince314 = PY_VERSION_HEX >= 0x030E0000;
 
 /// Takes over a new reference from the C API, or throws the error that a null one stands for.
 template <class T = py::object>

@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "fxx/python/cpython/python.h"
-#include "fxx/python/cpython/version.h"
 
 namespace fxx {
 

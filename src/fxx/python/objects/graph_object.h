@@ -89,4 +89,7 @@ Opcode parse_opcode(py::handle name);
 py::handle to_python(Opcode opcode);
 py::object to_python(const Target& target);
 
+/// An `nn_module_stack`, in the form of torch.fx or of torch.export, whichever made the calls.
+py::dict module_stack(const ModuleCall* innermost);
+
 }  // namespace fxx

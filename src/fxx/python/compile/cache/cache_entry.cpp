@@ -5,6 +5,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "fxx/ir/refusal.h"
+#include "fxx/python/compile/compile.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
@@ -106,7 +107,7 @@ CacheEntry::Running::Running(const CacheEntry& entry, Registers& registers)
 
 CacheEntry::Running::~Running() { running = outer_; }
 
-py::tuple CacheEntry::Running::call_opaque(size_t index, const py::tuple& tensors) {
+py::tuple call_opaque(size_t index, const py::tuple& tensors) {
   if (running == nullptr || index >= running->entry_.opaque_calls.size()) {
     throw std::runtime_error(
         "this graph calls back into Python, and works only during a call of its compiled function");

@@ -83,7 +83,7 @@ struct CacheEntry {
     Running& operator=(const Running&) = delete;
     ~Running();
 
-    static py::tuple call_opaque(size_t index, const py::tuple& tensors);
+    friend py::tuple call_opaque(size_t index, const py::tuple& tensors);
     bool is_reversible() const { return is_reversible_; }
 
    private:

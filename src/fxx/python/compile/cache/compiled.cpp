@@ -1,14 +1,19 @@
-#include "fxx/python/compile/cache/compiled.h"
-
+// What stands behind a compiled function or module.
+//
+// A call is a chain of segments. Each comes from the cache or is captured, and ends in the result
+// or at a break. There its frames are resumed, run that one instruction for real, and are frozen
+// again as the inputs of the next segment.
 #include <pybind11/stl.h>
 
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
 #include "fxx/passes/redundancy.h"
+#include "fxx/python/compile/compile.h"
 #include "fxx/python/compile/engine/engine.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"
+#include "fxx/python/cpython/native_type.h"
 #include "fxx/python/cpython/resumed_frames.h"
 #include "fxx/record/recorder.h"
 
@@ -63,31 +68,18 @@ bool is_lasting(Reason reason) {
          reason != Reason::OutOfOrder;
 }
 
-/// Inside `torch.compile`, Dynamo would capture the frames that the engine runs.
-class DynamoPause {
- public:
-  DynamoPause() {
-    if (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == _PyEval_EvalFrameDefault)
-      return;
-    const py::handle set_callback = hooks().set_eval_frame;
-    set_callback_ = set_callback;
-    callback_ = set_callback(py::none());
-  }
-  DynamoPause(const DynamoPause&) = delete;
-  DynamoPause& operator=(const DynamoPause&) = delete;
-  ~DynamoPause() {
-    if (callback_) Py_XDECREF(PyObject_CallOneArg(set_callback_.ptr(), callback_.ptr()));
-  }
-
- private:
-  py::handle set_callback_;
-  py::object callback_;
+struct Options {
+  /// It takes an `fxx.Graph`, example inputs, and the dimensions that vary in each. It is None for
+  /// the executor.
+  py::object backend;
+  bool fullgraph = false;
+  std::optional<bool> dynamic;
 };
 
 /// One call of a compiled function.
 class Run {
  public:
-  Run(Call& call, const Compiled::Options& options, std::shared_ptr<Cache> cache)
+  Run(Call& call, const Options& options, std::shared_ptr<Cache> cache)
       : call_(call), options_(options), cache_(std::move(cache)) {}
 
   py::object finish() {
@@ -271,7 +263,7 @@ class Run {
   }
 
   Call& call_;
-  const Compiled::Options& options_;
+  const Options& options_;
   std::shared_ptr<Cache> cache_;
   /// Before the first segment, its slots are the callee and the arguments.
   Continuation at_;
@@ -279,17 +271,34 @@ class Run {
   bool is_all_cached_ = true;
 };
 
-}  // namespace
+struct Compiled {
+  py::object call(const py::args& args, const py::kwargs& kwargs) const;
 
-void Compiled::initialize(py::object function, Options options) {
-  function_ = std::move(function);
-  options_ = std::move(options);
-  reset();
-}
+  void reset() {
+    // The destructors of entries may run Python code.
+    const auto dropped = std::exchange(cache, std::make_shared<Cache>(options.dynamic));
+  }
 
-py::object Compiled::call(const py::args& args, const py::kwargs& kwargs) {
-  if (!function_) throw py::type_error("this compiled function was never initialized");
-  Call call(function_, items_of(args), kwargs.empty() ? py::object() : py::tuple(kwargs));
+  template <class F>
+  void references(const F& f) const {
+    f(function);
+    f(options.backend);
+    if (cache) cache->for_each_compiled(f);
+  }
+  void clear() {
+    reset();
+    std::exchange(function, {});
+    std::exchange(options.backend, py::none());
+  }
+
+  py::object function;
+  Options options;
+  std::shared_ptr<Cache> cache;  ///< A call keeps its own reference, since `reset` may come.
+};
+
+py::object Compiled::call(const py::args& args, const py::kwargs& kwargs) const {
+  if (!function) throw py::type_error("this compiled function was never initialized");
+  Call call(function, items_of(args), kwargs.empty() ? py::object() : py::tuple(kwargs));
   for (const auto [name, value] : kwargs) call.values.push_back(borrow(value));
 
   // A capture, a trace or an export that is under way takes the function in.
@@ -299,31 +308,43 @@ py::object Compiled::call(const py::args& args, const py::kwargs& kwargs) {
     hooks().warn_of_debugger();
     return call.run();
   }
-  const DynamoPause pause;
-  return Run(call, options_, cache_).finish();
+  // Inside `torch.compile`, Dynamo would capture the frames that the engine runs.
+  py::object callback;
+  if (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault)
+    callback = hooks().set_eval_frame(py::none());
+  const auto resume = c10::make_scope_exit([&] {
+    if (callback) Py_XDECREF(PyObject_CallOneArg(hooks().set_eval_frame.ptr(), callback.ptr()));
+  });
+  return Run(call, options, cache).finish();
 }
 
-py::tuple Compiled::report() const { return cache_ ? cache_->report() : Cache({}).report(); }
+}  // namespace
 
-size_t Compiled::hits() const { return cache_ ? cache_->hits : 0; }
-
-void Compiled::reset() {
-  // The destructors of entries may run Python code.
-  const auto dropped = std::exchange(cache_, std::make_shared<Cache>(options_.dynamic));
-}
-
-void Compiled::clear() {
-  reset();
-  std::exchange(function_, {});
-  std::exchange(options_.backend, py::none());
-}
-
-void Compiled::for_each_compiled(const std::function<void(py::handle)>& f) const {
-  if (cache_) cache_->for_each_compiled(f);
-}
-
-py::tuple call_opaque(size_t index, const py::tuple& values) {
-  return CacheEntry::Running::call_opaque(index, values);
+py::handle define_compiled() {
+  using Type = NativeType<Compiled>;
+  const py::handle type = Type::define("fxx._C.Compiled", "A function and its captured calls.");
+  Members(type)
+      .method("__init__",
+              [](py::handle self, py::object function, py::object backend, bool fullgraph,
+                 std::optional<bool> dynamic) {
+                Compiled& compiled = Type::of(self);
+                compiled.function = std::move(function);
+                compiled.options = {std::move(backend), fullgraph, dynamic};
+                compiled.reset();
+              })
+      .method("__call__",
+              [](py::handle self, const py::args& args, const py::kwargs& kwargs) {
+                return Type::of(self).call(args, kwargs);
+              })
+      .method("_report",
+              [](py::handle self) {
+                const auto& cache = Type::of(self).cache;
+                return cache ? cache->report() : Cache({}).report();
+              })
+      .method("_hits",
+              [](py::handle self) { return Type::of(self).cache ? Type::of(self).cache->hits : 0; })
+      .method("_reset", [](py::handle self) { Type::of(self).reset(); });
+  return type;
 }
 
 }  // namespace fxx::compile

@@ -1,7 +1,7 @@
 #include "fxx/python/compile/effects/python_steps.h"
 
 #include "fxx/python/cpython/generators.h"
-#include "fxx/python/cpython/lru_cache.h"
+#include "fxx/python/cpython/objects.h"
 
 namespace fxx::compile {
 

@@ -2,7 +2,7 @@
 // repeats the program's writes and its effects, in their order.
 #pragma once
 
-#include "fxx/python/compile/guards/registers.h"
+#include "fxx/python/compile/guards/guards.h"
 #include "fxx/python/compile/heap/kinds.h"
 
 namespace fxx::compile {

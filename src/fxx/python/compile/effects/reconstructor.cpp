@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "fxx/python/compile/effects/iterators.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"

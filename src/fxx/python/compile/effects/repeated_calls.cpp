@@ -10,7 +10,7 @@
 #include "fxx/python/convert/function.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
-#include "fxx/python/cpython/lru_cache.h"
+#include "fxx/python/cpython/objects.h"
 
 namespace fxx::compile {
 namespace {

@@ -1,7 +1,6 @@
 // Finds what a callee really is, and the rule for it.
 #include "fxx/ir/words.h"
 #include "fxx/python/compile/engine/engine.h"
-#include "fxx/python/compile/rules/numpy.h"
 #include "fxx/python/compile/rules/rules.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"

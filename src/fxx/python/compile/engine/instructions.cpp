@@ -2,7 +2,6 @@
 #include "fxx/python/compile/effects/texts.h"
 #include "fxx/python/compile/heap/identity.h"
 #include "fxx/python/compile/numbers/arithmetic.h"
-#include "fxx/python/compile/rules/numpy.h"
 #include "fxx/python/compile/rules/rules.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"

@@ -1,5 +1,4 @@
-#include "fxx/python/compile/engine/strict.h"
-
+#include "fxx/python/compile/compile.h"
 #include "fxx/python/compile/rules/rules.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"

@@ -12,11 +12,18 @@
 
 #include <optional>
 
-#include "fxx/python/compile/guards/registers.h"
 #include "fxx/python/compile/heap/kinds.h"
 #include "fxx/python/compile/numbers/profile.h"
+#include "fxx/python/cpython/continuation.h"
 
 namespace fxx::compile {
+
+/// Numbers the objects that one cached call finds or makes. The callee and its arguments come
+/// first, or after a break the slots of the frames.
+using Reg = uint32_t;
+
+/// A register holds null for something that is missing.
+using Registers = Slots;
 
 constexpr int64_t kAllDimensions = -1;
 

@@ -4,7 +4,7 @@
 #include <ranges>
 
 #include "fxx/ir/words.h"
-#include "fxx/python/compile/rules/numpy.h"
+#include "fxx/python/compile/rules/rules.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"

@@ -20,10 +20,12 @@ class RuleContext : protected RealRecorder::Host {
  public:
   RuleContext(const RuleContext&) = delete;
   RuleContext& operator=(const RuleContext&) = delete;
-  ~RuleContext() override;
+  ~RuleContext() override { innermost = outer_; }
 
   /// That of this thread, unless its segment has ended.
-  static RuleContext* current();
+  static RuleContext* current() {
+    return innermost != nullptr && innermost->is_recording() ? innermost : nullptr;
+  }
 
   /// Makes a call of the program's, under the rule for its callee.
   virtual py::object perform(Call call) = 0;
@@ -79,11 +81,19 @@ class RuleContext : protected RealRecorder::Host {
   } notes;
 
  protected:
-  RuleContext(Guards& guards, Profile& profile, Undo* undo);
+  RuleContext(Guards& guards, Profile& profile, Undo* undo)
+      : recorder(*graph, *this, undo),
+        numbers(guards, recorder),
+        heap(guards, recorder, numbers, profile),
+        reconstructor(heap, recorder),
+        side_effects(heap, reconstructor, recorder),
+        access(heap, side_effects, recorder),
+        outer_(std::exchange(innermost, this)) {}
 
  private:
   virtual bool is_recording() const = 0;
 
+  static inline thread_local RuleContext* innermost = nullptr;
   RuleContext* outer_;
 };
 

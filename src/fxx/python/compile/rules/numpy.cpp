@@ -1,9 +1,10 @@
-#include "fxx/python/compile/rules/numpy.h"
-
+// NumPy's pure functions become opaque nodes, which call NumPy each time the graph runs. Arrays and
+// the scalars that come from them stay in registers, and the program may only pass them on.
 #include <algorithm>
 
 #include "fxx/ir/words.h"
 #include "fxx/python/compile/numbers/arithmetic.h"
+#include "fxx/python/compile/rules/rules.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/values.h"
 

@@ -2,7 +2,6 @@
 
 #include <ranges>
 
-#include "fxx/python/compile/rules/numpy.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"

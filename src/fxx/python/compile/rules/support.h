@@ -64,4 +64,10 @@ bool has_plain_getters(const PyTypeObject* type);
 /// Whether it is a tensor, or nested lists and tuples hold one.
 bool holds_tensor(py::handle object);
 
+/// Whether it can be made again, if it is still in use when a segment ends.
+bool is_known_iterator(py::handle object);
+/// The function and the arguments that make another iterator with the same source and position.
+/// They are tuples, constants and what the iterator itself holds.
+std::pair<py::object, py::tuple> recipe_of_iterator(py::handle iterator);
+
 }  // namespace fxx::compile

@@ -1,7 +1,6 @@
 // The rules for PyTorch's C functions, and the builtins that become operators on tensors.
 #include "fxx/python/compile/numbers/arithmetic.h"
 #include "fxx/python/compile/numbers/boxes.h"
-#include "fxx/python/compile/rules/numpy.h"
 #include "fxx/python/compile/rules/rules.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"

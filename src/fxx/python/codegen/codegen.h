@@ -1,5 +1,4 @@
-// The variables and parameters of the Python function that a graph becomes. Its source text and its
-// bytecode are both made from this.
+// A graph as a Python function and as its source. Both are made from the same `Variables`.
 #pragma once
 
 #include "fxx/python/objects/graph_object.h"
@@ -44,5 +43,25 @@ class Variables {
   std::vector<std::string> names_;
   std::vector<const Node*> last_readers_;
 };
+
+/// `forward(self, ...)`, with line numbers for the source that starts at `first_line` of `file`.
+/// It is assembled directly, and does what that source says. What it calls is added to `globals`,
+/// under names that no source can spell.
+py::object assemble_function(const Variables& variables, const py::dict& globals,
+                             const py::str& file, int first_line);
+
+/// In torch.fx's form. Whatever came from a user is quoted.
+struct Source {
+  std::vector<std::string> parameters;  ///< With annotations and defaults.
+  /// Lines that give parameters their nodes' names, and then one for each call or attribute.
+  std::vector<std::string> body;
+  std::string result = "None";
+  std::string return_annotation;
+};
+
+/// `globals` is a `fxx._names.Globals`, which spells functions, types and rare constants.
+/// `describe` may be None, or give for each node a comment to precede it and an annotation.
+Source write_source(const Variables& variables, const std::string& root, py::handle globals,
+                    py::handle describe);
 
 }  // namespace fxx
