@@ -231,8 +231,6 @@ int stack_effect(int opcode, int arg, bool jumps) {
   return PyCompile_OpcodeStackEffectWithJump(opcode, arg, jumps ? 1 : 0);
 }
 
-PyCodeObject* as_code(py::handle code) { return reinterpret_cast<PyCodeObject*>(code.ptr()); }
-
 struct ExceptionRange {
   int begin;
   int end;

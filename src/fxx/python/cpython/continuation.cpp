@@ -23,8 +23,7 @@ const ResumePoint& ResumePoints::find(const ResumePoint* caller, py::handle code
   const ResumePoint*& known = by_key_[{caller, &instruction, wait}];
   if (known != nullptr) return *known;
   const size_t first = caller != nullptr ? caller->end_slot : 0;
-  const size_t stack = first + ResumePoint::kFirstVariable +
-                       reinterpret_cast<PyCodeObject*>(code.ptr())->co_nlocalsplus;
+  const size_t stack = first + ResumePoint::kFirstVariable + as_code(code)->co_nlocalsplus;
   known = &places_.emplace_back(caller, &bytecode, &instruction, wait, places_.size() + 1, first,
                                 stack, stack + height_of(bytecode, instruction, wait));
   return *known;

@@ -86,19 +86,17 @@ py::handle Frame::builtins() const { return raw->f_builtins; }
 py::handle Frame::function() const { return internals::function_of(raw); }
 
 py::handle Frame::generator() const {
-  const int flags = reinterpret_cast<PyCodeObject*>(code.ptr())->co_flags;
+  const int flags = as_code(code)->co_flags;
   if ((flags & CO_GENERATOR) == 0 || raw->owner != FRAME_OWNED_BY_GENERATOR) return {};
   return internals::generator_of(raw);
 }
 
 bool Frame::is_of_plain_function_or_generator() const {
-  const int flags = reinterpret_cast<PyCodeObject*>(code.ptr())->co_flags;
+  const int flags = as_code(code)->co_flags;
   return (flags & CO_OPTIMIZED) != 0 && (flags & (CO_COROUTINE | CO_ASYNC_GENERATOR)) == 0;
 }
 
-int Frame::line() const {
-  return PyCode_Addr2Line(reinterpret_cast<PyCodeObject*>(code.ptr()), offset);
-}
+int Frame::line() const { return PyCode_Addr2Line(as_code(code), offset); }
 
 void frames_below(const Frame& base, std::vector<Frame>& frames) {
   frames.clear();

@@ -23,7 +23,7 @@ std::span<const Slot> slots_in_use(_PyInterpreterFrame* frame) {
 }  // namespace
 
 py::object blank_generator(py::handle code) {
-  auto* raw = reinterpret_cast<PyCodeObject*>(code.ptr());
+  auto* raw = as_code(code);
   PyGenObject* generator = PyObject_GC_NewVar(
       PyGenObject, &PyGen_Type, raw->co_nlocalsplus + raw->co_stacksize + kSpareSlots);
   py::object object = own(reinterpret_cast<PyObject*>(generator));

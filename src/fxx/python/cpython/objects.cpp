@@ -102,8 +102,7 @@ py::object unshared_number(py::handle number) {
 py::object peek_lru_cache(py::handle function, std::span<PyObject* const> values,
                           py::handle keywords) {
   const auto& cache = *reinterpret_cast<const CachedFunction*>(function.ptr());
-  PyObject* found = PyDict_GetItemWithError(cache.table, cache_key(cache, values, keywords).ptr());
-  if (found == nullptr && PyErr_Occurred() != nullptr) throw py::error_already_set();
+  PyObject* found = dict_entry(cache.table, cache_key(cache, values, keywords)).ptr();
   const bool is_link = found != nullptr && cache.capacity > 0;
   return borrow(is_link ? reinterpret_cast<CacheLink*>(found)->result : found);
 }

@@ -68,11 +68,6 @@ const EntryPoints& entry_points(size_t index) {
   return kAll.at(index);
 }
 
-template <class To, class From>
-To function_cast(From function) {
-  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
-}
-
 PyObject* item_or_null(const py::tuple& args, size_t index) {
   return index < args.size() ? PyTuple_GET_ITEM(args.ptr(), index) : nullptr;
 }
@@ -98,15 +93,33 @@ class PointerPatch final : public Patch {
   Call call_;
 };
 
+/// Puts a Python callable in the place of another. That calls `entry_`.
+class StandInPatch : public Patch {
+ public:
+  py::object call_original(py::handle /*self*/, const py::tuple& args,
+                           py::handle kwargs) const override {
+    return call_python(original_, args, kwargs);
+  }
+
+ protected:
+  explicit StandInPatch(const EntryPoints& entries)
+      : definition_{"intercepted", function_cast<PyCFunction>(entries.any_arguments),
+                    METH_VARARGS | METH_KEYWORDS, nullptr} {}
+
+  py::handle original() const override { return original_; }
+
+  PyMethodDef definition_;
+  py::object entry_ = own(PyCFunction_New(&definition_, nullptr));
+  py::object original_;
+  py::object replacement_;
+};
+
 /// Replaces an attribute of a module, or a method of a class.
-class AttributePatch final : public Patch {
+class AttributePatch final : public StandInPatch {
  public:
   AttributePatch(py::handle owner, const std::string& name, const EntryPoints& entries)
-      : owner_(owner),
-        name_(name),
-        definition_{"intercepted", function_cast<PyCFunction>(entries.any_arguments),
-                    METH_VARARGS | METH_KEYWORDS, nullptr} {
-    replacement_ = function_ = own(PyCFunction_New(&definition_, nullptr));
+      : StandInPatch(entries), owner_(owner), name_(name) {
+    replacement_ = entry_;
     if (PyType_Check(owner.ptr())) replacement_ = own(PyInstanceMethod_New(replacement_.ptr()));
   }
 
@@ -116,42 +129,31 @@ class AttributePatch final : public Patch {
     py::setattr(owner_, name_, replacement_);
   }
   void remove() override { py::setattr(owner_, name_, stored_); }
-  py::object call_original(py::handle /*self*/, const py::tuple& args,
-                           py::handle kwargs) const override {
-    return call_python(original_, args, kwargs);
-  }
 
  private:
   bool is_stand_in(py::handle callable) const override {
-    return callable.is(function_) || callable.is(replacement_);
+    return callable.is(entry_) || callable.is(replacement_);
   }
-  py::handle original() const override { return original_; }
 
   py::handle owner_;
   py::str name_;
-  PyMethodDef definition_;
-  py::object function_;
-  py::object replacement_;
-  py::object original_;
   py::object stored_;  ///< As the owner holds it, before any descriptor has acted.
 };
 
 /// Replaces the code of a Python function, so that its other names are diverted too.
-class CodePatch final : public Patch {
+class CodePatch final : public StandInPatch {
  public:
   CodePatch(py::handle function, const EntryPoints& entries)
-      : function_(borrow(function)),
-        definition_{"intercepted", function_cast<PyCFunction>(entries.any_arguments),
-                    METH_VARARGS | METH_KEYWORDS, nullptr},
-        original_(own(PyFunction_New(PyFunction_GET_CODE(function.ptr()),
-                                     PyFunction_GET_GLOBALS(function.ptr())))) {
+      : StandInPatch(entries), function_(borrow(function)) {
+    original_ = own(PyFunction_New(PyFunction_GET_CODE(function.ptr()),
+                                   PyFunction_GET_GLOBALS(function.ptr())));
     for (const char* name : {"__defaults__", "__kwdefaults__"})
       original_.attr(name) = function.attr(name);
     const py::object module =
         own(Py_CompileString("lambda *a, **k: 'entry'.__call__(*a, **k)", "<fxx>", Py_eval_input));
     const py::object code = module.attr("co_consts")[py::int_(0)];
     py::list constants(code.attr("co_consts"));
-    constants[constants.attr("index")("entry")] = own(PyCFunction_New(&definition_, nullptr));
+    constants[constants.attr("index")("entry")] = entry_;
     replacement_ = code.attr("replace")(
         py::arg("co_consts") = py::tuple(constants),
         py::arg("co_filename") = original_.attr("__code__").attr("co_filename"));
@@ -159,21 +161,13 @@ class CodePatch final : public Patch {
 
   void install() override { function_.attr("__code__") = replacement_; }
   void remove() override { function_.attr("__code__") = original_.attr("__code__"); }
-  py::object call_original(py::handle /*self*/, const py::tuple& args,
-                           py::handle kwargs) const override {
-    return call_python(original_, args, kwargs);
-  }
 
  private:
   bool is_stand_in(py::handle callable) const override {
     return callable.is(function_) && PyFunction_GET_CODE(callable.ptr()) == replacement_.ptr();
   }
-  py::handle original() const override { return original_; }
 
   py::object function_;
-  PyMethodDef definition_;
-  py::object original_;
-  py::object replacement_;
 };
 
 Patch* patch_method(PyMethodDef* method, const EntryPoints& entries) {

@@ -3,6 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <array>
 #include <span>
 
 #if PY_VERSION_HEX >= 0x030F0000 || defined(Py_GIL_DISABLED)
@@ -54,6 +55,15 @@ inline PyTypeObject* as_type(py::handle type) {
   return reinterpret_cast<PyTypeObject*>(type.ptr());
 }
 
+inline PyCodeObject* as_code(py::handle code) {
+  return reinterpret_cast<PyCodeObject*>(code.ptr());
+}
+
+template <class To, class From>
+To function_cast(From function) {
+  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
+}
+
 inline bool is_instance(py::handle object, py::handle type) {
   return PyObject_TypeCheck(object.ptr(), as_type(type)) != 0;
 }
@@ -62,6 +72,26 @@ inline bool is_instance(py::handle object, py::handle type) {
 inline std::span<PyObject* const> items_of(py::handle sequence) {
   return {PySequence_Fast_ITEMS(sequence.ptr()),
           static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence.ptr()))};
+}
+
+/// Null if the index is out of range. A negative one counts from the end.
+inline py::handle list_entry(py::handle list, Py_ssize_t index) {
+  const Py_ssize_t size = PyList_GET_SIZE(list.ptr());
+  if (index < 0) index += size;
+  return index >= 0 && index < size ? PyList_GET_ITEM(list.ptr(), index) : nullptr;
+}
+
+/// Null if the key is missing.
+inline py::handle dict_entry(py::handle dict, py::handle key) {
+  PyObject* found = PyDict_GetItemWithError(dict.ptr(), key.ptr());
+  if (found == nullptr && PyErr_Occurred() != nullptr) throw py::error_already_set();
+  return found;
+}
+
+/// The start, the stop and the step.
+inline std::array<py::handle, 3> bounds_of(py::handle slice) {
+  const auto* raw = reinterpret_cast<PySliceObject*>(slice.ptr());
+  return {raw->start, raw->stop, raw->step};
 }
 
 /// An entry of an object's `__dict__`, or null.

@@ -46,7 +46,7 @@ bool can_stop(const ResumePoint& place) {
            instruction.op == Op::Call || instruction.op == Op::CallSpread;
   }
   // The program's own generators have no spare slots.
-  const auto* code = reinterpret_cast<PyCodeObject*>(place.code->code().ptr());
+  const auto* code = as_code(place.code->code());
   const int room = code->co_stacksize + ((code->co_flags & CO_GENERATOR) != 0 ? 0 : kSpareSlots);
   const auto pads = pads_of(place);
   return std::ranges::all_of(pads, [&](int pad) {
@@ -58,7 +58,7 @@ bool can_stop(const ResumePoint& place) {
 
 py::object make_stub(const ResumePoint& place) {
   const py::handle code = place.code->code();
-  auto* raw = reinterpret_cast<PyCodeObject*>(code.ptr());
+  auto* raw = as_code(code);
   std::string bytes = own<py::bytes>(PyCode_GetCode(raw));
   const Instruction* next = place.code->after(*place.instruction);
   const int end = next != nullptr ? next->offset : static_cast<int>(bytes.size());

@@ -13,7 +13,7 @@ constexpr bool kNullComesFirst = !kSince313;
 Step::Step(const Frame& frame, const Bytecode& code, const Instruction& instruction)
     : frame_(frame), code_(code), instruction_(instruction) {
   // Since 3.12 the interpreter keeps the stack pointer to itself while it reports an instruction.
-  const int variables = reinterpret_cast<PyCodeObject*>(frame.code.ptr())->co_nlocalsplus;
+  const int variables = as_code(frame.code)->co_nlocalsplus;
   top_ = internals::slots_of(frame.raw) + variables + height() - 1;
 }
 

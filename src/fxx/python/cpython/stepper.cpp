@@ -131,9 +131,8 @@ class Connection {
  public:
   /// Audit hooks run in here, and let other threads in. So none counts on another to have done it.
   Connection() {
-    static PyMethodDef definition = {
-        "fxx_step", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(on_event)),
-        METH_FASTCALL, nullptr};
+    static PyMethodDef definition = {"fxx_step", function_cast<PyCFunction>(on_event),
+                                     METH_FASTCALL, nullptr};
     static const py::handle callback = own(PyCFunction_New(&definition, nullptr)).release();
     const py::object event = monitoring().attr("events").attr("INSTRUCTION");
     monitoring().attr("register_callback")(SharedTool::id, event, callback);

@@ -10,11 +10,6 @@ namespace {
 
 using Kind = Sequence::Kind;
 
-std::array<py::handle, 3> bounds_of(py::handle slice) {
-  const auto* raw = reinterpret_cast<PySliceObject*>(slice.ptr());
-  return {raw->start, raw->stop, raw->step};
-}
-
 bool is_named_tuple(py::handle object) {
   static const py::handle make = interned("_make");
   return PyTuple_Check(object.ptr()) &&

@@ -23,9 +23,8 @@ py::object callable(const Context&... context) {
                       kwargs != nullptr ? borrow<py::dict>(kwargs) : py::dict());
     });
   };
-  static PyMethodDef definition = {
-      "traced", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(kEntry)),
-      METH_VARARGS | METH_KEYWORDS, nullptr};
+  static PyMethodDef definition = {"traced", function_cast<PyCFunction>(kEntry),
+                                   METH_VARARGS | METH_KEYWORDS, nullptr};
   return own(PyCFunction_New(&definition, py::make_tuple(context...).ptr()));
 }
 

@@ -120,8 +120,7 @@ void ChangingValues::collect(py::handle value, Sources& sources, int depth) cons
   } else if (depth > 0 && PyDict_Check(value.ptr())) {
     for (const auto [key, item] : borrow<py::dict>(value)) collect(item, sources, depth - 1);
   } else if (PySlice_Check(value.ptr())) {
-    const auto* slice = reinterpret_cast<PySliceObject*>(value.ptr());
-    for (PyObject* bound : {slice->start, slice->stop, slice->step}) collect(bound, sources, 0);
+    for (const py::handle bound : bounds_of(value)) collect(bound, sources, 0);
   }
 }
 

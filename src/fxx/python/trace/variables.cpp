@@ -51,10 +51,7 @@ py::handle stored_attribute(py::handle object, py::handle name) {
 py::handle stored_item(py::handle container, py::handle key) {
   if (PyDict_Check(container.ptr())) return PyDict_GetItem(container.ptr(), key.ptr());
   if (!PyList_Check(container.ptr()) || !is_number(key)) return {};
-  const auto items = items_of(container);
-  const Py_ssize_t index = PyNumber_AsSsize_t(key.ptr(), nullptr);
-  const Py_ssize_t at = index < 0 ? index + std::ssize(items) : index;
-  return at >= 0 && at < std::ssize(items) ? items[at] : nullptr;
+  return list_entry(container, PyNumber_AsSsize_t(key.ptr(), nullptr));
 }
 
 py::handle stored_value(py::handle owner, py::handle key, bool is_item) {
@@ -85,7 +82,7 @@ py::handle dict_method(const char* name) {
 }
 
 py::handle variable_name(const Step& step) {
-  const auto* code = reinterpret_cast<PyCodeObject*>(step.frame().code.ptr());
+  const auto* code = as_code(step.frame().code);
   return items_of(code->co_localsplusnames)[step.instruction().arg];
 }
 

@@ -67,6 +67,11 @@ Reg Reconstructor::emit_call(Action action, const Call& call, Operands first) {
   return emit(action, std::move(first));
 }
 
+Reg Reconstructor::emit_fixed(py::handle function, Operands arguments) {
+  arguments.insert(arguments.begin(), {Operand::constant({}), Operand::constant(function)});
+  return emit(actions::call, std::move(arguments));
+}
+
 Operands Reconstructor::operands(const Objects& objects, Operands first) {
   for (const py::object& object : objects) first.push_back(operand(object));
   return first;
@@ -83,8 +88,7 @@ Operand Reconstructor::operand(py::handle object) {
   if (Term* term = heap_.numbers().find(object)) return number_operand(*term);
   if (const auto found = stand_ins_.find(object.ptr()); found != stand_ins_.end() && !inside_) {
     used_stand_in_ = true;
-    const Operands first = {Operand::constant({}), Operand::constant(found->second.callee)};
-    return Operand::in(emit(actions::call, operands(found->second.arguments, first)));
+    return Operand::in(emit_fixed(found->second.callee, operands(found->second.arguments)));
   }
   if (const py::object function = function_behind_callback(object)) return operand(function);
   if (const Deferred* text = heap_.find_deferred(object); text != nullptr && text->recipe) {
@@ -114,10 +118,10 @@ Operand Reconstructor::recomputed(py::handle number, py::handle source, Reg pres
   if (number.is(source)) return Operand::in(present);
   if (!heap_.numbers().derives(number, source)) return operand(number);
   const Term& term = *heap_.numbers().find(number);
-  Operands call = {Operand::constant({}), Operand::constant(term.function)};
+  Operands call;
   for (const py::object& argument : term.arguments)
     call.push_back(recomputed(argument, source, present));
-  return Operand::in(emit(actions::call, std::move(call)));
+  return Operand::in(emit_fixed(term.function, std::move(call)));
 }
 
 Operand Reconstructor::number_operand(Term& term) {
@@ -170,15 +174,12 @@ Reg Reconstructor::build_iterator(py::handle iterator) {
                                               operand(py::object(iterator.attr("__name__"))),
                                               operand(py::object(iterator.attr("__qualname__")))});
     note_built(iterator, reg);
-    catch_up_with(
-        followed_.emplace_back(borrow(iterator), reg, Kind::Frame, kWhole, false, Objects()));
+    fill_new(iterator, reg, Kind::Frame, kWhole);
     return reg;
   }
   const auto [function, arguments] = recipe_of_iterator(iterator);
   for (const py::handle argument : items_of(arguments)) heap_.note_if_fresh(argument);
-  const Reg reg =
-      emit(actions::call, operands(contents_of(arguments, Kind::Tuple),
-                                   {Operand::constant({}), Operand::constant(function)}));
+  const Reg reg = emit_fixed(function, operands(contents_of(arguments, Kind::Tuple)));
   // Through a cycle, it would have been made before its source was filled.
   if (built_register(iterator)) cannot_rebuild(iterator);
   note_built(iterator, reg);
@@ -203,12 +204,9 @@ Operand Reconstructor::build(py::handle object, Kind kind) {
   note_built(object, reg);
   if (!is_immutable) {
     for (const Py_ssize_t offset : offsets_of_members(object, kind))
-      catch_up_with(followed_.emplace_back(borrow(object), reg, kind, offset, inside_ != nullptr));
+      fill_new(object, reg, kind, offset);
   }
-  if (is_mutable_container(kind)) {
-    catch_up_with(
-        followed_.emplace_back(borrow(object), reg, kind, kWhole, inside_ != nullptr, Objects()));
-  }
+  if (is_mutable_container(kind)) fill_new(object, reg, kind, kWhole);
   follow_attributes(object, Operand::in(reg));
   return Operand::in(reg);
 }
@@ -221,7 +219,7 @@ Reg Reconstructor::build_immutable(py::handle object, Kind kind) {
                          : PyDictValues_Check(object.ptr()) ? "values"
                                                             : "items";
     const py::object view = as_object(native_base(Py_TYPE(dict.ptr()))).attr(method);
-    return emit(actions::call, {Operand::constant({}), Operand::constant(view), operand(dict)});
+    return emit_fixed(view, {operand(dict)});
   }
   if (kind == Kind::Builtin) {
     static const py::handle get_attribute = import_forever("builtins", "getattr");
@@ -232,9 +230,8 @@ Reg Reconstructor::build_immutable(py::handle object, Kind kind) {
         cannot_rebuild(object);
       return heap_.register_of(object);
     }
-    return emit(actions::call,
-                {Operand::constant({}), Operand::constant(get_attribute),
-                 operand(object.attr("__self__")), operand(object.attr("__name__"))});
+    return emit_fixed(get_attribute,
+                      {operand(object.attr("__self__")), operand(object.attr("__name__"))});
   }
   const Reg items = emit(actions::tuple, operands(contents_of(object, kind)));
   if (PyTuple_CheckExact(object.ptr())) return items;
@@ -286,9 +283,9 @@ Reg Reconstructor::allocate(py::handle object, Kind kind) {
   const Reg reg = emit(actions::allocate, {operand(py::type::handle_of(object))});
   if (kind == Kind::Deque) {
     const py::handle base = as_object(native_base(Py_TYPE(object.ptr())));
-    emit(actions::call, {Operand::constant({}), Operand::constant(base.attr("__init__")),
-                         Operand::in(reg), Operand::constant(py::tuple()),
-                         Operand::constant(base.attr("maxlen").attr("__get__")(object))});
+    emit_fixed(base.attr("__init__"),
+               {Operand::in(reg), Operand::constant(py::tuple()),
+                Operand::constant(base.attr("maxlen").attr("__get__")(object))});
   }
   return reg;
 }
@@ -303,8 +300,12 @@ void Reconstructor::follow_attributes(py::handle object, const Operand& where) {
   if (found != built_.end() || heap_.find(dict) != nullptr) cannot_rebuild(object);
   const Reg reg = emit(actions::instance_dict, {where});
   note_built(dict, reg);
-  catch_up_with(
-      followed_.emplace_back(borrow(dict), reg, Kind::Dict, kWhole, inside_ != nullptr, Objects()));
+  fill_new(dict, reg, Kind::Dict, kWhole);
+}
+
+void Reconstructor::fill_new(py::handle object, Reg reg, Kind kind, Py_ssize_t offset) {
+  catch_up_with(followed_.emplace_back(borrow(object), reg, kind, offset, inside_ != nullptr,
+                                       offset == kWhole ? std::optional(Objects()) : std::nullopt));
 }
 
 void Reconstructor::follow(py::handle container, Kind kind, Reg reg, bool known) {

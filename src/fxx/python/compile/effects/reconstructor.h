@@ -95,7 +95,11 @@ class Reconstructor {
   Reg build_holder(py::handle object);
   Reg allocate(py::handle object, Kind kind);
   void follow_attributes(py::handle object, const Operand& where);
+  /// Follows a part of an object that a step has just made empty, and fills it.
+  void fill_new(py::handle object, Reg reg, Kind kind, Py_ssize_t offset);
   void catch_up_with(Followed& followed);
+  /// Emits a call of a function that is the same on every call.
+  Reg emit_fixed(py::handle function, Operands arguments);
   Operands operands(const Objects& objects, Operands first = {});
 
   Heap& heap_;

@@ -26,15 +26,6 @@ PyObject* call_through_engine(PyObject* /*module*/, PyObject* const* values, Py_
   });
 }
 
-bool is_method_wrapper(py::handle callee) {
-  return std::string_view(Py_TYPE(callee.ptr())->tp_name) == "method-wrapper";
-}
-
-bool is_descriptor(py::handle callee) {
-  return Py_IS_TYPE(callee.ptr(), &PyMethodDescr_Type) ||
-         Py_IS_TYPE(callee.ptr(), &PyWrapperDescr_Type);
-}
-
 const Rule* find_method_rule(const PyTypeObject* type, std::string_view name) {
   for (const bool wildcards : {false, true}) {
     for (const PyTypeObject* base = type; base != nullptr; base = base->tp_base) {
@@ -134,9 +125,8 @@ const Rule* native_rule(py::handle callee) {
 }
 
 py::object diverted(py::handle callee) {
-  static PyMethodDef definition = {
-      "call", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_through_engine)),
-      METH_FASTCALL | METH_KEYWORDS, nullptr};
+  static PyMethodDef definition = {"call", function_cast<PyCFunction>(call_through_engine),
+                                   METH_FASTCALL | METH_KEYWORDS, nullptr};
   static const py::handle function = own(PyCFunction_New(&definition, nullptr)).release();
   return own(PyMethod_New(function.ptr(), callee.ptr()));
 }
@@ -182,7 +172,7 @@ py::object Engine::perform(Call call) {
     std::optional<Call> inner = spread_partial(call);
     return inner ? perform(std::move(*inner)) : run(call);  // Without one, it raises.
   }
-  if (is_method_wrapper(callee)) {
+  if (has_type(callee, "method-wrapper")) {
     call.callee = borrow(member_at(callee, sizeof(PyObject)));
     call.prepend(callee.attr("__self__"));
     return perform(std::move(call));

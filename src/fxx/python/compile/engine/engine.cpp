@@ -4,6 +4,7 @@
 
 #include "fxx/python/compile/numbers/boxes.h"
 #include "fxx/python/compile/numbers/numbers.h"
+#include "fxx/python/compile/rules/rules.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
@@ -157,9 +158,7 @@ py::object Engine::run_in(Phase phase, RealRecorder::CallPolicy policy, const Ca
     const RealRecorder::CallPolicyGuard guard(recorder, policy);
     return run(call);
   } catch (const py::error_already_set&) {
-    if (heap.phase() == Phase::Program)
-      give_up(Reason::CaughtOperatorError,
-              std::string(py::str(hooks().describe_callee(call.callee))));
+    if (heap.phase() == Phase::Program) give_up(Reason::CaughtOperatorError, describe_callee(call));
     throw;
   }
 }

@@ -47,7 +47,7 @@ bool Engine::would_notice_failure() {
   const py::gil_scoped_acquire gil;
   const Stepper::Switch off(false);
   return std::ranges::any_of(segmenter_.frames(), [&](const Frame& frame) {
-    const auto* code = reinterpret_cast<PyCodeObject*>(frame.code.ptr());
+    const auto* code = as_code(frame.code);
     const auto stack = [&](int index) { return frame.slot(code->co_nlocalsplus + index); };
     return PyBytes_GET_SIZE(code->co_exceptiontable) > 0 && !is_machinery(author_of(frame.code)) &&
            has_handler(cache_.places.decoded(frame.code), frame.offset, stack);

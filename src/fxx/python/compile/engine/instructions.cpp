@@ -14,10 +14,6 @@ namespace {
 
 constexpr uint64_t kMaxSteps = 100'000'000;
 
-PyCodeObject* code_of(const Step& step) {
-  return reinterpret_cast<PyCodeObject*>(step.frame().code.ptr());
-}
-
 py::handle name_of(const Step& step) { return step.code().name(step.instruction().arg); }
 
 py::object slice_of(const Step& step) {
@@ -65,7 +61,7 @@ std::string describe_instruction(const Instruction& instruction) {
 /// Once Dynamo has run in a process, it notes the birth and the death of each module in a table.
 /// And only a box is ever a `SymInt` here.
 bool Engine::watches(py::handle code) {
-  const auto* raw = reinterpret_cast<PyCodeObject*>(code.ptr());
+  const auto* raw = as_code(code);
   if (!PyUnicode_IS_ASCII(raw->co_qualname)) return true;
   const std::string_view name = text_of(raw->co_qualname);
   const bool is_bookkeeping = name == "GenerationTracker.tag" || name.starts_with("SymInt.") ||
@@ -141,7 +137,7 @@ void Engine::start_frame(Step& step) {
   });
 
   // The call made these before its first instruction.
-  const PyCodeObject* code = code_of(step);
+  const PyCodeObject* code = as_code(step.frame().code);
   if ((code->co_flags & CO_VARKEYWORDS) != 0) {
     const int position =
         code->co_argcount + code->co_kwonlyargcount + ((code->co_flags & CO_VARARGS) != 0 ? 1 : 0);
@@ -179,7 +175,7 @@ void Engine::analyse(Step& step) {
     case Touch::LoadGlobal: return access.global(frame.globals(), frame.builtins(), name_of(step));
     case Touch::LoadCell:
       return access.cell(frame.slot(instruction.arg),
-                         items_of(code_of(step)->co_localsplusnames)[instruction.arg]);
+                         items_of(as_code(step.frame().code)->co_localsplusnames)[instruction.arg]);
     case Touch::LoadAttr:
       if (in_program && delegate_array_attribute(*this, step)) return;
       access.attribute(step.peek(), name_of(step));
@@ -257,7 +253,7 @@ void Engine::analyse_drops(const Step& step) {
   };
   if (instruction.touch == Touch::Drop) return drop(step.peek());
   if (instruction.op == Op::Return && !segmenter_.is_base(frame.caller())) {
-    for (int i = 0; i < code_of(step)->co_nlocalsplus; ++i) drop(frame.slot(i));
+    for (int i = 0; i < as_code(step.frame().code)->co_nlocalsplus; ++i) drop(frame.slot(i));
   }
   if (instruction.op != Op::StoreOther || instruction.touch != Touch::Nothing) return;
   for (const VariableUse use : variables_of(instruction)) {
@@ -357,7 +353,7 @@ void Engine::analyse_with(const Step& step) {
 void Engine::analyse_return(const Step& step) {
   if (heap.is_conversion(step.frame().function())) heap.settle(step.peek());
   // C code may be the caller, and go through what `__iter__` or `keys` returns.
-  if (PyIter_Check(step.peek().ptr()) || text_of(code_of(step)->co_name) == "keys")
+  if (PyIter_Check(step.peek().ptr()) || text_of(as_code(step.frame().code)->co_name) == "keys")
     access.iterate(step.peek());
 }
 
@@ -375,9 +371,7 @@ void Engine::analyse_import(const Step& step) {
     throw py::error_already_set();
   PyErr_Clear();
   muting_ = step.frame().raw;  // The instruction will now find the same, and change nothing.
-  if (heap.find(modules) == nullptr)
-    heap.adopt(modules,
-               entry_.guards.load({.code = Command::Constant, .constant = borrow(modules)}));
+  if (heap.find(modules) == nullptr) heap.adopt(modules, entry_.guards.load_constant(modules));
   heap.entry(modules, name);
   if (module && !heap.entry(modules, module.attr("__name__")).is(module))
     throw Refusal(Reason::UnknownObject, "the module " + std::string(text_of(name)));

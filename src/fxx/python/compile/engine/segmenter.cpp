@@ -38,7 +38,7 @@ std::optional<Wait> Segmenter::wait_of(const Frame& caller, const Frame& callee)
   const Instruction* instruction =
       is_base(caller) ? nullptr : &places_.decoded(caller.code).at(caller.offset);
   if (instruction != nullptr && instruction->touch == Touch::Advance) {
-    const int variables = reinterpret_cast<PyCodeObject*>(caller.code.ptr())->co_nlocalsplus;
+    const int variables = as_code(caller.code)->co_nlocalsplus;
     if (!generator ||
         !caller.slot(variables + instruction->depth - instruction->count).is(generator))
       return std::nullopt;
@@ -113,7 +113,7 @@ void Segmenter::begin_at(const Continuation& start) {
   Guards& guards = heap_.guards();
   for (const ResumePoint* at = start.place; at != nullptr; at = at->caller) {
     start_.insert(start_.begin(), at);
-    const auto* code = reinterpret_cast<PyCodeObject*>(at->code->code().ptr());
+    const auto* code = as_code(at->code->code());
     const auto names = items_of(code->co_localsplusnames);
     for (size_t slot = at->first_slot; slot < at->end_slot; ++slot) {
       const size_t variable = slot - at->first_slot - ResumePoint::kFirstVariable;
@@ -154,8 +154,7 @@ void Segmenter::enter(const Frame& frame) {
   handed_on_.resize(start.first_of_stack);
 
   // `super()` finds its arguments in the frame.
-  const auto names =
-      items_of(reinterpret_cast<PyCodeObject*>(frame.code.ptr())->co_localsplusnames);
+  const auto names = items_of(as_code(frame.code)->co_localsplusnames);
   const auto cell = std::ranges::find(names, "__class__", text_of);
   if (cell == names.end()) return;
   read_slot(start.first_slot + ResumePoint::kFirstVariable);

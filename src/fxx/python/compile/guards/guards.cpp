@@ -24,18 +24,6 @@ bool is_special(py::handle name) {
 /// A weak reference gives its object when called.
 py::object referent(const py::object& weak) { return own(PyObject_CallNoArgs(weak.ptr())); }
 
-py::object item_of(const py::object& dict, const py::object& key) {
-  PyObject* found = PyDict_GetItemWithError(dict.ptr(), key.ptr());
-  if (found == nullptr && PyErr_Occurred() != nullptr) throw py::error_already_set();
-  return borrow(found);
-}
-
-py::object item_at(const py::object& list, Py_ssize_t index) {
-  const Py_ssize_t size = PyList_GET_SIZE(list.ptr());
-  if (index < 0) index += size;
-  return index >= 0 && index < size ? borrow(PyList_GET_ITEM(list.ptr(), index)) : py::object();
-}
-
 bool load_contents(const Command& command, const py::object& container, py::object* out) {
   if (size_of(container, command.kind) != command.number) return false;
   if (command.kind == Kind::Tuple || command.kind == Kind::List) {
@@ -112,7 +100,7 @@ uint64_t digest_specials(py::handle type, const std::function<void(py::handle, p
   uint64_t digest = as_type(type)->tp_flags & (Py_TPFLAGS_SEQUENCE | Py_TPFLAGS_MAPPING);
   for (const py::handle base : items_of(as_type(type)->tp_mro)) {
     digest = c10::twang_mix64(digest + address(base));
-    if (PyType_HasFeature(as_type(base), Py_TPFLAGS_IMMUTABLETYPE)) continue;
+    if (is_immutable_type(base)) continue;
     for (const auto [name, value] : borrow<py::dict>(as_type(base)->tp_dict)) {
       // `copyreg` and `type` cache a list and a dict here, which are read as any attribute is.
       if (!is_special(name) || PyList_CheckExact(value.ptr()) || PyDict_CheckExact(value.ptr()))
@@ -232,9 +220,9 @@ inline bool Guards::run(const Command& command, py::object* registers) const {
     case Command::Lookup: return load(borrow(_PyType_Lookup(as_type(a), constant.ptr())));
     case Command::ClassDict: return load(borrow(as_type(a)->tp_dict));
     case Command::InstanceDict: return load(own(PyObject_GenericGetDict(a.ptr(), nullptr)));
-    case Command::Item: return load(item_of(a, constant));
-    case Command::ItemAt: return load(item_of(a, registers[command.b]));
-    case Command::Index: return load(item_at(a, command.number));
+    case Command::Item: return load(borrow(dict_entry(a, constant)));
+    case Command::ItemAt: return load(borrow(dict_entry(a, registers[command.b])));
+    case Command::Index: return load(borrow(list_entry(a, command.number)));
     case Command::Contents: return load_contents(command, a, registers + command.out);
     case Command::Member: return load(borrow(member_at(a, command.number)));
     case Command::Get:

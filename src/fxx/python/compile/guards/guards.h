@@ -110,9 +110,22 @@ class Guards {
   Reg register_count() const { return register_count_; }
 
   Reg load(Command command);
+  Reg load_constant(py::handle value) {
+    return load({.code = Command::Constant, .constant = borrow(value)});
+  }
   Reg load_call(Reg callee, std::vector<Reg> arguments, py::object keywords,
                 Command::Code code = Command::Call);
   void check(Command command) { commands_.push_back(std::move(command)); }
+  void check_equal(Reg reg, py::handle value) {
+    check({.code = Command::Equal, .a = reg, .constant = borrow(value)});
+  }
+  /// `kept` is the object itself if the guard is to keep it alive, and otherwise null.
+  void check_address(Reg reg, py::handle object, py::object kept) {
+    check({.code = Command::Address,
+           .a = reg,
+           .number = address_of(object.ptr()),
+           .constant = std::move(kept)});
+  }
   void check_tensor(Reg reg, TensorGuard guard);
   void check_number(Reg reg, py::handle example);
   void check_specials(Reg reg, uint64_t digest);

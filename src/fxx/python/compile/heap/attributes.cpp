@@ -40,9 +40,7 @@ bool applies_to(py::handle descriptor, py::handle object) {
 
 /// Whether it is one of these methods of `dict`, as in `__getattr__ = dict.get`.
 bool is_dict_method(py::handle method, Words names) {
-  const bool is_native = Py_IS_TYPE(method.ptr(), &PyWrapperDescr_Type) ||
-                         Py_IS_TYPE(method.ptr(), &PyMethodDescr_Type);
-  return is_native && PyDescr_TYPE(method.ptr()) == &PyDict_Type &&
+  return is_descriptor(method) && PyDescr_TYPE(method.ptr()) == &PyDict_Type &&
          names.contains(text_of(PyDescr_NAME(method.ptr())));
 }
 
@@ -173,7 +171,7 @@ void Access::getter(py::handle descriptor, py::handle object, py::handle name) {
       heap_.instance_dict(object, kind, /*make=*/true);
       return;
     }
-    if (!PyType_HasFeature(as_type(object), Py_TPFLAGS_IMMUTABLETYPE)) {
+    if (!is_immutable_type(object)) {
       heap_.class_dict(object);
       return;
     }
@@ -260,7 +258,7 @@ void Access::set_native_attribute(py::handle object, py::handle name, py::handle
   if (in_class && Py_TYPE(in_class.ptr())->tp_descr_set != nullptr)
     return set_through(in_class, object, name, value);
   if (kind == Kind::Type) {
-    if (PyType_HasFeature(as_type(object), Py_TPFLAGS_IMMUTABLETYPE)) return;
+    if (is_immutable_type(object)) return;
     const bool is_slot = text_of(name).starts_with("__") && text_of(name) != "__slotnames__";
     if (is_slot) refuse_attribute(object, name);
     return side_effects_.set_class_attribute(object, name, value);

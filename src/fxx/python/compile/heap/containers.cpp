@@ -79,9 +79,7 @@ void Access::inspect(py::handle object, bool addresses, ska::flat_hash_set<const
     return;
   }
   if (PySlice_Check(object.ptr())) {
-    const auto* slice = reinterpret_cast<PySliceObject*>(object.ptr());
-
-    std::ranges::for_each(std::array{slice->start, slice->stop, slice->step}, inspect_part);
+    std::ranges::for_each(bounds_of(object), inspect_part);
     return;
   }
   if (!seen.insert(object.ptr()).second) return;

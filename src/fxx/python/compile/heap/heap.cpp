@@ -90,27 +90,22 @@ Outer& Heap::add(py::handle object, Reg reg, Kind kind) {
 
 Outer& Heap::adopt_known(py::handle object) {
   if (Outer* known = find(object)) return *known;
-  if (PyType_Check(object.ptr())) return adopt_type(object);
-  const Kind kind = know_type(object);
+  const bool is_type = PyType_Check(object.ptr());
+  if (is_type && is_immutable_type(object))
+    return add(object, guards_.load_constant(object), Kind::Type);
+  const Kind kind = is_type ? Kind::Type : know_type(object);
   py::object weak = own(PyWeakref_NewRef(object.ptr(), nullptr));
-  return add(object, guards_.load({.code = Command::Weak, .constant = std::move(weak)}), kind);
-}
-
-Outer& Heap::adopt_type(py::handle type) {
-  if (is_immutable_type(type))
-    return add(type, guards_.load({.code = Command::Constant, .constant = borrow(type)}),
-               Kind::Type);
-  py::object weak = own(PyWeakref_NewRef(type.ptr(), nullptr));
   Outer& outer =
-      add(type, guards_.load({.code = Command::Weak, .constant = std::move(weak)}), Kind::Type);
+      add(object, guards_.load({.code = Command::Weak, .constant = std::move(weak)}), kind);
+  if (!is_type) return outer;
   guards_.check_specials(
-      outer.reg, digest_specials(type, [this](py::handle name, py::handle method) {
+      outer.reg, digest_specials(object, [this](py::handle name, py::handle method) {
         if (kConversions.contains(text_of(name))) conversions_.insert(method.ptr());
         const bool is_wrapped = Py_IS_TYPE(method.ptr(), &PyClassMethod_Type) ||
                                 Py_IS_TYPE(method.ptr(), &PyStaticMethod_Type);
         specials_.insert(is_wrapped ? member_at(method, sizeof(PyObject)) : method.ptr());
       }));
-  know_type(type);
+  know_type(object);
   return outer;
 }
 
@@ -127,7 +122,7 @@ Outer* Heap::adopt(py::handle object, Reg reg) {
   }
   settle(object);
   if (is_constant(object)) {
-    guards_.check({.code = Command::Equal, .a = reg, .constant = borrow(object)});
+    guards_.check_equal(reg, object);
     return nullptr;
   }
   const Kind kind = know_type(object);
@@ -164,10 +159,7 @@ void Heap::adopt_builtin(Outer& outer) {
   // The descriptor of a slot would keep the user's class alive.
   const bool describes_slot =
       Py_IS_TYPE(raw, &PyMemberDescr_Type) || Py_IS_TYPE(raw, &PyGetSetDescr_Type);
-  guards_.check({.code = Command::Address,
-                 .a = outer.reg,
-                 .number = address_of(raw),
-                 .constant = describes_slot ? py::object() : outer.object});
+  guards_.check_address(outer.reg, raw, describes_slot ? py::object() : outer.object);
 }
 
 /// Guards what can never change in an object, so that C code may read it at any time.
@@ -183,13 +175,9 @@ void Heap::adopt_parts(Outer& outer) {
     case Kind::Deque:
       return probe(object,
                    py::object(as_object(native_base(Py_TYPE(object.ptr()))).attr("maxlen")));
-    case Kind::Value:
-      return guards_.check({.code = Command::Equal, .a = outer.reg, .constant = outer.object});
+    case Kind::Value: return guards_.check_equal(outer.reg, outer.object);
     case Kind::Generator:  // Nodes name it directly.
-      return guards_.check({.code = Command::Address,
-                            .a = outer.reg,
-                            .number = address_of(object.ptr()),
-                            .constant = outer.object});
+      return guards_.check_address(outer.reg, object, outer.object);
     case Kind::Tensor: return adopt_tensor(outer);
     default: return;
   }
@@ -206,7 +194,7 @@ void Heap::adopt_tensor(const Outer& outer) {
 
 void Heap::adopt_constant(py::handle object) {
   if (find(object) != nullptr) return pin(object);
-  add(object, guards_.load({.code = Command::Constant, .constant = borrow(object)}), Kind::Value);
+  add(object, guards_.load_constant(object), Kind::Value);
 }
 
 Reg Heap::load_contents(Outer& outer, size_t count) {
@@ -232,16 +220,14 @@ Reg Heap::register_of(py::handle object) {
                  : Objects{py::getattr(object, "__origin__", py::none()), object.attr("__args__")};
     std::vector<Reg> registers;
     for (const py::object& part : parts) registers.push_back(register_of(part));
-    const Reg make =
-        guards_.load({.code = Command::Constant,
-                      .constant = borrow(is_tuple ? hooks().pack : hooks().make_type)});
+    const Reg make = guards_.load_constant(is_tuple ? hooks().pack : hooks().make_type);
     return guards_.load_call(make, std::move(registers), {});
   }
   const bool is_static =
       kind_of(object) == Kind::Builtin && (!PyCFunction_Check(object.ptr()) || !is_fresh(object));
   if (!is_static && !is_constant(object))
     throw Refusal(Reason::UnknownObject, describe_object(object));
-  return guards_.load({.code = Command::Constant, .constant = borrow(object)});
+  return guards_.load_constant(object);
 }
 
 void Heap::fill(Registers& registers) const {

@@ -196,7 +196,6 @@ class Heap {
 
   Kind know_type(py::handle instance);
   Outer& add(py::handle object, Reg reg, Kind kind);
-  Outer& adopt_type(py::handle type);
   void adopt_builtin(Outer& outer);
   void adopt_parts(Outer& outer);
   void adopt_tensor(const Outer& outer);

@@ -18,12 +18,6 @@ py::handle replace_class_attribute(py::handle type, py::handle name, py::handle 
   return *owner;
 }
 
-py::handle find_in_dict(py::handle dict, py::handle key) {
-  PyObject* found = PyDict_GetItemWithError(dict.ptr(), key.ptr());
-  if (found == nullptr && PyErr_Occurred() != nullptr) throw py::error_already_set();
-  return found;
-}
-
 }  // namespace
 
 Outer* Heap::read(py::handle object, Kind kind, py::handle key) {
@@ -99,7 +93,7 @@ py::handle Heap::entry(py::handle dict, py::handle key) {
 
 py::handle Heap::take_entry(py::handle dict, py::handle key) {
   Slot* slot = entry_slot(dict, key);
-  const py::handle value = find_in_dict(dict, key);
+  const py::handle value = dict_entry(dict, key);
   if (slot == nullptr || std::exchange(slot->adopted, true)) return value;
   const Reg reg = slot->reg;
   if (find(dict)->is_sealed) {
@@ -113,7 +107,7 @@ py::handle Heap::take_entry(py::handle dict, py::handle key) {
 
 bool Heap::has_entry(py::handle dict, py::handle key) {
   Slot* slot = entry_slot(dict, key);
-  const bool found = static_cast<bool>(find_in_dict(dict, key));
+  const bool found = static_cast<bool>(dict_entry(dict, key));
   if (slot != nullptr && !slot->adopted) {
     guards_.check({.code = found ? Command::Present : Command::Missing, .a = slot->reg});
     slot->adopted = !found;
@@ -122,7 +116,7 @@ bool Heap::has_entry(py::handle dict, py::handle key) {
 }
 
 bool Heap::entry_is_empty(py::handle dict, py::handle key) {
-  const py::handle value = find_in_dict(dict, key);
+  const py::handle value = dict_entry(dict, key);
   if (!value || !(PyODict_CheckExact(value.ptr()) || PyDict_CheckExact(value.ptr()))) return false;
   const Slot* slot = find(value) == nullptr ? entry_slot(dict, key) : nullptr;
   if (slot != nullptr && PyDict_GET_SIZE(value.ptr()) == 0 && !is_tainted(value, {})) {
@@ -159,9 +153,8 @@ void Heap::list_item(py::handle list, Py_ssize_t index) {
   const Outer* outer = read(list, Kind::List);
   if (outer == nullptr || outer->whole) return;
   if (outer->writes) return contents(list, Kind::List);
-  const Py_ssize_t size = PyList_GET_SIZE(list.ptr());
-  const Py_ssize_t at = index < 0 ? index + size : index;
-  const py::handle item = at >= 0 && at < size ? PyList_GET_ITEM(list.ptr(), at) : nullptr;
+  const py::handle item = list_entry(list, index);
+  const Py_ssize_t at = index < 0 ? index + PyList_GET_SIZE(list.ptr()) : index;
   py::object taken =
       take(item, guards_.load({.code = Command::Index, .a = outer->reg, .number = index}));
   if (!taken.is(item)) check(PyList_SetItem(list.ptr(), at, taken.release().ptr()));
@@ -210,7 +203,7 @@ void Heap::probe(py::handle object, py::handle descriptor) {
 void Heap::pin(py::handle object) {
   Outer* outer = find(object);
   if (outer != nullptr && !std::exchange(outer->pinned, true))
-    guards_.check({.code = Command::Address, .a = outer->reg, .number = address_of(object.ptr())});
+    guards_.check_address(outer->reg, object, {});
 }
 
 py::handle Heap::class_attribute(py::handle type, py::handle name, py::handle after) {

@@ -19,7 +19,7 @@ void guard_answer(RuleContext& context, py::handle a, py::handle b) {
   const bool answer = context.numbers.original(a).is(context.numbers.original(b));
   const Reg call = heap.guards().load_call(heap.register_of(is_same),
                                            {heap.register_of(a), heap.register_of(b)}, {});
-  heap.guards().check({.code = Command::Equal, .a = call, .constant = py::bool_(answer)});
+  heap.guards().check_equal(call, py::bool_(answer));
 }
 
 bool is_copy(RuleContext& context, py::handle value) {

@@ -2,6 +2,7 @@
 // has the kind of its C base: whatever it adds is bytecode, which the engine watches.
 #pragma once
 
+#include <string_view>
 #include <vector>
 
 #include "fxx/python/cpython/python.h"
@@ -62,6 +63,17 @@ inline bool is_atom(py::handle object) {
 
 inline py::handle as_object(const PyTypeObject* type) {
   return reinterpret_cast<PyObject*>(const_cast<PyTypeObject*>(type));
+}
+
+/// By the name that C gives the type.
+inline bool has_type(py::handle object, std::string_view name) {
+  return Py_TYPE(object.ptr())->tp_name == name;
+}
+
+/// Whether it is a method of a C class, not yet bound.
+inline bool is_descriptor(py::handle callee) {
+  return Py_IS_TYPE(callee.ptr(), &PyMethodDescr_Type) ||
+         Py_IS_TYPE(callee.ptr(), &PyWrapperDescr_Type);
 }
 
 inline bool is_immutable_type(py::handle type) {

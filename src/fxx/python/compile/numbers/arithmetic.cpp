@@ -43,11 +43,9 @@ bool has_varying_sizes(const RuleContext& context, py::handle value) {
 }
 
 bool is_tracked_index(const RuleContext& context, py::handle index) {
-  if (PySlice_Check(index.ptr())) {
-    const auto* slice = reinterpret_cast<PySliceObject*>(index.ptr());
-    return context.numbers.find(slice->start) || context.numbers.find(slice->stop) ||
-           context.numbers.find(slice->step);
-  }
+  if (PySlice_Check(index.ptr()))
+    return std::ranges::any_of(bounds_of(index),
+                               [&](py::handle b) { return context.numbers.find(b) != nullptr; });
   return context.numbers.find(index) != nullptr ||
          (PyTuple_CheckExact(index.ptr()) &&
           std::ranges::any_of(items_of(index), [&](py::handle i) {

@@ -232,9 +232,8 @@ void Numbers::decide_identity(py::handle a, py::handle b) {
       return;
     }
   }
-  guards_.check({.code = Command::Equal,
-                 .a = guards_.load_call(register_of(is_same), std::move(registers), {}),
-                 .constant = py::bool_(original(a).is(original(b)))});
+  guards_.check_equal(guards_.load_call(register_of(is_same), std::move(registers), {}),
+                      py::bool_(original(a).is(original(b))));
 }
 
 bool Numbers::derives(py::handle number, py::handle source, int steps) const {
@@ -272,7 +271,7 @@ py::object Numbers::in_guards(py::handle function, const Objects& operands, py::
   for (const py::object& operand : operands) registers.push_back(register_of(operand));
   const Reg reg = guards_.load_call(register_of(function), std::move(registers), {});
   if (PyBool_Check(result.ptr())) {
-    guards_.check({.code = Command::Equal, .a = reg, .constant = borrow(result)});
+    guards_.check_equal(reg, result);
     return borrow(result);
   }
   guards_.check_number(reg, result);
@@ -343,7 +342,7 @@ void Numbers::pin(py::handle number) {
   Term* term = find(number);
   if (term == nullptr) return;
   if (term->source == Source::Guard) {
-    guards_.check({.code = Command::Equal, .a = term->reg, .constant = borrow(original(number))});
+    guards_.check_equal(term->reg, original(number));
   } else {
     if (term->source == Source::Data) throw Refusal(Reason::DecidesOnData);
     Node* same =
@@ -372,7 +371,7 @@ Argument Numbers::argument(py::handle number) {
 
 Reg Numbers::register_of(py::handle number) {
   if (const Term* term = find(number)) return term->reg;
-  return guards_.load({.code = Command::Constant, .constant = borrow(number)});
+  return guards_.load_constant(number);
 }
 
 Node* Numbers::node_of(Term& term) {

@@ -13,16 +13,12 @@
 namespace fxx::compile {
 namespace {
 
-const PySliceObject& as_slice(py::handle slice) {
-  return *reinterpret_cast<PySliceObject*>(slice.ptr());
-}
-
 bool is_usual_slice(py::handle part) {
   if (!PySlice_Check(part.ptr())) return false;
   const auto is_bound = [](py::handle bound) { return bound.is_none() || is_int(bound); };
-  const PySliceObject& slice = as_slice(part);
-  return is_bound(slice.start) && is_bound(slice.stop) && is_bound(slice.step) &&
-         (slice.step == Py_None || PyLong_AsLongLong(slice.step) > 0);
+  const auto bounds = bounds_of(part);
+  return std::ranges::all_of(bounds, is_bound) &&
+         (bounds[2].is_none() || PyLong_AsLongLong(bounds[2].ptr()) > 0);
 }
 
 /// How many dimensions a part of an index consumes. Nothing for one that is left to PyTorch whole.
@@ -84,11 +80,10 @@ Narrowed narrow(at::Tensor view, const std::vector<Part>& parts, const Boxing& b
     if (is_int(object)) {
       view = view.select_symint(dim - selected++, bound(object, 0));
     } else if (PySlice_Check(object.ptr())) {
-      const PySliceObject& slice = as_slice(object);
-      if (slice.start != Py_None || slice.stop != Py_None || slice.step != Py_None) {
-        view = view.slice_symint(dim - selected, bound(slice.start, 0),
-                                 bound(slice.stop, std::numeric_limits<int64_t>::max()),
-                                 bound(slice.step, 1));
+      const auto [start, stop, step] = bounds_of(object);
+      if (!start.is_none() || !stop.is_none() || !step.is_none()) {
+        view = view.slice_symint(dim - selected, bound(start, 0),
+                                 bound(stop, std::numeric_limits<int64_t>::max()), bound(step, 1));
       }
       narrowed.rest.append(py::slice(py::none(), py::none(), py::none()));
     } else {

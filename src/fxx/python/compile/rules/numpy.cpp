@@ -30,10 +30,6 @@ constexpr Words kOperators(
 /// Their operand's type and shape decide them.
 constexpr Words kFacts("shape ndim size dtype itemsize nbytes");
 
-bool has_type(py::handle value, std::string_view name) {
-  return Py_TYPE(value.ptr())->tp_name == name;
-}
-
 bool is_array(py::handle value) { return has_type(value, "numpy.ndarray"); }
 
 bool is_dtype(py::handle value) {
@@ -64,10 +60,7 @@ bool is_plain_operand(RuleContext& context, py::handle value) {
   }
   if (is_numpy_data(context, value)) return true;
   const auto is_plain = [&](py::handle part) { return is_plain_operand(context, part); };
-  if (PySlice_Check(value.ptr())) {
-    const auto* slice = reinterpret_cast<PySliceObject*>(value.ptr());
-    return std::ranges::all_of(std::array{slice->start, slice->stop, slice->step}, is_plain);
-  }
+  if (PySlice_Check(value.ptr())) return std::ranges::all_of(bounds_of(value), is_plain);
   if ((kind != Kind::Tuple && kind != Kind::List) || is_python_class(Py_TYPE(value.ptr())))
     return false;
   const Nesting nesting;

@@ -376,7 +376,7 @@ void read_context(RuleContext& context, Call& call) {
   if (outer == nullptr || outer->writes || !context.notes.asked.insert(call[0].ptr()).second)
     return;
   Guards& guards = context.heap.guards();
-  const Reg callee = guards.load({.code = Command::Constant, .constant = borrow(peek)});
+  const Reg callee = guards.load_constant(peek);
   for (const py::handle with_default : {Py_False, Py_True}) {
     const Reg reg =
         guards.load_call(callee, {outer->reg, context.heap.register_of(with_default)}, {});

@@ -114,12 +114,12 @@ void warm_up(py::handle object, Kind kind, py::handle name, RealRecorder& record
 }
 
 bool is_profiler_range(py::handle object) {
-  return std::string_view(Py_TYPE(object.ptr())->tp_name) == "torch._C.ScriptObject" &&
+  return has_type(object, "torch._C.ScriptObject") &&
          hooks().is_profiler_range(object).ptr() == Py_True;
 }
 
 bool is_cached_function(py::handle object) {
-  return std::string_view(Py_TYPE(object.ptr())->tp_name) == "functools._lru_cache_wrapper";
+  return has_type(object, "functools._lru_cache_wrapper");
 }
 
 void raise_refusal(const std::string& text, py::handle traceback) {

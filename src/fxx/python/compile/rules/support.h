@@ -40,9 +40,7 @@ void refuse_if_disabled(py::handle function);
 void warm_up(py::handle object, Kind kind, py::handle name, RealRecorder& recorder);
 
 /// Whether it is a `torch.Size`.
-inline bool is_shape(py::handle object) {
-  return std::string_view(Py_TYPE(object.ptr())->tp_name) == "torch.Size";
-}
+inline bool is_shape(py::handle object) { return has_type(object, "torch.Size"); }
 /// Whether it is the handle of a `record_function`. Cached calls mark no ranges, so any will do.
 bool is_profiler_range(py::handle object);
 bool is_cached_function(py::handle object);

@@ -24,8 +24,7 @@ bool are_literals(const RuleContext& context, const Call& call) {
 
 /// It asks what guards have settled, or converts a tensor that may need no converting.
 py::object tensor_fact(RuleContext& context, Call& call, const Rule& rule) {
-  context.attempt([&] { read_arguments(context, call, rule.reads); });
-  py::object result = context.run(call);
+  py::object result = pure(context, call, rule);
   if (is_tensor(result) && context.heap.phase() == Phase::Program)
     context.attempt([&] { context.recorder.follow_requires_grad(as_tensor(result)); });
   return result;
@@ -193,8 +192,7 @@ py::object nest_autocast(RuleContext& context, Call& call, const Rule& /*rule*/)
 /// The graph cannot enter inference mode, but Python can for it. pybind11 calls the C functions of
 /// a class through their names alone.
 py::object context_method(RuleContext& context, Call& call, const Rule& rule) {
-  const bool is_inference =
-      std::string_view(Py_TYPE(call[0].ptr())->tp_name) == "torch._C._InferenceMode";
+  const bool is_inference = has_type(call[0], "torch._C._InferenceMode");
   // One that began before a break would put back the dispatch keys of that time.
   return is_inference && context.heap.find(call[0]) == nullptr ? opaque(context, call, rule)
                                                                : unknown(context, call, rule);
