@@ -161,7 +161,7 @@ def _text(proxy: Proxy, convert: Callable[[Any], str], spec: str = "") -> str:
     decisions = proxy.tracer._decisions if _C.is_watching() else None
     if decisions is None:
         return f"Proxy({proxy.node.name})"
-    return str(_C.unwatched(decisions.texts.show, proxy, convert, spec))
+    return str(_C.unwatched(decisions.show, proxy, convert, spec))
 
 
 def _format(proxy: Proxy, spec: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +14,9 @@ from fxx._assumptions import Assumption, Step, assume
 from fxx._C import Attribute, Proxy, session
 from fxx._names import type_name
 from fxx._tracing.errors import TraceError, refusal, users_line
-from fxx._tracing.texts import Texts
 from fxx._tracing.values import UNKNOWN, Values
 from fxx.export._support import CONSTANT_TYPES
-from fxx.node import Node, map_arg
+from fxx.node import Node, map_aggregate, map_arg
 
 if TYPE_CHECKING:
     from fxx._symbolic_trace import Tracer
@@ -26,7 +26,7 @@ class Decisions:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self.values = Values(tracer.graph, tracer.root)
-        self.texts = Texts(tracer, self)
+        self._shown: dict[str, tuple[Proxy, set[Callable[[Any], str]]]] = {}
         self.asks_for_grad_mode = False
         self._identified: list[Proxy] = []
         self.refused: TraceError | None = None
@@ -114,6 +114,35 @@ class Decisions:
         if reason != "number":  # Code in C asks for numbers merely to find out if it has one.
             self.refused = self.refused or error
         return error
+
+    # A string that shows a proxy, as in `f"{x.shape[0]} rows"`, reads `Proxy(name)` as in torch.fx,
+    # which will do for a message. When the program looks into one, or gives it to a node, each such
+    # part is replaced by the value, which is then checked.
+
+    def show(self, proxy: Proxy, convert: Callable[[Any], str], spec: str = "") -> str:
+        """What the program gets for `convert(proxy)`."""
+        text = f"Proxy({proxy.node.name}{spec and ':'}{spec})"
+        self._shown.setdefault(text, (proxy, set()))[1].add(convert)
+        session.note_text(self._tracer)
+        return text
+
+    def spell_out(self, value: Any) -> Any:
+        return map_aggregate(value, self._spell_leaf, mutable=True) if self._shown else value
+
+    def _spell_leaf(self, value: Any) -> Any:
+        if isinstance(value, str) and "Proxy(" in value:
+            return re.sub("|".join(map(re.escape, self._shown)), self._true_text, value)
+        return value
+
+    def _true_text(self, match: re.Match[str]) -> str:
+        proxy, conversions = self._shown[match[0]]
+        try:
+            value = self.settle_constant(proxy)
+            (text,) = {convert(value) for convert in conversions}
+        except ValueError:  # It has no example, or was shown in two ways that differ.
+            self.refused = self.refused or refusal("text")
+            raise self.refused from None
+        return text
 
     # Where torch.fx would silently answer for the Proxy object, the check is an assumption.
 

@@ -15,6 +15,7 @@ import torch
 
 from fxx._assumptions import Assumption, as_assigned, assume, call_if, check_node, choose
 from fxx._attributes import attribute_at, free_name, is_constant_path
+from fxx._tracing.values import leaves_of
 from fxx.node import Node, map_arg
 
 if TYPE_CHECKING:
@@ -44,12 +45,6 @@ def _key(node: Node, tracer: Tracer) -> tuple[Any, ...]:
         return constant.dtype, constant.shape, repr(constant.tolist())
     arguments = repr(map_arg((node.args, node.kwargs), lambda _: ...))
     return node.op, node.target, arguments, "augmented" in node.meta
-
-
-def _inputs(node: Node) -> list[Node]:
-    found: list[Node] = []
-    map_arg((node.args, node.kwargs), found.append)
-    return found
 
 
 def _assumptions(node: Node) -> list[Any]:
@@ -158,7 +153,7 @@ class _Merger:
                 assume(node, assumption)
         for each, is_first in ((ours, True), (theirs, False)):
             self._check(node, [a for a in each if a.message not in common], is_first)
-        others = iter([self._copies[value] for value in _inputs(twin)])
+        others = iter([self._copies[value] for value in leaves_of((twin.args, twin.kwargs), Node)])
 
         def either(value: Node) -> Node:
             other = next(others)

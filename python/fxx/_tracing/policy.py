@@ -62,7 +62,7 @@ class Policy:
         """Generators that the program has seeded, and that so give the same on each call."""
         self.unseeded: list[Any] = []
         """Generators that the program has made. Holding them makes them outlive the trace."""
-        self.spell_out = decisions.texts.spell_out
+        self.spell_out = decisions.spell_out
         self.varies = functools.partial(stored.varies, tracer)
 
         self.note_mode, self.before_store = self.state.note_mode, self.state.before_store
@@ -93,12 +93,6 @@ class Policy:
         if is_collection and all(isinstance(item, (*CONSTANT_TYPES, tuple)) for item in container):
             return _Whole(self.decisions, list(container))
         return container
-
-    def refuse(self, reason: str, subject: str, line: str) -> None:
-        raise refusal(reason, subject, line)
-
-    def refuse_raise(self) -> None:
-        raise refusal("check")
 
     def record_call(self, function: Function, /, *args: Any, **kwargs: Any) -> Proxy:
         return self.tracer.create_proxy("call_function", function, args, kwargs)

@@ -13,7 +13,8 @@ from fxx import _C
 from fxx._attributes import attribute_at
 from fxx._authors import is_users_file
 from fxx._tracing.errors import users_line
-from fxx.node import Node, map_aggregate
+from fxx._tracing.values import leaves_of
+from fxx.node import Node
 
 if TYPE_CHECKING:
     from fxx._symbolic_trace import Tracer
@@ -42,14 +43,16 @@ def line_of_change(is_instruction: bool) -> str | None:
 
 def varies(tracer: Tracer, value: Any, old: Any) -> bool:
     """Whether `value` depends on the data of the inputs, on chance, or on the value it replaces."""
-    earlier = _leaves(old, Tensor)
+    earlier = leaves_of(old, Tensor)
 
     def is_part_of_old(tensor: Any) -> bool:
         return isinstance(tensor, Tensor) and any(torch._C._is_alias_of(tensor, e) for e in earlier)  # type: ignore[attr-defined]
 
-    if any(is_part_of_old(t) and all(t is not e for e in earlier) for t in _leaves(value, Tensor)):
+    if any(
+        is_part_of_old(t) and all(t is not e for e in earlier) for t in leaves_of(value, Tensor)
+    ):
         return True
-    waiting = [(proxy.node, True) for proxy in _leaves(value, _C.Proxy)]
+    waiting = [(proxy.node, True) for proxy in leaves_of(value, _C.Proxy)]
     seen = set(waiting)
     while waiting:
         node, is_cast = waiting.pop()
@@ -72,9 +75,3 @@ def _name(node: Node) -> str:
     if node.target is getattr:
         return str(node.args[1])
     return str(node.target if node.op == "call_method" else getattr(node.target, "__name__", ""))
-
-
-def _leaves(tree: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    map_aggregate(tree, lambda leaf: found.append(leaf) if isinstance(leaf, kind) else None)
-    return found

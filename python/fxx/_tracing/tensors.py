@@ -21,7 +21,8 @@ from torch.overrides import TorchFunctionMode
 from fxx import _C
 from fxx._attributes import attribute_at
 from fxx._authors import is_users_file
-from fxx.node import Node, map_aggregate
+from fxx._tracing.values import leaves_of
+from fxx.node import Node
 
 if TYPE_CHECKING:
     from fxx._symbolic_trace import Tracer
@@ -47,12 +48,6 @@ def _effects(name: str) -> tuple[bool, bool, bool]:
     is_query = name.startswith("is_") or name in _LAYOUT_READS
     is_initializer = name.endswith(("uniform_", "normal_"))
     return writes, random or is_initializer, name in _DATA_READS or (fresh and not is_query)
-
-
-def _tensors_in(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_aggregate(tree, lambda leaf: found.append(leaf) if isinstance(leaf, Tensor) else None)
-    return found
 
 
 def _memory(tensor: Tensor) -> Any:
@@ -82,7 +77,7 @@ class RealTensors(TorchFunctionMode):
         return bool(self._tracer.proxy(self._tracer.create_arg(tensor)).requires_grad)
 
     def note_made(self, result: Any) -> None:
-        for memory in map(_memory, _tensors_in(result)):
+        for memory in map(_memory, leaves_of(result, Tensor)):
             self._made[id(memory)] = memory
 
     def note_read(self, tensor: Tensor, node: Node) -> None:
@@ -131,12 +126,12 @@ class RealTensors(TorchFunctionMode):
 
     def _are_literal(self, arguments: Any, written: Any) -> bool:
         """Whether a call gives the same on every run, and changes nothing that the graph reads."""
-        memories = {id(_memory(tensor)) for tensor in _tensors_in(arguments)}
+        memories = {id(_memory(tensor)) for tensor in leaves_of(arguments, Tensor)}
         if not all(memory in self._made for memory in memories):
             return False
         if memories.isdisjoint(self._read_by):
             return True
-        changes_read = any(id(_memory(t)) in self._read_by for t in _tensors_in(written))
+        changes_read = any(id(_memory(t)) in self._read_by for t in leaves_of(written, Tensor))
         return not changes_read and memories.isdisjoint(self._written_memories())
 
     def _written_memories(self) -> list[int]:
@@ -146,8 +141,10 @@ class RealTensors(TorchFunctionMode):
     @staticmethod
     def _only_views(result: Any, arguments: Any) -> bool:
         """A view stays current by itself. One that needs a gradient must be made on each call."""
-        sources = {id(_memory(tensor)) for tensor in _tensors_in(arguments)}
-        return all(id(_memory(t)) in sources and t.grad_fn is None for t in _tensors_in(result))
+        sources = {id(_memory(tensor)) for tensor in leaves_of(arguments, Tensor)}
+        return all(
+            id(_memory(t)) in sources and t.grad_fn is None for t in leaves_of(result, Tensor)
+        )
 
     def copy_written_constants(self) -> None:
         """Let each call write to a copy of its own of the tensors that were made in `forward`."""

@@ -18,9 +18,15 @@ from fxx._settings import change_setting
 from fxx._torch_versions import compiler_flags
 from fxx.export._recording import exclusive
 from fxx.graph import Graph
-from fxx.node import Node, map_arg
+from fxx.node import Node, map_aggregate, map_arg
 
 UNKNOWN: Any = object()
+
+
+def leaves_of(tree: Any, kind: type) -> list[Any]:
+    found: list[Any] = []
+    map_aggregate(tree, lambda leaf: found.append(leaf) if isinstance(leaf, kind) else None)
+    return found
 
 
 class Values:

@@ -97,7 +97,7 @@ void bind_session(py::module_ module) {
                  changing.finish();
                }
                if (const auto source = changing.lasting_source())
-                 policy.attr("refuse")(source->reason, source->subject, source->line);
+                 refuse_trace(py::make_tuple(source->reason, source->subject, source->line));
                return result;
              });
   module.def("run", [](Tracer tracer, py::handle function, const py::tuple& args, py::handle mode) {

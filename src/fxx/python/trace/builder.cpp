@@ -57,6 +57,12 @@ const Overridable& getattr_method() {
 
 }  // namespace
 
+void refuse_trace(const py::tuple& why) {
+  const py::object error = call_python(hooks().trace_refusal, why);
+  py::set_error(py::type::handle_of(error), error);
+  throw py::error_already_set();
+}
+
 py::object create_node(py::handle tracer, const NodeRequest& request) {
   static const Overridable method("create_node");
   const auto& [opcode, target, args, kwargs, name, type] = request;
@@ -94,11 +100,8 @@ py::object defaults::create_node(py::handle tracer, const NodeRequest& request) 
   const py::object graph = tracer.attr(graph_key);
   TraceSession* session = TraceSession::of(tracer);
   if (session != nullptr) session->sync_modes();
-  if (session != nullptr && GraphObject::of(graph).graph.id_limit() > kMaxCapturedNodes) {
-    const py::object error = hooks().trace_refusal("length");
-    py::set_error(py::type::handle_of(error), error);
-    throw py::error_already_set();
-  }
+  if (session != nullptr && GraphObject::of(graph).graph.id_limit() > kMaxCapturedNodes)
+    refuse_trace(py::make_tuple("length"));
 
   Node* node = GraphObject::of(graph).create(opcode, target, args, kwargs, name, type);
   if (session != nullptr) node->origin.module = session->module_call();

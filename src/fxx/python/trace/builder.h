@@ -22,6 +22,9 @@ py::object call_module(py::handle tracer, py::handle module, py::handle forward,
 /// Whether the program may get anything but the parameter, buffer or submodule that it reads.
 bool may_replace_member(py::handle tracer, py::handle value);
 
+/// Raises `fxx._tracing.errors.refusal(*why)`.
+[[noreturn]] void refuse_trace(const py::tuple& why);
+
 namespace defaults {
 
 py::object create_node(py::handle tracer, const NodeRequest& request);

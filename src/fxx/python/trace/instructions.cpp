@@ -192,7 +192,7 @@ void TraceSession::within_excuse(Step& step) {
     excuses_.pop_back();
   }
   if (excuses_.empty() || excuses_.back().frame != step.frame().raw) return;
-  if (instruction.op == Op::Raise) policy_.attr("refuse_raise")();
+  if (instruction.op == Op::Raise) refuse_trace(py::make_tuple("check"));
   if (instruction.op != Op::JumpIf || is_proxy(step.peek())) return;
   const std::optional<Check> found = find_check(step.code(), instruction);
   if (!found || found->join >= 0 ||
