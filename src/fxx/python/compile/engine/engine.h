@@ -89,7 +89,7 @@ class Engine final : public RuleContext, private Observer {
   void stop();
   void abort_if_due();
 
-  // handlers.cpp
+  // exception_handlers.cpp
   bool would_notice_failure() override;
   bool has_handlers(const Continuation& start);
 
