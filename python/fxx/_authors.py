@@ -8,7 +8,7 @@ import torch
 
 
 class Author(enum.IntEnum):
-    """As in src/fxx/python/convert/authors.h. What machinery does for itself concerns no graph."""
+    """As in convert/source_locator.h. What machinery does for itself concerns no graph."""
 
     USER = 0
     PYTORCH = 1
@@ -43,5 +43,4 @@ def is_users_file(file: str) -> bool:
 
 
 def is_pytorchs_file(file: str) -> bool:
-    """fxx counts as PyTorch."""
-    return file.startswith((_TORCH, _FXX))
+    return author_of(file) in (Author.PYTORCH, Author.PYTORCH_MACHINERY)

@@ -19,9 +19,9 @@ from fxx.export import _support as export_support
 from fxx.export._errors import ArchiveError, ExportError, InputError, add_context
 from fxx.export._hidden_state import has_hidden_items, hidden_items
 from fxx.export._hidden_state import restore as restore_hidden_items
-from fxx.export._record import Record
 from fxx.export._replays import RandomStates, do_nothing, holds_state, much_later, open_unwritten
 from fxx.export._replays import role_of as role_in_replay
+from fxx.export._trees import Record
 from fxx.export._unflatten import OWN_DETOURS, InterpreterModule, require_unchanged
 from fxx.export.dynamic_shapes import axes_of
 from fxx.graph import Graph

@@ -15,7 +15,6 @@ from torch import nn
 
 from fxx import _C, export
 from fxx._dynamo import hidden_from_dynamo
-from fxx._torch_versions import compiler_flags
 from fxx.export import ExportedProgram, _files
 from fxx.export._recording import exclusive
 
@@ -27,7 +26,7 @@ class LoweredModule(nn.Module):
         super().__init__()
         self.training = False
         program = program._as_edited()
-        with exclusive(), compiler_flags():
+        with exclusive():
             self._lowered = _C.Lowered(program._program, program._tensors())
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,9 +1,10 @@
-"""How generated code and pickles name functions, types and constants."""
+"""How generated code and pickles name functions, types and constants, and their signatures."""
 
 from __future__ import annotations
 
 import enum
 import functools
+import inspect
 import keyword
 import math
 import re
@@ -199,3 +200,12 @@ class Globals:
 
 
 _TAKEN = {"self", "forward", *vars(sys.modules["builtins"])}
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Python 3.14 evaluates annotations here, which may name what only type checkers import."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)

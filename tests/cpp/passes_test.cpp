@@ -1,7 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "fxx/passes/common_subexpressions.h"
-#include "fxx/passes/dead_code.h"
+#include "fxx/passes/elimination.h"
 #include "fxx/passes/rewrite.h"
 
 namespace fxx {

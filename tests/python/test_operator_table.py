@@ -121,7 +121,11 @@ def test_operators_of_one_tensor_do_nothing_that_the_table_lacks():
         for x in (torch.rand(3), torch.rand(3, 3), torch.rand(1, 3, 3)):
             watcher = Watcher()
             # Most operators take only some of these ranks and dtypes.
-            with contextlib.suppress(RuntimeError, IndexError), torch.inference_mode(), watcher:
+            with (
+                contextlib.suppress(RuntimeError, IndexError, TypeError, ValueError),
+                torch.inference_mode(),
+                watcher,
+            ):
                 op(x if needed == ["Tensor"] else [x])
             assert not watcher.unknown
             known |= watcher.known

@@ -14,7 +14,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from fxx._assumptions import Assumption, assume
-from fxx._signatures import signature_of
+from fxx._names import signature_of
 from fxx.codegen import FlatInputs
 from fxx.export._support import CONSTANT_TYPES
 from fxx.node import Node

@@ -15,7 +15,6 @@ from torch import nn
 from fxx import _C
 from fxx._attributes import attribute_at
 from fxx._settings import change_setting
-from fxx._torch_versions import compiler_flags
 from fxx.export._recording import exclusive
 from fxx.graph import Graph
 from fxx.node import Node, map_aggregate, map_arg
@@ -50,7 +49,7 @@ class Values:
         return _C.FakeRun()
 
     def _ask_example(self, node: Node, question: Callable[[Any], Any]) -> Any:
-        with exclusive(), compiler_flags(), self._fake_run:
+        with exclusive(), self._fake_run:
             while node not in self.examples and self._last_run.next.op != "root":
                 self._last_run = self._last_run.next
                 self._try_to_run(self._last_run)

@@ -14,7 +14,7 @@ from torch import nn
 
 from fxx import _C
 from fxx._dynamo import hidden_from_dynamo
-from fxx._signatures import signature_of
+from fxx._names import signature_of
 from fxx.compiler._backends import Backend, adapt
 from fxx.compiler._errors import EagerWarning
 from fxx.compiler._proxy import ModuleProxy

@@ -11,7 +11,6 @@ from torch import nn
 
 from fxx import _C
 from fxx._dynamo import compiled_code_as_written, hidden_from_dynamo
-from fxx._torch_versions import compiler_flags
 from fxx.export._errors import DroppedEffectWarning, ExportError
 from fxx.export._recording import exclusive
 from fxx.export.dynamic_shapes import AdditionalInputs, by_argument
@@ -89,7 +88,7 @@ def _capture(
     shapes = by_argument(dynamic_shapes, mod, (args, kwargs))
     paths = _first_paths(mod, preserved)
 
-    with exclusive(), compiler_flags(), compiled_code_as_written():
+    with exclusive(), compiled_code_as_written():
         program, state_dict, constants, dropped = _C.capture(
             mod, args, kwargs, shapes, paths, draft, _C.call_strictly if strict else None
         )

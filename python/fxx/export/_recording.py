@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Iterator
 
+from fxx._torch_versions import compiler_flags
 from fxx.export._errors import ExportError
 
 _lock = threading.RLock()
@@ -28,7 +29,8 @@ def exclusive() -> Iterator[None]:
             raise ExportError("export was called by a model that is itself being exported")
         _running = True
         try:
-            yield
+            with compiler_flags():
+                yield
         finally:
             _running = False
     finally:

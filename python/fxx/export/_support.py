@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fxx import _C
-from fxx._signatures import signature_of
+from fxx._names import signature_of
 
 CONSTANT_TYPES = (
     types.NoneType,

@@ -12,13 +12,13 @@ import json
 import keyword
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from fxx.export._errors import ArchiveError, ExportError
-from fxx.export._record import Record
 
 Tree = tuple[Any, Any, list[Any]] | None
 """None for a leaf, and otherwise a type, its context and its children."""
@@ -184,3 +184,38 @@ def _named_tuple(name: str, fields: list[str], count: int) -> type:
         "__new__": lambda cls, *values: tuple.__new__(cls, values),
     }
     return type(name, (tuple,), members)
+
+
+class Record(dict[Any, Any]):
+    """What a loaded program has in the place of a class that this process does not know.
+
+    Its fields can be read by key, as attributes or by position.
+    """
+
+    __module__ = "fxx.export"
+
+    @classmethod
+    def of(cls, keys: Iterable[Any], values: Iterable[Any]) -> Record:
+        return cls(zip(keys, values, strict=True))
+
+    def __getattribute__(self, name: str) -> Any:
+        # A field such as `keys` or `values` must not hide the method, which `dict` code relies on.
+        is_field = name in self and not hasattr(dict, name)
+        return self[name] if is_field else super().__getattribute__(name)
+
+    def __missing__(self, key: Any) -> Any:
+        if not isinstance(key, int):
+            raise KeyError(key)
+        return list(self.values())[key]
+
+
+pytree.register_pytree_node(
+    Record,
+    lambda record: (list(record.values()), list(record)),
+    lambda values, keys: Record.of(keys, values),
+    serialized_type_name="fxx.export.Record",
+    flatten_with_keys_fn=lambda record: (
+        [(pytree.MappingKey(key), value) for key, value in record.items()],
+        list(record),
+    ),
+)

@@ -13,7 +13,6 @@ from torch.utils._pytree import TreeSpec
 
 from fxx._C import Program
 from fxx._dynamo import hidden_from_dynamo
-from fxx._torch_versions import compiler_flags
 from fxx.export import _trees
 from fxx.export._decompositions import finder
 from fxx.export._modules import ExportedModule, LiftedModule
@@ -117,7 +116,7 @@ class ExportedProgram:
         `default_decompositions()`, which leaves the core ATen operators.
         """
         find, current = finder(decomp_table), self._as_edited()
-        with exclusive(), compiler_flags():
+        with exclusive():
             return current._with(*current._program.decomposed(current._tensors(), find))
 
     def validate(self) -> None:
@@ -137,7 +136,7 @@ class ExportedProgram:
         edited = with_subgraphs(lifted.graph, lifted) if lifted and lifted._is_edited() else None
         if edited is None and not (portable and self._program.calls_python()):
             return self
-        with exclusive(), compiler_flags():
+        with exclusive():
             return self._with(*self._program.retraced(edited))
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:

@@ -12,9 +12,9 @@
 
 #include "fxx/api/model.h"
 #include "fxx/api/ports.h"
-#include "fxx/ir/dispatch.h"
 #include "fxx/ir/name.h"
 #include "fxx/ir/refusal.h"
+#include "fxx/ir/target.h"
 #include "fxx/ops/torch_versions.h"
 #include "fxx/record/recorder.h"
 #include "fxx/runtime/executable.h"

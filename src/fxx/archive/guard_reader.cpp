@@ -1,6 +1,6 @@
 // PyTorch's conditions on the inputs, as checks in the graph.
 #include "fxx/archive/graph_reader.h"
-#include "fxx/passes/dead_code.h"
+#include "fxx/passes/elimination.h"
 #include "fxx/record/number_nodes.h"
 #include "fxx/shape/symbolic.h"
 

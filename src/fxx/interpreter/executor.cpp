@@ -5,7 +5,7 @@
 
 #include <ranges>
 
-#include "fxx/interpreter/calls.h"
+#include "fxx/interpreter/interpreter.h"
 #include "fxx/interpreter/operands.h"
 #include "fxx/ir/interrupts.h"
 #include "fxx/shape/tensors.h"

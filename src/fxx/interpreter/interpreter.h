@@ -1,6 +1,8 @@
 // Runs a graph one node at a time and keeps every value, for whoever needs to look or to step in.
 #pragma once
 
+#include <functional>
+
 #include "fxx/ir/graph.h"
 
 namespace fxx {
@@ -28,5 +30,11 @@ class Interpreter {
  private:
   Stack slots_;
 };
+
+/// Several results come as a tuple, and none as None.
+c10::IValue call_function(const Target& target, Stack arguments);
+
+/// The value of a node that stands for a graph, for the builtins of control flow to call.
+c10::IValue as_function(std::function<Stack(const Stack&)> function);
 
 }  // namespace fxx

@@ -1,6 +1,8 @@
 // What a node calls or names.
 #pragma once
 
+#include <ATen/core/ivalue.h>
+
 #include <memory>
 #include <string>
 #include <string_view>
@@ -13,7 +15,6 @@
 namespace c10 {
 class OperatorHandle;
 struct FunctionSchema;
-struct IValue;
 }  // namespace c10
 
 namespace fxx {
@@ -67,5 +68,10 @@ bool same_target(const Target& a, const Target& b);
 std::string qualified_name(const Target& target);
 /// The name that a node calling `target` asks for.
 Name node_name(const Target& target);
+
+/// Through the dispatcher, where a recorder will see it. `name` is like `aten::add.Tensor`.
+inline c10::IValue call_operator(std::string_view name, Stack arguments) {
+  return Operator::named(name).call(std::move(arguments));
+}
 
 }  // namespace fxx

@@ -2,7 +2,6 @@
 // other ways than the passes and the rules look for.
 #include <ATen/core/function_schema.h>
 
-#include <algorithm>
 #include <unordered_map>
 
 #include "fxx/passes/constants.h"

@@ -3,9 +3,9 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
 
-#include "fxx/ir/dispatch.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/ir/regions.h"
+#include "fxx/ir/target.h"
 #include "fxx/ir/words.h"
 #include "fxx/ops/traits.h"
 #include "fxx/passes/layout_dependence.h"

@@ -4,10 +4,10 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "fxx/interpreter/calls.h"
-#include "fxx/ir/dispatch.h"
+#include "fxx/interpreter/interpreter.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/ir/regions.h"
+#include "fxx/ir/target.h"
 #include "fxx/ops/traits.h"
 #include "fxx/passes/constants.h"
 #include "fxx/passes/effects.h"

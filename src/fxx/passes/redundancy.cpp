@@ -4,11 +4,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <algorithm>
-
 #include "fxx/ops/traits.h"
-#include "fxx/passes/common_subexpressions.h"
-#include "fxx/passes/dead_code.h"
+#include "fxx/passes/elimination.h"
 
 namespace fxx {
 namespace {

@@ -3,8 +3,8 @@
 #include <c10/util/ScopeExit.h>
 
 #include "fxx/ir/refusal.h"
-#include "fxx/passes/dead_code.h"
 #include "fxx/passes/effects.h"
+#include "fxx/passes/elimination.h"
 #include "fxx/record/program.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/infer.h"

@@ -3,7 +3,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <deque>
-#include <map>
 
 #include "fxx/ir/refusal.h"
 #include "fxx/ir/regions.h"

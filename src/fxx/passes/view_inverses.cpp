@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "fxx/ir/dispatch.h"
 #include "fxx/ir/refusal.h"
+#include "fxx/ir/target.h"
 #include "fxx/ir/words.h"
 #include "fxx/shape/rule.h"
 #include "fxx/shape/symbolic.h"

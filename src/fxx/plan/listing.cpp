@@ -1,4 +1,3 @@
-#include <c10/util/overloaded.h>
 
 #include <sstream>
 

@@ -3,8 +3,8 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/overloaded.h>
 
-#include "fxx/interpreter/calls.h"
 #include "fxx/interpreter/executor.h"
+#include "fxx/interpreter/interpreter.h"
 #include "fxx/interpreter/storage.h"
 #include "fxx/ir/interrupts.h"
 #include "fxx/ir/print.h"

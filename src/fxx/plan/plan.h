@@ -6,7 +6,7 @@
 
 #include "fxx/interpreter/operands.h"
 #include "fxx/plan/layout.h"
-#include "fxx/targets/cpu/int8/operators.h"
+#include "fxx/targets/cpu/int8/layer.h"
 #include "fxx/targets/cpu/tasks.h"
 
 namespace fxx::plan {

@@ -8,7 +8,6 @@
 #include <map>
 #include <ranges>
 
-#include "fxx/interpreter/calls.h"
 #include "fxx/interpreter/executor.h"
 #include "fxx/interpreter/input_check.h"
 #include "fxx/interpreter/interpreter.h"
@@ -110,14 +109,17 @@ class Planner final : public Interpreter {
     add_call(node);
   }
 
-  /// A rule trusts the recorded dtypes, which a factory does not give under another default dtype.
+  /// A rule trusts the recorded dtypes and sizes. A factory gives another dtype under another
+  /// default, and sizes that export has found by probing may not hold.
   void run_now(const Node& node) {
     Interpreter::run(node);
     const TensorSpec* spec = node.value.tensor();
     const c10::IValue& value = (*this)[node];
-    TORCH_CHECK(spec == nullptr || !value.isTensor() || !value.toTensor().defined() ||
-                    value.toTensor().scalar_type() == spec->dtype,
-                "'", node.name().str(), "' has another dtype than it was exported with");
+    if (spec == nullptr || !value.isTensor() || !value.toTensor().defined()) return;
+    const std::optional<Layout> layout = recorded(node.value);
+    TORCH_CHECK(value.toTensor().scalar_type() == spec->dtype &&
+                    (!layout || value.toTensor().sizes().equals(layout->sizes)),
+                "'", node.name().str(), "' has another dtype or shape than it was exported with");
   }
 
   bool runs_now(const Node& node, std::string_view name, const Stack& args) {

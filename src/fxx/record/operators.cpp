@@ -6,7 +6,6 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
-#include "fxx/record/speculation.h"
 #include "fxx/shape/infer.h"
 #include "fxx/shape/rule.h"
 #include "fxx/shape/strides.h"

@@ -148,7 +148,7 @@ class RealRecorder final : public GraphBuilder {
   Node* number_input(uint32_t source, const c10::Scalar& example);
   /// Adds a node that gives a number.
   Node* compute(Target function, Arguments operands, const c10::Scalar& example, Failure failure);
-  /// Adds one of the checks in speculation.h.
+  /// Adds one of the checks in operators.h.
   void speculate(const Operator& check, Arguments args);
   /// Returns the truth of a one-element tensor. The graph holds only while that stays the same.
   bool speculate_truth(const at::Tensor& condition);

@@ -8,9 +8,9 @@
 #include <array>
 #include <ranges>
 
-#include "fxx/ir/dispatch.h"
 #include "fxx/ir/interrupts.h"
 #include "fxx/ir/refusal.h"
+#include "fxx/ir/target.h"
 #include "fxx/ops/traits.h"
 #include "fxx/record/operators.h"
 #include "fxx/shape/fake_tensor.h"

@@ -15,7 +15,7 @@
 #include "fxx/record/literals.h"
 #include "fxx/record/modes.h"
 #include "fxx/record/number_nodes.h"
-#include "fxx/record/sensitivity.h"
+#include "fxx/record/program.h"
 #include "fxx/record/settings.h"
 #include "fxx/shape/memo.h"
 

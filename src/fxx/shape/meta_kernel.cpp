@@ -2,8 +2,6 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <algorithm>
-
 #include "fxx/ir/refusal.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/rule.h"

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "fxx/ir/dispatch.h"
+#include "fxx/ir/target.h"
 #include "fxx/plan/rules/layers.h"
 
 namespace fxx::plan {

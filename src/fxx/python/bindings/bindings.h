@@ -9,9 +9,7 @@ void bind_graph(py::module_& module);
 void bind_passes(py::module_& module);
 void bind_codegen(py::module_& module);
 void bind_tracing(py::module_& module);
-void bind_compile(py::module_& module);
 void bind_program(py::module_& module);
-void bind_lowered(py::module_& module);
 void bind_archive(py::module_& module);
 void bind_symbolic(py::module_& module);
 

@@ -2,6 +2,7 @@
 #include "fxx/ir/interrupts.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/python/bindings/bindings.h"
+#include "fxx/python/compile/compile.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/pytree.h"
 #include "fxx/python/convert/values.h"
@@ -65,9 +66,10 @@ PYBIND11_MODULE(_C, module) {
   fxx::bind_passes(module);
   fxx::bind_codegen(module);
   fxx::bind_tracing(module);
-  fxx::bind_compile(module);
+  module.attr("Compiled") = fxx::compile::define_compiled();
+  module.def("call_strictly", fxx::compile::call_strictly);
+  module.def("call_opaque", fxx::compile::call_opaque);
   fxx::bind_program(module);
-  fxx::bind_lowered(module);
   fxx::bind_archive(module);
   fxx::bind_symbolic(module);
 }

@@ -3,16 +3,15 @@
 #include <ATen/core/function_schema.h>
 
 #include "fxx/ops/traits.h"
-#include "fxx/passes/common_subexpressions.h"
 #include "fxx/passes/constants.h"
-#include "fxx/passes/dead_code.h"
+#include "fxx/passes/elimination.h"
 #include "fxx/passes/rewrite.h"
 #include "fxx/python/bindings/bindings.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/collector.h"
 #include "fxx/python/objects/arguments.h"
-#include "fxx/python/objects/module_effects.h"
+#include "fxx/python/objects/attributes.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx {

@@ -2,7 +2,6 @@
 
 #include "fxx/python/bindings/bindings.h"
 #include "fxx/python/cpython/collector.h"
-#include "fxx/python/export/capture/python_host.h"
 #include "fxx/python/export/handlers/interceptors.h"
 #include "fxx/python/objects/graph_object.h"
 #include "fxx/python/trace/builder.h"

@@ -1,6 +1,7 @@
 #include "fxx/python/convert/source_locator.h"
 
-#include "fxx/python/convert/authors.h"
+#include <algorithm>
+
 #include "fxx/python/convert/hooks.h"
 
 namespace fxx {
@@ -32,6 +33,14 @@ std::shared_ptr<const Code> SourceLocator::code_of(py::handle code) {
   std::shared_ptr<const Code>& known = codes_[code.ptr()];
   if (!known) known = describe_code(borrow(code), find_author(code) == Author::User);
   return known;
+}
+
+Author find_author(py::handle code) {
+  const py::object starts_with = code.attr("co_filename").attr("startswith");
+  const auto row = std::ranges::find_if(items_of(hooks().AUTHORS), [&](py::handle entry) {
+    return starts_with(py::handle(items_of(entry)[0])).cast<bool>();
+  });
+  return static_cast<Author>(PyLong_AsLong(items_of(*row)[1]));
 }
 
 }  // namespace fxx

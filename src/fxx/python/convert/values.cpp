@@ -10,8 +10,6 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/python_symnode.h>
 
-#include <algorithm>
-
 #include "fxx/python/convert/hooks.h"
 
 namespace fxx {

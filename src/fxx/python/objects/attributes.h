@@ -1,6 +1,8 @@
 // The attributes of a module that a graph names by dotted paths.
 #pragma once
 
+#include "fxx/passes/effects.h"
+#include "fxx/python/cpython/python.h"
 #include "fxx/python/objects/graph_object.h"
 
 namespace fxx {
@@ -16,5 +18,8 @@ void copy_attributes(const Graph& graph, py::handle source, py::handle target);
 
 /// Throws unless `root` has everything that the graph names.
 void verify_attributes(const Graph& graph, py::handle root);
+
+/// The effects of calls in a graph whose submodules are those of `root`, which may be None.
+EffectAnalysis effects_in(py::object root);
 
 }  // namespace fxx

@@ -6,7 +6,7 @@
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/objects.h"
-#include "fxx/python/model/module_slots.h"
+#include "fxx/python/model/module_tree.h"
 #include "fxx/python/objects/attributes.h"
 #include "fxx/python/trace/proxy.h"
 

@@ -3,9 +3,9 @@
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/util/ScopeExit.h>
 
-#include "fxx/passes/augmented.h"
+#include "fxx/passes/effects.h"
 #include "fxx/python/objects/arguments.h"
-#include "fxx/python/objects/module_effects.h"
+#include "fxx/python/objects/attributes.h"
 #include "fxx/python/trace/builder.h"
 #include "fxx/python/trace/proxy.h"
 

@@ -12,7 +12,6 @@
 
 #include "fxx/python/cpython/checks.h"
 #include "fxx/python/cpython/stepper.h"
-#include "fxx/python/model/module_slots.h"
 #include "fxx/python/model/module_tree.h"
 #include "fxx/python/model/snapshot.h"
 #include "fxx/python/objects/graph_object.h"

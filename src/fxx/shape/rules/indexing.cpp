@@ -1,5 +1,4 @@
 // Operators that pick, place or join elements, including those whose size only the data decides.
-#include <algorithm>
 #include <array>
 
 #include "fxx/ir/refusal.h"

@@ -66,7 +66,12 @@ Results as_strided_in_place(const BoundCall& call) {
 Results reshape(const BoundCall& call) {
   View view(call.self());
   const Sizes sizes = at::infer_size_dv(call.sizes("size"), view.base.sym_numel());
-  std::optional<Sizes> strides = at::detail::computeStride(view.sizes, view.strides, sizes);
+  // ATen's loop asks which sizes are 1, which has no answer for one such as `min(n, 1)`.
+  const bool is_dense = has_symbolic_shape(view.base) &&
+                        std::ranges::equal(view.strides, dense_strides(view.sizes),
+                                           [](auto& a, auto& b) { return known(a.sym_eq(b)); });
+  std::optional<Sizes> strides =
+      is_dense ? dense_strides(sizes) : at::detail::computeStride(view.sizes, view.strides, sizes);
   TORCH_CHECK(strides,
               "view size is not compatible with input tensor's size and stride (at least one "
               "dimension spans across two contiguous subspaces). Use .reshape(...) instead.");

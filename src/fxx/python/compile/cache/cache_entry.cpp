@@ -10,7 +10,7 @@
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/frames.h"
-#include "fxx/record/speculation.h"
+#include "fxx/record/operators.h"
 
 namespace fxx::compile {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "fxx/python/compile/guards/torch_state.h"
 #include "fxx/python/convert/values.h"
-#include "fxx/python/cpython/finalizers.h"
+#include "fxx/python/cpython/collector.h"
 #include "fxx/python/cpython/objects.h"
 #include "fxx/record/listener.h"
 #include "fxx/shape/fake_tensor.h"

@@ -2,7 +2,7 @@
 // drops one whose death can be seen is a break, and a guard keeps such objects from the others.
 #include "fxx/python/compile/heap/heap.h"
 #include "fxx/python/convert/values.h"
-#include "fxx/python/cpython/finalizers.h"
+#include "fxx/python/cpython/collector.h"
 
 namespace fxx::compile {
 

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "fxx/python/compile/heap/kinds.h"
-#include "fxx/python/convert/authors.h"
+#include "fxx/python/convert/source_locator.h"
 
 namespace fxx {
 class RealRecorder;

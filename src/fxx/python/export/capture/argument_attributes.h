@@ -3,7 +3,7 @@
 #pragma once
 
 #include "fxx/python/cpython/python.h"
-#include "fxx/record/sensitivity.h"
+#include "fxx/record/program.h"
 
 namespace fxx {
 

@@ -7,8 +7,7 @@
 #include "fxx/passes/alternatives.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/collector.h"
-#include "fxx/python/export/capture/scenarios.h"
-#include "fxx/python/export/watch/audit.h"
+#include "fxx/python/export/capture/recording.h"
 
 namespace fxx {
 namespace {

@@ -6,7 +6,7 @@
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/export/watch/code_facts.h"
-#include "fxx/python/model/module_slots.h"
+#include "fxx/python/model/module_tree.h"
 
 namespace fxx {
 namespace {

@@ -79,4 +79,14 @@ CallSequence replay_calls(ExportJob& job, const Scenario& scenario, Perturbation
 /// Whether an error has nothing to do with the model, as Ctrl-C has not.
 bool is_interrupt(const py::error_already_set& error);
 
+/// Where a model asks for grad mode, for `requires_grad` or whether two arguments are one tensor,
+/// it is recorded for the other answers too. This gives the recordings that the program needs, each
+/// with its conditions.
+std::vector<Recording> record_other_answers(ExportJob& job, Scenario scenario, Recording first);
+
+/// A graph repeats no Python. So where a model has changed Python state, or may have read a clock
+/// or drawn a random number, it is recorded over several calls in a row. A counter for a log or a
+/// cache then shows in none of them, and one that reaches the graph is refused.
+void audit_later_calls(ExportJob& job, const Scenario& scenario, const Recording& recording);
+
 }  // namespace fxx

@@ -2,8 +2,8 @@
 
 #include <ranges>
 
-#include "fxx/ir/dispatch.h"
 #include "fxx/ir/refusal.h"
+#include "fxx/ir/target.h"
 #include "fxx/python/convert/values.h"
 
 namespace fxx {

@@ -1,8 +1,6 @@
-#include "fxx/python/export/capture/scenarios.h"
-
 #include <deque>
 
-#include "fxx/python/export/watch/audit.h"
+#include "fxx/python/export/capture/recording.h"
 #include "fxx/python/export/watch/comparison.h"
 
 namespace fxx {

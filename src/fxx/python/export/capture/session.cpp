@@ -8,7 +8,7 @@
 #include <cctype>
 
 #include "fxx/python/convert/values.h"
-#include "fxx/python/export/capture/state_changes.h"
+#include "fxx/python/model/snapshot.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/infer.h"
 #include "fxx/shape/symbolic.h"

@@ -3,17 +3,16 @@
 
 #include <unordered_set>
 
-#include "fxx/python/cpython/allocation_watch.h"
+#include "fxx/python/cpython/collector.h"
 #include "fxx/python/export/capture/argument_attributes.h"
 #include "fxx/python/export/capture/condition_collector.h"
 #include "fxx/python/export/capture/dimensions.h"
 #include "fxx/python/export/capture/module_calls.h"
-#include "fxx/python/export/capture/python_host.h"
 #include "fxx/python/export/capture/real_tensor_propagator.h"
 #include "fxx/python/export/capture/recording.h"
 #include "fxx/python/export/handlers/interceptors.h"
 #include "fxx/python/export/watch/watcher.h"
-#include "fxx/python/model/module_slots.h"
+#include "fxx/python/model/module_tree.h"
 
 namespace fxx {
 

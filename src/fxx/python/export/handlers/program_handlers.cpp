@@ -5,8 +5,8 @@
 #include "fxx/python/convert/function.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
-#include "fxx/python/export/capture/python_host.h"
 #include "fxx/python/export/handlers/handlers.h"
+#include "fxx/python/export/handlers/interceptors.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/tensors.h"
 

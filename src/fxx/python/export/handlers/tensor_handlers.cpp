@@ -30,10 +30,7 @@ bool holds_traced_values(py::handle data, int depth = 0) {
 bool has_traced_number(py::handle index) {
   if (PyTuple_CheckExact(index.ptr()))
     return std::ranges::any_of(items_of(index), has_traced_number);
-  if (PySlice_Check(index.ptr())) {
-    const auto* slice = reinterpret_cast<PySliceObject*>(index.ptr());
-    return is_tensor(slice->start) || is_tensor(slice->stop) || is_tensor(slice->step);
-  }
+  if (PySlice_Check(index.ptr())) return std::ranges::any_of(bounds_of(index), is_tensor);
   if (!is_tensor(index)) return is_symbolic_number(index);
   return as_tensor(index).dim() == 0 && is_plain(as_tensor(index));
 }

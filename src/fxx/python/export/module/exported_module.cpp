@@ -8,7 +8,7 @@
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/collector.h"
 #include "fxx/python/export/capture/argument_attributes.h"
-#include "fxx/python/export/module/holders.h"
+#include "fxx/python/export/module/python_program.h"
 #include "fxx/record/recorder.h"
 #include "fxx/shape/fake_tensor.h"
 

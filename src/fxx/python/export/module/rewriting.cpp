@@ -1,7 +1,6 @@
 #include "fxx/python/export/module/rewriting.h"
 
 #include <ATen/core/function_schema.h>
-#include <c10/util/ScopeExit.h>
 
 #include "fxx/interpreter/input_check.h"
 #include "fxx/interpreter/operands.h"
@@ -10,7 +9,6 @@
 #include "fxx/passes/alternatives.h"
 #include "fxx/passes/functionalize.h"
 #include "fxx/python/convert/values.h"
-#include "fxx/python/export/capture/python_host.h"
 #include "fxx/python/export/handlers/interceptors.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/tensors.h"

@@ -1,8 +1,7 @@
-#include "fxx/python/export/watch/audit.h"
-
 #include <map>
 
 #include "fxx/python/convert/hooks.h"
+#include "fxx/python/export/capture/recording.h"
 #include "fxx/python/export/watch/comparison.h"
 
 namespace fxx {
@@ -49,7 +48,8 @@ void audit_later_calls(ExportJob& job, const Scenario& scenario, const Recording
   if (natural.failure && !natural.calls.empty() && natural.failure->matches(hooks().ExportError))
     throw *natural.failure;
   if (!natural.failure && natural.calls.size() <= recording.longest_sequence)
-    raise_refusal(Refusal(Reason::LongSchedule, std::to_string(recording.longest_sequence)));
+    raise_refusal(Refusal(Reason::LongSchedule, std::to_string(recording.longest_sequence),
+                          natural.calls.back().last->origin));
   if (!perturbations.has_seen_change() && !perturbations.has_drawn()) return;
 
   // The call after the probe shows what that has left behind.

@@ -8,7 +8,7 @@
 #include <set>
 
 #include "fxx/python/cpython/stepper.h"
-#include "fxx/python/export/watch/callees.h"
+#include "fxx/python/export/watch/code_facts.h"
 
 namespace fxx {
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "fxx/python/cpython/stepper.h"
-#include "fxx/python/export/watch/callees.h"
+#include "fxx/python/export/watch/code_facts.h"
 
 namespace fxx {
 

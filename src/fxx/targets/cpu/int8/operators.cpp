@@ -3,8 +3,6 @@
 //
 // Each one first checks its arguments and works out the sizes of its result. On the meta device
 // that is all, so the shape functions cannot disagree with the kernels.
-#include "fxx/targets/cpu/int8/operators.h"
-
 #include <ATen/ExpandUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
@@ -16,6 +14,7 @@
 #include <cmath>
 #include <span>
 
+#include "fxx/targets/cpu/int8/layer.h"
 #include "fxx/targets/cpu/int8/onednn.h"
 
 namespace fxx::int8 {

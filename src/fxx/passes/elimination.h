@@ -1,8 +1,14 @@
+// Dead-code and common-subexpression elimination.
 #pragma once
 
+#include "fxx/ir/graph.h"
 #include "fxx/passes/effects.h"
 
 namespace fxx {
+
+/// Erases the nodes whose results nothing needs, except those for which `keep` holds. Says whether
+/// there were any.
+bool eliminate_dead_code(Graph& graph, c10::function_ref<bool(Node&)> keep);
 
 /// Lets the first of several equal pure calls serve for all, unless `keep` holds for the later one.
 /// Values that may be written to stay apart, as do calls in different blocks of grad mode or

@@ -1,4 +1,4 @@
-#include "fxx/passes/common_subexpressions.h"
+#include "fxx/passes/elimination.h"
 
 #include <c10/util/hash.h>
 
@@ -73,6 +73,14 @@ bool eliminate_common_subexpressions(Graph& graph, EffectAnalysis& effects,
                                                                   : Merging::Apart;
   };
   return merge_equal_calls(graph, merging, keep);
+}
+
+bool eliminate_dead_code(Graph& graph, c10::function_ref<bool(Node&)> keep) {
+  const size_t before = graph.node_count();
+  for (Node& node : graph.nodes_backwards()) {
+    if (node.uses().empty() && !keep(node)) graph.erase(node);
+  }
+  return graph.node_count() != before;
 }
 
 }  // namespace fxx
