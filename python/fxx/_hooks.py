@@ -15,12 +15,11 @@ from fxx.compiler._backends import on_first_call
 from fxx.compiler._calls import run_python
 from fxx.compiler._errors import Abort, CompileError, FailedSpeculation
 from fxx.compiler._marks import ALLOWED_IN_GRAPH
+from fxx.export import _replays
 from fxx.export import _support as export_support
 from fxx.export._errors import ArchiveError, ExportError, InputError, add_context
 from fxx.export._hidden_state import has_hidden_items, hidden_items
 from fxx.export._hidden_state import restore as restore_hidden_items
-from fxx.export._replays import RandomStates, do_nothing, holds_state, much_later, open_unwritten
-from fxx.export._replays import role_of as role_in_replay
 from fxx.export._trees import Record
 from fxx.export._unflatten import OWN_DETOURS, InterpreterModule, require_unchanged
 from fxx.export.dynamic_shapes import axes_of
@@ -29,4 +28,4 @@ from fxx.immutable_collections import immutable_dict, immutable_list
 from fxx.node import _side_effectful_functions
 from fxx.proxy import GraphAppendingTracer
 
-_C.register_hooks(vars(compile_support) | vars(export_support) | globals())
+_C.register_hooks(vars(compile_support) | vars(export_support) | vars(_replays) | globals())

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
+import numbers
 import os
 import random
 import sys
@@ -16,6 +19,10 @@ from torch import nn
 from fxx._authors import is_users_file
 from fxx.export._support import holds_model_state
 
+_HARMLESS_PACKAGES = (
+    "torch fxx numpy builtins math _operator _functools functools itertools collections _abc abc "
+    "copy contextlib dataclasses enum inspect re types typing _bisect random _random time datetime"
+)
 # By role and package, the names of its functions and methods. A star stands for all.
 _ROLES = {
     "output": {
@@ -47,40 +54,11 @@ _ROLES = {
         "torch": "_assert _assert_async _check _check_with _check_value record_function",
     },
     "text": {"builtins": "str repr format join strip upper lower replace center ljust rjust zfill"},
-    "harmless": dict.fromkeys(
-        [
-            "torch",
-            "fxx",
-            "numpy",
-            "builtins",
-            "math",
-            "_operator",
-            "_functools",
-            "functools",
-            "itertools",
-            "collections",
-            "_abc",
-            "abc",
-            "copy",
-            "contextlib",
-            "dataclasses",
-            "enum",
-            "inspect",
-            "re",
-            "types",
-            "typing",
-            "_bisect",
-            "random",
-            "_random",
-            "time",
-            "datetime",
-        ],
-        "*",
-    ),
+    "harmless": dict.fromkeys(_HARMLESS_PACKAGES.split(), "*"),
 }
 
 
-def role_of(function: Any) -> str:
+def role_in_replay(function: Any) -> str:
     """The first role that lists it. Code that export can follow is the user's."""
     if isinstance(function, FunctionType) and is_users_file(function.__code__.co_filename):
         return "user"
@@ -118,6 +96,47 @@ def much_later(moment: Any) -> Any:
         return type(moment)(map(much_later, moment))
     is_nanoseconds = type(moment) is int
     return moment + (int(gap.total_seconds()) * 10**9 if is_nanoseconds else gap.total_seconds())
+
+
+def keys_to_try(table: Any) -> list[Any]:
+    """One for each of the first few distinct items of a container."""
+    is_array = type(table).__name__ == "ndarray" and table.ndim > 0
+    if not (is_array or isinstance(table, (dict, list, tuple, str, collections.deque))):
+        return []
+    keys: dict[Any, Any] = {}
+    for key, item in table.items() if isinstance(table, dict) else enumerate(table):
+        keys.setdefault(_identity(item), key)
+    return list(itertools.islice(keys.values(), 8))
+
+
+def _identity(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_identity, value))
+    if type(value).__module__ == "numpy":
+        return value.tobytes()
+    return value if isinstance(value, (numbers.Number, str)) else (type(value), id(value))
+
+
+class _EqualToAll:
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+def results_to_try(results: list[Any], is_draw: bool, population: Any) -> list[Any]:
+    """Others for an instruction, if it has always given the same result."""
+    result = results[0]
+    if result is None or len(set(map(_identity, results))) > 1:
+        return []
+    if isinstance(result, bool):
+        return [not result]
+    if isinstance(result, list):
+        others = results_to_try(result[:1], is_draw, population) if result else []
+        return [[other] * len(result) for other in others]
+    if isinstance(result, numbers.Number) or getattr(result, "dtype", None) in (int, float):
+        return [result + step for step in ((1, 10**6, -(10**6)) if is_draw else (1,))]
+    return [*(population[key] for key in keys_to_try(population)), _EqualToAll(), None]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -349,3 +349,73 @@ def test_a_full_log_of_timings():
     model, x = Stateful(body), torch.randn(3)
     model.timings = collections.deque(map(float, range(1000)), maxlen=1000)
     assert_same(export(model, torch.ones(3)).module()(x), x * 2)
+
+
+ONE_ODD_ITEM = [*[1.0] * 500, 2.0, *[1.0] * 500]
+
+
+def item_or_one(self, x):
+    try:
+        return self.sparse[self.step]
+    except KeyError:
+        return 1.0
+
+
+RARE_VALUES = {
+    "list": lambda self, x: ONE_ODD_ITEM[self.step],
+    "array": lambda self, x: float(self.array[self.step]),
+    "dict": lambda self, x: self.table[self.step],
+    "get": lambda self, x: self.sparse.get(self.step, 1.0),
+    "missing key": item_or_one,
+    "popitem": lambda self, x: self.table.popitem()[1],
+    "text": lambda self, x: 2 if ("a" * 500 + "ba")[self.step] == "b" else 1,
+    "iterator": lambda self, x: next(self.numbers),
+    "iterator of words": lambda self, x: 2 if next(self.words) == "b" else 1,
+    "choice": lambda self, x: random.choice(ONE_ODD_ITEM),
+    "choices": lambda self, x: random.choices([1, 2], [999, 1])[0],
+    "binomial": lambda self, x: np.random.binomial(1, 0.001),
+    "truncation": lambda self, x: int(random.random() * 1.001),
+    "quotient": lambda self, x: self.step % 1000 // 999,
+    "peak": lambda self, x: max(0, 1 - abs(self.step - 500)),
+    "window": lambda self, x: 2 if abs(self.step - 500) < 5 else 1,
+}
+
+
+def with_schedules(body):
+    model = Model(body)
+    model.array, model.table = np.array(ONE_ODD_ITEM), dict(enumerate(ONE_ODD_ITEM))
+    model.sparse, model.numbers, model.words = {500: 2.0}, iter(ONE_ODD_ITEM), iter("a" * 500 + "b")
+    return model
+
+
+@pytest.mark.parametrize("name", RARE_VALUES)
+def test_a_value_that_is_seldom_another(name):
+    def body(self, x):
+        return x * RARE_VALUES[name](self, x)
+
+    assert_refused(with_schedules(body))
+    with pytest.raises(fxx.proxy.TraceError):
+        fxx.symbolic_trace(with_schedules(body))
+
+
+@pytest.mark.parametrize("name", RARE_VALUES)
+def test_a_value_that_is_seldom_another_and_only_logged(name):
+    def body(self, x):
+        logging.getLogger(__name__).debug("%s", RARE_VALUES[name](self, x))
+        return x * 2
+
+    assert_exports(lambda: with_schedules(body))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda self, x: x * min(1.0, self.step / 0.5),
+        lambda self, x: x * (1 + self.step * 0.0),
+        lambda self, x: x * [3, 3][self.step % 2],
+        lambda self, x: x * (2 if isinstance(self.step, int) else 3),
+        lambda self, x: x * (random.seed(0) or random.random()),
+    ],
+)
+def test_a_value_that_follows_a_counter_and_stays_the_same(body):
+    assert_exports(lambda: Model(body))

@@ -216,14 +216,17 @@ void Snapshot::compare(
 std::vector<Snapshot::Change> Snapshot::changes() {
   note_filled();
   std::vector<Change> changes;
+  const auto add_changes = [&](const std::string& path, std::span<const Item> then,
+                               py::handle now) {
+    compare(then, now, [&](auto& name, py::handle before, py::handle after) {
+      const bool has_moved = before && (!after || !PyDict_Check(now.ptr()));
+      changes.push_back(
+          {dotted(path, name), borrow(before), borrow(after), has_moved ? then.size() : 0});
+    });
+  };
   for (const Container& container : containers_) {
-    if (is_intact(container)) continue;
-    compare(items_of(container), container.object,
-            [&](auto& name, py::handle before, py::handle after) {
-              const bool has_moved = before && !PyDict_Check(container.object.ptr());
-              changes.push_back({dotted(path_at(container.place), name), borrow(before),
-                                 borrow(after), has_moved ? container.item_count : 0});
-            });
+    if (!is_intact(container))
+      add_changes(path_at(container.place), items_of(container), container.object);
   }
   // The vector grows as it is walked.
   ska::flat_hash_set<const PyObject*> opened;
@@ -235,12 +238,8 @@ std::vector<Snapshot::Change> Snapshot::changes() {
     if (!contents || (!replaces && !is_container(change.after)) ||
         !opened.insert(contents.ptr()).second)
       continue;
-    compare(replaces ? items_of(containers_[old->second]) : std::span<const Item>(), contents,
-            [&](auto& name, py::handle before, py::handle after) {
-              const bool has_moved = before && !PyDict_Check(contents.ptr());
-              changes.push_back({dotted(change.path, name), borrow(before), borrow(after),
-                                 has_moved ? containers_[old->second].item_count : 0});
-            });
+    add_changes(change.path,
+                replaces ? items_of(containers_[old->second]) : std::span<const Item>(), contents);
   }
   return changes;
 }

@@ -22,7 +22,7 @@ class Snapshot {
     std::string path;
     py::object before;           ///< The model's own object. Null if there was none.
     py::object after;            ///< Null if it is gone.
-    size_t sequence_length = 0;  ///< Of the list or deque that it was in, unless that only grew.
+    size_t sequence_length = 0;  ///< Of its container, if that has moved or lost it.
   };
 
   /// Covers submodules, containers, and helper objects up to two steps from a module.

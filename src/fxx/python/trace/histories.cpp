@@ -37,7 +37,7 @@ bool advances_iterators(py::handle function) {
 void ChangingValues::add_history(py::handle container, py::handle name) {
   static const py::handle deque = import_forever("collections", "deque");
   if (PyList_CheckExact(container.ptr()) || PySet_CheckExact(container.ptr()) ||
-      py::type::handle_of(container).is(deque)) {
+      PyDict_Check(container.ptr()) || py::type::handle_of(container).is(deque)) {
     histories_.try_emplace(container.ptr(), History{borrow(container), borrow(name)});
   }
 }
@@ -119,7 +119,10 @@ void ChangingValues::follow_method(const Step& step, History& history, std::stri
     history.is_reset = !history.is_read && history.source == nullptr;
     return;
   }
-  if (kAdding.contains(name) || kRearranging.contains(name)) change_history(history);
+  // The items of a dict are variables of their own, as far as the program names their keys.
+  if (PyDict_Check(history.container.ptr()) ? name == "popitem"
+                                            : kAdding.contains(name) || kRearranging.contains(name))
+    change_history(history);
   if (!kAdding.contains(name) && step.code().after(step.instruction())->op != Op::Drop)
     read_history(step, history.container);
 }

@@ -11,7 +11,7 @@ namespace {
 constexpr size_t kCalls = 3;
 /// A toss of a coin then goes unnoticed once in 100,000 times.
 constexpr size_t kCallsWithDraws = 17;
-constexpr size_t kMostFlips = 16;
+constexpr size_t kMostRepeatedFlips = 16;
 
 /// Each item of a list that is used up or rotated may get its turn. The calls are recorded into one
 /// graph, and each compares the list, which limits their number. Zero if there would be too many.
@@ -64,12 +64,12 @@ void audit_later_calls(ExportJob& job, const Scenario& scenario, const Recording
     }));
   };
   probe([&] { perturbations.age(); });
-  // Each instruction has its turn before any has a second.
-  std::multimap<int, Perturbations::Site> by_turn;
-  for (const Perturbations::Site& site : perturbations.open_decisions())
-    by_turn.emplace(std::get<2>(site), site);
-  while (by_turn.size() > kMostFlips) by_turn.erase(std::prev(by_turn.end()));
-  for (const auto& decision : by_turn) probe([&] { perturbations.flip(decision.second); });
+  // Every instruction is tried the first time that a call comes to it, and a loop has a limit.
+  size_t repeats = 0;
+  for (const Perturbations::Flip& flip : perturbations.open_flips()) {
+    if (std::get<2>(flip.site) == 0 || ++repeats <= kMostRepeatedFlips)
+      probe([&] { perturbations.flip(flip); });
+  }
 }
 
 }  // namespace fxx

@@ -212,7 +212,8 @@ std::optional<std::string> OuterState::settle() {
     if (Items now = place.read(); now != (is_rewound_ ? place.before : place.after)) {
       if (!change) change = py::str(place.name);
       const Items& old = place.before;
-      if (!old.empty() && !old[0].key && std::ranges::mismatch(old, now).in1 != old.end())
+      if (now.size() < old.size() ||
+          (!old.empty() && !old[0].key && std::ranges::mismatch(old, now).in1 != old.end()))
         longest_sequence_ = std::max(longest_sequence_, old.size());
       if (!is_settled_ && !place.is_models)
         place.after = without_fakes(std::move(now), place.before);

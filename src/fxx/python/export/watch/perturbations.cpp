@@ -36,6 +36,7 @@ int operand_count(const Instruction& instruction) {
     case Touch::Operands:
     case Touch::InPlace: return instruction.count;
     case Touch::Contains: return 2;
+    case Touch::LoadItem:
     case Touch::Truth: return 1;
     case Touch::Call: return instruction.flag ? 0 : std::min(instruction.arg, 2);
     default: return 0;
@@ -69,7 +70,12 @@ double Perturbations::Samples::trend(size_t operand) const {
 }
 
 bool Perturbations::Samples::is_settled() const {
-  if (outcomes.size() != 1 || (!varies(0) && !varies(1))) return true;
+  if (!varies(0) && !varies(1)) return true;
+  // As in `steps - start`, and in `steps * rate` with a rate of 0.
+  const auto is_neutral = [](double number) { return number == 0 || number == 1; };
+  if (touch != Touch::Call && !PyBool_Check(results[0].ptr()) &&
+      ((varies(0) && varies(1)) || is_neutral(operands[0][varies(0) ? 1 : 0])))
+    return true;
   // As in `random() < rate`, with a rate of 0 or 1.
   const size_t moving = varies(0) ? 0 : 1;
   const double bound = operands[0][1 - moving];
@@ -82,7 +88,8 @@ bool Perturbations::Samples::is_settled() const {
   // As in `steps > 0`.
   const auto gap = [](const Operands& sample) { return sample[1] - sample[0]; };
   const double growth = aged ? gap(*aged) - gap(operands.back()) : 0;
-  return growth * gap(operands.back()) > 0 &&
+  const double rise = gap(operands.back()) - gap(operands.front());
+  return growth * gap(operands.back()) > 0 && growth * rise > 0 &&
          std::abs(growth) > std::abs(trend(moving)) * kCallsAhead / 2 && trend(moving) != 0;
 }
 
@@ -93,9 +100,9 @@ void Perturbations::begin(Mode mode) {
   visits_.clear();
 }
 
-void Perturbations::flip(const Site& site) {
+void Perturbations::flip(const Flip& flip) {
   begin(Mode::Flip);
-  flipped_ = site;
+  flip_ = flip;
 }
 
 bool Perturbations::has_seen_change() const {
@@ -103,54 +110,76 @@ bool Perturbations::has_seen_change() const {
       samples_, [](const auto& entry) { return entry.second.varies(0) || entry.second.varies(1); });
 }
 
-std::vector<Perturbations::Site> Perturbations::open_decisions() const {
-  std::vector<Site> sites;
+std::vector<Perturbations::Flip> Perturbations::open_flips() const {
+  std::vector<Flip> flips;
   for (const auto& [site, samples] : samples_) {
-    if (!samples.is_settled()) sites.push_back(site);
+    const auto add = [&, &site = site](std::optional<int> depth, const py::list& values) {
+      for (const py::handle value : values) flips.push_back({site, depth, borrow(value)});
+    };
+    const std::span sources = items_of(samples.sources);
+    const bool draws = sources.size() > 1 && sources.front() == sources.back() && !has_seeded_;
+    if (samples.table && sources.empty()) {
+      const int key = samples.varies(0) ? 0 : 1;
+      if (samples.varies(key)) add(key, hooks().keys_to_try(samples.table));
+    } else if (!samples.results.empty() && (draws || !samples.is_settled())) {
+      add(samples.touch == Touch::Truth ? std::optional(0) : std::nullopt,
+          hooks().results_to_try(samples.results, draws,
+                                 samples.table ? samples.table : py::none()));
+    }
   }
-  return sites;
+  return flips;
 }
 
 void Perturbations::before(Step& step, Stepper& stepper, Callees& callees) {
-  if (is_call(step)) before_call(step, stepper, callees);
+  const py::object source = is_call(step) ? before_call(step, stepper, callees) : py::object();
   const Instruction& instruction = step.instruction();
-  if (mode_ == Mode::Age && has_meddled_ && instruction.touch == Touch::LoadItem) clamp_index(step);
+  const bool looks_up = instruction.touch == Touch::LoadItem;
+  if (mode_ == Mode::Age && looks_up) return has_meddled_ ? clamp_index(step) : void();
   const int count = operand_count(instruction);
-  if (mode_ == Mode::Rest || count == 0) return;
-  const bool is_truth = instruction.touch == Touch::Truth;
-  const Operands operands = {number_in(step.peek()), count > 1  ? number_in(step.peek(1))
-                                                     : is_truth ? 0
-                                                                : NAN};
-  if (std::isnan(operands[0]) && (count == 1 || std::isnan(operands[1]))) return;
+  Operands operands = {NAN, instruction.touch == Touch::Truth ? 0 : NAN};
+  for (int depth = 0; depth < std::min(count, 2); ++depth)
+    operands.at(depth) = number_in(step.peek(depth));
+  const bool has_numbers = !std::isnan(operands[0]) || (count > 1 && !std::isnan(operands[1]));
+  if (mode_ == Mode::Rest || (!has_numbers && !source)) return;
   const PyObject* code = step.frame().code.ptr();
   const Site site = {code, instruction.offset, visits_[{code, instruction.offset}]++};
-
   if (mode_ == Mode::Observe) {
     Samples& samples = samples_[site];
     samples.code = borrow(step.frame().code);
     samples.operands.push_back(operands);
     if (observed_calls_ == 2) samples.in_second_call = operands;
-    if (is_truth) samples.outcomes.insert(operands[0] != 0);
-    if (instruction.op == Op::Compare || instruction.op == Op::Contains) {
-      stepper.after(step, [&samples](Step& next) {
-        if (PyBool_Check(next.peek().ptr())) samples.outcomes.insert(next.peek().ptr() == Py_True);
-      });
-    }
+    if (source) samples.sources.append(source);
+    observe_outcome(step, stepper, samples, callees);
   } else if (const auto known = samples_.find(site);
              known != samples_.end() && mode_ == Mode::Age) {
     known->second.aged = operands;
     age_operands(step, known->second, count);
-  } else if (mode_ == Mode::Flip && site == flipped_) {
-    const auto turn = [other = !*known->second.outcomes.begin()](Step& at) {
-      at.put(0, py::bool_(other));
-    };
-    if (is_truth) {
-      turn(step);
-    } else {
-      stepper.after(step, turn);
-    }
+  } else if (mode_ == Mode::Flip && site == flip_.site) {
+    if (flip_.depth) step.put(*flip_.depth, flip_.value);
+    if (!flip_.depth) stepper.after(step, [this](Step& next) { next.put(0, flip_.value); });
     has_ever_meddled_ = true;
   }
+}
+
+void Perturbations::observe_outcome(Step& step, Stepper& stepper, Samples& samples,
+                                    Callees& callees) {
+  samples.touch = step.instruction().touch;
+  if (samples.touch == Touch::Truth) return samples.results.append(samples.operands.back()[0] != 0);
+  if (samples.touch == Touch::LoadItem) samples.table = borrow(step.peek(1));
+  if (is_call(step)) {
+    const Step::CallOperands call = step.call();
+    const bool draws = !samples.sources.empty();
+    if (draws && !call.values.empty()) samples.table = borrow(call.values[0]);
+    if (call.self && PyDict_Check(call.self.ptr())) samples.table = borrow(call.self);
+    if (!draws && callees.role_of(call.function) != Callees::Role::Harmless) return;
+  }
+  stepper.after(step, [&samples](Step& next) {
+    const py::handle result = next.peek();
+    // A call that gives a bool asks about a number, as `isinstance` does, and does not decide.
+    const bool decides = PyBool_Check(result.ptr()) && samples.touch != Touch::Call;
+    if (decides || !std::isnan(number_in(result)) || !samples.sources.empty())
+      samples.results.append(result);
+  });
 }
 
 /// A number that is not as it was in the second call has been computed from one that was moved.
@@ -170,26 +199,35 @@ void Perturbations::age_operands(Step& step, Samples& samples, int count) {
   }
 }
 
-void Perturbations::before_call(Step& step, Stepper& stepper, Callees& callees) {
+py::object Perturbations::before_call(Step& step, Stepper& stepper, Callees& callees) {
   static const py::handle next = import_forever("builtins", "next");
   const Step::CallOperands call = step.call();
   const std::pair place(step.frame().code.ptr(), step.instruction().offset);
   if (mode_ == Mode::Observe) natural_calls_.insert(place);
   // A branch that the model has not taken by itself may do anything.
   if (has_ever_meddled_ && !natural_calls_.contains(place) &&
-      callees.role_of(call.function) == Callees::Role::Unknown)
-    return Callees::skip(step);
+      callees.role_of(call.function) == Callees::Role::Unknown) {
+    Callees::skip(step);
+    return {};
+  }
 
   // An iterator that only the stack holds was made for this call.
   const bool advances =
       call.function.is(next) && !call.values.empty() && Py_REFCNT(call.values[0]) > 1;
-  if (!advances && !is_source(call.function) && !(call.self && is_source(call.self))) return;
+  if (!advances && !is_source(call.function) && !(call.self && is_source(call.self))) return {};
   has_drawn_ = true;
-  if (mode_ == Mode::Age &&
-      kClocks.contains(std::string(py::str(py::getattr(call.function, "__name__", py::none()))))) {
+  const std::string name = py::str(py::getattr(call.function, "__name__", py::none()));
+  has_seeded_ |= Words("seed setstate set_state").contains(name);
+  if (mode_ == Mode::Age && kClocks.contains(name)) {
     stepper.after(step, [](Step& after) { after.put(0, hooks().much_later(after.peek())); });
     has_meddled_ = has_ever_meddled_ = true;
   }
+  const py::object owner = advances    ? borrow(call.values[0])
+                           : call.self ? borrow(call.self)
+                                       : py::getattr(call.function, "__self__", py::none());
+  const bool is_generator =
+      !PyModule_Check(owner.ptr()) && !PyType_Check(owner.ptr()) && is_source(owner);
+  return is_generator ? owner : py::object();
 }
 
 }  // namespace fxx

@@ -1,6 +1,6 @@
 // Looks at calls far ahead without making all those in between. While a model is called a few
 // times, this notes the numbers that differ from call to call. In a later call it then moves them
-// far on, or takes the other way at a decision that they have not yet turned.
+// far on, or gives an instruction an outcome that they have not yet led to.
 #pragma once
 
 #include <array>
@@ -17,20 +17,27 @@ class Perturbations {
   /// One run of an instruction: the code, the offset, and how often the call had been there.
   using Site = std::tuple<const PyObject*, int, int>;
 
+  /// Puts a value on the stack before the instruction, or in the place of its result.
+  struct Flip {
+    Site site;
+    std::optional<int> depth;
+    py::object value;
+  };
+
   // One of these comes before each call.
   void observe() { begin(Mode::Observe); }
   void rest() { begin(Mode::Rest); }
   /// In the place of the second call that was observed.
   void age() { begin(Mode::Age); }
-  void flip(const Site& site);
+  void flip(const Flip& flip);
 
   void before(Step& step, Stepper& stepper, Callees& callees);
 
   /// Whether an observed call has used a clock, a random generator or an iterator that outlives it.
   bool has_drawn() const { return has_drawn_; }
   bool has_seen_change() const;
-  /// The decisions that have always gone one way, and may go the other. Call `age` first.
-  std::vector<Site> open_decisions() const;
+  /// For what has always come out one way and may not stay so. Call `age` first.
+  std::vector<Flip> open_flips() const;
 
  private:
   enum class Mode : uint8_t { Observe, Rest, Age, Flip };
@@ -41,7 +48,10 @@ class Perturbations {
     std::vector<Operands> operands;
     Operands in_second_call = {NAN, NAN};
     std::optional<Operands> aged;
-    std::set<bool> outcomes;
+    py::list results;
+    py::list sources;  ///< The generator or the iterator of each draw.
+    py::object table;  ///< That it looks into, or draws from.
+    Touch touch;
 
     bool varies(size_t operand) const;
     /// By how much it grows with each call, or 0 if it does not only rise or only fall.
@@ -50,15 +60,18 @@ class Perturbations {
   };
 
   void begin(Mode mode);
-  void before_call(Step& step, Stepper& stepper, Callees& callees);
+  /// Gives the generator or the iterator that the call draws from, if any.
+  py::object before_call(Step& step, Stepper& stepper, Callees& callees);
+  void observe_outcome(Step& step, Stepper& stepper, Samples& samples, Callees& callees);
   void age_operands(Step& step, Samples& samples, int count);
 
   Mode mode_ = Mode::Rest;
   int observed_calls_ = 0;
-  Site flipped_;
+  Flip flip_;
   bool has_meddled_ = false;  ///< In this call.
   bool has_ever_meddled_ = false;
   bool has_drawn_ = false;
+  bool has_seeded_ = false;
   std::map<std::pair<const PyObject*, int>, int> visits_;
   std::map<Site, Samples> samples_;
   std::set<std::pair<const PyObject*, int>> natural_calls_;
