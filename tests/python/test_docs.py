@@ -54,6 +54,17 @@ def test_python_runs(page):
     assert set(names) > before
 
 
+def test_the_worked_example_of_compile_prints_what_the_page_shows(capsys):
+    page = ROOT / "docs" / "compile.md"
+    test_python_runs(page)
+    printed = capsys.readouterr().out
+    # Guards and line numbers differ between versions.
+    shown = "".join(block.partition("Guards of")[0] for block in blocks(page, "text")[:3])
+    lines = [line for line in shown.splitlines() if "example.py" not in line]
+    assert len(lines) > 10
+    assert not [line for line in lines if line not in printed]
+
+
 @pages_with("sh")
 def test_commands_succeed(page):
     x = torch.randn(4, 8)

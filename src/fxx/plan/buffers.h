@@ -3,8 +3,12 @@
 // Any other tensor is a constant.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <c10/util/flat_hash_map.h>
 
+#include <map>
+
+#include "fxx/plan/layout.h"
 #include "fxx/plan/plan.h"
 
 namespace fxx::plan {
@@ -27,6 +31,24 @@ class Buffers {
  private:
   std::vector<Buffer> all_;
   ska::flat_hash_map<const c10::StorageImpl*, std::pair<BufferId, c10::Storage>> ids_;
+};
+
+/// Constants in the form that a kernel wants, shared by the plans of one program.
+class Weights {
+ public:
+  /// What `make` gives. It must depend only on `sources`, of which some may be undefined, and on
+  /// what `form` says.
+  at::Tensor derived(std::string form, std::vector<at::Tensor> sources,
+                     c10::function_ref<at::Tensor()> make);
+  /// Forgets those that no plan holds.
+  void trim();
+
+ private:
+  struct Entry {
+    at::Tensor tensor;
+    std::vector<at::Tensor> sources;  ///< So that their addresses stay theirs.
+  };
+  std::map<std::pair<std::string, std::vector<int64_t>>, Entry> entries_;
 };
 
 }  // namespace fxx::plan

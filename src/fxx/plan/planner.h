@@ -1,7 +1,7 @@
 #pragma once
 
+#include "fxx/plan/buffers.h"
 #include "fxx/plan/plan.h"
-#include "fxx/plan/weights.h"
 #include "fxx/record/program.h"
 
 namespace fxx::plan {

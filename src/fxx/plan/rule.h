@@ -8,8 +8,8 @@
 #include <functional>
 #include <unordered_map>
 
+#include "fxx/plan/buffers.h"
 #include "fxx/plan/builder.h"
-#include "fxx/plan/weights.h"
 
 namespace fxx::plan {
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "fxx/ir/limits.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/ops/traits.h"
 #include "fxx/shape/tensors.h"

@@ -4,8 +4,8 @@
 #include <list>
 #include <mutex>
 
+#include "fxx/plan/buffers.h"
 #include "fxx/plan/plan.h"
-#include "fxx/plan/weights.h"
 #include "fxx/record/program.h"
 
 namespace fxx {

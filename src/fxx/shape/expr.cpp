@@ -5,7 +5,6 @@
 #include <bit>
 #include <cmath>
 
-#include "fxx/ir/limits.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/shape/simplifier.h"
 

@@ -6,7 +6,10 @@
 #include <ATen/core/ivalue.h>
 #include <c10/util/FunctionRef.h>
 
+#include <optional>
+
 #include "fxx/ir/argument.h"
+#include "fxx/ir/target.h"
 #include "fxx/python/cpython/python.h"
 
 namespace fxx {
@@ -42,5 +45,30 @@ bool is_constant(py::handle object);
 
 /// Runs `work` without the GIL, and turns libtorch's warnings into Python's.
 void run_without_gil(c10::function_ref<void()> work);
+
+/// A Python callable as the target of a node. It takes the GIL for each call.
+class PythonFunction final : public HostFunction {
+ public:
+  /// The last arguments of `call` are passed under the names in `keywords`.
+  explicit PythonFunction(py::object callable, py::tuple keywords = py::tuple())
+      : callable_(std::move(callable)), keywords_(std::move(keywords)) {}
+
+  const py::object& callable() const { return callable_; }
+  const std::string& qualified_name() const override { return names().qualified; }
+  std::string_view operation() const override { return names().operation; }
+  bool equals(const HostFunction& other) const override;
+  c10::IValue call(Stack arguments) const override;
+
+ private:
+  struct Names {
+    std::string qualified;
+    std::string operation;
+  };
+  const Names& names() const;
+
+  py::object callable_;
+  py::tuple keywords_;
+  mutable std::optional<Names> names_;
+};
 
 }  // namespace fxx

@@ -1,6 +1,6 @@
 #include <torch/csrc/Exceptions.h>
 
-#include "fxx/ir/limits.h"
+#include "fxx/ir/refusal.h"
 #include "fxx/python/cpython/python.h"
 
 namespace fxx {

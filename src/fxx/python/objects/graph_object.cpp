@@ -3,7 +3,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/overloaded.h>
 
-#include "fxx/python/convert/function.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/collector.h"

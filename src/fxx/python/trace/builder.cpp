@@ -1,6 +1,6 @@
 #include "fxx/python/trace/builder.h"
 
-#include "fxx/ir/limits.h"
+#include "fxx/ir/refusal.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/model/module_tree.h"

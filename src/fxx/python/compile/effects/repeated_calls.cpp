@@ -7,7 +7,6 @@
 #include "fxx/python/compile/numbers/boxes.h"
 #include "fxx/python/compile/rules/rules.h"
 #include "fxx/python/compile/rules/support.h"
-#include "fxx/python/convert/function.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/objects.h"

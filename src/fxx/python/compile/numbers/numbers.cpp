@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "fxx/python/convert/function.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/objects.h"
 

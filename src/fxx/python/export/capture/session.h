@@ -3,18 +3,35 @@
 
 #include <unordered_set>
 
+#include "fxx/interpreter/interpreter.h"
 #include "fxx/python/cpython/collector.h"
 #include "fxx/python/export/capture/argument_attributes.h"
 #include "fxx/python/export/capture/condition_collector.h"
 #include "fxx/python/export/capture/dimensions.h"
 #include "fxx/python/export/capture/module_calls.h"
-#include "fxx/python/export/capture/real_tensor_propagator.h"
 #include "fxx/python/export/capture/recording.h"
 #include "fxx/python/export/handlers/interceptors.h"
 #include "fxx/python/export/watch/watcher.h"
 #include "fxx/python/model/module_tree.h"
+#include "fxx/record/recorder.h"
 
 namespace fxx {
+
+/// Runs a graph on copies of the example while it is being recorded, as far as someone asks.
+class RealTensorPropagator {
+ public:
+  explicit RealTensorPropagator(Recorder& recorder) : recorder_(recorder) {}
+
+  void add_input(const Node& placeholder, c10::IValue example);
+  c10::IValue value_of(const Node& node);
+
+ private:
+  Recorder& recorder_;
+  Interpreter values_;
+  std::vector<const Node*> uncopied_;
+  const Node* last_ = nullptr;
+  ModeStates modes_;
+};
 
 /// Its members undo what they did to the process and the model, in reverse order.
 class ExportSession final : public PythonHost {

@@ -2,7 +2,6 @@
 #include <c10/util/ScopeExit.h>
 
 #include "fxx/ir/refusal.h"
-#include "fxx/python/convert/function.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/export/handlers/handlers.h"

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "fxx/ir/refusal.h"
-#include "fxx/python/convert/function.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/export/capture/module_calls.h"

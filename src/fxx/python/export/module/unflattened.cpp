@@ -6,7 +6,6 @@
 
 #include "fxx/interpreter/input_check.h"
 #include "fxx/passes/unflatten.h"
-#include "fxx/python/convert/function.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/collector.h"
