@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-import numbers
 import os
 import random
 import sys
@@ -92,10 +91,13 @@ def much_later(moment: Any) -> Any:
     gap = timedelta(days=402, hours=13, minutes=31, seconds=31)
     if isinstance(moment, date):
         return moment + gap
+    if isinstance(moment, str):
+        return moment + "0"
     if isinstance(moment, tuple):
         return type(moment)(map(much_later, moment))
-    is_nanoseconds = type(moment) is int
-    return moment + (int(gap.total_seconds()) * 10**9 if is_nanoseconds else gap.total_seconds())
+    if type(moment) is int:  # Nanoseconds, or a field such as the hour.
+        return moment + (int(gap.total_seconds()) * 10**9 if moment > 10**4 else 1)
+    return moment + gap.total_seconds()
 
 
 def keys_to_try(table: Any) -> list[Any]:
@@ -109,12 +111,17 @@ def keys_to_try(table: Any) -> list[Any]:
     return list(itertools.islice(keys.values(), 8))
 
 
-def _identity(value: Any) -> Any:
+def _identity(value: Any, other: Callable[[Any], Any] = id) -> Any:
     if isinstance(value, (list, tuple)):
-        return tuple(map(_identity, value))
-    if type(value).__module__ == "numpy":
+        return tuple(_identity(item, other) for item in value)
+    if type(value).__module__ == "numpy" and hasattr(value, "shape"):
         return value.tobytes()
-    return value if isinstance(value, (numbers.Number, str)) else (type(value), id(value))
+    return repr(value) if type(value) in (bool, int, float, str) else other(value)
+
+
+def have_varied(inputs: list[Any]) -> bool:
+    """After the first call. Tensors and other objects are new in each, and do not count."""
+    return len({_identity(each, type) for each in inputs[1:]}) > 1
 
 
 class _EqualToAll:
@@ -134,8 +141,10 @@ def results_to_try(results: list[Any], is_draw: bool, population: Any) -> list[A
     if isinstance(result, list):
         others = results_to_try(result[:1], is_draw, population) if result else []
         return [[other] * len(result) for other in others]
-    if isinstance(result, numbers.Number) or getattr(result, "dtype", None) in (int, float):
+    if type(result) in (int, float):
         return [result + step for step in ((1, 10**6, -(10**6)) if is_draw else (1,))]
+    if (kind := getattr(getattr(result, "dtype", None), "kind", "O")) in "biuf":
+        return [~result if kind == "b" else result + 1]
     return [*(population[key] for key in keys_to_try(population)), _EqualToAll(), None]
 
 

@@ -14,7 +14,6 @@
 #include "fxx/passes/layout_dependence.h"
 #include "fxx/passes/view_inverses.h"
 #include "fxx/shape/fake_tensor.h"
-#include "fxx/shape/overlap.h"
 #include "fxx/shape/strides.h"
 #include "fxx/shape/symbolic.h"
 #include "fxx/shape/tensors.h"

@@ -146,8 +146,10 @@ Stack infer_directly(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     return stack;
   } catch (const Refusal& refusal) {
     if (!is_for_lack_of_a_number(refusal)) throw;
-  } catch (const c10::Error& error) {
-    if (!touched_fake_memory(error)) throw;
+  } catch (const std::exception& error) {
+    if (!touched_fake_memory(error) &&
+        !(wanted_plain_sizes(error) && named_rule(op.operator_name())))
+      throw;
   }
   // A composite kernel wanted data, often only to validate it. On the meta device it knows not to.
   if (const Rule rule = named_rule(op.operator_name())) {

@@ -1,5 +1,6 @@
-// How eager PyTorch lays out results. Where a symbolic size leaves a choice open, these functions
-// take the layout that its typical value would give.
+// How eager PyTorch lays out results, and which tensors may have elements in common. Where a
+// symbolic size leaves a choice open, these functions take the layout that its typical value would
+// give. None reads memory, so they suit fakes too.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -32,5 +33,18 @@ c10::SymBool reshape_copies(const at::Tensor& tensor, c10::SymIntArrayRef sizes)
 c10::SymBool relayout_copies(const at::Tensor& tensor, c10::SymIntArrayRef strides);
 /// The sizes that `a` and `b` broadcast to.
 Sizes broadcast(c10::SymIntArrayRef a, c10::SymIntArrayRef b);
+
+/// Whether two tensors have one storage, and the stretches that they span are not known to be
+/// apart.
+bool spans_may_meet(const at::Tensor& a, const at::Tensor& b);
+
+/// Whether all that `part` spans is known to lie within what `whole` spans, in the same storage.
+bool lies_within(const at::Tensor& part, const at::Tensor& whole);
+
+/// Whether two of its elements may be one in memory at typical sizes, as after `expand`.
+bool may_repeat_elements(const at::Tensor& tensor);
+
+/// Its dimensions, from the one that varies slowest in memory at typical sizes.
+c10::DimVector memory_order(const at::Tensor& tensor);
 
 }  // namespace fxx

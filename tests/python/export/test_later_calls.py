@@ -361,6 +361,11 @@ def item_or_one(self, x):
         return 1.0
 
 
+def first_of_the_rest(self, x):
+    self.rest = self.rest[1:]
+    return self.rest[0]
+
+
 RARE_VALUES = {
     "list": lambda self, x: ONE_ODD_ITEM[self.step],
     "array": lambda self, x: float(self.array[self.step]),
@@ -376,6 +381,15 @@ RARE_VALUES = {
     "binomial": lambda self, x: np.random.binomial(1, 0.001),
     "truncation": lambda self, x: int(random.random() * 1.001),
     "quotient": lambda self, x: self.step % 1000 // 999,
+    "epoch": lambda self, x: 2 if self.step // 1000 == 5 else 1,
+    "year": lambda self, x: 2 if datetime.datetime.now().year == 2100 else 1,
+    "format": lambda self, x: 2 if time.strftime("%Y") == "2100" else 1,
+    "digits": lambda self, x: len(str(self.step)),
+    "suffix": lambda self, x: 2 if str(self.step).endswith("500") else 1,
+    "text key": lambda self, x: {"500": 2}.get(str(self.step), 1),
+    "is_integer": lambda self, x: 2 if (self.step / 500).is_integer() else 1,
+    "array draw": lambda self, x: 2 if (np.random.rand(3) < 0.001).any() else 1,
+    "rest": first_of_the_rest,
     "peak": lambda self, x: max(0, 1 - abs(self.step - 500)),
     "window": lambda self, x: 2 if abs(self.step - 500) < 5 else 1,
 }
@@ -385,6 +399,7 @@ def with_schedules(body):
     model = Model(body)
     model.array, model.table = np.array(ONE_ODD_ITEM), dict(enumerate(ONE_ODD_ITEM))
     model.sparse, model.numbers, model.words = {500: 2.0}, iter(ONE_ODD_ITEM), iter("a" * 500 + "b")
+    model.rest = tuple(ONE_ODD_ITEM)
     return model
 
 
@@ -412,6 +427,7 @@ def test_a_value_that_is_seldom_another_and_only_logged(name):
     [
         lambda self, x: x * min(1.0, self.step / 0.5),
         lambda self, x: x * (1 + self.step * 0.0),
+        lambda self, x: x * self.cache.setdefault("size", max(self.cache.get("size", 0), 3)),
         lambda self, x: x * [3, 3][self.step % 2],
         lambda self, x: x * (2 if isinstance(self.step, int) else 3),
         lambda self, x: x * (random.seed(0) or random.random()),
@@ -419,3 +435,11 @@ def test_a_value_that_is_seldom_another_and_only_logged(name):
 )
 def test_a_value_that_follows_a_counter_and_stays_the_same(body):
     assert_exports(lambda: Model(body))
+
+
+@pytest.mark.parametrize(
+    "take",
+    [lambda items: next(item for item in items), lambda items: sum(itertools.islice(items, 1))],
+)
+def test_an_iterator_that_is_advanced_without_next(take):
+    assert_refused(with_schedules(lambda self, x: x * take(self.numbers)))

@@ -73,6 +73,8 @@ NAMES = [
     "mm",
     "addmm",
     "baddbmm",
+    "geqrf",
+    "istft",
     "dot",
     "matmul",
     "einsum",

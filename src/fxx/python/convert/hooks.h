@@ -50,7 +50,7 @@ namespace fxx {
   X(type, RandomStates) X(function, do_nothing) \
   X(function, holds_state) X(function, much_later) \
   X(function, open_unwritten) X(function, role_in_replay) \
-  X(function, keys_to_try) X(function, results_to_try) \
+  X(function, keys_to_try) X(function, results_to_try) X(function, have_varied) \
   X(tuple, CONSTANT_TYPES) X(type, Expression) \
   X(type, FakeContext) X(type, FakeTensor) \
   X(type, Holder) X(object, MODULE_CALL_CODE) \

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fxx/python/convert/hooks.h"
+#include "fxx/python/convert/values.h"
 
 namespace fxx {
 namespace {

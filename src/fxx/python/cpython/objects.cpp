@@ -1,7 +1,12 @@
 #include "fxx/python/cpython/objects.h"
 
+#include <torch/csrc/Exceptions.h>
+
 #include <array>
 #include <cstring>
+
+#include "fxx/ir/refusal.h"
+#include "fxx/python/cpython/python.h"
 
 namespace fxx {
 namespace {
@@ -47,6 +52,9 @@ py::object cache_key(const CachedFunction& cache, std::span<PyObject* const> val
   }
   return own(PyList_AsTuple(parts.ptr()));
 }
+
+thread_local int nesting_depth = 0;
+thread_local size_t nesting_steps = 0;
 
 }  // namespace
 
@@ -105,6 +113,40 @@ py::object peek_lru_cache(py::handle function, std::span<PyObject* const> values
   PyObject* found = dict_entry(cache.table, cache_key(cache, values, keywords)).ptr();
   const bool is_link = found != nullptr && cache.capacity > 0;
   return borrow(is_link ? reinterpret_cast<CacheLink*>(found)->result : found);
+}
+
+Nesting::Nesting() {
+  nesting_steps = nesting_depth == 0 ? 1 : nesting_steps + 1;
+  if (nesting_depth >= kMaxNesting) {
+    PyErr_Format(PyExc_RecursionError,
+                 "the arguments or the results contain themselves, or are nested more than %d deep",
+                 kMaxNesting);
+  } else if (nesting_steps > kMaxContainers) {
+    PyErr_Format(PyExc_RecursionError, "the arguments or the results have more than %zu parts",
+                 kMaxContainers);
+  } else if (Py_EnterRecursiveCall(" in nested arguments or results") == 0) {
+    ++nesting_depth;
+    return;
+  }
+  throw py::error_already_set();
+}
+
+Nesting::~Nesting() {
+  --nesting_depth;
+  Py_LeaveRecursiveCall();
+}
+
+py::error_already_set as_python_error(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const py::error_already_set& python) {
+    return python;
+  } catch (const py::builtin_exception& builtin) {
+    builtin.set_error();
+  } catch (...) {
+    torch::translate_exception_to_python(error);
+  }
+  return {};
 }
 
 }  // namespace fxx

@@ -224,6 +224,8 @@ void ChangingValues::propagate_call(Step& step, Stepper& stepper) {
   if (!is_written_in_python(function) && !ignores_values(function)) {
     for (const py::handle value : call.values) collect(value, sources, kSearchDepth);
   }
+  static const py::handle length = import_forever("builtins", "len");
+  if (function.is(length) && !call.values.empty()) collect(call.values[0], sources, 0);
   mark_result(step, stepper, std::move(sources));
 }
 

@@ -269,6 +269,15 @@ bool ChangingValues::is_new_state(const Step& step, Variable& variable, py::hand
   // As in `self.odd = not self.odd`. A flag that is only set marks work that is done once.
   if (is_flag_or_text(value))
     return is_flag_or_text(variable.first) && is_in_statement(step, variable.read_at);
+  // As in `self.schedule = self.schedule[1:]`.
+  const auto is_sequence = [](py::handle h) {
+    return PyList_Check(h.ptr()) || PyTuple_Check(h.ptr());
+  };
+  if (is_sequence(value) && is_sequence(variable.first) &&
+      is_in_statement(step, variable.read_at) &&
+      !std::ranges::equal(items_of(value), items_of(variable.first)) &&
+      std::ranges::all_of(items_of(value), is_atom))
+    return true;
   if (!is_number(value)) {
     if (varies_(value, variable.first).cast<bool>()) return true;
     if (variable.first.is_none() && is_tensor(value))

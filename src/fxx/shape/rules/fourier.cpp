@@ -63,6 +63,21 @@ Results complex_to_complex(const BoundCall& call) {
   return transform(call, Sizes(call.self().sym_sizes()), call.self().scalar_type(), std::nullopt);
 }
 
+Results inverse_short_time(const BoundCall& call) {
+  const at::Tensor& self = call.self();
+  TORCH_CHECK(self.is_complex() && (self.dim() == 2 || self.dim() == 3),
+              "istft expects a complex tensor with 2 or 3 dimensions");
+  const int64_t width = call["n_fft"].toInt();
+  const c10::SymInt hops =
+      (self.sym_size(-1) - 1) * call.get<int64_t>("hop_length").value_or(width / 4);
+  Sizes sizes(self.sym_sizes().slice(0, self.dim() - 2));
+  sizes.push_back(
+      call.get<c10::SymInt>("length").value_or(hops + (call.flag("center") ? width % 2 : width)));
+  const c10::ScalarType dtype = c10::promoteTypes(
+      self.scalar_type(), call.get<at::Tensor>("window").value_or(self).scalar_type());
+  return {fresh(self, sizes, call.flag("return_complex") ? dtype : c10::toRealValueType(dtype))};
+}
+
 template <Rule kRule>
 Results on_cpu(const BoundCall& call) {
   if (call.self().is_cpu()) return kRule(call);
@@ -73,6 +88,7 @@ constexpr auto kFourierRules = std::to_array<RuleEntry>({
     {on_cpu<real_to_complex>, "_fft_r2c"},
     {on_cpu<complex_to_real>, "_fft_c2r"},
     {on_cpu<complex_to_complex>, "_fft_c2c"},
+    {inverse_short_time, "istft"},
 });
 
 }  // namespace

@@ -113,9 +113,20 @@ Results convolution(const BoundCall& call) {
   return {fresh(input, sizes, std::nullopt, format)};
 }
 
+/// LAPACK's matrices have their columns together.
+Results householder(const BoundCall& call) {
+  const at::Tensor rows = call.self().mT();
+  Sizes factors(rows.sym_sizes().slice(0, rows.dim() - 1));
+  factors.back() = factors.back().min(rows.sym_size(-1));
+  const at::Tensor reflectors = fresh(rows, rows.sym_sizes()).mT();
+  return {fresh_strided(rows, reflectors.sym_sizes(), Sizes(reflectors.sym_strides())),
+          fresh(rows, factors)};
+}
+
 constexpr auto kProductRules = std::to_array<RuleEntry>({
     {matrix_product, "mm addmm bmm baddbmm"},
     {dot, "dot vdot"},
+    {householder, "geqrf"},
     {convolution, "convolution _convolution"},
 });
 

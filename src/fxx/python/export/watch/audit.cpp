@@ -27,7 +27,7 @@ size_t calls_for_every_item(const Recording& recording) {
 
 void audit_later_calls(ExportJob& job, const Scenario& scenario, const Recording& recording) {
   if (!recording.change && !job.outer_state.has_source()) return;
-  Perturbations perturbations;
+  Perturbations perturbations(job.outer_state.sources());
   const auto require_same = [&](const CallSequence& sequence) {
     const std::optional<Difference> difference = find_difference(recording, sequence, scenario);
     if (!difference) return;
@@ -44,6 +44,8 @@ void audit_later_calls(ExportJob& job, const Scenario& scenario, const Recording
     return calls < std::max(usual, calls_for_every_item(recording));
   });
   require_same(natural);
+  if (const std::optional<Origin>& origin = perturbations.hidden_draw())
+    raise_refusal(Refusal(Reason::ChangingNumber, {}, *origin));
   // A later call cannot be recorded. Any other error would also end the model's own run.
   if (natural.failure && !natural.calls.empty() && natural.failure->matches(hooks().ExportError))
     throw *natural.failure;

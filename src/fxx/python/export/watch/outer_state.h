@@ -37,6 +37,7 @@ class OuterState {
 
   /// Of the lists and deques in which a recording has done more than append.
   size_t longest_sequence() const { return longest_sequence_; }
+  const py::list& sources() const { return sources_; }
   bool has_source() const { return names_source_ || !sources_.empty(); }
 
  private:

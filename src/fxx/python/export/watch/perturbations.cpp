@@ -6,6 +6,7 @@
 #include "fxx/ir/words.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/export/watch/outer_state.h"
+#include "fxx/record/recorder.h"
 
 namespace fxx {
 namespace {
@@ -16,7 +17,7 @@ constexpr double kCallsAhead = 100'003;
 constexpr double kLargestCount = 1e12;
 constexpr Words kClocks(
     "time time_ns perf_counter perf_counter_ns monotonic monotonic_ns "
-    "process_time times now utcnow today");
+    "process_time times now utcnow today localtime gmtime strftime");
 
 double number_in(py::handle value) {
   if (value && PyFloat_Check(value.ptr())) return PyFloat_AS_DOUBLE(value.ptr());
@@ -28,6 +29,33 @@ double number_in(py::handle value) {
   int overflow = 0;
   const auto number = static_cast<double>(PyLong_AsLongLongAndOverflow(value.ptr(), &overflow));
   return overflow == 0 && std::abs(number) < kLargestCount ? number : NAN;
+}
+
+/// They ask what a value is, which stays the same when the value changes.
+constexpr Words kTypeTests("isinstance hasattr getattr callable");
+
+std::string name_of(py::handle function) {
+  return py::str(py::getattr(function, "__name__", py::none()));
+}
+
+bool is_data(py::handle value) {
+  return PyBool_Check(value.ptr()) || PyUnicode_Check(value.ptr()) || PyTuple_Check(value.ptr()) ||
+         !std::isnan(number_in(value)) ||
+         std::string_view(Py_TYPE(value.ptr())->tp_name).starts_with("numpy.");
+}
+
+c10::SmallVector<PyObject*, 8> inputs_of(const Step& step, int count) {
+  if (step.instruction().op == Op::Call) {
+    auto [function, self, values] = step.call();
+    if (self) values.push_back(self.ptr());
+    return values;
+  }
+  c10::SmallVector<PyObject*, 8> values;
+  const Touch touch = step.instruction().touch;
+  count = touch == Touch::LoadItem ? 2 : touch == Touch::Iterate ? 1 : count;
+  while (std::ssize(values) < count)
+    values.push_back(step.peek(static_cast<int>(values.size())).ptr());
+  return values;
 }
 
 /// How many values on top of the stack may be numbers that it computes with.
@@ -53,10 +81,16 @@ void clamp_index(Step& step) {
 
 }  // namespace
 
+/// The first call does not count, since it may fill a cache.
 bool Perturbations::Samples::varies(size_t operand) const {
-  return std::ranges::any_of(operands, [&](const Operands& sample) {
-    return std::abs(sample[operand] - operands[0][operand]) > 0;
-  });
+  const auto differs = [&](const Operands& sample) {
+    return std::abs(sample[operand] - operands.back()[operand]) > 0;
+  };
+  return std::ranges::any_of(std::span(operands).subspan(1), differs) || (aged && differs(*aged));
+}
+
+bool Perturbations::Samples::inputs_vary() const {
+  return touch != Touch::Truth && hooks().have_varied(inputs).cast<bool>();
 }
 
 double Perturbations::Samples::trend(size_t operand) const {
@@ -70,7 +104,7 @@ double Perturbations::Samples::trend(size_t operand) const {
 }
 
 bool Perturbations::Samples::is_settled() const {
-  if (!varies(0) && !varies(1)) return true;
+  if (!varies(0) && !varies(1)) return !inputs_vary();
   // As in `steps - start`, and in `steps * rate` with a rate of 0.
   const auto is_neutral = [](double number) { return number == 0 || number == 1; };
   if (touch != Touch::Call && !PyBool_Check(results[0].ptr()) &&
@@ -106,8 +140,9 @@ void Perturbations::flip(const Flip& flip) {
 }
 
 bool Perturbations::has_seen_change() const {
-  return std::ranges::any_of(
-      samples_, [](const auto& entry) { return entry.second.varies(0) || entry.second.varies(1); });
+  return std::ranges::any_of(samples_, [](const auto& entry) {
+    return entry.second.inputs_vary() || entry.second.varies(0);
+  });
 }
 
 std::vector<Perturbations::Flip> Perturbations::open_flips() const {
@@ -118,10 +153,11 @@ std::vector<Perturbations::Flip> Perturbations::open_flips() const {
     };
     const std::span sources = items_of(samples.sources);
     const bool draws = sources.size() > 1 && sources.front() == sources.back() && !has_seeded_;
-    if (samples.table && sources.empty()) {
-      const int key = samples.varies(0) ? 0 : 1;
-      if (samples.varies(key)) add(key, hooks().keys_to_try(samples.table));
-    } else if (!samples.results.empty() && (draws || !samples.is_settled())) {
+    if (samples.table && sources.empty() && samples.inputs_vary())
+      add(samples.key_depth, hooks().keys_to_try(samples.table));
+    // An item that is always the same can change with its table, but not with its key.
+    const bool has_moving_key = samples.table && (samples.varies(0) || samples.varies(1));
+    if (!samples.results.empty() && (draws || (!has_moving_key && !samples.is_settled()))) {
       add(samples.touch == Touch::Truth ? std::optional(0) : std::nullopt,
           hooks().results_to_try(samples.results, draws,
                                  samples.table ? samples.table : py::none()));
@@ -133,32 +169,54 @@ std::vector<Perturbations::Flip> Perturbations::open_flips() const {
 void Perturbations::before(Step& step, Stepper& stepper, Callees& callees) {
   const py::object source = is_call(step) ? before_call(step, stepper, callees) : py::object();
   const Instruction& instruction = step.instruction();
-  const bool looks_up = instruction.touch == Touch::LoadItem;
-  if (mode_ == Mode::Age && looks_up) return has_meddled_ ? clamp_index(step) : void();
+  if (mode_ == Mode::Rest) return;
   const int count = operand_count(instruction);
   Operands operands = {NAN, instruction.touch == Touch::Truth ? 0 : NAN};
   for (int depth = 0; depth < std::min(count, 2); ++depth)
     operands.at(depth) = number_in(step.peek(depth));
-  const bool has_numbers = !std::isnan(operands[0]) || (count > 1 && !std::isnan(operands[1]));
-  if (mode_ == Mode::Rest || (!has_numbers && !source)) return;
+  const auto inputs = inputs_of(step, count);
+  if (mode_ == Mode::Observe) note_hidden_draws(step, inputs, callees);
+  if (!source && std::ranges::none_of(inputs, is_data)) return;
+  py::list data;
+  for (const py::handle input : inputs) data.append(is_data(input) ? input : Py_None);
   const PyObject* code = step.frame().code.ptr();
   const Site site = {code, instruction.offset, visits_[{code, instruction.offset}]++};
   if (mode_ == Mode::Observe) {
     Samples& samples = samples_[site];
     samples.code = borrow(step.frame().code);
     samples.operands.push_back(operands);
+    samples.inputs.append(data);
     if (observed_calls_ == 2) samples.in_second_call = operands;
     if (source) samples.sources.append(source);
     observe_outcome(step, stepper, samples, callees);
   } else if (const auto known = samples_.find(site);
              known != samples_.end() && mode_ == Mode::Age) {
     known->second.aged = operands;
-    age_operands(step, known->second, count);
+    known->second.inputs.append(data);
+    if (instruction.touch != Touch::LoadItem) return age_operands(step, known->second, count);
+    if (has_meddled_) clamp_index(step);
   } else if (mode_ == Mode::Flip && site == flip_.site) {
     if (flip_.depth) step.put(*flip_.depth, flip_.value);
     if (!flip_.depth) stepper.after(step, [this](Step& next) { next.put(0, flip_.value); });
     has_ever_meddled_ = true;
   }
+}
+
+void Perturbations::note_hidden_draws(const Step& step, c10::ArrayRef<PyObject*> inputs,
+                                      Callees& callees) {
+  const auto is_lasting_iterator = [&](PyObject* input) {
+    return PyIter_Check(input) != 0 && std::ranges::count(items_of(sources_), input) > 0 &&
+           !py::hasattr(input, "write");
+  };
+  if (std::ranges::none_of(inputs, is_lasting_iterator)) return;
+  if (is_call(step)) {
+    const py::handle function = step.call().function;
+    const std::string name = name_of(function);
+    if (callees.role_of(function) != Callees::Role::Harmless || kTypeTests.contains(name) ||
+        Words("next __next__ send").contains(name))
+      return;
+  }
+  if (Recorder* recorder = Recorder::listening()) hidden_draw_ = recorder->host().origin();
 }
 
 void Perturbations::observe_outcome(Step& step, Stepper& stepper, Samples& samples,
@@ -170,15 +228,17 @@ void Perturbations::observe_outcome(Step& step, Stepper& stepper, Samples& sampl
     const Step::CallOperands call = step.call();
     const bool draws = !samples.sources.empty();
     if (draws && !call.values.empty()) samples.table = borrow(call.values[0]);
-    if (call.self && PyDict_Check(call.self.ptr())) samples.table = borrow(call.self);
-    if (!draws && callees.role_of(call.function) != Callees::Role::Harmless) return;
+    if (call.self && PyDict_Check(call.self.ptr()) && !call.values.empty()) {
+      samples.table = borrow(call.self);
+      samples.key_depth = static_cast<int>(call.values.size()) - 1;
+    }
+    const Callees::Role role = callees.role_of(call.function);
+    const bool computes = role == Callees::Role::Harmless || role == Callees::Role::Text;
+    if (!draws && (!computes || kTypeTests.contains(name_of(call.function)))) return;
   }
   stepper.after(step, [&samples](Step& next) {
-    const py::handle result = next.peek();
-    // A call that gives a bool asks about a number, as `isinstance` does, and does not decide.
-    const bool decides = PyBool_Check(result.ptr()) && samples.touch != Touch::Call;
-    if (decides || !std::isnan(number_in(result)) || !samples.sources.empty())
-      samples.results.append(result);
+    const bool is_value = is_data(next.peek()) && !PyTuple_Check(next.peek().ptr());
+    if (is_value || !samples.sources.empty()) samples.results.append(next.peek());
   });
 }
 
@@ -216,7 +276,7 @@ py::object Perturbations::before_call(Step& step, Stepper& stepper, Callees& cal
       call.function.is(next) && !call.values.empty() && Py_REFCNT(call.values[0]) > 1;
   if (!advances && !is_source(call.function) && !(call.self && is_source(call.self))) return {};
   has_drawn_ = true;
-  const std::string name = py::str(py::getattr(call.function, "__name__", py::none()));
+  const std::string name = name_of(call.function);
   has_seeded_ |= Words("seed setstate set_state").contains(name);
   if (mode_ == Mode::Age && kClocks.contains(name)) {
     stepper.after(step, [](Step& after) { after.put(0, hooks().much_later(after.peek())); });

@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 
+#include "fxx/ir/origin.h"
 #include "fxx/python/cpython/stepper.h"
 #include "fxx/python/export/watch/code_facts.h"
 
@@ -24,6 +25,9 @@ class Perturbations {
     py::object value;
   };
 
+  /// `sources` has the iterators that outlive a call, among others.
+  explicit Perturbations(py::list sources) : sources_(std::move(sources)) {}
+
   // One of these comes before each call.
   void observe() { begin(Mode::Observe); }
   void rest() { begin(Mode::Rest); }
@@ -35,6 +39,8 @@ class Perturbations {
 
   /// Whether an observed call has used a clock, a random generator or an iterator that outlives it.
   bool has_drawn() const { return has_drawn_; }
+  /// Where a loop or C code has taken items of such an iterator, which no trial can stand in for.
+  const std::optional<Origin>& hidden_draw() const { return hidden_draw_; }
   bool has_seen_change() const;
   /// For what has always come out one way and may not stay so. Call `age` first.
   std::vector<Flip> open_flips() const;
@@ -48,12 +54,15 @@ class Perturbations {
     std::vector<Operands> operands;
     Operands in_second_call = {NAN, NAN};
     std::optional<Operands> aged;
+    py::list inputs;  ///< All operands, for those that are text, tuples or arrays.
     py::list results;
     py::list sources;  ///< The generator or the iterator of each draw.
     py::object table;  ///< That it looks into, or draws from.
+    int key_depth = 0;
     Touch touch;
 
     bool varies(size_t operand) const;
+    bool inputs_vary() const;
     /// By how much it grows with each call, or 0 if it does not only rise or only fall.
     double trend(size_t operand) const;
     bool is_settled() const;
@@ -62,9 +71,12 @@ class Perturbations {
   void begin(Mode mode);
   /// Gives the generator or the iterator that the call draws from, if any.
   py::object before_call(Step& step, Stepper& stepper, Callees& callees);
+  void note_hidden_draws(const Step& step, c10::ArrayRef<PyObject*> inputs, Callees& callees);
   void observe_outcome(Step& step, Stepper& stepper, Samples& samples, Callees& callees);
   void age_operands(Step& step, Samples& samples, int count);
 
+  py::list sources_;
+  std::optional<Origin> hidden_draw_;
   Mode mode_ = Mode::Rest;
   int observed_calls_ = 0;
   Flip flip_;
