@@ -18,8 +18,6 @@ from fxx.compiler._marks import ALLOWED_IN_GRAPH
 from fxx.export import _replays
 from fxx.export import _support as export_support
 from fxx.export._errors import ArchiveError, ExportError, InputError, add_context
-from fxx.export._hidden_state import has_hidden_items, hidden_items
-from fxx.export._hidden_state import restore as restore_hidden_items
 from fxx.export._trees import Record
 from fxx.export._unflatten import OWN_DETOURS, InterpreterModule, require_unchanged
 from fxx.export.dynamic_shapes import axes_of

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from fxx._attributes import attribute_at, has_attribute
 from fxx._viewer.flops import flops_of
-from fxx._viewer.source import Source, source_of
+from fxx._viewer.text import Source, source_of
 from fxx.export import ExportedProgram
 from fxx.graph import Graph
 from fxx.graph_module import GraphModule

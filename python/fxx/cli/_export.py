@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 
 import fxx
 from fxx._viewer.text import file_size
-from fxx.cli import _output, _target
+from fxx.cli import _target
 from fxx.cli._outcome import Report
 from fxx.cli._show import signature
 
@@ -17,10 +17,10 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> Report:
-    _output.check(options.output)
+    _target.check_output(options.output)
     target = _target.load(options.target, options.draft)
     program = target.program
-    with _output.writing(options.output, target) as file:
+    with _target.writing(options.output, target) as file:
         fxx.export.save(program, file)
     size = os.path.getsize(options.output)
     data = {"output": options.output, "bytes": size, **signature(program)}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fxx._viewer.graphviz import GraphvizError
-from fxx._viewer.source import Source
+from fxx._viewer.text import Source
 from fxx.export import ExportError
 
 

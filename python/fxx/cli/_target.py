@@ -1,25 +1,27 @@
-"""Finds the model that the command line names."""
+"""The model and the output file that the command line names."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
 import os
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_unflatten
 
 import fxx
+from fxx._atomic import replacing
 from fxx._viewer.flops import example_size
 from fxx.cli._outcome import CommandError, Exit, describe
 from fxx.export import ArchiveError, ExportedProgram, ExportError
@@ -207,3 +209,24 @@ def _made_up_inputs(program: ExportedProgram) -> Examples:
     leaves = [make(n.meta.get("val")) for n, s in zip(nodes, specs, strict=True) if not s.target]
     args, kwargs = tree_unflatten(leaves, program.call_spec.in_spec)
     return args, kwargs
+
+
+def check_output(path: str) -> None:
+    """Comes before the work, which may take long."""
+    folder = os.path.dirname(path)
+    if os.path.isdir(path) or not os.path.basename(path):
+        raise CommandError(f"{path!r} is a folder. Give -o the name of a file")
+    if folder and not os.path.isdir(folder):
+        raise CommandError(f"cannot write {path!r}: there is no folder {folder!r}")
+
+
+@contextlib.contextmanager
+def writing(path: str, target: Target) -> Iterator[IO[bytes]]:
+    """The path is replaced only once the new file is whole."""
+    if target.file and os.path.exists(path) and os.path.samefile(path, target.file):
+        raise CommandError(f"{path!r} is the target itself. Give -o another name")
+    try:
+        with replacing(path) as file:
+            yield file
+    except OSError as error:
+        raise CommandError(f"cannot write {path!r}: {error.strerror}") from error

@@ -13,7 +13,7 @@ from fxx._viewer.hierarchy import Box, hierarchy
 from fxx._viewer.outline import Outline
 from fxx._viewer.page import page
 from fxx._viewer.text import file_size, positive, printable
-from fxx.cli import _output, _target, _timing
+from fxx.cli import _target, _timing
 from fxx.cli._outcome import CommandError, Report, describe
 from fxx.node import Node
 
@@ -29,7 +29,7 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> Report:
-    _output.check(options.output)
+    _target.check_output(options.output)
     suffix = os.path.splitext(options.output)[1].lower()
     is_page = suffix in (".html", ".htm")
     if not is_page and suffix not in (".dot", ".gv"):
@@ -40,7 +40,7 @@ def run(options: Namespace) -> Report:
     outline = Outline(target.program)
     times = _times(target, options.runs) if is_page and not options.no_time else None
     contents = (page(outline, times) if is_page else _dot_source(outline)).encode()
-    with _output.writing(options.output, target) as file:
+    with _target.writing(options.output, target) as file:
         file.write(contents)
     data = {"output": options.output, "bytes": len(contents), "timed": times is not None}
     return Report(data, f"Wrote {options.output} ({file_size(len(contents))})")

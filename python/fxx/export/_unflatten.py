@@ -13,8 +13,7 @@ from torch.utils import _pytree as pytree
 
 from fxx._C import Unit
 from fxx.export._errors import InputError
-from fxx.export._modules import require_mode
-from fxx.export._subgraphs import add_subgraphs, versions_of, with_subgraphs
+from fxx.export._modules import add_subgraphs, require_mode, versions_of, with_subgraphs
 from fxx.export._support import Holder
 from fxx.export.exported_program import ExportedProgram
 from fxx.graph import Graph

@@ -15,9 +15,8 @@ from fxx._C import Program
 from fxx._dynamo import hidden_from_dynamo
 from fxx.export import _trees
 from fxx.export._decompositions import finder
-from fxx.export._modules import ExportedModule, LiftedModule
+from fxx.export._modules import ExportedModule, LiftedModule, with_subgraphs
 from fxx.export._recording import exclusive
-from fxx.export._subgraphs import with_subgraphs
 from fxx.export.dynamic_shapes import ValueRange
 from fxx.export.graph_signature import (
     ExportGraphSignature,

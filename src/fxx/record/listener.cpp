@@ -6,7 +6,6 @@
 #include <mutex>
 
 #include "fxx/shape/infer.h"
-#include "fxx/shape/inference.h"
 
 namespace fxx {
 namespace {

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "fxx/record/real_recorder.h"
-#include "fxx/shape/inference.h"
+#include "fxx/shape/infer.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx {

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <ranges>
 
-#include "fxx/shape/inference.h"
+#include "fxx/shape/infer.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx {

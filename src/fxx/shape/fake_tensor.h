@@ -6,7 +6,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "fxx/ir/value.h"
-#include "fxx/shape/inference.h"
+#include "fxx/shape/infer.h"
 
 namespace fxx {
 

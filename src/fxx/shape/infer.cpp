@@ -9,7 +9,6 @@
 
 #include "fxx/ir/refusal.h"
 #include "fxx/ops/torch_versions.h"
-#include "fxx/shape/inference.h"
 #include "fxx/shape/probe.h"
 #include "fxx/shape/rule.h"
 #include "fxx/shape/symbolic.h"

@@ -5,7 +5,7 @@
 #include <c10/util/DimVector.h>
 
 #include "fxx/ir/refusal.h"
-#include "fxx/shape/inference.h"
+#include "fxx/shape/infer.h"
 
 namespace fxx {
 namespace {

@@ -6,7 +6,7 @@
 #include "fxx/python/bindings/bindings.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
-#include "fxx/shape/inference.h"
+#include "fxx/shape/infer.h"
 
 PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
 

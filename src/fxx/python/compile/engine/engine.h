@@ -88,8 +88,7 @@ class Engine final : public RuleContext, private Observer {
   void note_result(py::handle result);
   void stop();
   void abort_if_due();
-
-  // exception_handlers.cpp
+  /// Whether the program would notice that an operator failed in a graph, and not in Python.
   bool would_notice_failure() override;
   bool has_handlers(const Continuation& start);
 

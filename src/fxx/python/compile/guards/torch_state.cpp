@@ -11,7 +11,7 @@
 #include <torch/csrc/autograd/forward_grad.h>
 
 #include "fxx/record/listener.h"
-#include "fxx/shape/inference.h"
+#include "fxx/shape/infer.h"
 
 namespace fxx::compile {
 

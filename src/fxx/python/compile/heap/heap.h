@@ -171,7 +171,8 @@ class Heap {
   /// A frame that a break has interrupted lets go of what it held there.
   void drop_variable(py::handle value);
 
-  // heap_threads.cpp: what other threads do to the same objects.
+  // Guards describe the objects as a segment found them. If another thread changes one during a
+  // capture, the next read would pass for a constant, so that capture is given up.
 
   bool is_shared() const { return is_shared_; }
   /// The program has read a part, or is about to write it.
