@@ -228,10 +228,10 @@ std::vector<Snapshot::Change> Snapshot::changes() {
     if (!is_intact(container))
       add_changes(path_at(container.place), items_of(container), container.object);
   }
-  // The vector grows as it is walked.
   ska::flat_hash_set<const PyObject*> opened;
+  // NOLINTNEXTLINE(modernize-loop-convert): the vector grows as it is walked.
   for (size_t i = 0; i < changes.size(); ++i) {
-    const Change change = changes[i];
+    const Change change = changes[i];  // NOLINT(performance-unnecessary-copy-initialization)
     const py::object contents = contents_of(change.after);
     const auto old = index_.find(contents_of(change.before).ptr());
     const bool replaces = old != index_.end();

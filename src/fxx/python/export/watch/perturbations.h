@@ -72,7 +72,7 @@ class Perturbations {
   /// Gives the generator or the iterator that the call draws from, if any.
   py::object before_call(Step& step, Stepper& stepper, Callees& callees);
   void note_hidden_draws(const Step& step, c10::ArrayRef<PyObject*> inputs, Callees& callees);
-  void observe_outcome(Step& step, Stepper& stepper, Samples& samples, Callees& callees);
+  static void observe_outcome(Step& step, Stepper& stepper, Samples& samples, Callees& callees);
   void age_operands(Step& step, Samples& samples, int count);
 
   py::list sources_;
