@@ -5,7 +5,7 @@ from typing import Any
 from torch import SymInt, Tensor, nn
 
 from fxx._names import Globals
-from fxx.codegen import Describer
+from fxx._readable import Describer
 from fxx.export._trees import Signature, Tree
 from fxx.graph import Graph
 from fxx.passes.utils.matcher_utils import InternalMatch, SubgraphMatcher

@@ -9,7 +9,7 @@ from fxx._names import describe_function, tensor_method_name, type_name
 from fxx._symbolic_trace import Tracer
 from fxx._tracing import UNWATCHED_PATHS
 from fxx._tracing.errors import refusal as trace_refusal
-from fxx._tracing.stored import line_of_change
+from fxx._tracing.state import line_of_change
 from fxx.compiler import _support as compile_support
 from fxx.compiler._backends import on_first_call
 from fxx.compiler._calls import run_python

@@ -13,7 +13,8 @@ from torch import nn
 
 from fxx import _C, _pickling, codegen
 from fxx._attributes import Hooks, has_attribute
-from fxx.codegen import CodeGen, Describer, PythonCode, TransformCodeFunc
+from fxx._readable import Describer
+from fxx.codegen import CodeGen, PythonCode, TransformCodeFunc
 from fxx.node import Argument, Node
 
 __all__ = ["CodeGen", "Graph", "Node", "PythonCode", "map_arg"]

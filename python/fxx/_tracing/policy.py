@@ -24,10 +24,10 @@ from fxx._assumptions import as_assigned
 from fxx._authors import is_pytorchs_file, is_users_file
 from fxx._C import Attribute, Proxy, session
 from fxx._settings import GETTER_OF, change_setting, read_setting
-from fxx._tracing import starred, stored
+from fxx._tracing import starred
 from fxx._tracing.decisions import Decisions
 from fxx._tracing.errors import refusal
-from fxx._tracing.state import ModelState
+from fxx._tracing.state import ModelState, varies
 from fxx._tracing.tensors import RealTensors
 from fxx.export._support import CONSTANT_TYPES
 
@@ -63,7 +63,7 @@ class Policy:
         self.unseeded: list[Any] = []
         """Generators that the program has made. Holding them makes them outlive the trace."""
         self.spell_out = decisions.spell_out
-        self.varies = functools.partial(stored.varies, tracer)
+        self.varies = functools.partial(varies, tracer)
 
         self.note_mode, self.before_store = self.state.note_mode, self.state.before_store
         self.is_same, self.fail_unless_excused = decisions.is_same, decisions.fail_unless_excused
@@ -255,9 +255,9 @@ def _read_mode(policy: Policy, function: Function, /, *args: Any, **kwargs: Any)
     return result
 
 
-def _read_setting(policy: Policy, function: Function, /, *args: Any) -> Any:
+def _read_setting(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """PyTorch's own code counts too: a block that chooses kernels puts back what it has read."""
-    call = args if function is read_setting else (function.__name__, *args)
+    call = args if function is read_setting else (function.__name__, *args, *kwargs.values())
     result = read_setting(*call)
     policy.decisions.assume_result((read_setting, *call), result, f"torch._C.{call[0]}")
     return result

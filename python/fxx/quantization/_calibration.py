@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fxx.node import Node
+from fxx.quantization._inference import Tap, watcher
 from fxx.quantization._layers import Layer, Survey
 from fxx.quantization._storage import Storage
-from fxx.quantization._watching import Tap, watcher
 
 _STEPS = 255
 _BINS = 1 << 16

@@ -1,15 +1,16 @@
-"""Makes the private copy of a model that is quantized: in eval mode, and simply spelled."""
+"""Private copies of a model: a simply spelled one in eval mode, and ones that show values."""
 
 from __future__ import annotations
 
 import copy
 import operator
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from fxx import _C
 from fxx._assumptions import ModeAssumption
@@ -187,3 +188,44 @@ def _gives_its_input(call: Call, effects: _C.Effects) -> bool:
 def _draws_in_any_mode(call: Call) -> bool:
     _, is_random, _ = _C.operation_effects(call.name)
     return is_random and call.layer is None and not _IN_EVAL_MODE.keys() & call.parameters
+
+
+class Batch(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    def clone(self) -> Batch:
+        """A model may write to its inputs."""
+        return Batch(*tree_map_only(Tensor, _cloned, (self.args, dict(self.kwargs))))
+
+
+def _cloned(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
+
+
+class Tap(NamedTuple):
+    value: Node
+    before: Node
+    """The value is shown just before this node runs, since it may be written to at other times."""
+    show: Callable[[Any], object]
+
+
+def watcher(model: GraphModule, taps: list[Tap]) -> Callable[[Batch], None]:
+    """It has state of its own, which starts as the model's."""
+
+    def show(index: int, value: Any) -> None:
+        taps[index].show(value)
+
+    graph = copy.copy(model.graph)
+    copies = dict(zip(model.graph.nodes, graph.nodes, strict=True))
+    for index, tap in enumerate(taps):
+        with graph.inserting_before(copies[tap.before]):
+            graph.call_function(show, (index, copies[tap.value]))
+    module = independent(with_graph(model, graph), share_parameters=True)
+
+    def run(batch: Batch) -> None:
+        args, kwargs = batch.clone()
+        with torch.no_grad():
+            module(*args, **kwargs)
+
+    return run

@@ -14,7 +14,7 @@ from fxx.graph_module import GraphModule
 from fxx.node import Node
 from fxx.passes.constant_folding import constant_results, extract
 from fxx.quantization._calls import Call, read
-from fxx.quantization._watching import Batch, Tap, watcher
+from fxx.quantization._inference import Batch, Tap, watcher
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution")
 _TRANSPOSED = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")

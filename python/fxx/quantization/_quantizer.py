@@ -12,12 +12,11 @@ import torch
 from fxx.export import ExportedProgram
 from fxx.graph_module import GraphModule
 from fxx.quantization._calibration import Calibration
-from fxx.quantization._inference import inference_copy
+from fxx.quantization._inference import Batch, inference_copy
 from fxx.quantization._layers import Survey
 from fxx.quantization._report import Report, measure
 from fxx.quantization._rewrite import Rewriter
 from fxx.quantization._storage import Storage
-from fxx.quantization._watching import Batch
 
 
 class _Findings(NamedTuple):

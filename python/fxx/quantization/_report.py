@@ -11,10 +11,10 @@ from torch import Tensor
 
 from fxx.node import Node
 from fxx.quantization._calibration import Calibration
+from fxx.quantization._inference import Batch, Tap, watcher
 from fxx.quantization._layers import Layer, Survey, name_of
 from fxx.quantization._rewrite import Rewriter, int8, layer_call, quantize_filter
 from fxx.quantization._storage import Storage
-from fxx.quantization._watching import Batch, Tap, watcher
 
 
 class LayerReport(NamedTuple):

@@ -1,9 +1,11 @@
 """Which objects are one, and what autograd has attached to them, is eager's on every call."""
 
+import collections
 import copy
 import functools
 import operator
 import pickle
+import types
 
 import pytest
 import torch
@@ -235,6 +237,30 @@ def test_lazy_iterators_can_be_stored(store):
 
 class Plain:
     pass
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        collections.defaultdict,
+        functools.partial,
+        slice,
+        ValueError,
+        lambda f: collections.deque([f]),
+        lambda f: types.SimpleNamespace(a=f),
+        lambda f: types.MethodType(len, f),
+        lambda f: {1: f}.values(),
+        lambda f: [f].append,
+    ],
+)
+def test_text_that_shows_the_address_of_a_part(hold):
+    def function():
+        holder = hold(lambda: 0)
+        return repr(holder), holder
+
+    compiled = fxx.compile(function)
+    for text, holder in [compiled() for _ in range(4)]:
+        assert text == repr(holder)
 
 
 @pytest.mark.parametrize("make", [object, Plain, lambda: lambda: 0])

@@ -52,14 +52,28 @@ bool shows_address(RuleContext& context, py::handle value) {
   const bool has_default_text = type->tp_repr == PyBaseObject_Type.tp_repr &&
                                 type->tp_str == PyBaseObject_Type.tp_str &&
                                 type->tp_iter == nullptr;
-  if (has_default_text || PyFunction_Check(raw)) return context.heap.find(value) == nullptr;
-  constexpr std::array kContainers = {Kind::Tuple, Kind::List, Kind::Dict, Kind::Set,
-                                      Kind::FrozenSet};
+  if (has_default_text || PyFunction_Check(raw) || PyWeakref_Check(raw))
+    return context.heap.find(value) == nullptr;
+  if (PyCFunction_Check(raw)) {
+    const py::handle self = PyCFunction_GET_SELF(raw);
+    return self && !PyModule_Check(self.ptr()) && !PyType_Check(self.ptr()) &&
+           context.heap.find(value) == nullptr;
+  }
+  // C code may show any part of its object. A `__repr__` in Python is watched.
   const Kind kind = context.heap.kind_of(value);
-  if (std::ranges::count(kContainers, kind) == 0 || Py_ReprEnter(raw) != 0) return false;
+  constexpr std::array kShowNoParts = {Kind::Type, Kind::Module, Kind::Tensor, Kind::Builtin};
+  const bool is_pythons =
+      is_python_class(Py_TYPE(raw)) && (kind == Kind::Instance || kind == Kind::Opaque);
+  if (is_pythons || std::ranges::count(kShowNoParts, kind) > 0 || PyIter_Check(raw) != 0 ||
+      Py_ReprEnter(raw) != 0)
+    return false;
   const auto leave = c10::make_scope_exit([&] { Py_ReprLeave(raw); });
   const Nesting nesting;
-  return std::ranges::any_of(contents_of(value, kind),
+  static const py::handle referents = import_forever("gc", "get_referents");
+  const py::object parts = kind == Kind::Exception
+                               ? borrow(reinterpret_cast<PyBaseExceptionObject*>(raw)->args)
+                               : referents(value);
+  return std::ranges::any_of(items_of(parts),
                              [&](py::handle part) { return shows_address(context, part); });
 }
 
