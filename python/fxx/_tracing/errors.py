@@ -47,7 +47,7 @@ _REASONS: dict[str, tuple[str, str]] = {
         "Pass the time in as an input, or read it in a function marked with fxx.wrap.",
     ),
     "iterator": (
-        "the graph depends on what this takes from an iterator, and would repeat it on every call",
+        "the graph depends on the item that this takes, and would repeat it on every call",
         "Pass the item in as an input, or keep a position in a buffer.",
     ),
     "array": (

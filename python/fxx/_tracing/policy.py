@@ -29,6 +29,7 @@ from fxx._tracing.decisions import Decisions
 from fxx._tracing.errors import refusal
 from fxx._tracing.state import ModelState, varies
 from fxx._tracing.tensors import RealTensors
+from fxx.export._replays import QUEUES
 from fxx.export._support import CONSTANT_TYPES
 
 if TYPE_CHECKING:
@@ -327,11 +328,12 @@ def _date(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> A
     return session.note_changing(policy.tracer, function(*args, **kwargs), "clock", None)
 
 
-def _next(policy: Policy, function: Function, /, *args: Any) -> Any:
-    item = _C.watched(function, *args)
+def _next(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    item = _C.watched(function, *args, **kwargs)
     if not is_users_file(sys._getframe(1).f_code.co_filename):
         return item
-    return session.note_changing(policy.tracer, item, "iterator", args[0])
+    owner = args[0] if function is next else getattr(function, "__self__", None) or args[0]
+    return session.note_changing(policy.tracer, item, "iterator", owner)
 
 
 def _make_generator(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -445,7 +447,7 @@ def _constant_always() -> dict[int, Handler]:
         ((os.times,), _changing("clock")),
         ((datetime.datetime, datetime.date), _date),
         ((os.urandom, uuid.uuid1, uuid.uuid4, torch.seed), _changing("random")),
-        ((next,), _next),
+        ((next, *(getattr(q, get, next) for q in QUEUES for get in ("get", "get_nowait"))), _next),
         # What becomes of a message is no decision of the program's.
         ((logging.Logger._log,), _unwatched),
         ((nn.Module.register_forward_hook, nn.Module.register_forward_pre_hook), _add_hook),

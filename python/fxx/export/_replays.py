@@ -5,12 +5,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import itertools
+import multiprocessing.queues
 import os
+import pickle
+import queue
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date, timedelta
 from types import FunctionType, MemberDescriptorType
 from typing import Any
@@ -20,6 +22,7 @@ from torch import nn
 from fxx._authors import is_users_file
 from fxx.export._support import holds_model_state
 
+QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue)
 _HARMLESS_PACKAGES = (
     "torch fxx numpy builtins math _operator _functools functools itertools collections _abc abc "
     "copy contextlib dataclasses enum inspect re types typing _bisect random _random time datetime"
@@ -49,6 +52,7 @@ _ROLES = {
         "numpy": "save savez savez_compressed savetxt tofile",
         "torch": "save add_scalar add_scalars add_text add_histogram add_image",
     },
+    "input": dict.fromkeys(("queue", "_queue", "multiprocessing"), "get get_nowait"),
     "open": {"_io": "open", "io": "open", "pathlib": "open"},
     "message": {
         "builtins": "append",
@@ -103,14 +107,14 @@ def much_later(moment: Any) -> Any:
 
 
 def keys_to_try(table: Any) -> list[Any]:
-    """One for each of the first few distinct items of a container."""
+    """One for each distinct item of a container."""
     is_array = type(table).__name__ == "ndarray" and table.ndim > 0
     if not (is_array or isinstance(table, (dict, list, tuple, str, collections.deque))):
         return []
     keys: dict[Any, Any] = {}
     for key, item in table.items() if isinstance(table, dict) else enumerate(table):
         keys.setdefault(_identity(item), key)
-    return list(itertools.islice(keys.values(), 8))
+    return list(keys.values())
 
 
 def _identity(value: Any, other: Callable[[Any], Any] = id) -> Any:
@@ -157,24 +161,34 @@ def holds_state(cls: type) -> bool:
     return issubclass(cls, nn.Module) or (holds_model_state(cls) and not is_torchs)
 
 
+def _state_of(owner: Any) -> tuple[Callable[[Any], None], Any] | None:
+    """How to set the state of a random generator, and what it is now."""
+    bits: Any = getattr(owner, "bit_generator", None)
+    if hasattr(bits, "state"):
+        return functools.partial(setattr, bits, "state"), bits.state
+    for read, write in (("getstate", "setstate"), ("get_state", "set_state")):
+        if hasattr(owner, read) and not isinstance(owner, random.SystemRandom):
+            return getattr(owner, write), getattr(owner, read)()
+    return None
+
+
+def position_of(source: Any) -> Any:
+    """Two draws repeat each other if this is equal, except from an iterator, which it stands for."""
+    if isinstance(source, Iterator):
+        return source
+    return pickle.dumps(state[1]) if (state := _state_of(source)) else object()
+
+
 class RandomStates:
     """Those of Python's and NumPy's global generators, and of any among `sources`."""
 
     def __init__(self, sources: Iterable[Any]) -> None:
-        self._setters: list[Callable[[], None]] = []
         owners = [getattr(source, "__self__", source) for source in sources]
-        for owner in (random, sys.modules.get("numpy.random"), *owners):
-            bits: Any = getattr(owner, "bit_generator", None)
-            if hasattr(bits, "state"):
-                self._setters.append(functools.partial(setattr, bits, "state", bits.state))
-            for read, write in (("getstate", "setstate"), ("get_state", "set_state")):
-                if hasattr(owner, read) and not isinstance(owner, random.SystemRandom):
-                    state = getattr(owner, read)()
-                    self._setters.append(functools.partial(getattr(owner, write), state))
+        self._states = [*map(_state_of, (random, sys.modules.get("numpy.random"), *owners))]
 
     def restore(self) -> None:
-        for setter in self._setters:
-            setter()
+        for write, state in filter(None, self._states):
+            write(state)
 
 
 # Hidden items are state that is in no dict or list: slots, those of a thread, and small arrays.

@@ -50,12 +50,12 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "A graph repeats no Python. Keep such a value in a tensor with register_buffer, or pass it\n"
      "in. If only the first call differs, call the model once before the export."},
     {Reason::ChangingNumber,
-     "a random number, a time or an iterator decides what this computes, and a graph would keep "
-     "one value of it",
+     "a random number, a time, an iterator or a queue decides what this computes, and a graph "
+     "would keep one value of it",
      "Draw it with torch.rand or its kin, or pass it in as a tensor."},
-    {Reason::LongSchedule,
-     "the model takes or moves the items of a list of {} in forward, which are too many to tell "
-     "whether a later call would compute something else",
+    {Reason::TooManyOutcomes,
+     "Python state that forward changes has {} possible outcomes, such as the items of a list, "
+     "which are too many to tell whether a later call would compute something else",
      "Empty the list before the export if it is only a log. Pass a schedule's item in."},
     {Reason::SavedTensorHooks, "a graph would not call these hooks for saved tensors",
      "Set them around the call of the exported module, or export under torch.no_grad()."},

@@ -37,7 +37,7 @@ enum class Reason : uint8_t {
   GlobalState,
   ChangingState,
   ChangingNumber,
-  LongSchedule,
+  TooManyOutcomes,
   SavedTensorHooks,
   FreshGenerator,
   SharedState,

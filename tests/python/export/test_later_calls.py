@@ -7,6 +7,7 @@ import functools
 import itertools
 import logging
 import os
+import queue
 import random
 import threading
 import time
@@ -351,6 +352,7 @@ def test_a_full_log_of_timings():
     assert_same(export(model, torch.ones(3)).module()(x), x * 2)
 
 
+WORDS = [*"abcdefghij", *"a" * 490, "z", *"a" * 500]
 ONE_ODD_ITEM = [*[1.0] * 500, 2.0, *[1.0] * 500]
 
 
@@ -391,6 +393,12 @@ RARE_VALUES = {
     "array draw": lambda self, x: 2 if (np.random.rand(3) < 0.001).any() else 1,
     "rest": first_of_the_rest,
     "peak": lambda self, x: max(0, 1 - abs(self.step - 500)),
+    "late word": lambda self, x: 2 if WORDS[self.step] is WORDS[500] else 1,
+    "late repeat": lambda self, x: [2 if self.step == 500 + i else 1 for i in range(40)][-1],
+    "bump": lambda self, x: abs(abs(self.step - 500) - 10) - abs(self.step - 500),
+    "floor": lambda self, x: (self.step % 1000 / 999) // 1,
+    "beside a seed": lambda self, x: random.seed(0) or np.random.binomial(1, 0.001),
+    "new generator": lambda self, x: np.random.default_rng().binomial(1, 0.001),
     "window": lambda self, x: 2 if abs(self.step - 500) < 5 else 1,
 }
 
@@ -428,6 +436,7 @@ def test_a_value_that_is_seldom_another_and_only_logged(name):
         lambda self, x: x * min(1.0, self.step / 0.5),
         lambda self, x: x * (1 + self.step * 0.0),
         lambda self, x: x * self.cache.setdefault("size", max(self.cache.get("size", 0), 3)),
+        lambda self, x: x * 1.0**self.step,
         lambda self, x: x * [3, 3][self.step % 2],
         lambda self, x: x * (2 if isinstance(self.step, int) else 3),
         lambda self, x: x * (random.seed(0) or random.random()),
@@ -443,3 +452,27 @@ def test_a_value_that_follows_a_counter_and_stays_the_same(body):
 )
 def test_an_iterator_that_is_advanced_without_next(take):
     assert_refused(with_schedules(lambda self, x: x * take(self.numbers)))
+
+
+@pytest.mark.parametrize("make", [queue.Queue, queue.LifoQueue, queue.SimpleQueue])
+@pytest.mark.parametrize("take", [lambda q: q.get(timeout=5), lambda q: q.get_nowait()])
+def test_an_item_of_a_queue(make, take):
+    model = Stateful(lambda self, x: x * take(self.items))
+    model.items = make()
+    model.items.put(2.0)
+    assert_refused(model)
+    model.items.put(2.0)
+    with pytest.raises(fxx.proxy.TraceError, match="item that this takes"):
+        fxx.symbolic_trace(model)
+
+
+def test_a_queue_of_messages():
+    messages = queue.Queue()
+    export(Call(lambda x: messages.put("called") or x * 2), torch.ones(3))
+    assert messages.qsize() == 1
+
+
+def test_a_table_with_too_many_items_to_try():
+    words = list(map(str, range(20_000)))
+    with pytest.raises(ExportError, match="20000 possible outcomes"):
+        export(Model(lambda self, x: x * 2 if words[self.step] is words[500] else x), torch.ones(3))

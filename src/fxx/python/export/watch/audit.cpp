@@ -1,5 +1,3 @@
-#include <map>
-
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/export/capture/recording.h"
 #include "fxx/python/export/watch/comparison.h"
@@ -11,16 +9,12 @@ namespace {
 constexpr size_t kCalls = 3;
 /// A toss of a coin then goes unnoticed once in 100,000 times.
 constexpr size_t kCallsWithDraws = 17;
-constexpr size_t kMostRepeatedFlips = 16;
 
-/// Each item of a list that is used up or rotated may get its turn. The calls are recorded into one
-/// graph, and each compares the list, which limits their number. Zero if there would be too many.
-size_t calls_for_every_item(const Recording& recording) {
-  constexpr size_t kMostNodes = 1 << 20;
-  constexpr size_t kMostItems = 10'000;
-  const size_t calls = recording.longest_sequence + 1;
-  const bool fits = calls * recording.program.flat.graph->node_count() <= kMostNodes;
-  return fits && recording.longest_sequence <= kMostItems ? calls : 0;
+/// Export refuses what it could only settle with more calls than this.
+size_t most_calls(const Recording& recording) {
+  constexpr size_t kMostNodes = 1 << 21;
+  constexpr size_t kMostCalls = 10'000;
+  return std::min(kMostCalls, kMostNodes / recording.program.flat.graph->node_count());
 }
 
 }  // namespace
@@ -36,12 +30,15 @@ void audit_later_calls(ExportJob& job, const Scenario& scenario, const Recording
                            : Refusal(Reason::ChangingState, "'" + *recording.change + "'",
                                      difference->origin));
   };
+  // Each item of a list that is used up or rotated may get its turn.
+  const size_t items = recording.longest_sequence;
+  const size_t turns = items < most_calls(recording) ? items + 1 : 0;
   const CallSequence natural = replay_calls(job, scenario, perturbations, [&](size_t calls) {
     perturbations.observe();
     const size_t usual = perturbations.has_drawn() ? kCallsWithDraws
                          : recording.change        ? kCalls
                                                    : 1;
-    return calls < std::max(usual, calls_for_every_item(recording));
+    return calls < std::max(usual, turns);
   });
   require_same(natural);
   if (const std::optional<Origin>& origin = perturbations.hidden_draw())
@@ -49,9 +46,11 @@ void audit_later_calls(ExportJob& job, const Scenario& scenario, const Recording
   // A later call cannot be recorded. Any other error would also end the model's own run.
   if (natural.failure && !natural.calls.empty() && natural.failure->matches(hooks().ExportError))
     throw *natural.failure;
-  if (!natural.failure && natural.calls.size() <= recording.longest_sequence)
-    raise_refusal(Refusal(Reason::LongSchedule, std::to_string(recording.longest_sequence),
+  const auto give_up = [&](size_t outcomes) {
+    raise_refusal(Refusal(Reason::TooManyOutcomes, std::to_string(outcomes),
                           natural.calls.back().last->origin));
+  };
+  if (!natural.failure && natural.calls.size() <= items) give_up(items);
   if (!perturbations.has_seen_change() && !perturbations.has_drawn()) return;
 
   // The call after the probe shows what that has left behind.
@@ -66,12 +65,10 @@ void audit_later_calls(ExportJob& job, const Scenario& scenario, const Recording
     }));
   };
   probe([&] { perturbations.age(); });
-  // Every instruction is tried the first time that a call comes to it, and a loop has a limit.
-  size_t repeats = 0;
-  for (const Perturbations::Flip& flip : perturbations.open_flips()) {
-    if (std::get<2>(flip.site) == 0 || ++repeats <= kMostRepeatedFlips)
-      probe([&] { perturbations.flip(flip); });
-  }
+  const std::vector<Perturbations::Flip> flips = perturbations.open_flips();
+  if (flips.size() * kCalls > most_calls(recording) && !natural.calls.empty())
+    give_up(flips.size());
+  for (const Perturbations::Flip& flip : flips) probe([&] { perturbations.flip(flip); });
 }
 
 }  // namespace fxx

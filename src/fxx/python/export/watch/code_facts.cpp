@@ -84,7 +84,7 @@ bool is_called_by_user(int depth) {
 
 Callees::Role Callees::role_of(py::handle function) {
   constexpr auto kNames = std::to_array<std::string_view>(
-      {"user", "output", "open", "message", "text", "harmless", "unknown"});
+      {"user", "output", "input", "open", "message", "text", "harmless", "unknown"});
   auto known = roles_.find(function.ptr());
   if (known == roles_.end()) {
     const auto* name =
@@ -99,7 +99,7 @@ void Callees::mute(Step& call) {
   const py::handle open = hooks().open_unwritten;
   const Step::CallOperands parts = call.call();
   const Role role = role_of(parts.function);
-  if (role == Role::Output) skip(call);
+  if (role == Role::Output || role == Role::Input) skip(call);
   if (role == Role::Open)
     call.set_callee(parts.self ? own(PyMethod_New(open.ptr(), parts.self.ptr())) : borrow(open));
 }

@@ -38,6 +38,7 @@ class Callees {
   enum class Role : uint8_t {
     User,     ///< Its code can be followed.
     Output,   ///< It prints, logs, writes or waits, and the model has no use for its result.
+    Input,    ///< It takes an item from a queue, and may wait for one.
     Open,     ///< It opens a file.
     Message,  ///< It keeps its text for people to read.
     Text,     ///< It makes text of text.

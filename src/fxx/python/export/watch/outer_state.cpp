@@ -81,7 +81,9 @@ bool is_source(py::handle value) {
   return PyIter_Check(self) != 0 ||
          std::ranges::any_of(items_of(Py_TYPE(self)->tp_mro), [](py::handle base) {
            const std::string_view name = as_type(base)->tp_name;
-           return name == "_random.Random" || name.starts_with("numpy.random.");
+           return name == "_random.Random" ||
+                  std::ranges::count(items_of(hooks().QUEUES), base.ptr()) > 0 ||
+                  name.starts_with("numpy.random.");
          });
 }
 

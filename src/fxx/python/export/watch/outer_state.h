@@ -16,8 +16,8 @@
 
 namespace fxx {
 
-/// Whether a value gives other results on each use: a clock, a random generator or an iterator, a
-/// method of one, or a module of them.
+/// Whether a value gives other results on each use: a clock, a random generator, an iterator or a
+/// queue, a method of one, or a module of them.
 bool is_source(py::handle value);
 
 class OuterState {

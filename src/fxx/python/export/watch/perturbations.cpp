@@ -1,5 +1,7 @@
 #include "fxx/python/export/watch/perturbations.h"
 
+#include <opcode.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -33,6 +35,7 @@ double number_in(py::handle value) {
 
 /// They ask what a value is, which stays the same when the value changes.
 constexpr Words kTypeTests("isinstance hasattr getattr callable");
+constexpr Words kNext("next __next__ send");
 
 std::string name_of(py::handle function) {
   return py::str(py::getattr(function, "__name__", py::none()));
@@ -71,6 +74,11 @@ int operand_count(const Instruction& instruction) {
   }
 }
 
+/// For two results of `position_of`. An iterator that each call makes anew begins where it did.
+bool has_advanced(py::handle first, py::handle last) {
+  return PyIter_Check(first.ptr()) != 0 ? first.is(last) : !first.equal(last);
+}
+
 /// A counter that has been moved past the end of a schedule gets its last item.
 void clamp_index(Step& step) {
   const py::handle table = step.peek(1);
@@ -105,14 +113,13 @@ double Perturbations::Samples::trend(size_t operand) const {
 
 bool Perturbations::Samples::is_settled() const {
   if (!varies(0) && !varies(1)) return !inputs_vary();
-  // As in `steps - start`, and in `steps * rate` with a rate of 0.
-  const auto is_neutral = [](double number) { return number == 0 || number == 1; };
-  if (touch != Touch::Call && !PyBool_Check(results[0].ptr()) &&
-      ((varies(0) && varies(1)) || is_neutral(operands[0][varies(0) ? 1 : 0])))
-    return true;
-  // As in `random() < rate`, with a rate of 0 or 1.
+  // As in `steps * rate` with a rate of 0, and in `decay ** steps` with a decay of 1.
   const size_t moving = varies(0) ? 0 : 1;
   const double bound = operands[0][1 - moving];
+  if (touch != Touch::Call && !PyBool_Check(results[0].ptr()) && !varies(1 - moving) &&
+      (bound == 0 || (bound == 1 && is_power)))
+    return true;
+  // As in `random() < rate`, with a rate of 0 or 1.
   const auto is_fraction = [&](const Operands& sample) {
     return sample[moving] > 0 && sample[moving] < 1;
   };
@@ -152,7 +159,7 @@ std::vector<Perturbations::Flip> Perturbations::open_flips() const {
       for (const py::handle value : values) flips.push_back({site, depth, borrow(value)});
     };
     const std::span sources = items_of(samples.sources);
-    const bool draws = sources.size() > 1 && sources.front() == sources.back() && !has_seeded_;
+    const bool draws = sources.size() > 1 && has_advanced(sources.front(), sources.back());
     if (samples.table && sources.empty() && samples.inputs_vary())
       add(samples.key_depth, hooks().keys_to_try(samples.table));
     // An item that is always the same can change with its table, but not with its key.
@@ -187,7 +194,7 @@ void Perturbations::before(Step& step, Stepper& stepper, Callees& callees) {
     samples.operands.push_back(operands);
     samples.inputs.append(data);
     if (observed_calls_ == 2) samples.in_second_call = operands;
-    if (source) samples.sources.append(source);
+    if (source) samples.sources.append(hooks().position_of(source));
     observe_outcome(step, stepper, samples, callees);
   } else if (const auto known = samples_.find(site);
              known != samples_.end() && mode_ == Mode::Age) {
@@ -208,20 +215,22 @@ void Perturbations::note_hidden_draws(const Step& step, c10::ArrayRef<PyObject*>
     return PyIter_Check(input) != 0 && std::ranges::count(items_of(sources_), input) > 0 &&
            !py::hasattr(input, "write");
   };
-  if (std::ranges::none_of(inputs, is_lasting_iterator)) return;
+  bool is_hidden = std::ranges::any_of(inputs, is_lasting_iterator);
   if (is_call(step)) {
     const py::handle function = step.call().function;
-    const std::string name = name_of(function);
-    if (callees.role_of(function) != Callees::Role::Harmless || kTypeTests.contains(name) ||
-        Words("next __next__ send").contains(name))
-      return;
+    const Callees::Role role = callees.role_of(function);
+    is_hidden = role == Callees::Role::Input ||
+                (is_hidden && role == Callees::Role::Harmless &&
+                 !kTypeTests.contains(name_of(function)) && !kNext.contains(name_of(function)));
   }
-  if (Recorder* recorder = Recorder::listening()) hidden_draw_ = recorder->host().origin();
+  if (Recorder* recorder = Recorder::listening(); recorder != nullptr && is_hidden)
+    hidden_draw_ = recorder->host().origin();
 }
 
 void Perturbations::observe_outcome(Step& step, Stepper& stepper, Samples& samples,
                                     Callees& callees) {
   samples.touch = step.instruction().touch;
+  samples.is_power = step.instruction().op == Op::Other && step.instruction().arg == NB_POWER;
   if (samples.touch == Touch::Truth) return samples.results.append(samples.operands.back()[0] != 0);
   if (samples.touch == Touch::LoadItem) samples.table = borrow(step.peek(1));
   if (is_call(step)) {
@@ -276,9 +285,7 @@ py::object Perturbations::before_call(Step& step, Stepper& stepper, Callees& cal
       call.function.is(next) && !call.values.empty() && Py_REFCNT(call.values[0]) > 1;
   if (!advances && !is_source(call.function) && !(call.self && is_source(call.self))) return {};
   has_drawn_ = true;
-  const std::string name = name_of(call.function);
-  has_seeded_ |= Words("seed setstate set_state").contains(name);
-  if (mode_ == Mode::Age && kClocks.contains(name)) {
+  if (mode_ == Mode::Age && kClocks.contains(name_of(call.function))) {
     stepper.after(step, [](Step& after) { after.put(0, hooks().much_later(after.peek())); });
     has_meddled_ = has_ever_meddled_ = true;
   }

@@ -39,7 +39,8 @@ class Perturbations {
 
   /// Whether an observed call has used a clock, a random generator or an iterator that outlives it.
   bool has_drawn() const { return has_drawn_; }
-  /// Where a loop or C code has taken items of such an iterator, which no trial can stand in for.
+  /// Where a loop or C code has taken items of such an iterator, or a call those of a queue. No
+  /// trial can stand in for them.
   const std::optional<Origin>& hidden_draw() const { return hidden_draw_; }
   bool has_seen_change() const;
   /// For what has always come out one way and may not stay so. Call `age` first.
@@ -56,10 +57,11 @@ class Perturbations {
     std::optional<Operands> aged;
     py::list inputs;  ///< All operands, for those that are text, tuples or arrays.
     py::list results;
-    py::list sources;  ///< The generator or the iterator of each draw.
+    py::list sources;  ///< Where the generator or the iterator stood before each draw.
     py::object table;  ///< That it looks into, or draws from.
     int key_depth = 0;
     Touch touch;
+    bool is_power = false;
 
     bool varies(size_t operand) const;
     bool inputs_vary() const;
@@ -83,7 +85,6 @@ class Perturbations {
   bool has_meddled_ = false;  ///< In this call.
   bool has_ever_meddled_ = false;
   bool has_drawn_ = false;
-  bool has_seeded_ = false;
   std::map<std::pair<const PyObject*, int>, int> visits_;
   std::map<Site, Samples> samples_;
   std::set<std::pair<const PyObject*, int>> natural_calls_;
