@@ -50,9 +50,13 @@ def check_against_eager(module: nn.Module, model: nn.Module, inputs: Inputs) -> 
 
 
 def time_to_capture(
-    capture: Capture, model: nn.Module, inputs: Inputs, forget: Callable[[], None] = lambda: None
+    capture: Capture,
+    model: nn.Module,
+    inputs: Inputs,
+    forget: Callable[[], None] = lambda: None,
+    calls: int = 3,
 ) -> float:
-    """The capture and the first three calls of its result, less three steady calls.
+    """The capture and the first `calls` of its result, less as many steady calls.
 
     `forget` empties the caches that an earlier capture has filled.
     """
@@ -64,10 +68,10 @@ def time_to_capture(
     module = capture(fresh, args, kwargs)
     seconds = time.process_time() - start
     with torch.no_grad():
-        calls = [cpu_seconds(lambda: module(*args, **kwargs)) for _ in range(6)]
+        times = [cpu_seconds(lambda: module(*args, **kwargs)) for _ in range(2 * calls)]
     check_against_eager(module, model, inputs)
     # Where the later calls are slower, that is noise, and must not shorten the capture.
-    return seconds + max(sum(calls[:3]) - sum(calls[3:]), 0)
+    return seconds + max(sum(times[:calls]) - sum(times[calls:]), 0)
 
 
 class ProgramSteps:

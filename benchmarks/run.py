@@ -20,6 +20,7 @@ from torch import nn
 import fxx
 import large_graph
 import zoo
+from full_size import full_size
 from lowering import cold, fusion, lowered
 from measure import (
     Capture,
@@ -49,7 +50,6 @@ ROUNDS = {
     "torch.fx": (15, 1),
     "torch.export": (5, 1),
     "dynamic export": (2, 5),
-    "torch.compile": (2, 5),
 }
 
 
@@ -58,7 +58,6 @@ def compare_captures(
     ours: Capture,
     theirs: Capture,
     names: Iterable[str],
-    forget: Callable[[], None] = lambda: None,
     header: bool = True,
 ) -> dict[str, float]:
     if header:
@@ -67,8 +66,7 @@ def compare_captures(
     for name in names:
         case = zoo.MODELS[name]()
         measures = [
-            partial(time_to_capture, c, case.module, case.inputs(2, 16), forget)
-            for c in (ours, theirs)
+            partial(time_to_capture, c, case.module, case.inputs(2, 16)) for c in (ours, theirs)
         ]
         rounds, repeats = ROUNDS[peer]
         *own, other = interleaved([measures[0]] * repeats + [measures[1]], rounds)
@@ -133,14 +131,25 @@ def trace() -> None:
 
 
 def compile() -> None:
-    def ours(model: nn.Module, *_: object) -> nn.Module:
-        return fxx.compile(model, fullgraph=True)
-
     def theirs(model: nn.Module, *_: object) -> nn.Module:
         return torch.compile(model, backend="eager")
 
-    ratios = compare_captures("torch.compile", ours, theirs, MODELS, torch.compiler.reset)
-    summarize(ratios, 100)
+    def ours(model: nn.Module, *_: object, backend: str | None = None) -> nn.Module:
+        return fxx.compile(model, backend=backend, fullgraph=True)
+
+    print(f"{'time to capture, ms':22}{'exact':>8}{'default':>9}{'torch.compile':>15}")
+    ratios: tuple[dict[str, float], dict[str, float]] = {}, {}
+    for name, build in MODELS.items():
+        case = build()
+        call = case.module, case.inputs(2, 16), torch.compiler.reset
+        measures = [partial(time_to_capture, partial(ours, backend="exact"), *call)] * 5
+        measures += [partial(time_to_capture, ours, *call, calls=20)] * 5
+        *own, other = interleaved([*measures, partial(time_to_capture, theirs, *call)], 2)
+        exact, default = median(own[:5]), median(own[5:])
+        ratios[0][name], ratios[1][name] = other / exact, other / default
+        print(f"{name:22}{exact * 1e3:8.1f}{default * 1e3:9.1f}{other * 1e3:15.0f}", flush=True)
+    summarize(ratios[0], 100, "exact")
+    summarize(ratios[1], 40, "default, with planning")
 
 
 def steady() -> None:
@@ -150,14 +159,14 @@ def steady() -> None:
         case = MODELS[name]()
         inputs = case.inputs(2, 16)
         modules = fxx.compile(case.module, fullgraph=True), case.module
-        for _ in range(2):
+        for _ in range(3):
             check_against_eager(*modules, inputs)
         ours, eager = call_times(modules, inputs, rounds=31)
         speed[name] = eager / ours
         print(f"{name:22}{ours * 1e3:8.2f}{eager * 1e3:10.2f}{speed[name]:7.2f}", flush=True)
     worst = min(speed, key=speed.__getitem__)
     mean = geometric_mean(speed.values())
-    verdict(f"geometric mean (worst: {worst}, {speed[worst]:.2f})", mean, 1.5)
+    verdict(f"geometric mean (worst: {worst}, {speed[worst]:.2f})", mean, 4)
 
     def add_one(x: torch.Tensor) -> torch.Tensor:
         return x + 1
@@ -234,7 +243,7 @@ SECTIONS: dict[str, Callable[[], None]] = {
     for f in (
         *(export, dynamic, programs, run, scaling, startup, trace, edit),
         *(compile, steady, decoding, training, breaks),
-        *(lowered, cold, fusion, int8),
+        *(full_size, lowered, cold, fusion, int8),
     )
 }
 

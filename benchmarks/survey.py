@@ -187,6 +187,7 @@ def check_fxx_compile(case: Case, trials: Trials) -> Outcome:
         for _ in range(2):
             trials.same_sizes.check(case, call)
         assert reports[-1].cached_calls > reports[-2].cached_calls, "no graph was used"
+        assert any(" steps on " in plan for plan in reports[-1].plans), "no kernel was used"
         for trial in [*trials.other_sizes, trials.same_sizes_again, *trials.awkward_sizes]:
             trial.check(case, compiled)
 

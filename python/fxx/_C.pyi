@@ -317,6 +317,7 @@ class Compiled:
         self,
         function: Callable[..., Any],
         backend: Callable[[Graph, list[Any], list[int | None]], Callable[..., Any]] | None,
+        fuses: bool,
         fullgraph: bool,
         dynamic: bool | None,
     ) -> None: ...

@@ -6,7 +6,7 @@
 #include "fxx/passes/retrace.h"
 #include "fxx/plan/planner.h"
 #include "fxx/runtime/executable.h"
-#include "fxx/runtime/plan_cache.h"
+#include "fxx/runtime/frozen_plans.h"
 #include "recording.h"
 
 namespace fxx::plan {
@@ -31,11 +31,11 @@ struct Planned {
     return at::allclose(plan.run(inputs(), workspace).at(0).toTensor(), function(tensors), 1e-4,
                         1e-4);
   }
-  /// A letter for each step: elementwise, gemm, window, int8 or a call of ATen.
+  /// A letter for each step: elementwise, gemm, attention, window, int8 or a call of ATen.
   std::string steps() const {
     std::string letters;
     for (const Step& step : std::span(plan.steps).first(plan.steps.size() - 1))
-      letters += std::string_view("egwic").at(step.task.index());
+      letters += std::string_view("egawic").at(step.task.index());
     return letters;
   }
 
@@ -62,8 +62,8 @@ TEST(Plan, GivesALayerItsBiasItsResidualAndItsActivation) {
                   {at::randn({20, 20}), at::randn({20}), at::randn({3, 20})}, 2);
   ASSERT_EQ(planned.steps(), "g");
   const auto& task = std::get<kernels::Gemm>(planned.plan.steps[0].task);
-  EXPECT_TRUE(task.bias && task.residual && !task.weight_strides);
-  EXPECT_EQ(task.activation, kernels::Op::Relu);
+  EXPECT_TRUE(task.epilogue.bias && task.epilogue.residual && !task.filter.strides);
+  EXPECT_EQ(task.epilogue.activation, kernels::Op::Relu);
   EXPECT_TRUE(planned.agrees_on(at::randn({3, 20})));
 }
 
@@ -101,9 +101,9 @@ TEST(Executable, RunsAProgramOnFusedKernelsOnceItsShapesAreInferred) {
   Host host;
   const Program program = infer_shapes(Program::of(graph), {x}, host).program;
   EXPECT_EQ(fxx::testing::result_of(*program.graph).value.tensor()->sizes, Sizes({1, 9, 2}));
-  const Executable executable(program, Executable::Kernels::Fused);
+  const Executable executable(program, Executable::Kernels::Frozen);
   EXPECT_TRUE(at::allclose(executable.run({x})[0].toTensor(), pointwise_chain({x}), 1e-5, 1e-5));
-  EXPECT_NE(executable.plans()->find({x}), nullptr);
+  EXPECT_NE(executable.frozen_plans()->find({x}), nullptr);
   EXPECT_THROW(executable.run({at::randn({3, 9})}), c10::ValueError);
 }
 

@@ -15,7 +15,7 @@ import warnings
 import torch
 
 import fxx
-from compile_helpers import cached_calls
+from compile_helpers import cached_calls, ran_kernels
 from export_helpers import reloaded
 from fxx.compiler import CompileError
 from fxx.export import Dim, ExportError, InputError
@@ -58,11 +58,21 @@ def check_equal(what, actual, expected, rounds):
         raise Mismatch(f"{what} {index} is\n{ours!r}\nand in eager\n{theirs!r}")
 
 
+def layouts_of(tensors):
+    """Strides and offsets, and for each the first tensor that it is or shares its memory with."""
+    memory = [tensor.untyped_storage()._cdata for tensor in tensors]
+    objects = [*map(id, tensors)]
+    return [
+        (t.stride(), t.storage_offset(), memory.index(own), objects.index(id(t)))
+        for t, own in zip(tensors, memory, strict=True)
+    ]
+
+
 def state_of(module, names):
     return [functools.reduce(getattr, name.split("."), module) for name in names]
 
 
-def run_calls(program, module, calls, *, holder, rounds=False):
+def run_calls(program, module, calls, *, holder, rounds=False, keeps_layouts=False):
     """The outcome of each call. `holder` has the state, unless only later calls can show it."""
     twin = program.model()
     names = [name for name, _ in twin.named_buffers()]
@@ -94,6 +104,8 @@ def run_calls(program, module, calls, *, holder, rounds=False):
                 continue
             check_equal("result", actual, expected, rounds)
             check_equal("the memory of input", our_memory, their_memory, rounds)
+            if keeps_layouts:
+                assert layouts_of([*ours, *actual]) == layouts_of([*theirs, *expected])
             if holder is not None:
                 check_equal("buffer", state_of(holder, names), state_of(twin, names), rounds)
         except Exception as error:
@@ -102,20 +114,24 @@ def run_calls(program, module, calls, *, holder, rounds=False):
         yield AGREED
 
 
-def run_compiled(program, fullgraph=True):
+def run_compiled(program, backend, fullgraph=True):
     model = program.model()
-    compiled = fxx.compile(model, fullgraph=fullgraph, dynamic=program.seed % 3 == 0 or None)
-    # The first call of each kind runs eagerly.
-    calls = [call for call in program.calls for _ in range(2)][1:]
+    dynamic = program.seed % 3 == 0 or None
+    compiled = fxx.compile(model, backend=backend, fullgraph=fullgraph, dynamic=dynamic)
+    # The first call of each kind runs eagerly, and the second is observed for a plan.
+    calls = [call for call in program.calls for _ in range(2 if backend else 3)][bool(backend) :]
+    rounds = backend is None and not program.is_exact
     try:
-        outcomes = list(run_calls(program, compiled, calls, holder=model))
+        outcomes = list(
+            run_calls(program, compiled, calls, holder=model, rounds=rounds, keeps_layouts=True)
+        )
     except CompileError:
         if not fullgraph:
             raise
-        return ["graph break", *run_compiled(program, fullgraph=False)]
+        return ["graph break", *run_compiled(program, backend, fullgraph=False)]
     assert set(outcomes) == {AGREED}, outcomes
     assert cached_calls(compiled) > 0 or len(outcomes) < 3, "no graph was used"
-    return outcomes
+    return [*outcomes, "planned" if ran_kernels(compiled) else "unplanned"]
 
 
 def export(program, dynamic):
@@ -162,7 +178,8 @@ def forms_of(program):
     dynamic = program.seed % 2 == 1
     flat = fxx.export.ExportedProgram.module
     return {
-        "compile": lambda: run_compiled(program),
+        "compile": lambda: run_compiled(program, None),
+        "exact compile": lambda: run_compiled(program, "exact"),
         "export": lambda: run_exported(flat, program, False),
         "dynamic export": lambda: run_exported(flat, program, True),
         "decompositions": lambda: run_decomposed(program, dynamic),

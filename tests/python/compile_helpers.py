@@ -1,7 +1,8 @@
 """What the tests of compile share.
 
 Most are a `story(wrap)` that builds its own state and returns all it saw. It is told once with
-`wrap` doing nothing, and once with `wrap` compiling.
+`wrap` doing nothing, and then with `wrap` compiling: bit for bit on eager's kernels, and up to
+rounding on the fused ones.
 """
 
 import collections
@@ -47,8 +48,14 @@ def cached_calls(compiled):
     return (compiled._fxx_call if isinstance(compiled, CompiledModule) else compiled)._hits()
 
 
+def ran_kernels(compiled):
+    """Whether a region of one of its graphs has run on a plan, or has just got one."""
+    function = compiled._fxx_call if isinstance(compiled, CompiledModule) else compiled
+    return any(" steps on " in row[-1] for row in function._report()[0])
+
+
 def assert_same(actual, expected, exact=True):
-    """Compare values, types and order through nested containers. Only a backend may round."""
+    """Compare values, types and order through nested containers. Fused kernels may round."""
     assert type(actual).__qualname__ == type(expected).__qualname__
     if isinstance(expected, torch.Tensor):
         assert_close(actual, expected, equal_nan=True, **({"rtol": 0, "atol": 0} if exact else {}))
@@ -75,22 +82,28 @@ def check_story(story, *, captured=True, cached=True, **options):
     With `captured`, each function must fit one graph and be served from the cache. Without it
     there may be breaks, but some call must still come from the cache alone, unless not `cached`.
     """
-    made = []
-
-    def compiling(fn):
-        made.append(fxx.compile(fn, fullgraph=captured, **options))
-        return made[-1]
 
     def tell(wrap):
         torch.manual_seed(0)
         random.seed(0)
         return story(wrap)
 
+    def check(**options):
+        made = []
+
+        def compiling(fn):
+            made.append(fxx.compile(fn, fullgraph=captured, **options))
+            return made[-1]
+
+        assert_same(tell(compiling), expected, exact="backend" in options)
+        served = [cached_calls(fn) > 0 for fn in made]
+        assert any(served) if cached else served
+        assert not captured or all(served)
+
     expected = tell(lambda fn: fn)
-    assert_same(tell(compiling), expected)
-    served = [cached_calls(fn) > 0 for fn in made]
-    assert any(served) if cached else served
-    assert not captured or all(served)
+    check(**{"backend": "exact"} | options)
+    if "backend" not in options:
+        check(**options)
 
 
 def thrice(fn, *args):
@@ -118,11 +131,11 @@ def around(change, fn, *args, calls=thrice_cached):
 def check_one_graph(fn):
     """Require one graph that serves several 2 x 3 inputs and agrees with eager."""
     backend = Backend()
-    versions = [fxx.compile(fn, fullgraph=True, backend=b) for b in (backend, None)]
+    versions = [fxx.compile(fn, fullgraph=True, backend=b) for b in (backend, "exact", None)]
     for _ in range(3):
         x = torch.randn(2, 3)
         for compiled in versions:
-            assert_same(compiled(x.clone()), fn(x.clone()))
+            assert_same(compiled(x.clone()), fn(x.clone()), exact=compiled is not versions[2])
     assert backend.graphs == 1
     assert backend.runs == cached_calls(versions[1]) == 2
 
@@ -178,32 +191,36 @@ def operators_in_graphs(fn, *calls, warm_up=3, **options):
 
 def check_segments(fn, *calls, outside=0.5, **options):
     """Require eager's outcomes, a last round from the cache alone, and most operators in graphs."""
-    compiled = fxx.compile(fn, **options)
+    compiled, fused = fxx.compile(fn, backend="exact", **options), fxx.compile(fn, **options)
     for round_number in range(5):
         before = cached_calls(compiled)
         for args in calls:
             outcomes = []
-            for version in (compiled, fn):
+            for version in (compiled, fused, fn):
                 torch.manual_seed(round_number)
                 random.seed(round_number)
                 given = copy.deepcopy(args)
                 outcomes.append((outcome(version, *given), given))
-            assert_same(*outcomes)
+            assert_same(outcomes[0], outcomes[2])
+            assert_same(outcomes[1], outcomes[2], exact=False)
     assert cached_calls(compiled) == before + len(calls), fxx.explain(compiled)(*calls[0])
     assert operators_in_graphs(fn, *copy.deepcopy(calls), **options)[0] >= 1 - outside
     return compiled
 
 
 def check_dynamic(fn, *calls, graphs=2, **options):
-    """Require eager's outcomes from so many whole graphs, with the executor and with a backend."""
+    """Require eager's outcomes from so many whole graphs, on both kinds of kernels and with a backend."""
     backend = Backend()
-    versions = [fxx.compile(fn, fullgraph=True, backend=b, **options) for b in (None, backend)]
+    versions = [
+        fxx.compile(fn, fullgraph=True, backend=b, **options) for b in ("exact", backend, None)
+    ]
     for args in calls * 2:
         outcomes = []
         for version in (*versions, fn):
             given = copy.deepcopy(args)
             outcomes.append((outcome(version, *given), given))
-        assert_same(outcomes[0], outcomes[2])
-        assert_same(outcomes[1], outcomes[2])
+        assert_same(outcomes[0], outcomes[3])
+        assert_same(outcomes[1], outcomes[3])
+        assert_same(outcomes[2], outcomes[3], exact=False)
     assert 1 <= backend.graphs <= graphs, fxx.explain(versions[0])(*calls[0]).recompiles
     assert cached_calls(versions[0]) >= len(calls)

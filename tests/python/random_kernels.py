@@ -13,8 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import fxx
+from compile_helpers import ran_kernels
 from helpers import Call
 
 SPECIAL = [0.0, -0.0, math.nan, math.inf, -math.inf, 1.0, -1.0, 0.5, 2.5, -3.0, 1e-20, 90.0, -110.0]
@@ -117,17 +119,18 @@ def assert_identical(actual, expected):
 
 
 def compare(model, make_inputs, agree, native=True):
-    """Lowers on one draw of the inputs, and calls on two others. Gives the plan."""
+    """Lowers and compiles on one draw of the inputs, and calls on others. Gives the first plan."""
     model = model if isinstance(model, nn.Module) else Call(model)
-    lowered = fxx.lower(model.eval(), make_inputs())
+    lowered, compiled = fxx.lower(model.eval(), make_inputs()), fxx.compile(model)
     for _ in range(2):
         inputs = make_inputs()
         with torch.no_grad():
-            actual, expected = lowered(*inputs), model(*inputs)
-        for pair in (
-            zip(actual, expected, strict=True) if type(actual) is list else [(actual, expected)]
-        ):
-            agree(*pair)
+            results = [lowered(*inputs), [compiled(*inputs) for _ in range(3)][-1]]
+            expected = model(*inputs)
+        for actual in results:
+            for pair in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+                agree(*pair)
+    assert not native or ran_kernels(compiled)
     assert " steps on " in lowered.plan(), lowered.plan()
     assert not native or ": call" not in lowered.plan(), lowered.plan()
     return lowered.plan()
@@ -205,7 +208,8 @@ def linear(rng):
 
 def convolution(rng):
     rank, groups = rng.choice([1, 2, 2, 2, 3]), rng.choice([1, 1, 2, 5, 27, 64])
-    inputs, outputs = rng.choice([(1, 1), (1, 1), (1, 2), (3, 9), (4, 20)])
+    inputs, outputs = rng.choice([(1, 1), (1, 1), (1, 2), (3, 9), (4, 20), (37, 70)])
+    groups = min(groups, 2) if inputs > 4 else groups
     taps, stride, dilation = ([rng.randint(1, n) for _ in range(rank)] for n in (4, 2, 2))
     padding = rng.choice([[rng.randint(0, 2) for _ in range(rank)]] * 3 + ["same", "valid"])
     stride = 1 if padding == "same" else stride
@@ -238,22 +242,27 @@ def pool(rng):
 
 def attention(rng):
     batch, groups, share = rng.randint(1, 2), rng.randint(1, 3), rng.randint(1, 2)
-    length, keys, width, out = (rng.choice([2, 5, 16, 19, 40, 70]) for _ in range(4))
+    length, keys, width, out = (rng.choice([1, 2, 5, 16, 19, 40, 70, 131]) for _ in range(4))
     kind = rng.choice(["none", "causal", "bool", "float"])
-    scale = rng.choice([None, 0.2])
+    scale, never = rng.choice([None, 0.2]), rng.choice([-math.inf, torch.finfo().min])
+    reach = rng.choice([3, 30, 999])
 
     def run(q, k, v, mask):
-        mask = {"bool": mask > 0, "float": mask.masked_fill(mask < 0, -math.inf)}.get(kind)
+        shown = (mask > 0).tril(reach).triu(-reach)
+        mask = {"bool": shown, "float": mask.masked_fill(~shown, never)}.get(kind)
         options = {"is_causal": kind == "causal", "scale": scale, "enable_gqa": share > 1}
         return [F.scaled_dot_product_attention(q, k, v, mask, **options), k.mT @ v[0]]
 
     shapes = [[batch, groups * share, length, width], [batch, groups, keys, width]]
     shapes += [[batch, groups, keys, out], [rng.choice([1, batch]), 1, length, keys]]
-    return compare(
+    plan = compare(
         run,
         lambda: tuple(numbers(rng, shape, torch.float32, 0) for shape in shapes),
         lambda *pair: assert_near(*pair, factor=5),
+        native=False,
     )
+    assert ": attention" in plan, plan
+    return plan
 
 
 def every_operator():

@@ -12,8 +12,10 @@ import dataclasses
 import functools
 import io
 import itertools
+import math
 import operator
 import random
+import re
 import sys
 import threading
 import types
@@ -23,6 +25,7 @@ import torch
 from torch import nn
 
 import fxx
+from compile_helpers import ran_kernels
 
 WORLD = """
 class Base:
@@ -268,12 +271,18 @@ def transcript(seed, source, wrap):
         world["LOG"].clear()
 
 
+def differ_by_rounding(*calls):
+    ours, theirs = (re.split(r"(-?\d+\.\d+(?:e[-+]\d+)?)", repr(call)) for call in calls)
+    numbers = zip(map(float, ours[1::2]), map(float, theirs[1::2]), strict=False)
+    return ours[::2] == theirs[::2] and all(math.isclose(*n, rel_tol=1e-5) for n in numbers)
+
+
 def check(seed):
-    """Raises if the two runs differ. Returns whether any call came from the cache."""
+    """Raises if the two runs differ. Says whether the cache was used, and whether kernels were."""
     source, made = write_program(random.Random(seed)), []
 
     def compiling(fn):
-        backend = None if seed % 4 else lambda gm, inputs: gm
+        backend = (lambda gm, inputs: gm, "exact", None, None)[seed % 4]
         made.append(fxx.compile(fn, backend=backend, dynamic=(None, True, None)[seed % 3]))
         return made[0]
 
@@ -282,12 +291,13 @@ def check(seed):
         for wrap in (lambda fn: fn, compiling)
     ]
     for call, (expected, actual) in enumerate(zip(*runs, strict=True)):
-        assert actual == expected, f"seed {seed}, call {call}\n{source}\n{expected}\n{actual}"
-    return made[0]._hits() > 0
+        agree = actual == expected or (seed % 4 > 1 and differ_by_rounding(actual, expected))
+        assert agree, f"seed {seed}, call {call}\n{source}\n{expected}\n{actual}"
+    return made[0]._hits() > 0, ran_kernels(made[0])
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     first, count = map(int, sys.argv[1:])
-    captured = sum(check(seed) for seed in range(first, first + count))
+    captured = sum(check(seed)[0] for seed in range(first, first + count))
     print(f"{count} programs agree with eager, and {captured} of them ran from the cache")

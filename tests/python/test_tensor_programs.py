@@ -9,10 +9,11 @@ def test_every_form_agrees_with_eager():
     faults = []
     counts = compare_range(0, 60, faults.append)
     assert not faults, faults[0]
-    assert len(counts) == 8
+    assert len(counts) == 9
     for form, outcomes in counts.items():
         assert outcomes[AGREED] > 120, (form, outcomes)
     assert counts["lower"]["planned"] > 40
+    assert counts["compile"]["planned"] > 30
 
 
 @pytest.mark.parametrize(

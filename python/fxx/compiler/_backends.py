@@ -43,8 +43,8 @@ _CANNOT_TRACE = (
 
 
 def adapt(backend: Backend) -> Callable[..., Callable[..., Any]] | None:
-    """What the engine calls for each graph, or None for its own executor."""
-    if backend is None:
+    """What the engine calls for each graph, or None for its own runtime."""
+    if backend is None or backend in ("fxx", "exact"):
         return None
     compiler = _look_up(backend) if isinstance(backend, str) else backend
     if not callable(compiler):

@@ -45,7 +45,7 @@ class CompiledFunction(_C.Compiled):
         fullgraph: bool,
         dynamic: bool | None = None,
     ) -> None:
-        super().__init__(function, adapt(backend), fullgraph, dynamic)
+        super().__init__(function, adapt(backend), backend in (None, "fxx"), fullgraph, dynamic)
         if not isinstance(function, nn.Module):
             functools.update_wrapper(self, function, updated=())
         self._fxx_function = function
@@ -126,8 +126,8 @@ def compile(
     """Capture the calls of a function or a module, and repeat them as graphs. Also a decorator.
 
     Args:
-        backend: None for fxx's executor, a name that PyTorch knows such as "inductor", or a
-            callable `(torch.fx.GraphModule, example_inputs) -> callable`.
+        backend: None for fxx's fused kernels, "exact" for eager's own, a name that PyTorch knows
+            such as "inductor", or a callable `(torch.fx.GraphModule, example_inputs) -> callable`.
         fullgraph: Raise `CompileError` for a call that does not fit one graph. Otherwise such a
             call is split into several.
         dynamic: Whether one graph serves all sizes and numbers. With None, each becomes dynamic
@@ -147,6 +147,11 @@ def compile(
         return model
     kind = CompiledModule if isinstance(model, nn.Module) else CompiledFunction
     return kind(model, backend, bool(fullgraph), dynamic)
+
+
+def dynamo_backend(graph: Callable[..., Any], example_inputs: list[Any]) -> Callable[..., Any]:
+    """What `torch.compile(backend="fxx")` calls for each graph that Dynamo has captured."""
+    return compile(graph)
 
 
 def reset() -> None:

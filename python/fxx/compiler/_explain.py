@@ -32,6 +32,8 @@ class Explanation:
     """How many calls have run from the cache, in all their segments."""
     breaks: list[str] = field(default_factory=list)
     """Those of `reasons` after which capture resumes at once."""
+    plans: list[str] = field(default_factory=list)
+    """For each graph, how it ran last: what was fused, what was left to ATen, and why."""
 
     @property
     def graph_count(self) -> int:
@@ -61,6 +63,9 @@ class Explanation:
             section("Captured again, because this guard failed:", guard)
         for number, gm in enumerate(self.graphs, start=1):
             section(f"Graph {number}:", gm.code)
+        for number, plan in enumerate(self.plans, start=1):
+            if plan:
+                section(f"Kernels of graph {number}:", plan)
         for number, guards in enumerate(self.guards, start=1):
             hidden = len(guards) - _GUARDS_SHOWN
             rest = [f"... and {hidden} more in .guards"] if hidden > 0 else []
@@ -81,7 +86,7 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
     def call(*args: Any, **kwargs: Any) -> Explanation:
         result = compiled(*args, **kwargs)
         entries, eager_runs, late_breaks, recompiles = compiled._report()
-        graphs, guards, refusals, breaks = ([row[i] for row in entries] for i in range(4))
+        graphs, guards, refusals, breaks, plans = ([row[i] for row in entries] for i in range(5))
         breaks = list(dict.fromkeys(filter(None, breaks + late_breaks)))
         return Explanation(
             result,
@@ -89,6 +94,7 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
             guards=[each for each, refusal in zip(guards, refusals, strict=True) if not refusal],
             reasons=list(dict.fromkeys(filter(None, breaks + refusals + eager_runs))),
             breaks=breaks,
+            plans=[plan for plan, graph in zip(plans, graphs, strict=True) if graph is not None],
             recompiles=recompiles,
             cached_calls=compiled._hits(),
         )

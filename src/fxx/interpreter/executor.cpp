@@ -24,6 +24,17 @@ void move_last_uses(std::vector<Operand>& operands, std::vector<bool>& read_late
   }
 }
 
+Executor::Schedule all_calls(const Graph& graph) {
+  graph.verify();
+  TORCH_CHECK(graph.last()->opcode() == Opcode::Output, "the graph has no output at its end");
+  Executor::Schedule schedule;
+  schedule.reserve(graph.node_count());
+  for (const Node& node : graph.nodes()) {
+    if (node.opcode() != Opcode::Placeholder) schedule.emplace_back(&node);
+  }
+  return schedule;
+}
+
 }  // namespace
 
 NodeError::NodeError(const Node& node)
@@ -43,12 +54,36 @@ struct Executor::Step {
   std::vector<Operand> operands;
   uint32_t slot;
   bool has_readers;
+  std::shared_ptr<const Stage> stage;
+
+  static Step of(const Node& node) {
+    TORCH_CHECK(node.opcode() != Opcode::CallMethod, "the executor cannot run the ",
+                to_string(node.opcode()), " node '", node.name().str(), "'");
+    const Operator* op = operator_of(node);
+    Step step{&node, op != nullptr ? std::optional(op->handle()) : std::nullopt,
+              plan_operands(node), node.id(), !node.uses().empty()};
+    if (const auto* body = node.value.graph()) {
+      const auto run = [executor = std::make_shared<Executor>(*body)](const Stack& inputs) {
+        return executor->run(inputs);
+      };
+      step.operands = {{.constant = as_function(run)}};
+    }
+    return step;
+  }
+
+  static Step of(Stage stage, const Graph& graph) {
+    Step step{.node = graph.last(), .stage = std::make_shared<Stage>(std::move(stage))};
+    for (const Node* input : step.stage->inputs)
+      step.operands.push_back({.kind = Operand::Kind::Copy, .slot = input->id()});
+    return step;
+  }
 
   /// Leaves the results, which may be none or several, on `stack`.
   void call(Stack& stack, Environment* environment) const {
     if (op) [[likely]] {
       return op->callBoxed(stack);
     }
+    if (stage) return stage->run(stack);
     c10::IValue result;
     if (node->opcode() == Opcode::CallFunction) {
       result = call_function(node->target(), std::move(stack));
@@ -65,30 +100,23 @@ struct Executor::Step {
   }
 };
 
-Executor::Executor(std::shared_ptr<const Graph> graph) : graph_(std::move(graph)) {
-  graph_->verify();
-  TORCH_CHECK(graph_->last()->opcode() == Opcode::Output, "the graph has no output at its end");
+Executor::Executor(const std::shared_ptr<const Graph>& graph)
+    : Executor(graph, all_calls(*graph)) {}
+
+Executor::Executor(std::shared_ptr<const Graph> graph, Schedule schedule)
+    : graph_(std::move(graph)) {
   // Autograd may save the numbers wrapped here, and it refuses those made in inference mode.
   const c10::InferenceMode normal_tensors(false);
-  steps_.reserve(graph_->id_limit());
   for (const Node& node : graph_->nodes()) {
-    const bool has_readers = !node.uses().empty();
-    if (node.opcode() == Opcode::Placeholder) {
-      if (has_readers) input_slots_.emplace_back(input_count_, node.id());
-      ++input_count_;
-      continue;
-    }
-    TORCH_CHECK(node.opcode() != Opcode::CallMethod, "the executor cannot run the ",
-                to_string(node.opcode()), " node '", node.name().str(), "'");
-    const auto* op = std::get_if<const Operator*>(&node.target());
-    steps_.push_back({&node, op != nullptr ? std::optional((*op)->handle()) : std::nullopt,
-                      plan_operands(node), node.id(), has_readers});
-    if (const auto* body = node.value.graph()) {
-      const auto run = [executor = std::make_shared<Executor>(*body)](const Stack& inputs) {
-        return executor->run(inputs);
-      };
-      steps_.back().operands = {{.constant = as_function(run)}};
-    }
+    if (node.opcode() != Opcode::Placeholder) continue;
+    if (!node.uses().empty()) input_slots_.emplace_back(input_count_, node.id());
+    ++input_count_;
+  }
+  steps_.reserve(schedule.size());
+  for (auto& item : schedule) {
+    Stage* stage = std::get_if<Stage>(&item);
+    steps_.push_back(stage != nullptr ? Step::of(std::move(*stage), *graph_)
+                                      : Step::of(*std::get<const Node*>(item)));
   }
   std::vector<bool> read_later(graph_->id_limit());
   for (Step& step : std::views::reverse(steps_)) move_last_uses(step.operands, read_later);
@@ -96,7 +124,7 @@ Executor::Executor(std::shared_ptr<const Graph> graph) : graph_(std::move(graph)
 
 Executor::~Executor() = default;
 
-Stack Executor::run(const Stack& inputs, Environment* environment) const {
+Stack Executor::run(const Stack& inputs, Environment* environment, Observer observer) const {
   TORCH_CHECK_TYPE(inputs.size() == input_count_, "the graph takes ", input_count_,
                    " inputs, but got ", inputs.size());
   Stack slots(graph_->id_limit());
@@ -113,7 +141,11 @@ Stack Executor::run(const Stack& inputs, Environment* environment) const {
     } catch (...) {
       std::throw_with_nested(NodeError(*step.node));
     }
-    if (step.has_readers) {
+    if (observer) observer(*step.node, stack);
+    if (step.stage) {
+      for (size_t i = 0; i < stack.size(); ++i)
+        slots[step.stage->outputs[i]->id()] = std::move(stack[i]);
+    } else if (step.has_readers) {
       slots[step.slot] =
           stack.size() == 1 ? std::move(stack[0]) : c10::IValue(c10::ivalue::Tuple::create(stack));
     }

@@ -2,8 +2,10 @@
 // results and gradients are eager's bit for bit, on any device.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <stdexcept>
+#include <variant>
 #include <vector>
 
 #include "fxx/ir/graph.h"
@@ -33,12 +35,25 @@ class Environment {
 /// Immutable, so any number of threads may run it at once.
 class Executor {
  public:
-  explicit Executor(std::shared_ptr<const Graph> graph);
+  /// Takes the place of some nodes. It replaces the values of its inputs by those of its outputs.
+  struct Stage {
+    std::vector<Node*> inputs;
+    std::vector<Node*> outputs;
+    std::function<void(Stack&)> run;
+  };
+  /// What runs, in order. It has no placeholders, and ends in the output node.
+  using Schedule = std::vector<std::variant<const Node*, Stage>>;
+  /// Sees the results of each call.
+  using Observer = c10::function_ref<void(const Node&, const Stack&)>;
+
+  explicit Executor(const std::shared_ptr<const Graph>& graph);
+  Executor(std::shared_ptr<const Graph> graph, Schedule schedule);
   ~Executor();
 
   /// One input for each placeholder gives one value for each result. An intermediate value is
   /// freed by the call that reads it last. Grad mode and autocast stay as the graph leaves them.
-  Stack run(const Stack& inputs, Environment* environment = nullptr) const;
+  Stack run(const Stack& inputs, Environment* environment = nullptr,
+            Observer observer = nullptr) const;
 
  private:
   struct Step;

@@ -196,6 +196,27 @@ bool may_alias(const Operator& op) {
   return has_trait(op, Trait::HidesView) || std::ranges::any_of(op.schema().returns(), is_view);
 }
 
+const Operator* functional_twin(const Operator& op) {
+  if (!op.path().starts_with("aten.") || has_trait(op, Trait::UpdatesStatistics)) return nullptr;
+  std::string name = op.schema().name().substr(std::string_view("aten::").size());
+  if (name.starts_with("__i") && name.ends_with("__")) {
+    name.erase(2, 1);
+  } else if (name.ends_with('_')) {
+    name.pop_back();
+  }
+  std::vector<c10::Argument> formals = op.schema().arguments();
+  std::erase_if(formals, [](const c10::Argument& formal) { return formal.is_out(); });
+  const auto same_type = [](auto& a, auto& b) { return *a.real_type() == *b.real_type(); };
+  for (const std::string& candidate : {name + "_functional", name}) {
+    for (const Operator* twin : Operator::overloads(candidate)) {
+      if (!twin->schema().is_mutable() &&
+          std::ranges::equal(twin->schema().arguments(), formals, same_type))
+        return twin;
+    }
+  }
+  return nullptr;
+}
+
 Positions written_arguments(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
   return written_given(op, [&](size_t i) { return &arguments[i]; });
 }

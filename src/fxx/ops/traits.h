@@ -48,6 +48,9 @@ std::vector<std::string_view> names_in_table();
 /// Whether a result may share memory with an argument that it does not write to.
 bool may_alias(const Operator& op);
 
+/// The operator that takes the same arguments, less those for results, and writes to none. Or null.
+const Operator* functional_twin(const Operator& op);
+
 using Positions = c10::SmallVector<size_t, 2>;
 
 /// The arguments that a call may write to.

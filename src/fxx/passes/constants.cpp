@@ -79,6 +79,8 @@ std::vector<bool> find_constants(const Graph& graph, EffectAnalysis& effects,
 void fold_constants(GraphWithConstants& program) {
   EffectAnalysis effects;
   Interpreter values;
+  std::vector<size_t> readers(program.graph.id_limit());  // That have not been computed.
+  for (const Node& node : program.graph.nodes()) readers[node.id()] = node.user_count();
   const std::vector<bool> known = find_constants(program.graph, effects, [&](const Node& node) {
     if (!node.is_call()) {
       const auto constant = program.tensors.find(&node);
@@ -89,6 +91,9 @@ void fold_constants(GraphWithConstants& program) {
     if (operation_of(node).empty()) return false;
     try {
       values.run(node);
+      for (const Use& use : node.inputs()) {
+        if (--readers[use.value->id()] == 0) values[*use.value] = {};
+      }
       return true;
     } catch (const c10::Error&) {
       return false;  // Each call will raise it, as the model's does.

@@ -31,28 +31,6 @@ bool is_written(const c10::Argument& formal) {
   return formal.alias_info() != nullptr && formal.alias_info()->isWrite();
 }
 
-/// The operator that takes the same arguments, less those for results, and writes to none.
-const Operator* functional_twin(const Operator& op) {
-  if (!op.path().starts_with("aten.") || has_trait(op, Trait::UpdatesStatistics)) return nullptr;
-  std::string name = op.schema().name().substr(std::string_view("aten::").size());
-  if (name.starts_with("__i") && name.ends_with("__")) {
-    name.erase(2, 1);
-  } else if (name.ends_with('_')) {
-    name.pop_back();
-  }
-  std::vector<c10::Argument> formals = op.schema().arguments();
-  std::erase_if(formals, [](const c10::Argument& formal) { return formal.is_out(); });
-  const auto same_type = [](auto& a, auto& b) { return *a.real_type() == *b.real_type(); };
-  for (const std::string& candidate : {name + "_functional", name}) {
-    for (const Operator* twin : Operator::overloads(candidate)) {
-      if (!twin->schema().is_mutable() &&
-          std::ranges::equal(twin->schema().arguments(), formals, same_type))
-        return twin;
-    }
-  }
-  return nullptr;
-}
-
 bool shares_memory(const c10::IValue& result, const c10::IValue& base) {
   const std::vector<at::Tensor> parts = tensors_in(result);
   return base.isTensor() && !parts.empty() &&

@@ -15,7 +15,7 @@ namespace fxx::plan {
 
 class Buffers {
  public:
-  /// A stand-in that fills a new buffer. The layout must be dense.
+  /// A stand-in that spans a new buffer.
   at::Tensor add(const Layout& layout, Buffer::Kind kind = Buffer::Kind::Arena);
   static bool is_stand_in(const at::Tensor& tensor);
 

@@ -5,11 +5,16 @@
 #include <algorithm>
 #include <ranges>
 
+#include "fxx/shape/tensors.h"
+
 namespace fxx::plan {
 namespace {
 
 /// No operator adds more terms than this.
 constexpr size_t kLargestFormula = 48;
+
+/// More would seldom be joined, and searching them would make a wide graph slow to plan.
+constexpr size_t kMostOpenFusions = 32;
 
 bool has_room(size_t terms) {
   return terms + kLargestFormula <= kernels::Elementwise::kMaxInstructions;
@@ -45,6 +50,11 @@ BufferId Builder::read(const at::Tensor& tensor) {
   return buffers.id_of(tensor);
 }
 
+kernels::BufferRef Builder::read_by(Step& step, const at::Tensor& tensor) {
+  step.reads.push_back(read(tensor));
+  return buffers.place_of(tensor);
+}
+
 Fusion& Builder::fuse(c10::IntArrayRef sizes, std::optional<int64_t> axis, bool is_double,
                       c10::ArrayRef<at::Tensor> inputs) {
   // A fusion has its results only in their own arrangement, and any other view must be loaded.
@@ -68,6 +78,7 @@ Fusion& Builder::fuse(c10::IntArrayRef sizes, std::optional<int64_t> axis, bool 
     joined.append(*source);
     open_.erase(source);
   }
+  if (open_.size() == kMostOpenFusions) close(std::prev(open_.end()));
   return open_.emplace_front(std::move(joined));
 }
 
@@ -77,6 +88,17 @@ void Builder::copy(const at::Tensor& from, const at::Tensor& to) {
   Formula::load(fusion, source, !to.sizes().equals(fusion.sizes)).store(as_floats(to));
   // Only a buffer with one writer can wait in an open fusion.
   if (to.nbytes() < buffers[to].bytes) close(open_.begin());
+}
+
+void Builder::overwrite(const at::Tensor& from, const at::Tensor& to) {
+  const auto touches = [&](const Fusion::Term& term) {
+    return term.tensor.defined() && storage_of(term.tensor) == storage_of(to);
+  };
+  for (auto next = open_.begin(); next != open_.end();) {
+    const auto fusion = next++;
+    if (std::ranges::any_of(fusion->terms, touches)) close(fusion);
+  }
+  copy(from, to);
 }
 
 at::Tensor Builder::conform(const at::Tensor& tensor, const Layout& layout) {

@@ -19,10 +19,14 @@ class Builder {
                c10::ArrayRef<at::Tensor> inputs);
   /// Makes sure that earlier steps compute `tensor`, for the next one to read.
   BufferId read(const at::Tensor& tensor);
+  /// The same for a step in the making, which gets the tensor's place.
+  kernels::BufferRef read_by(Step& step, const at::Tensor& tensor);
   void emit(Step step) { drafts_.emplace_back(std::move(step)); }
 
   /// `from` is broadcast, and must have the same dtype. `to` may be a part of a new buffer.
   void copy(const at::Tensor& from, const at::Tensor& to);
+  /// A copy into a buffer that has been written to, after all work that reads the old values.
+  void overwrite(const at::Tensor& from, const at::Tensor& to);
   /// `tensor` if it has that layout, and otherwise a copy.
   at::Tensor conform(const at::Tensor& tensor, const Layout& layout);
   /// `tensor` in a border of `value`, whose widths are given for each dimension.

@@ -48,6 +48,10 @@ bool Layout::has_order_of(const at::Tensor& tensor) const {
   return true;
 }
 
+size_t Layout::bytes() const {
+  return at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype));
+}
+
 at::Tensor Layout::allocate() const { return at::detail::empty_strided_cpu(sizes, strides, dtype); }
 
 at::Tensor Layout::on(c10::Storage storage, int64_t offset) const {

@@ -26,7 +26,8 @@ struct Layout {
   /// Whether a tensor of these sizes would fit, but for gaps and repeated elements.
   bool has_order_of(const at::Tensor& tensor) const;
   int64_t numel() const { return c10::multiply_integers(sizes); }
-  size_t bytes() const { return numel() * c10::elementSize(dtype); }
+  /// From its first element to its last.
+  size_t bytes() const;
 
   /// A new tensor on the CPU, and one on the given memory.
   at::Tensor allocate() const;

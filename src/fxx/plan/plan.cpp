@@ -1,6 +1,7 @@
 #include "fxx/plan/plan.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/record_function.h>
 #include <c10/util/overloaded.h>
 
 #include <sstream>
@@ -48,6 +49,7 @@ class Run {
     std::visit(
         c10::overloaded([&](const kernels::Elementwise& task) { best_.elementwise(task, buffers); },
                         [&](const kernels::Gemm& task) { best_.gemm(task, buffers); },
+                        [&](const kernels::Attention& task) { best_.attention(task, buffers); },
                         [&](const kernels::Window& task) { best_.window(task, buffers); },
                         [&](const auto& call) { run(call); }),
         step.task);
@@ -143,28 +145,51 @@ std::string describe(const kernels::Elementwise& task) {
                   task.length, names.empty() ? "" : ":", names);
 }
 
+std::string describe(const kernels::Epilogue& epilogue) {
+  std::string text;
+  if (epilogue.bias) text += ", bias";
+  if (epilogue.scale) text += ", batch norm";
+  if (epilogue.residual) text += ", residual";
+  if (epilogue.activation) text.append(", ").append(info(*epilogue.activation).name);
+  return text;
+}
+
 std::string describe(const kernels::Gemm& task) {
   std::string text = c10::str("product ", c10::multiply_integers(task.rows), " x ",
-                              task.run_length * std::ssize(task.runs), " x ", task.columns);
+                              task.filter.depth(), " x ", task.filter.columns);
   if (!task.batches.empty()) text += c10::str(", ", c10::multiply_integers(task.batches), " times");
-  if (!task.weight_strides) text += ", packed";
-  if (task.bias) text += ", bias";
-  if (task.residual) text += ", residual";
-  if (task.activation) text.append(", ").append(info(*task.activation).name);
-  return text;
+  if (!task.filter.strides) text += ", packed";
+  return text + describe(task.epilogue);
+}
+
+std::string describe(const kernels::Attention& task) {
+  constexpr std::array kMasks = {"", ", causal", ", masked", ", masked"};
+  return c10::str("attention ", task.queries, " x ", task.keys, ", ", task.batches * task.heads,
+                  " times", kMasks.at(static_cast<size_t>(task.masking)));
 }
 
 std::string describe(const kernels::Window& task) {
   constexpr std::array kNames = {"weighted", "max", "mean", "mean"};
   return c10::str("window ", task.height.taps, " x ", task.width.taps, ", ",
-                  kNames.at(static_cast<size_t>(task.kind)));
+                  kNames.at(static_cast<size_t>(task.kind)), describe(task.epilogue));
 }
 
 std::string describe(const Int8Call& call) {
   return call.residual ? "int8 layer, packed, residual" : "int8 layer, packed";
 }
 
-std::string describe(const FallbackCall& call) { return "call " + qualified_name(call.target); }
+std::string describe(const FallbackCall& call) {
+  return c10::str("call ", qualified_name(call.target), ", ", call.reason);
+}
+
+/// A call of ATen shows in a profile by itself.
+void run_profiled(Run& run, const Step& step) {
+  constexpr std::array kNames = {"fxx::fused", "fxx::product", "fxx::attention", "fxx::window",
+                                 "fxx::int8_layer"};
+  if (std::holds_alternative<FallbackCall>(step.task)) return run.run(step);
+  RECORD_FUNCTION(kNames.at(step.task.index()), c10::ArrayRef<const c10::IValue>());
+  run.run(step);
+}
 
 }  // namespace
 
@@ -173,10 +198,15 @@ Stack Plan::run(const Stack& values, Workspace& workspace) const {
   for (const auto& input : inputs)
     std::visit([&](const auto& place) { run.take_input(values[input.first], place); },
                input.second);
+  const bool is_profiled = at::hasCallbacks();
   for (const Step& step : steps) {
     poll_interrupts();
     try {
-      run.run(step);
+      if (is_profiled) {
+        run_profiled(run, step);
+      } else {
+        run.run(step);
+      }
     } catch (const NodeError&) {
       throw;  // It came from a branch or a loop.
     } catch (...) {

@@ -51,6 +51,7 @@ struct FallbackCall {
   std::vector<Result> results;
   std::optional<uint32_t> boxed_result;  ///< A slot.
   std::vector<uint32_t> spent_slots;     ///< Nothing reads them later.
+  std::string_view reason;               ///< Why it is no kernel.
 };
 
 struct Int8Call {
@@ -62,7 +63,9 @@ struct Int8Call {
 
 struct Step {
   const Node* node;
-  std::variant<kernels::Elementwise, kernels::Gemm, kernels::Window, Int8Call, FallbackCall> task;
+  std::variant<kernels::Elementwise, kernels::Gemm, kernels::Attention, kernels::Window, Int8Call,
+               FallbackCall>
+      task;
   std::vector<BufferId> reads;
   std::vector<BufferId> writes;
   std::vector<BufferId> allocates;
@@ -86,12 +89,15 @@ struct Plan {
   /// One line for each step.
   std::string str() const;
 
+  std::shared_ptr<const Graph> graph;
   /// For each input that is read: its position, and its view or its slot.
   std::vector<std::pair<size_t, std::variant<View, uint32_t>>> inputs;
   std::vector<Buffer> buffers;
   std::vector<Step> steps;  ///< The last is a call without a target, whose operand is the results.
   size_t arena_bytes = 0;
   size_t slot_count = 0;
+  size_t own_bytes =
+      0;  ///< About what it holds besides the weights, as in masks that it has computed.
 };
 
 /// Decides when each buffer is allocated and released, or where in the arena it lies.

@@ -3,7 +3,10 @@
 // tensor or only the data decides its size. Boxed tensors keep the layouts that eager gives them.
 #include "fxx/plan/planner.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 
 #include <map>
 #include <ranges>
@@ -11,6 +14,7 @@
 #include "fxx/interpreter/executor.h"
 #include "fxx/interpreter/input_check.h"
 #include "fxx/interpreter/interpreter.h"
+#include "fxx/ir/interrupts.h"
 #include "fxx/ops/traits.h"
 #include "fxx/passes/effects.h"
 #include "fxx/plan/rule.h"
@@ -25,12 +29,15 @@ bool holds_stand_in(const c10::IValue& value) {
 
 class Planner final : public Interpreter {
  public:
-  Planner(const Program& program, const Stack& inputs, Weights& weights)
+  Planner(const Program& program, const Stack& inputs, Weights& weights, Boundary boundary)
       : graph_(*program.graph),
+        boundary_(boundary),
+        last_readers_(last_readers(graph_)),
         sizes_(program.dimensions, false),
         weights_(weights),
         boxed_(graph_.id_limit()),
         absorbed_(graph_.id_limit()) {
+    plan_.graph = program.graph;
     plan_.slot_count = graph_.id_limit();
     for (size_t i = 0; i < inputs.size(); ++i)
       sizes_.observe(inputs[i], program.inputs[i].placeholder->value, {});
@@ -50,9 +57,17 @@ class Planner final : public Interpreter {
     for (const Node& node : graph_.nodes()) {
       builder_.node = &node;
       if (node.opcode() != Opcode::Placeholder && !absorbed_[node.id()]) run(node);
+      note_readers(node);
+      for (const Use& use : node.inputs()) {
+        if (last_readers_[use.value->id()] == &node) (*this)[*use.value] = {};
+      }
     }
     builder_.finish(plan_);
     mark_spent_slots();
+    constexpr size_t kBytesPerNode = 1024;
+    plan_.own_bytes = graph_.node_count() * kBytesPerNode;
+    for (const auto& [address, folded] : folded_)
+      plan_.own_bytes += folded.expired() ? 0 : address->nbytes();
     return std::move(plan_);
   }
 
@@ -60,7 +75,7 @@ class Planner final : public Interpreter {
   class NodeSite;
 
   void add_input(size_t position, const Node& node) {
-    if (const std::optional<Layout> layout = recorded(node.value)) {
+    if (const std::optional<Layout> layout = recorded(node.value, boundary_)) {
       const at::Tensor input = builder_.buffers.add(*layout, Buffer::Kind::Given);
       plan_.inputs.emplace_back(position, builder_.buffers.view_of(input));
       (*this)[node] = input;
@@ -71,7 +86,7 @@ class Planner final : public Interpreter {
   }
 
   /// Nothing unless the value is a plannable tensor whose sizes follow from those of the inputs.
-  std::optional<Layout> recorded(const Value& value) const {
+  std::optional<Layout> recorded(const Value& value, Boundary kind = Boundary::Dense) const {
     const TensorSpec* spec = value.tensor();
     if (spec == nullptr) return std::nullopt;
     Dims sizes;
@@ -84,7 +99,26 @@ class Planner final : public Interpreter {
       strides.push_back(stride->expect_int());
     }
     if (!is_plannable(spec->dtype, sizes, spec->device)) return std::nullopt;
-    return Layout::dense(spec->dtype, sizes, strides);
+    return kind == Boundary::Exact ? Layout{spec->dtype, sizes, strides}
+                                   : Layout::dense(spec->dtype, sizes, strides);
+  }
+
+  /// Whether the value is a plannable tensor, or several.
+  bool has_layouts(const Value& value) const {
+    const auto* items = value.items();
+    return items != nullptr
+               ? std::ranges::all_of(*items, [&](auto& item) { return recorded(item).has_value(); })
+               : recorded(value).has_value();
+  }
+
+  void note_readers(const Node& node) {
+    const Node* reader = last_readers_[node.id()];
+    if (reader == nullptr) return;
+    for_each_tensor((*this)[node], [&](const at::Tensor& tensor) {
+      if (!Buffers::is_stand_in(tensor)) return;
+      uint32_t& until = read_until_[storage_of(tensor)];
+      until = std::max(until, graph_.position(*reader));
+    });
   }
 
   bool reads_boxed(const Node& node) const {
@@ -99,22 +133,32 @@ class Planner final : public Interpreter {
       return;
     }
     const std::string_view name = operation_of(node);
+    std::string_view reason = "since an input is empty, complex, or sized by the data";
     if (node.is_call() && !reads_boxed(node)) {
       // It checks what the plan has made sure of, or strides, which are the plan's own business.
       if (name == "_assert_tensor_metadata") return;
       const Stack args = operands(node);
-      if (runs_now(node, name, args)) return run_now(node);
-      if (apply_rule(node, args)) return;
+      if (runs_now(node, name, args)) return run_now(node, args);
+      const Operator* op = operator_of(node);
+      const Rule* rule = op != nullptr ? Rules::find(*op) : nullptr;
+      if (rule != nullptr && apply_rule(*rule, node, args)) return;
+      reason = rule != nullptr ? "since its kernel does not suit these dtypes, sizes or options"
+                               : "since fxx has no kernel for it";
     }
-    add_call(node);
+    add_call(node, reason);
   }
 
   /// A rule trusts the recorded dtypes and sizes. A factory gives another dtype under another
   /// default, and sizes that export has found by probing may not hold.
-  void run_now(const Node& node) {
-    Interpreter::run(node);
+  void run_now(const Node& node, const Stack& args) {
+    poll_interrupts();
+    const c10::IValue& value = (*this)[node] = call_function(node.target(), args);
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      const auto is_base = [&](const at::Tensor& t) { return storage_of(t) == storage_of(tensor); };
+      if (tensor.has_storage() && !any_tensor_in(args, is_base))
+        folded_.emplace(storage_of(tensor), tensor.storage().getWeakStorageImpl());
+    });
     const TensorSpec* spec = node.value.tensor();
-    const c10::IValue& value = (*this)[node];
     if (spec == nullptr || !value.isTensor() || !value.toTensor().defined()) return;
     const std::optional<Layout> layout = recorded(node.value);
     TORCH_CHECK(value.toTensor().scalar_type() == spec->dtype &&
@@ -125,19 +169,16 @@ class Planner final : public Interpreter {
   bool runs_now(const Node& node, std::string_view name, const Stack& args) {
     if (const std::optional<Builtin> builtin = builtin_of(node)) return !is_control_flow(*builtin);
     const bool is_pure = !name.empty() && (effects_.of(node).is_pure() || name == "_assert_scalar");
-    if (!is_pure) return false;
+    // A result that is no buffer could not be made anew for each call.
+    if (!is_pure || (boundary_ == Boundary::Exact && !has_layouts(node.value))) return false;
     if (std::ranges::none_of(args, holds_stand_in) || has_trait(node, Trait::ReadsShapeOnly))
       return true;
-    if (!has_trait(node, Trait::RestridesOnly) ||
-        std::ranges::any_of(std::span(args).subspan(1), holds_stand_in))
-      return false;
-    const auto* items = node.value.items();
-    return items != nullptr
-               ? std::ranges::all_of(*items, [&](auto& item) { return recorded(item).has_value(); })
-               : recorded(node.value).has_value();
+    return has_trait(node, Trait::RestridesOnly) &&
+           std::ranges::none_of(std::span(args).subspan(1), holds_stand_in) &&
+           has_layouts(node.value);
   }
 
-  bool apply_rule(const Node& node, const Stack& args);
+  bool apply_rule(const Rule& rule, const Node& node, const Stack& args);
 
   /// Whether a call may see how its inputs lie in memory, or keep them.
   bool is_sensitive(const Node& node) {
@@ -161,6 +202,24 @@ class Planner final : public Interpreter {
     Buffer& buffer = builder_.buffers[tensor];
     if (buffer.kind == Buffer::Kind::Arena) buffer.kind = Buffer::Kind::Allocated;
     return tensor;
+  }
+
+  /// The tensor of `result` with its recorded strides, in memory that no other has.
+  at::Tensor made_new(const Node& result) {
+    const at::Tensor tensor = (*this)[result].toTensor();
+    const std::optional<Layout> layout = recorded(result.value, Boundary::Exact);
+    if (!layout) return tensor;
+    if (Buffers::is_stand_in(tensor) && layout->fits(tensor)) {
+      Buffer& buffer = builder_.buffers[tensor];
+      if (buffer.bytes == layout->bytes() &&
+          (buffer.kind == Buffer::Kind::Arena || new_results_.erase(storage_of(tensor)) > 0)) {
+        if (buffer.kind == Buffer::Kind::Arena) buffer.kind = Buffer::Kind::Allocated;
+        return layout->on(tensor.storage());
+      }
+    }
+    at::Tensor copy = builder_.buffers.add(*layout, Buffer::Kind::Allocated);
+    builder_.copy(tensor, copy);
+    return copy;
   }
 
   static bool takes_any_order(const Node& node) {
@@ -223,17 +282,20 @@ class Planner final : public Interpreter {
                : eager;
   }
 
-  void add_call(const Node& node) {
+  void add_call(const Node& node, std::string_view reason) {
     const auto layouts = wanted_results(node);
     const bool sensitive = !layouts || is_sensitive(node);
     Step step{&node};
-    FallbackCall call{node.target(), plan_operands(node)};
+    FallbackCall call{.target = node.target(), .operands = plan_operands(node), .reason = reason};
     for (const Use& use : node.inputs()) {
       const Node& input = *use.value;
       if (boxed_[input.id()]) continue;
       c10::IValue value = (*this)[input];
-      if (value.isTensor() && (sensitive || !takes_any_order(node)))
+      if (value.isTensor() && node.opcode() == Opcode::Output && boundary_ == Boundary::Exact) {
+        value = made_new(input);
+      } else if (value.isTensor() && (sensitive || !takes_any_order(node))) {
         value = sensitive ? handed_over(input) : in_accurate_order(input, node);
+      }
       pass(step, call, input.id(), value);
     }
     if (!layouts) {
@@ -246,6 +308,8 @@ class Planner final : public Interpreter {
             expect(step, call, index, sensitive ? layout : likely_layout(node, layout));
       (*this)[node] = node.value.items() != nullptr ? c10::ivalue::Tuple::create(std::move(results))
                                                     : results[0];
+      if (const Operator* op = operator_of(node); op != nullptr && !may_alias(*op))
+        for_each_tensor((*this)[node], [&](auto& t) { new_results_.insert(storage_of(t)); });
     }
     step.task = std::move(call);
     builder_.emit(std::move(step));
@@ -263,12 +327,19 @@ class Planner final : public Interpreter {
     }
   }
 
+  using Storage = const c10::StorageImpl*;
+
   const Graph& graph_;
+  Boundary boundary_;
+  std::vector<const Node*> last_readers_;
   InputCheck sizes_;
   Weights& weights_;
   EffectAnalysis effects_;
   std::vector<bool> boxed_;
-  std::vector<bool> absorbed_;  ///< By the step of an earlier node.
+  std::vector<bool> absorbed_;                        ///< By the step of an earlier node.
+  ska::flat_hash_map<Storage, uint32_t> read_until_;  ///< The position of the last node to read it.
+  ska::flat_hash_set<Storage> new_results_;           ///< Of calls, unless the plan returns them.
+  std::unordered_map<Storage, c10::weak_intrusive_ptr<c10::StorageImpl>> folded_;
   Builder builder_;
   Plan plan_;
 };
@@ -278,13 +349,22 @@ class Planner::NodeSite final : public Site {
   NodeSite(Planner& planner, const Node& node, const Stack& args, const Layout& layout)
       : Site(planner.builder_, planner.weights_, args, layout), last(&node), planner_(planner) {}
 
+  bool is_last_reader(const at::Tensor& tensor) override {
+    if (!Buffers::is_stand_in(tensor) || !tensor.is_non_overlapping_and_dense()) return false;
+    const Buffer& buffer = builder.buffers[tensor];
+    return buffer.kind == Buffer::Kind::Arena && buffer.bytes == tensor.nbytes() &&
+           planner_.read_until_[storage_of(tensor)] == planner_.graph_.position(*builder.node);
+  }
+
   std::optional<Follower> follower() override {
     if (last->user_count() != 1) return std::nullopt;
     const Node& user = *(*last->uses().begin()).user;
     const Operator* op = operator_of(user);
-    const auto is_tensor = [](const Use& use) { return use.value->value.tensor() != nullptr; };
-    if (op == nullptr || !std::ranges::all_of(user.inputs(), is_tensor)) return std::nullopt;
-    if (std::ranges::any_of(user.args(), &Argument::sequence)) return std::nullopt;
+    if (op == nullptr || std::ranges::any_of(user.args(), &Argument::sequence)) return std::nullopt;
+    const auto is_known = [&](const Use& use) {
+      return use.value == last || planner_[*use.value].isTensor();
+    };
+    if (!std::ranges::all_of(user.inputs(), is_known)) return std::nullopt;
     return Follower{op->path(), planner_.operands(user)};
   }
 
@@ -295,7 +375,8 @@ class Planner::NodeSite final : public Site {
 
   at::Tensor call(std::string_view name, const Stack& arguments, const Layout& layout) override {
     Step step{builder.node};
-    FallbackCall call{&Operator::named(name)};
+    FallbackCall call{.target = &Operator::named(name),
+                      .reason = "which is quicker for these sizes"};
     for (const c10::IValue& argument : arguments) {
       const auto slot = static_cast<uint32_t>(planner_.graph_.id_limit() + call.operands.size());
       planner_.plan_.slot_count = std::max<size_t>(planner_.plan_.slot_count, slot + 1);
@@ -314,22 +395,24 @@ class Planner::NodeSite final : public Site {
   Planner& planner_;
 };
 
-bool Planner::apply_rule(const Node& node, const Stack& args) {
-  const Operator* op = operator_of(node);
-  const Rule* rule = op != nullptr ? Rules::find(*op) : nullptr;
-  const std::optional<Layout> layout = rule != nullptr ? recorded(node.value) : std::nullopt;
+bool Planner::apply_rule(const Rule& rule, const Node& node, const Stack& args) {
+  const std::optional<Layout> layout = recorded(node.value);
   if (!layout || !std::ranges::all_of(tensors_in(args), [](auto& t) { return is_plannable(t); }))
     return false;
   NodeSite site(*this, node, args, *layout);
-  const at::Tensor result = (*rule)(site);
+  const at::Tensor result = rule(site);
   if (result.defined()) (*this)[*site.last] = result;
   return result.defined();
 }
 
 }  // namespace
 
-Plan make_plan(const Program& program, const Stack& inputs, Weights& weights) {
-  return Planner(program, inputs, weights).finish();
+Plan make_plan(const Program& program, const Stack& inputs, Weights& weights, Boundary boundary) {
+  const c10::InferenceMode lasting_constants(false);
+  const c10::NoGradGuard no_grad;
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  return Planner(program, inputs, weights, boundary).finish();
 }
 
 const Rule* Rules::find(const Operator& op) {

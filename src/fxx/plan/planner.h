@@ -6,9 +6,16 @@
 
 namespace fxx::plan {
 
+/// How the inputs and the results of a plan lie in memory.
+enum class Boundary : uint8_t {
+  Dense,  ///< With their dimensions in the recorded order. A result may be any tensor of the plan.
+  Exact,  ///< With the recorded strides. Each result is a new tensor.
+};
+
 /// The plan of a functional program for the sizes and numbers of `inputs`, one for each of its
 /// own. State that it does not update is taken as constant, and no other tensor is read.
 /// Throws if the program would fail for these sizes.
-Plan make_plan(const Program& program, const Stack& inputs, Weights& weights);
+Plan make_plan(const Program& program, const Stack& inputs, Weights& weights,
+               Boundary boundary = Boundary::Dense);
 
 }  // namespace fxx::plan

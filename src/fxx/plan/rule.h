@@ -27,8 +27,11 @@ class Site {
     return args[index].isTensor() ? args[index].toTensor() : at::Tensor();
   }
 
-  /// The operator that alone reads the result, with those of its arguments that are known by now.
-  /// The result itself is None among them.
+  /// Whether `tensor` fills a buffer of the arena that no later node reads.
+  virtual bool is_last_reader(const at::Tensor& tensor) = 0;
+
+  /// The operator that alone reads the result, if its other arguments are known by now. The result
+  /// itself is None among them.
   struct Follower {
     std::string_view path;
     Stack args;

@@ -23,6 +23,7 @@ Program Program::moved_to(std::shared_ptr<const Graph> other,
   Program moved = *this;
   moved.graph = std::move(other);
   moved.measured.clear();
+  moved.sized_by_data.clear();
   moved.alternatives.clear();
   for (Input& input : moved.inputs) {
     const Node* placeholder = value(*input.placeholder).node();

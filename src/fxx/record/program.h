@@ -104,6 +104,8 @@ struct Program {
   std::vector<Program> alternatives;
   /// By id, the nodes whose sizes or dtype the model read. Empty if that is not known.
   std::vector<bool> measured;
+  /// In a graph without shapes, the calls whose results' sizes depend on values.
+  std::vector<const Node*> sized_by_data;
   std::optional<bool> training;
 
   /// The program that takes each placeholder of a graph as an argument, and assumes nothing.

@@ -146,8 +146,8 @@ void RealRecorder::record_call(const OperatorFacts& facts, Stack& stack, const B
     answer_call(facts, literal, boxes.from_data ? Sizing::ByData : sizing);
     return run();
   }
-  if (is_sized_by_data(facts, arguments))
-    sizing = std::max(sizing, sizing_by_values(literal, literals_vary_));
+  const bool reads_sizes_from_data = is_sized_by_data(facts, arguments);
+  if (reads_sizes_from_data) sizing = std::max(sizing, sizing_by_values(literal, literals_vary_));
 
   CallArguments call;
   bool fails_on_data = false;
@@ -170,7 +170,8 @@ void RealRecorder::record_call(const OperatorFacts& facts, Stack& stack, const B
     if (!gave_first || may_copy) {
       const c10::IValue result = as_one_value(torch::jit::last(stack, schema.returns().size()));
       Node* original = call.args.empty() ? nullptr : call.args[0].node();
-      record_result(facts, std::move(call), result, sizing, may_copy);
+      const Node* node = record_result(facts, std::move(call), result, sizing, may_copy);
+      if (reads_sizes_from_data) sized_by_data_.push_back(node);
       note_values(result, literal);
       if (may_copy) note_copy(result, first_storage, original);
     }
@@ -230,8 +231,8 @@ void RealRecorder::run_recorded(const OperatorFacts& facts, bool fails_on_data, 
   }
 }
 
-void RealRecorder::record_result(const OperatorFacts& facts, CallArguments call,
-                                 const c10::IValue& result, Sizing sizing, bool may_copy) {
+Node* RealRecorder::record_result(const OperatorFacts& facts, CallArguments call,
+                                  const c10::IValue& result, Sizing sizing, bool may_copy) {
   static const Operator& expect_count = Operator::named("fxx::expect_count");
   const bool count_varies = sizing != Sizing::Fixed && facts.counts_by_size;
   const bool rank_varies = sizing != Sizing::Fixed && facts.ranks_by_size;
@@ -243,6 +244,7 @@ void RealRecorder::record_result(const OperatorFacts& facts, CallArguments call,
   bind(node, result, sizing,
        may_copy || (sizing != Sizing::Fixed && !facts.op->schema().is_mutable()));
   if (!facts.is_aten || rank_varies) check_results(result, sizing);
+  return node;
 }
 
 /// `torch.tensor(...)` makes a new tensor each time, so the graph must not hand out its own.

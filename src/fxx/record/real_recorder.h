@@ -169,6 +169,7 @@ class RealRecorder final : public GraphBuilder {
 
   const std::vector<Input>& inputs() const { return inputs_; }
   const Mutations& mutations() const { return mutations_; }
+  const std::vector<const Node*>& sized_by_data() const { return sized_by_data_; }
   uint32_t next_id() const { return graph_.id_limit(); }
 
  private:
@@ -206,8 +207,8 @@ class RealRecorder final : public GraphBuilder {
   void run_recorded(const OperatorFacts& facts, bool fails_on_data, Sizing sizing,
                     c10::function_ref<void()> run);
   void observe_call(const OperatorFacts& facts, const Stack& stack, c10::function_ref<void()> run);
-  void record_result(const OperatorFacts& facts, CallArguments call, const c10::IValue& result,
-                     Sizing sizing, bool may_copy);
+  Node* record_result(const OperatorFacts& facts, CallArguments call, const c10::IValue& result,
+                      Sizing sizing, bool may_copy);
   void record_literal(const at::Tensor& tensor);
   void attempt(c10::function_ref<void()> work);
 
@@ -249,6 +250,7 @@ class RealRecorder final : public GraphBuilder {
   Node* last_input_ = nullptr;
   Arguments outputs_;
   Mutations mutations_;
+  std::vector<const Node*> sized_by_data_;
   ska::flat_hash_set<const Node*> optional_;  ///< They are left out unless something reads them.
 
   /// The declared tensors whose memory has not been written to yet.

@@ -6,7 +6,8 @@
 
 namespace fxx {
 
-class PlanCache;
+class FrozenPlans;
+class RegionPlans;
 
 /// Any number of threads may run one at once.
 class Executable {
@@ -15,7 +16,10 @@ class Executable {
     Eager,  ///< The calls that eager made, so results and gradients are the same bit for bit.
     /// Planned and fused, wherever a call allows. The program must be functional and have shapes.
     /// State that it does not update is taken as constant, and results share no memory.
-    Fused,
+    Frozen,
+    /// Planned and fused, in the pure regions of any graph from a `RealRecorder`. Only rounding
+    /// tells the results from eager's.
+    Regions,
   };
 
   /// It runs the program itself, and none of its alternatives.
@@ -31,18 +35,15 @@ class Executable {
     return executor_.run(inputs, environment);
   }
 
-  /// Null with eager's kernels.
-  const PlanCache* plans() const { return plans_.get(); }
+  /// Each is null with any other kernels.
+  const FrozenPlans* frozen_plans() const { return frozen_.get(); }
+  const RegionPlans* region_plans() const { return regions_.get(); }
 
  private:
-  Stack run_fused(Stack inputs) const;
-
+  std::shared_ptr<const FrozenPlans> frozen_;
+  std::shared_ptr<const RegionPlans> regions_;
   Executor executor_;
   std::vector<Program::Update> updates_;
-  std::shared_ptr<const PlanCache> plans_;
 };
-
-/// Gives a tensor that something else holds, or shares its memory with, a copy in its place.
-void unshare(c10::IValue& result);
 
 }  // namespace fxx

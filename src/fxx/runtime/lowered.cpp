@@ -3,7 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include "fxx/interpreter/input_check.h"
-#include "fxx/runtime/plan_cache.h"
+#include "fxx/runtime/frozen_plans.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx {
@@ -23,7 +23,7 @@ bool is_differentiated(c10::ArrayRef<c10::IValue> arguments) {
 Lowered::Lowered(Frozen frozen)
     : program_(std::move(frozen.program)),
       executable_(program_,
-                  frozen.is_optimized ? Executable::Kernels::Fused : Executable::Kernels::Eager),
+                  frozen.is_optimized ? Executable::Kernels::Frozen : Executable::Kernels::Eager),
       special_case_(frozen.special_case ? std::make_unique<Lowered>(*frozen.special_case)
                                         : nullptr),
       state_(std::move(frozen.state)) {}
@@ -46,7 +46,7 @@ Stack Lowered::with_state(const Stack& arguments) const {
 void Lowered::prepare(const Stack& arguments) const {
   const std::scoped_lock lock(state_mutex_);
   if (special_case_) special_case_->prepare(arguments);
-  if (const PlanCache* plans = executable_.plans()) plans->find(with_state(arguments));
+  if (const FrozenPlans* plans = executable_.frozen_plans()) plans->find(with_state(arguments));
 }
 
 bool Lowered::has_plan_for(const Stack& arguments) const {
@@ -56,11 +56,11 @@ bool Lowered::has_plan_for(const Stack& arguments) const {
     return !argument.isTensor() || plan::is_plannable(argument.toTensor());
   };
   return std::ranges::all_of(arguments, is_plannable) && !find_shared_update(program_, inputs) &&
-         !find_misfit(program_, 0, inputs) && executable_.plans()->find(inputs);
+         !find_misfit(program_, 0, inputs) && executable_.frozen_plans()->find(inputs);
 }
 
 Stack Lowered::run(const Stack& arguments) const {
-  const bool is_functional = executable_.plans() != nullptr;
+  const bool is_functional = executable_.frozen_plans() != nullptr;
   std::unique_lock lock(state_mutex_, std::defer_lock);
   if (!is_functional || !program_.updates.empty()) lock.lock();
   const c10::NoGradGuard no_grad;
@@ -82,7 +82,7 @@ Stack Lowered::run(const Stack& arguments) const {
 
 std::string Lowered::describe() const {
   if (special_case_) return special_case_->describe();
-  if (const PlanCache* plans = executable_.plans()) return plans->describe();
+  if (const FrozenPlans* plans = executable_.frozen_plans()) return plans->describe();
   return "no plan, since the graph depends on how its tensors lie in memory, or on autograd";
 }
 

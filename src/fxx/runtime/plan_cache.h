@@ -1,43 +1,59 @@
-// The plans of one functional program, each for one set of input sizes.
+// Plans by the sizes that they were made for, within a limit of bytes.
 #pragma once
+
+#include <c10/util/hash.h>
 
 #include <list>
 #include <mutex>
 
-#include "fxx/plan/buffers.h"
+#include "fxx/interpreter/executor.h"
 #include "fxx/plan/plan.h"
-#include "fxx/record/program.h"
 
 namespace fxx {
 
-/// Any number of threads may use one at once. State that the program does not update is constant.
+/// Whether a recorder, a mode or a transform would miss the work of native kernels.
+bool is_watched();
+
+/// Any number of threads may use one at once.
 class PlanCache {
  public:
-  explicit PlanCache(Program program) : program_(std::move(program)) {}
-
-  const Program& program() const { return program_; }
-  /// Null if the call cannot run on native kernels. It throws if the inputs do not fit the program.
-  std::shared_ptr<const plan::Plan> find(const Stack& inputs) const;
-  Stack run(const plan::Plan& plan, const Stack& inputs) const;
-  /// The steps of the plan that was used last, or why there is none.
-  std::string describe() const;
-
- private:
+  /// All that a plan takes for granted. Its first number tells the graphs of one cache apart.
+  using Key = std::vector<int64_t>;
   struct Entry {
-    std::vector<int64_t> key;
+    /// The steps, or why there are none.
+    std::string describe() const;
+
     std::shared_ptr<const plan::Plan> plan;
-    std::string obstacle;  ///< If there is no plan.
+    std::string obstacle;                      ///< If there is no plan.
+    std::unique_ptr<const Executor> executor;  ///< Of a region: the plan, and then the views.
   };
 
-  const Program program_;
-  const size_t state_count_ = program_.state_count();
+  std::shared_ptr<const Entry> find(const Key& key);
+  /// The entry of one graph that was used last.
+  std::shared_ptr<const Entry> latest(int64_t graph) const;
+  /// Counts a call that found no entry, and says whether its sizes come often enough to pay for
+  /// one.
+  bool is_due(const Key& key);
+  /// Says whether others had to go.
+  bool add(const Key& key, std::shared_ptr<const Entry> entry);
 
-  mutable std::mutex plans_mutex_;
-  mutable std::list<Entry> plans_;  ///< The one used last comes first.
-  mutable plan::Weights weights_;
+  Stack run(const plan::Plan& plan, const Stack& inputs);
 
-  mutable std::mutex idle_mutex_;
-  mutable std::list<plan::Workspace> idle_;
+ private:
+  struct Slot {
+    Key key;
+    std::shared_ptr<const Entry> entry;
+    size_t bytes;
+    bool was_found = false;
+  };
+
+  mutable std::mutex mutex_;
+  std::list<Slot> slots_;  ///< The one used last comes first.
+  std::unordered_map<Key, std::list<Slot>::iterator, c10::hash<Key>> by_key_;
+  size_t bytes_ = 0;
+  std::unordered_map<size_t, int> sightings_;  ///< By the hash of a key.
+  int patience_ = 2;
+  std::list<plan::Workspace> idle_;
 };
 
 }  // namespace fxx

@@ -4,12 +4,13 @@ import pytest
 import torch
 import torchvision
 from torch import nn
+from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import fxx
 import zoo
 from compile_helpers import cached_calls, operators_in_graphs
-from helpers import assert_same, other_inputs
+from helpers import assert_same, other_inputs, other_values
 
 
 @pytest.mark.parametrize("name", [name for name in zoo.MODELS if name != "nn_transformer"])
@@ -27,6 +28,23 @@ def test_model_is_one_graph_that_is_reused_and_equals_eager(name):
     assert not torch.equal(tree_leaves(report.result)[0], tree_leaves(first)[0])
 
 
+@pytest.mark.parametrize("name", [name for name in zoo.MODELS if name != "nn_transformer"])
+@torch.no_grad()
+def test_model_runs_on_kernels_at_fixed_and_at_varying_sizes(name):
+    case = zoo.MODELS[name]()
+    compiled = fxx.compile(case.module)
+    for sizes in [(2, 16), (3, 9)]:
+        args, kwargs = case.inputs(*sizes)
+        for _ in range(3):
+            compiled(*args, **kwargs)
+        args, kwargs = other_values((args, kwargs))
+        with torch.profiler.profile() as profile:
+            actual = tree_leaves(compiled(*args, **kwargs))
+        assert "fxx::product" in {event.name for event in profile.events()}
+        for ours, theirs in zip(actual, tree_leaves(case.module(*args, **kwargs)), strict=True):
+            assert_close(ours, theirs, rtol=0, atol=2e-4 * theirs.abs().max(), check_stride=True)
+
+
 SIZES = [(2, 16), (3, 9), (1, 5), (4, 1), (1, 1), (5, 12), (2, 20), (3, 2), (6, 7), (1, 31)]
 
 
@@ -34,7 +52,7 @@ SIZES = [(2, 16), (3, 9), (1, 5), (4, 1), (1, 1), (5, 12), (2, 20), (3, 2), (6, 
 @torch.no_grad()
 def test_ten_sizes_take_at_most_three_graphs_per_segment(name):
     case = zoo.MODELS[name]()
-    compiled = fxx.compile(case.module)
+    compiled = fxx.compile(case.module, backend="exact")
     for sizes in SIZES:
         args, kwargs = case.inputs(*sizes)
         assert_same(compiled(*args, **kwargs), case.module(*args, **kwargs))
@@ -54,7 +72,7 @@ def test_detector_runs_mostly_in_graphs():
     calls = [([torch.rand(3, 60 + 7 * i, 80 - 3 * i), torch.rand(3, 64, 64)],) for i in range(3)]
     share, _ = operators_in_graphs(model, *calls[:2])
     assert share >= 0.9
-    compiled = fxx.compile(model)
+    compiled = fxx.compile(model, backend="exact")
     for args in calls * 2:
         expected = model(*args)
         assert len(expected[0]["boxes"]) > 0
@@ -100,7 +118,7 @@ def test_mixture_that_routes_in_python_runs_mostly_in_graphs(kind):
     calls = [(torch.randn(tokens, 16),) for tokens in (2, 9, 30, 1)]
     share, compiled = operators_in_graphs(model, *calls)
     assert share >= 0.9
-    for version in (compiled, fxx.compile(model)):
+    for version in (compiled, fxx.compile(model, backend="exact")):
         for tokens in (3, 12, 1, 40, 7, 5):
             x = torch.randn(tokens, 16)
             assert_same(version(x), model(x))
@@ -141,7 +159,7 @@ def test_gradients_in_training_mode_equal_eagers(name, checkpointing):
 @torch.no_grad()
 def test_cache_and_hidden_states_as_results():
     case = zoo.MODELS["llama"]()
-    compiled = fxx.compile(case.module, fullgraph=True)
+    compiled = fxx.compile(case.module, backend="exact", fullgraph=True)
     options = {"use_cache": True, "output_hidden_states": True}
     case.module(zoo.tokens(2, 5), **options)  # The first such call installs hooks.
     for seed in range(3):

@@ -79,7 +79,7 @@ def under_engine(case):
         setattr(fresh, name, method)
         if problems := problems_of(fresh):
             return problems, 0
-        if all(reason is not None for _, _, reason, _ in compiled._report()[0]):
+        if all(reason is not None for _, _, reason, *_ in compiled._report()[0]):
             break
     return [], cached_calls(compiled)
 

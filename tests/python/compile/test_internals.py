@@ -181,7 +181,7 @@ def test_capture_resumes_after_what_must_see_each_operator(inner):
     def fn(x):
         return torch.sin(inner(torch.sin(x) + 1)) * 3
 
-    compiled = fxx.compile(fn)
+    compiled = fxx.compile(fn, backend="exact")
     for x in torch.randn(5, 3):
         assert_same(compiled(x), fn(x))
     graphs = [gm.code for gm in fxx.explain(compiled)(x).graphs]

@@ -17,7 +17,7 @@ def count(compiled, name, *args):
 
 def check(fn, *, requires_grad=False, **counts):
     """Require eager's very bits, in results and gradients, and so many calls of each operator."""
-    compiled = fxx.compile(fn, fullgraph=True)
+    compiled = fxx.compile(fn, backend="exact", fullgraph=True)
     for seed in range(3):
         seen = []
         for version in (compiled, fn):
@@ -62,7 +62,7 @@ def test_a_mask_is_made_once_while_gradients_flow():
 def test_weights_may_change():
     linear = nn.Linear(8, 8)
     fn = torch.no_grad()(lambda x: linear(x) * linear(x))
-    compiled = fxx.compile(fn, fullgraph=True)
+    compiled = fxx.compile(fn, backend="exact", fullgraph=True)
     for _ in range(3):
         x = torch.randn(2, 8)
         assert torch.equal(compiled(x), fn(x))

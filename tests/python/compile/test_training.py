@@ -65,7 +65,7 @@ def train(model, optimizer, inputs, wrap, autocast=False):
 
 def check_training(model, optimizer, inputs, autocast=False):
     _, *expected = train(model, optimizer, inputs, lambda step: step, autocast)
-    step, *actual = train(model, optimizer, inputs, fxx.compile, autocast)
+    step, *actual = train(model, optimizer, inputs, fxx.compile(backend="exact"), autocast)
     assert_close(actual, expected, rtol=0, atol=0)
     assert len(set(actual[0])) > 10
     return step

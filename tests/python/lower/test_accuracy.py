@@ -195,7 +195,7 @@ def test_attention(kind):
     audit(
         lambda x: attend(kind)(x[0] / x[0].abs().nanmedian(), x[1].sin(), x[2]),
         (3, 1, 2, 70, 8),
-        "product",
+        "attention",
     )
 
 

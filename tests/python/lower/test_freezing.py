@@ -101,4 +101,4 @@ def test_buffers_are_reused():
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="libtorch has no oneDNN")
 def test_narrow_groups_go_to_onednn():
     steps = steps_of(nn.Conv2d(16, 16, 3, groups=4), torch.randn(2, 16, 5, 5))
-    assert "call torch.ops.mkldnn._convolution_pointwise.default" in steps
+    assert steps[1].startswith("call torch.ops.mkldnn._convolution_pointwise.default")

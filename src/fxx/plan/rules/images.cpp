@@ -1,7 +1,6 @@
-// Convolutions and pooling. They keep the channels last, and so does all that follows them.
+// Convolutions, batch norm and pooling. They keep the channels last, and so does all that follows
+// them.
 #include <ATen/Context.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/zeros.h>
 
 #include <algorithm>
 
@@ -32,34 +31,36 @@ Axes axes_of(const Site& site, c10::IntArrayRef taps, const Dims& stride, const 
   return axes;
 }
 
-at::Tensor slide(Site& site, Window::Kind kind, const Axes& axes, const at::Tensor& weight = {}) {
+at::Tensor slide(Site& site, Window::Kind kind, const Axes& axes, const at::Tensor& weight = {},
+                 const Epilogue& epilogue = {}) {
   Builder& builder = site.builder;
   const at::Tensor input =
       builder.conform(site.tensor(0), Layout::channels_last(at::kFloat, site.tensor(0).sizes()));
   at::Tensor output = builder.buffers.add(Layout::channels_last(at::kFloat, site.recorded.sizes));
-  builder.emit(
-      {.node = builder.node,
-       .task = Window{.kind = kind,
-                      .images = input.size(0),
-                      .channels = input.size(1),
-                      .height = axes.size() == 2 ? axes[0] : Window::Axis{1, 1, 1},
-                      .width = axes.back(),
-                      .input = builder.buffers.place_of(input),
-                      .output = builder.buffers.place_of(output),
-                      .weight = builder.buffers.place_of(weight.defined() ? weight : input)},
-       .reads = {builder.read(input)},
-       .writes = {builder.buffers.id_of(output)}});
+  Step step{.node = builder.node, .writes = {builder.buffers.id_of(output)}};
+  step.task = Window{.kind = kind,
+                     .images = input.size(0),
+                     .channels = input.size(1),
+                     .height = axes.size() == 2 ? axes[0] : Window::Axis{1, 1, 1},
+                     .width = axes.back(),
+                     .input = builder.read_by(step, input),
+                     .output = builder.buffers.place_of(output),
+                     .weight = builder.read_by(step, weight.defined() ? weight : input),
+                     .epilogue = epilogue.read_by(step, builder)};
+  builder.emit(std::move(step));
   return output;
 }
 
 at::Tensor depthwise(Site& site, const Axes& axes) {
   const at::Tensor weight = site.tensor(1);
-  const at::Tensor bias = site.tensor(2);
-  const at::Tensor by_tap = site.weights.derived("taps", {weight, bias}, [&] {
-    const at::Tensor last = bias.defined() ? bias : at::zeros({weight.size(0)}, weight.options());
-    return at::cat({weight.flatten(1).t(), last.unsqueeze(0)}).contiguous();
-  });
-  return slide(site, Window::Kind::Weighted, axes, by_tap);
+  const auto by_tap = [&] {
+    const at::Tensor moved = weight.movedim(0, -1);
+    return site.builder.conform(moved, Layout::contiguous(at::kFloat, moved.sizes()));
+  };
+  const at::Tensor taps =
+      Buffers::is_stand_in(weight) ? by_tap() : site.weights.derived("taps", {weight}, by_tap);
+  return slide(site, Window::Kind::Weighted, axes, taps,
+               Epilogue::absorb(site, site.tensor(2), site.recorded, 1, /*takes_residual=*/false));
 }
 
 at::Tensor padded_input(Site& site, const Axes& axes) {
@@ -80,39 +81,36 @@ at::Tensor as_products(Site& site, const Axes& axes, int64_t groups) {
   const at::Tensor input = padded_input(site, axes);
   const at::Tensor weight = site.tensor(1);
   const Layout layout = Layout::channels_last(at::kFloat, site.recorded.sizes);
-  kernels::Gemm task{.rows = {input.size(0)},
-                     .row_strides = {input.stride(0)},
-                     .run_length = weight.size(1),
-                     .output_stride = weight.size(0)};
+  kernels::Gemm task{
+      .rows = {input.size(0)}, .row_strides = {input.stride(0)}, .output_stride = weight.size(0)};
+  const kernels::Filter filter{.channels = weight.size(1),
+                               .taps = c10::multiply_integers(weight.sizes().slice(2))};
+  const bool has_whole_pixels = filter.block_channels() == input.size(1);
   for (const Window::Axis& axis : axes) {
     const int64_t stride = input.strides()[task.rows.size() + 1];
     task.rows.push_back(axis.output);
     task.row_strides.push_back(stride * axis.stride);
-    if (&axis == &axes.back() && groups == 1 && axis.dilation == 1) {
-      task.run_length *= axis.taps;
-      continue;
-    }
+    if (&axis == &axes.back() && has_whole_pixels && axis.dilation == 1) continue;
     for (const int64_t start : std::exchange(task.runs, {})) {
       for (int64_t tap = 0; tap < axis.taps; ++tap)
         task.runs.push_back(start + (tap * axis.dilation * stride));
     }
   }
   at::Tensor output = site.builder.buffers.add(layout);
-  const Epilogue epilogue = Epilogue::absorb(site, layout);
+  const Epilogue epilogue = Epilogue::absorb(site, site.tensor(2), layout, 1);
+  const int64_t columns = weight.size(0) / groups;
   for (int64_t group = 0; group < groups; ++group) {
-    const auto part = [&](const at::Tensor& tensor, int64_t dim) {
-      const int64_t size = tensor.defined() ? tensor.size(dim) / groups : 0;
-      return size > 0 ? tensor.narrow(dim, group * size, size) : tensor;
-    };
-    emit_layer(site, task, part(input, 1), part(weight, 0).movedim(1, -1), part(site.tensor(2), 0),
-               {part(epilogue.residual, 1), epilogue.activation}, part(output, 1));
+    const int64_t first = group * columns;
+    emit_layer(site, task, input.narrow(1, group * filter.channels, filter.channels),
+               weight.narrow(0, first, columns), epilogue.narrow(first, columns),
+               output.narrow(1, first, columns));
   }
   return output;
 }
 
 /// oneDNN's kernel on a packed weight, where libtorch has it.
 at::Tensor by_library(Site& site, const Axes& axes, int64_t groups) {
-  if (!at::hasMKLDNN() || axes.size() != 2) return {};
+  if (!at::hasMKLDNN() || axes.size() != 2 || Buffers::is_stand_in(site.tensor(1))) return {};
   const auto each = [&](int64_t Window::Axis::* field) {
     return std::vector{axes[0].*field, axes[1].*field};
   };
@@ -176,6 +174,24 @@ at::Tensor adaptive_mean(Site& site) {
   return slide(site, Window::Kind::Mean, axes_of(site, taps, taps, {0, 0}, {1, 1}));
 }
 
+at::Tensor batch_norm(Site& site) {
+  const at::Tensor input = site.tensor(0);
+  const auto norm =
+      is_float_layer(site) ? ScaleAndShift::of_batch_norm(site.builder, site.args) : std::nullopt;
+  if (!norm) return {};
+  Dims sizes(input.dim() - 1, 1);
+  sizes[0] = -1;
+  const std::array parts = {input, norm->scale.view(sizes), norm->shift.view(sizes)};
+  Fusion& fusion = site.builder.fuse(input.sizes(), std::nullopt, false, parts);
+  const auto load = [&](size_t i) {
+    return Formula::load(fusion, parts.at(i), !input.sizes().equals(fusion.sizes));
+  };
+  at::Tensor output =
+      site.builder.buffers.add(Layout::dense(at::kFloat, input.sizes(), input.strides()));
+  load(0)(Op::MultiplyAdd, load(1), load(2)).store(output);
+  return output;
+}
+
 }  // namespace
 
 void add_image_rules(Rules& rules) {
@@ -185,6 +201,7 @@ void add_image_rules(Rules& rules) {
     const bool is_transposed = site.args[6].toBool();
     return is_transposed ? at::Tensor() : convolve(site, site.args[8].toInt());
   });
+  rules.add({"batch_norm"}, batch_norm);
   rules.add({"max_pool2d"}, [](Site& site) {
     return pool(site, Window::Kind::Max, for_each_axis(site.args[4], 2));
   });

@@ -1,6 +1,6 @@
 #include "fxx/plan/rules/layers.h"
 
-#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/TensorUtils.h>
 
 #include <algorithm>
 
@@ -10,48 +10,89 @@
 namespace fxx::plan {
 namespace {
 
+bool is_float(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kFloat && is_plannable(tensor);
+}
+
+at::Tensor dense(Builder& builder, const at::Tensor& tensor) {
+  return builder.conform(tensor, Layout::contiguous(at::kFloat, tensor.sizes()));
+}
+
 std::optional<Op> activation_of(const Site::Follower& call) {
   if (call.path == "aten.gelu.default")
     return call.args[1].toStringView() == "tanh" ? Op::GeluTanh : Op::Gelu;
-  for (const Op op : {Op::Relu, Op::Silu, Op::Sigmoid, Op::Tanh, Op::Hardswish, Op::Hardsigmoid}) {
+  if (call.path == "aten.hardtanh.default" && call.args[1].toScalar().equal(0) &&
+      call.args[2].toScalar().equal(6))
+    return Op::Relu6;
+  for (const Op op :
+       {Op::Relu, Op::Relu6, Op::Silu, Op::Sigmoid, Op::Tanh, Op::Hardswish, Op::Hardsigmoid}) {
     if (call.path == c10::str("aten.", info(op).name, ".default")) return op;
   }
   return std::nullopt;
 }
 
-int64_t in_whole_panels(int64_t columns) {
-  const int64_t width = kernels::best().panel_width;
-  return (columns + width - 1) / width * width;
+/// With all its taps in one dimension.
+at::Tensor as_filter(Builder& builder, const at::Tensor& weight) {
+  const Dims sizes = {weight.size(0), weight.size(1),
+                      c10::multiply_integers(weight.sizes().slice(2))};
+  if (const auto strides = at::detail::computeStride(weight.sizes(), weight.strides(), sizes))
+    return weight.as_strided(sizes, *strides);
+  return dense(builder, weight).view(sizes);
 }
 
-at::Tensor packed(const at::Tensor& weight) {
-  const at::Tensor matrix = weight.reshape({weight.size(0), -1});
-  const int64_t columns = matrix.size(0);
-  const int64_t depth = matrix.size(1);
-  at::Tensor panels = empty_on_pages({in_whole_panels(columns), depth}, matrix.options());
-  kernels::best().pack(matrix.const_data_ptr<float>(), {matrix.stride(1), matrix.stride(0)}, depth,
-                       columns, panels.mutable_data_ptr<float>());
+at::Tensor packed(const at::Tensor& weight, const kernels::Filter& filter) {
+  const int64_t width = kernels::best().panel_width;
+  at::Tensor panels = empty_on_pages({(filter.columns + width - 1) / width, filter.depth(), width},
+                                     weight.options());
+  kernels::best().pack(weight.const_data_ptr<float>(), filter, panels.mutable_data_ptr<float>());
   return panels;
 }
 
 }  // namespace
 
 bool is_float_layer(const Site& site) {
-  const std::vector<at::Tensor> tensors = tensors_in(site.args);
-  return std::ranges::all_of(tensors, [](auto& t) { return t.scalar_type() == at::kFloat; }) &&
-         std::ranges::none_of(std::span(tensors).subspan(1), Buffers::is_stand_in);
+  return std::ranges::all_of(tensors_in(site.args), is_float);
 }
 
-Epilogue Epilogue::absorb(Site& site, const Layout& output) {
-  Epilogue epilogue;
+std::optional<ScaleAndShift> ScaleAndShift::of_batch_norm(Builder& builder, const Stack& args) {
+  const std::vector<at::Tensor> given = tensors_in(c10::ArrayRef(args).slice(1));
+  const auto has = [&](size_t i) { return args[i].isTensor() && args[i].toTensor().defined(); };
+  const auto fits = [](const at::Tensor& tensor) { return is_float(tensor) && tensor.dim() == 1; };
+  if (args[5].toBool() || !has(3) || !has(4) || !std::ranges::all_of(given, fits))
+    return std::nullopt;
+  const Layout layout = Layout::contiguous(at::kFloat, given[0].sizes());
+  Fusion& fusion = builder.fuse(layout.sizes, std::nullopt, false, given);
+  const auto load = [&](size_t i) {
+    return Formula::load(fusion, args[i].toTensor(), layout.sizes != fusion.sizes);
+  };
+  Formula scale = (load(4) + args[7].toDouble())(Op::Rsqrt);
+  if (has(1)) scale = scale * load(1);
+  ScaleAndShift affine{builder.buffers.add(layout), builder.buffers.add(layout)};
+  scale.store(affine.scale);
+  ((has(2) ? load(2) : scale.number(0)) - (load(3) * scale)).store(affine.shift);
+  return affine;
+}
+
+Epilogue Epilogue::absorb(Site& site, const at::Tensor& bias, const Layout& output,
+                          int64_t channel_dim, bool takes_residual) {
+  Epilogue epilogue{bias.defined() ? dense(site.builder, bias) : bias};
   std::optional<Site::Follower> next = site.follower();
-  if (next && next->path == "aten.add.Tensor" && next->args[2].isScalar() &&
+  const auto take = [&] {
+    site.absorb_follower();
+    next = site.follower();
+  };
+  if (next && next->path == "aten.batch_norm.default" && next->args[0].isNone() &&
+      channel_dim == 1) {
+    epilogue.norm =
+        ScaleAndShift::of_batch_norm(site.builder, next->args).value_or(ScaleAndShift{});
+    if (epilogue.norm.scale.defined()) take();
+  }
+  if (takes_residual && next && next->path == "aten.add.Tensor" && next->args[2].isScalar() &&
       next->args[2].toScalar().equal(1)) {
     const c10::IValue& other = next->args[next->args[0].isTensor() ? 0 : 1];
     if (other.isTensor() && is_plannable(other.toTensor()) && output.fits(other.toTensor())) {
       epilogue.residual = other.toTensor();
-      site.absorb_follower();
-      next = site.follower();
+      take();
     }
   }
   if (next) epilogue.activation = activation_of(*next);
@@ -59,29 +100,39 @@ Epilogue Epilogue::absorb(Site& site, const Layout& output) {
   return epilogue;
 }
 
+Epilogue Epilogue::narrow(int64_t first, int64_t count) const {
+  const auto part = [&](const at::Tensor& tensor, int64_t dim) {
+    return tensor.defined() ? tensor.narrow(dim, first, count) : tensor;
+  };
+  return {part(bias, 0), {part(norm.scale, 0), part(norm.shift, 0)}, part(residual, 1), activation};
+}
+
+kernels::Epilogue Epilogue::read_by(Step& step, Builder& builder) const {
+  const auto read = [&](const at::Tensor& tensor) {
+    return tensor.defined() ? std::optional(builder.read_by(step, tensor)) : std::nullopt;
+  };
+  return {read(bias), read(norm.scale), read(norm.shift), read(residual), activation};
+}
+
 void emit_layer(Site& site, kernels::Gemm task, const at::Tensor& input, const at::Tensor& weight,
-                const at::Tensor& bias, const Epilogue& epilogue, const at::Tensor& output) {
-  Buffers& buffers = site.builder.buffers;
-  Step step{.node = site.builder.node,
-            .reads = {site.builder.read(input)},
-            .writes = {buffers.id_of(output)}};
-  task.columns = weight.size(0);
-  task.input.place = buffers.place_of(input);
-  task.output.place = buffers.place_of(output);
-  task.weight.place =
-      buffers.place_of(site.weights.derived("panels", {weight}, [&] { return packed(weight); }));
-  if (bias.defined()) {
-    task.bias = buffers.place_of(site.weights.derived("bias", {bias}, [&] {
-      return at::constant_pad_nd(bias, {0, in_whole_panels(task.columns) - task.columns});
-    }));
+                const Epilogue& epilogue, const at::Tensor& output) {
+  Builder& builder = site.builder;
+  Step step{.node = builder.node, .writes = {builder.buffers.id_of(output)}};
+  at::Tensor filter = as_filter(builder, weight);
+  task.filter = {filter.size(0),
+                 filter.size(1),
+                 filter.size(2),
+                 {{filter.stride(0), filter.stride(1), filter.stride(2)}}};
+  if (!Buffers::is_stand_in(filter)) {
+    filter = site.weights.derived("panels", {weight}, [&] { return packed(filter, task.filter); });
+    task.filter.strides.reset();
   }
-  if (epilogue.residual.defined()) {
-    step.reads.push_back(site.builder.read(epilogue.residual));
-    task.residual = buffers.place_of(epilogue.residual);
-  }
-  task.activation = epilogue.activation;
+  task.input.place = builder.read_by(step, input);
+  task.weight.place = builder.read_by(step, filter);
+  task.epilogue = epilogue.read_by(step, builder);
+  task.output.place = builder.buffers.place_of(output);
   step.task = std::move(task);
-  site.builder.emit(std::move(step));
+  builder.emit(std::move(step));
 }
 
 }  // namespace fxx::plan

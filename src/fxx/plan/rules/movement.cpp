@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "fxx/plan/rule.h"
+#include "fxx/shape/tensors.h"
 
 namespace fxx::plan {
 namespace {
@@ -64,6 +65,20 @@ at::Tensor overwrite(Site& site) {
   return fits ? source.expand(site.recorded.sizes) : at::Tensor();
 }
 
+/// A write to a slice, once it is functional. It is made in place if the old values are dead.
+at::Tensor scatter(Site& site, c10::function_ref<at::Tensor(const at::Tensor&)> part_of) {
+  at::Tensor whole = site.tensor(0);
+  const at::Tensor source = site.tensor(1);
+  if (source.scalar_type() != whole.scalar_type() || !part_of(whole).sizes().equals(source.sizes()))
+    return {};
+  if (!site.is_last_reader(whole) || storage_of(source) == storage_of(whole)) {
+    const at::Tensor old = std::exchange(whole, site.builder.buffers.add(like(site, whole)));
+    site.builder.copy(old, whole);
+  }
+  site.builder.overwrite(source, part_of(whole));
+  return whole;
+}
+
 }  // namespace
 
 void add_movement_rules(Rules& rules) {
@@ -73,6 +88,17 @@ void add_movement_rules(Rules& rules) {
              "reshape_as"},
             reshape);
   rules.add({"copy"}, overwrite);
+  rules.add({"select_scatter"}, [](Site& site) {
+    return scatter(site, [&](const at::Tensor& whole) {
+      return whole.select(site.args[2].toInt(), site.args[3].toInt());
+    });
+  });
+  rules.add({"slice_scatter"}, [](Site& site) {
+    return scatter(site, [&](const at::Tensor& whole) {
+      return whole.slice(site.args[2].toInt(), site.args[3].toOptional<int64_t>(),
+                         site.args[4].toOptional<int64_t>(), site.args[5].toInt());
+    });
+  });
   rules.add({"cat", "concat", "concatenate"}, [](Site& site) { return join(site, false); });
   rules.add({"stack"}, [](Site& site) { return join(site, true); });
   rules.add({"constant_pad_nd"}, [](Site& site) { return pad(site, site.args[2]); });

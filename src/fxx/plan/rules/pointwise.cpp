@@ -111,7 +111,6 @@ void add_activations(Rules& rules) {
     const Op op = site.args[1].toStringView() == "tanh" ? Op::GeluTanh : Op::Gelu;
     return arithmetic(unary(op))(site);
   });
-  rules.add({"relu6"}, arithmetic([](const Terms& x) { return x[0](Op::Relu)(Op::AtMost, 6.); }));
   rules.add({"leaky_relu"}, arithmetic([](const Terms& x) {
               return x.constant(0)(Op::Lt, x[0])(Op::Where, x[0], x[0] * x.number(1));
             }));
@@ -132,13 +131,13 @@ void add_activations(Rules& rules) {
 
 void add_pointwise_rules(Rules& rules) {
   // These instructions are named after their operators.
-  for (const Op op :
-       {Op::Neg,   Op::Abs,   Op::Sqrt, Op::Rsqrt,   Op::Exp,  Op::Expm1,       Op::Log,
-        Op::Log1p, Op::Sin,   Op::Cos,  Op::Tanh,    Op::Erf,  Op::Floor,       Op::Ceil,
-        Op::Round, Op::Trunc, Op::Relu, Op::Sigmoid, Op::Silu, Op::Hardsigmoid, Op::Hardswish})
+  for (const Op op : {Op::Neg,     Op::Abs,   Op::Sqrt,        Op::Rsqrt,    Op::Exp,  Op::Expm1,
+                      Op::Log,     Op::Log1p, Op::Sin,         Op::Cos,      Op::Tanh, Op::Erf,
+                      Op::Floor,   Op::Ceil,  Op::Round,       Op::Trunc,    Op::Relu, Op::Relu6,
+                      Op::Sigmoid, Op::Silu,  Op::Hardsigmoid, Op::Hardswish})
     rules.add({info(op).name}, arithmetic(unary(op)));
   add_activations(rules);
-  rules.add({"_to_copy"}, cast);
+  rules.add({"_to_copy", "to.dtype", "to.dtype_layout", "to.device"}, cast);
 
   rules.add({"add.Tensor", "add.Scalar"}, arithmetic(scaled_sum(0, 1, Op::Add)));
   rules.add({"sub.Tensor", "sub.Scalar"}, arithmetic(scaled_sum(0, 1, Op::Sub)));

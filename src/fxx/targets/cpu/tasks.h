@@ -5,6 +5,7 @@
 #include <c10/core/ScalarType.h>
 #include <c10/util/DimVector.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -49,6 +50,7 @@ struct BufferRef {
   X(Round, "round", 1)              \
   X(Trunc, "trunc", 1)              \
   X(Relu, "relu", 1)                \
+  X(Relu6, "relu6", 1)              \
   X(Sigmoid, "sigmoid", 1)          \
   X(Silu, "silu", 1)                \
   X(Gelu, "gelu", 1)                \
@@ -135,38 +137,91 @@ struct Elementwise {
   std::vector<Instruction> code;
 };
 
-/// Products of float matrices: `activation(input @ weight + bias + residual)` for each batch.
+/// What a layer makes of its sums: `activation((sums + bias) * scale + shift + residual)`.
+struct Epilogue {
+  /// These three have one number for each channel. The scale and the shift come together.
+  std::optional<BufferRef> bias;
+  std::optional<BufferRef> scale;
+  std::optional<BufferRef> shift;
+  std::optional<BufferRef> residual;  ///< Laid out as the output.
+  std::optional<Op> activation;
+};
+
+/// The weight of a product. Each column has a number for every tap of every channel.
+struct Filter {
+  struct Strides {
+    int64_t column;
+    int64_t channel;
+    int64_t tap = 0;
+  };
+
+  int64_t depth() const { return channels * taps; }
+  /// A product takes this many channels at a time, so that their weights stay in the cache.
+  int64_t block_channels() const {
+    constexpr int64_t kBlockDepth = 256;
+    constexpr int64_t kWidestVector = 16;
+    const int64_t blocks = (depth() + kBlockDepth - 1) / kBlockDepth;
+    const int64_t vectors = (channels + (blocks * kWidestVector) - 1) / (blocks * kWidestVector);
+    return std::min(vectors * kWidestVector, channels);
+  }
+
+  int64_t columns;
+  int64_t channels;
+  int64_t taps = 1;
+  std::optional<Strides> strides;  ///< Nothing if it was packed ahead of time.
+};
+
+/// Products of float matrices: `input @ weight` and an epilogue, for each batch.
 ///
 /// A row of the input may be scattered over several runs. That makes a convolution such a product
-/// with no copy of its patches: the rows are the pixels, and the runs are the lines of a patch.
+/// with no copy of its patches: the rows are the pixels, and the runs are the taps of a patch.
 struct Gemm {
   struct Matrices {
     BufferRef place;
     Dims batch_strides;
   };
-  /// Of a weight that was not packed ahead of time.
-  struct Strides {
-    int64_t depth;
-    int64_t column;
-  };
 
   Dims batches;
   Dims rows;
-  int64_t columns = 0;
 
   Matrices input;
   Dims row_strides;
-  std::vector<int64_t> runs = {0};  ///< Where each starts in a row.
-  int64_t run_length = 0;
+  /// Where each starts in a row. One may hold several taps if all channels are one block.
+  std::vector<int64_t> runs = {0};
 
   Matrices weight;
-  std::optional<Strides> weight_strides;
-  std::optional<BufferRef> bias;      ///< Padded to whole panels.
-  std::optional<BufferRef> residual;  ///< Laid out as the output.
-  std::optional<Op> activation;
+  Filter filter;
+  Epilogue epilogue;
 
   Matrices output;
   int64_t output_stride = 0;  ///< From row to row.
+};
+
+/// `softmax(query @ key.T * scale + mask) @ value` in float, for each head of each batch.
+struct Attention {
+  /// Its rows are dense.
+  struct Heads {
+    BufferRef place;
+    int64_t batch_stride;
+    int64_t head_stride;
+    int64_t row_stride;
+  };
+  enum class Masking : uint8_t { None, Causal, Bool, Float };
+
+  int64_t batches;
+  int64_t heads;
+  int64_t group;  ///< How many heads share their keys and values.
+  int64_t queries;
+  int64_t keys;
+  int64_t depth;
+  int64_t value_depth;
+  float scale;
+  Masking masking;
+  Heads query;
+  Heads key;
+  Heads value;
+  Heads mask;
+  Heads output;
 };
 
 /// Slides a window over dense float images with the channels last, each channel on its own.
@@ -188,17 +243,18 @@ struct Window {
   Axis width;
   BufferRef input;
   BufferRef output;
-  BufferRef
-      weight;  ///< For each tap, and then once more for the bias, one number for each channel.
+  BufferRef weight;   ///< For each tap, one number for each channel.
+  Epilogue epilogue;  ///< Of a weighted window. It has no residual.
 };
 
 /// The kernels, as they were built for one instruction set.
 struct Kernels {
   std::string_view name;
   int64_t panel_width;  ///< A packed weight is panels of this many columns, padded with zeros.
-  void (*pack)(const float* weight, Gemm::Strides, int64_t depth, int64_t columns, float* panels);
+  void (*pack)(const float* weight, const Filter&, float* panels);
   void (*elementwise)(const Elementwise&, Buffers);
   void (*gemm)(const Gemm&, Buffers);
+  void (*attention)(const Attention&, Buffers);
   void (*window)(const Window&, Buffers);
 };
 

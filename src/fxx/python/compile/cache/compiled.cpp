@@ -48,7 +48,8 @@ void hand_to_backend(CacheEntry& entry, py::handle backend, Registers& registers
 }
 
 /// Nodes keep their ids, by which a failed run is taken back.
-void make_executable(CacheEntry& entry, Engine& engine, bool grad_mode) {
+void make_executable(CacheEntry& entry, Engine& engine, bool grad_mode,
+                     Executable::Kernels kernels) {
   Guarded guarded{.grad_mode = grad_mode, .last_fallible = entry.mutations.last_fallible};
   // Such a call may have left its inputs other than the guards find them.
   const bool unsure = entry.mutations.irreversible || !entry.opaque_calls.empty();
@@ -59,7 +60,9 @@ void make_executable(CacheEntry& entry, Engine& engine, bool grad_mode) {
          .varies = unsure || entry.varying_inputs[i].has_value()});
   }
   remove_redundant_calls(engine.recorder.graph(), guarded);
-  entry.executable.emplace(Program::of(entry.graph));
+  Program program = Program::of(entry.graph);
+  program.sized_by_data = engine.recorder.sized_by_data();
+  entry.executable.emplace(program, kernels);
 }
 
 /// Whether the same reads are sure to end in the same refusal.
@@ -70,8 +73,9 @@ bool is_lasting(Reason reason) {
 
 struct Options {
   /// It takes an `fxx.Graph`, example inputs, and the dimensions that vary in each. It is None for
-  /// the executor.
+  /// fxx's own runtime.
   py::object backend;
+  Executable::Kernels kernels = Executable::Kernels::Eager;
   bool fullgraph = false;
   std::optional<bool> dynamic;
 };
@@ -236,7 +240,7 @@ class Run {
       take_back();
       return raise_in_frames();
     }
-    if (entry->graph && !has_backend) make_executable(*entry, engine, grad_mode);
+    if (entry->graph && !has_backend) make_executable(*entry, engine, grad_mode, options_.kernels);
     if (entry->mutations.writes() || entry->uses_offsets)
       entry->aliasing = entry->find_aliasing(registers);
     if (!is_contended) keep(entry, engine);
@@ -325,11 +329,14 @@ py::handle define_compiled() {
   const py::handle type = Type::define("fxx._C.Compiled", "A function and its captured calls.");
   Members(type)
       .method("__init__",
-              [](py::handle self, py::object function, py::object backend, bool fullgraph,
-                 std::optional<bool> dynamic) {
+              [](py::handle self, py::object function, py::object backend, bool fuses,
+                 bool fullgraph, std::optional<bool> dynamic) {
                 Compiled& compiled = Type::of(self);
                 compiled.function = std::move(function);
-                compiled.options = {std::move(backend), fullgraph, dynamic};
+                compiled.options = {
+                    std::move(backend),
+                    fuses ? Executable::Kernels::Regions : Executable::Kernels::Eager, fullgraph,
+                    dynamic};
                 compiled.reset();
               })
       .method("__call__",

@@ -8,6 +8,45 @@
 
 namespace fxx::kernels::CPU_CAPABILITY {
 
+/// The coefficients begin with that of the highest power.
+template <class T, size_t kCount>
+C10_ALWAYS_INLINE Vec<T> polynomial(Vec<T> x, const std::array<double, kCount>& coefficients) {
+  Vec<T> sum(coefficients[0]);
+  unrolled<kCount - 1>([&](auto i) { sum = at::vec::fmadd(sum, x, Vec<T>(coefficients[i + 1])); });
+  return sum;
+}
+
+/// Within two units of the last place. That of `at::vec` is a call, and much slower.
+C10_ALWAYS_INLINE Vec<float> inline_exp(Vec<float> x) {
+  using V = Vec<float>;
+  // Lanes below this are masked. Computing a result that underflows is slow, and attention has
+  // many.
+  const V lowest(-104);
+  const V bounded = at::vec::clamp_max(x, V(89));
+  // Adding this rounds to an integer, and leaves that in the low bits.
+  const V shifter(0x1.8p23F);
+  const V shifted = at::vec::fmadd(bounded, V(std::numbers::log2e_v<float>), shifter);
+  const V n = shifted - shifter;
+  const V rest = at::vec::fmadd(n, V(2.12194440e-4F), at::vec::fmadd(n, V(-0.693359375F), bounded));
+  // Taylor's series in two halves, which shortens the chain of dependent instructions.
+  const V square = rest * rest;
+  const V even = polynomial(square, std::array{1. / 720, 1. / 24, 1. / 2});
+  const V odd = polynomial(square, std::array{1. / 5040, 1. / 120, 1. / 6});
+  const V series = at::vec::fmadd(at::vec::fmadd(odd, rest, even), square, rest) + V(1);
+#ifdef CPU_CAPABILITY_AVX512
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, lowest, _CMP_NLT_UQ), series, n);
+#else
+  // Two factors of 2^(n / 2) reach infinity and the subnormal numbers.
+  using Ints = Vec<int32_t>;
+  const V vanishes = x < lowest;
+  const Ints exponent = at::vec::cast<int32_t>(V::blendv(shifted, shifter, vanishes)) -
+                        at::vec::cast<int32_t>(shifter);
+  const Ints half = exponent >> Ints(1);
+  const auto power = [](Ints e) { return at::vec::cast<float>((e + Ints(127)) << Ints(23)); };
+  return V::blendv(series * power(half) * power(exponent - half), V(0), vanishes);
+#endif
+}
+
 template <class T>
 struct Arithmetic {
   using V = Vec<T>;
@@ -16,7 +55,13 @@ struct Arithmetic {
   static V Abs(V x) { return x.abs(); }
   static V Sqrt(V x) { return x.sqrt(); }
   static V Rsqrt(V x) { return V(1) / x.sqrt(); }
-  static V Exp(V x) { return x.exp(); }
+  static V Exp(V x) {
+    if constexpr (std::is_same_v<T, float>) {
+      return inline_exp(x);
+    } else {
+      return x.exp();
+    }
+  }
   static V Expm1(V x) { return x.expm1(); }
   static V Log(V x) { return x.log(); }
   static V Log1p(V x) { return x.log1p(); }
@@ -26,9 +71,8 @@ struct Arithmetic {
   static V Erf(V x) {
     if constexpr (std::is_same_v<T, double>) return x.erf();
     // The error of `at::vec` is absolute, so near zero Taylor's series takes over.
-    V series(0);
-    for (const T factor : {-1. / 1320, 1. / 216, -1. / 42, 1. / 10, -1. / 3, 1.})
-      series = at::vec::fmadd(series, x * x, V(factor));
+    const V series =
+        polynomial(x * x, std::array{-1. / 1320, 1. / 216, -1. / 42, 1. / 10, -1. / 3, 1.});
     return V::blendv(x.erf(), x * series * V(2 * std::numbers::inv_sqrtpi), x.abs() < V(0.5));
   }
   static V Floor(V x) { return x.floor(); }
@@ -37,15 +81,28 @@ struct Arithmetic {
   static V Trunc(V x) { return x.trunc(); }
 
   static V Relu(V x) { return AtLeast(x, V(0)); }
+  static V Relu6(V x) { return AtMost(Relu(x), V(6)); }
   static V Sigmoid(V x) { return V(1) / (V(1) + Exp(x.neg())); }
   static V Silu(V x) { return x / (V(1) + Exp(x.neg())); }
-  static V Gelu(V x) { return x * V(0.5) * (V(1) + (x * V(std::numbers::sqrt2 / 2)).erf()); }
-  static V GeluTanh(V x) {
-    constexpr double kScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-    return x * V(0.5) * (V(1) + Tanh(V(kScale) * (x + (V(0.044715) * (x * x * x)))));
+  static V Gelu(V x) {
+    if constexpr (std::is_same_v<T, double>)
+      return x * V(0.5) * (V(1) + (x * V(std::numbers::sqrt2 / 2)).erf());
+    // A minimax fit of the normal distribution function up to this bound, where that rounds to 1.
+    // It is within 2e-7, as `at::vec` is with an exponential.
+    const V bound(5.5);
+    constexpr std::array kAbove = {1.11757242e-10, -2.20822862e-8, 3.24105508e-6, 1.70373693e-4,
+                                   4.50916309e-3,  3.59222144e-2,  0.398942143};
+    constexpr std::array kBelow = {6.23263913e-5, 1.83064223e-3, 2.90914923e-2, 0.256708205, 1.};
+    const V z = AtMost(AtLeast(x, bound.neg()), bound);
+    const V share = (z * polynomial(z * z, kAbove) / polynomial(z * z, kBelow)) + V(0.5);
+    return x * (share & (x > bound.neg()));
   }
-  static V Hardsigmoid(V x) { return AtMost(Relu(x + V(3)), V(6)) / V(6); }
-  static V Hardswish(V x) { return x * AtMost(Relu(x + V(3)), V(6)) / V(6); }
+  static V GeluTanh(V x) {
+    constexpr double kScale = -2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+    return x / (V(1) + Exp(x * at::vec::fmadd(x * x, V(0.044715 * kScale), V(kScale))));
+  }
+  static V Hardsigmoid(V x) { return Relu6(x + V(3)) / V(6); }
+  static V Hardswish(V x) { return x * Relu6(x + V(3)) / V(6); }
 
   static V ToHalf(V x) { return rounded<c10::Half>(x); }
   static V ToBFloat16(V x) { return rounded<c10::BFloat16>(x); }
@@ -112,6 +169,18 @@ Loop<T> loop_for(Op op) {
   static constexpr std::array kLoops = {FXX_ARITHMETIC(FXX_LOOP)};
 #undef FXX_LOOP
   return kLoops[static_cast<size_t>(op)];
+}
+
+/// Applies a unary instruction in place, to any number of elements.
+inline void activate(Op op, float* data, int64_t count) {
+  const Loop<float> apply = loop_for<float>(op);
+  const int64_t whole = count - (count % kLanes<float>);
+  apply(data, {Source<float>{data, -1}}, whole);
+  if (whole == count) return;
+  std::array<float, kLanes<float>> rest{};
+  std::copy(data + whole, data + count, rest.data());
+  apply(rest.data(), {Source<float>{rest.data(), -1}}, kLanes<float>);
+  std::copy_n(rest.data(), count - whole, data + whole);
 }
 
 }  // namespace fxx::kernels::CPU_CAPABILITY

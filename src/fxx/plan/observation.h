@@ -1,0 +1,47 @@
+// Watches one run of a region on eager's kernels, and so learns the sizes, strides and aliasing
+// that eager gives its values. No shape rule is involved, and every check on sizes has passed.
+#pragma once
+
+#include "fxx/record/program.h"
+
+namespace fxx::plan {
+
+/// A region for one set of input layouts.
+struct Specialization {
+  /// Functional, with the region's inputs and with a value for each node. It returns the `bases`.
+  Program program;
+  /// Nodes of the region that give a new tensor or a number, as far as its results need them.
+  std::vector<Node*> bases;
+  /// The calls that take its results from those and from its inputs, and then its output node.
+  std::vector<const Node*> views;
+};
+
+class Observation {
+ public:
+  Observation(const Graph& region, const Stack& inputs);
+
+  void note(const Node& node, const Stack& results);
+  /// Throws `c10::Error`, with the reason, if no plan could take the place of the run.
+  Specialization finish() &&;
+
+ private:
+  struct Seen {
+    Argument copy;
+    /// These keep the addresses of its storages from being reused, but not their memory.
+    c10::SmallVector<c10::weak_intrusive_ptr<c10::StorageImpl>, 1> storages;
+    bool is_view = false;
+    bool has_view = false;
+  };
+
+  void note_value(const Node& node, const c10::IValue& value);
+  void note_call(const Node& node, const c10::IValue& result);
+  void note_write(const Node& node);
+  bool share_memory(const Node& a, const Node& b) const;
+
+  const Graph& region_;
+  std::shared_ptr<Graph> graph_ = std::make_shared<Graph>();
+  std::vector<Seen> seen_;  ///< By id.
+  std::string obstacle_;
+};
+
+}  // namespace fxx::plan

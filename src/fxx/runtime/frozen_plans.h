@@ -1,0 +1,33 @@
+// The plans of one functional program with shapes. State that it does not update is constant.
+#pragma once
+
+#include "fxx/plan/buffers.h"
+#include "fxx/record/program.h"
+#include "fxx/runtime/plan_cache.h"
+
+namespace fxx {
+
+/// Any number of threads may use one at once.
+class FrozenPlans {
+ public:
+  explicit FrozenPlans(Program program) : program_(std::move(program)) {}
+
+  /// Null if the call cannot run on native kernels. It throws if the inputs do not fit the program.
+  std::shared_ptr<const plan::Plan> find(const Stack& inputs) const;
+  /// The results share no memory. A call without a plan runs on the `executor`.
+  Stack run(Stack inputs, const Executor& executor) const;
+  /// The steps of the plan that was used last, or why there is none.
+  std::string describe() const;
+
+ private:
+  const Program program_;
+  const size_t state_count_ = program_.state_count();
+  mutable PlanCache cache_;
+  mutable std::mutex planning_mutex_;
+  mutable plan::Weights weights_;
+};
+
+/// Gives a tensor that something else holds, or shares its memory with, a copy in its place.
+void unshare(c10::IValue& result);
+
+}  // namespace fxx

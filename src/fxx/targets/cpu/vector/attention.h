@@ -1,0 +1,271 @@
+// Attention, for a block of queries at a time. Their scores stay in the cache, and the keys that a
+// mask hides at either end of a row are never multiplied. It finds those by reading the mask, so it
+// does not matter how the model has built it.
+#pragma once
+
+#include "fxx/targets/cpu/vector/packing.h"
+#include "fxx/targets/cpu/vector/reductions.h"
+
+namespace fxx::kernels::CPU_CAPABILITY {
+
+constexpr int64_t kQueryBlock = 4 * kTileRows;
+
+/// One thread's share of a task.
+class Attender {
+ public:
+  Attender(const Attention& task, Buffers buffers)
+      : task_(task),
+        buffers_(buffers),
+        // The spare vector keeps the rows from falling into the same sets of the cache.
+        pitch_(round_up(task.keys, kPanelWidth) + kWidth) {
+    const int64_t keys = round_up(task.keys, kPanelWidth) * task.depth;
+    const int64_t values = round_up(task.value_depth, kPanelWidth) * task.keys;
+    keys_ = static_cast<float*>(scratch((keys + values + (kQueryBlock * pitch_)) * sizeof(float)));
+    values_ = keys_ + keys;
+    scores_ = values_ + values;
+  }
+
+  /// The blocks are counted through all heads of all batches.
+  void run(int64_t first_block, int64_t end_block) {
+    const int64_t blocks = divide_up(task_.queries, kQueryBlock);
+    for (int64_t block = first_block; block < end_block; ++block) {
+      batch_ = block / blocks / task_.heads;
+      head_ = block / blocks % task_.heads;
+      first_ = block % blocks * kQueryBlock;
+      if (block == first_block || (first_ == 0 && head_ % task_.group == 0)) pack_keys_and_values();
+      run_block(std::min(kQueryBlock, task_.queries - first_));
+    }
+  }
+
+ private:
+  using V = Vec<float>;
+  using Masking = Attention::Masking;
+  static constexpr int64_t kWidth = kLanes<float>;
+  static constexpr float kNever = -std::numeric_limits<float>::infinity();
+
+  /// Of keys. It begins at a whole vector.
+  struct Range {
+    int64_t begin;
+    int64_t end;
+  };
+
+  static Range hull(std::span<const Range> ranges) {
+    return {std::ranges::min(ranges, {}, &Range::begin).begin,
+            std::ranges::max(ranges, {}, &Range::end).end};
+  }
+
+  template <class T = float>
+  T* row_of(const Attention::Heads& heads, int64_t head, int64_t row) const {
+    return heads.place.in<T>(buffers_) + (batch_ * heads.batch_stride) +
+           (head * heads.head_stride) + (row * heads.row_stride);
+  }
+
+  /// The sum of the absolute values.
+  static float magnitude(const float* row, int64_t stride, int64_t rows, int64_t length) {
+    V total(0);
+    for (int64_t r = 0; r < rows; ++r, row += stride) {
+      V sum(0);
+      for (int64_t i = 0; i < length; i += kWidth)
+        sum = sum + V::loadu(row + i, std::min(kWidth, length - i)).abs();
+      total = total + sum;
+    }
+    return at::vec::vec_reduce_all<float>(std::plus<>(), total);
+  }
+
+  void pack_keys_and_values() {
+    const float* key = row_of(task_.key, head_ / task_.group, 0);
+    const float* value = row_of(task_.value, head_ / task_.group, 0);
+    const int64_t key_stride = task_.key.row_stride;
+    const int64_t value_stride = task_.value.row_stride;
+    for (int64_t n = 0; n < task_.keys; n += kPanelWidth) {
+      pack_block(key + (n * key_stride), {key_stride, 1}, task_.depth, 1,
+                 std::min(kPanelWidth, task_.keys - n), keys_ + (n * task_.depth));
+    }
+    for (int64_t n = 0; n < task_.value_depth; n += kPanelWidth) {
+      pack_block(value + n, {1, value_stride}, task_.keys, 1,
+                 std::min(kPanelWidth, task_.value_depth - n), values_ + (n * task_.keys));
+    }
+    if (task_.masking == Masking::None) return;
+    magnitude_ = magnitude(key, key_stride, task_.keys, task_.depth) +
+                 (0 * magnitude(value, value_stride, task_.keys, task_.value_depth));
+  }
+
+  /// Whether hidden keys make no difference. One does if a number is huge or not finite.
+  bool may_skip(int64_t count) const {
+    if (task_.masking == Masking::None) return false;
+    const float queries =
+        magnitude(row_of(task_.query, head_, first_), task_.query.row_stride, count, task_.depth);
+    return magnitude_ * queries * std::max(std::abs(task_.scale), 1.F) < 1e25F;
+  }
+
+  /// What a mask adds to the scores of the keys from `key` on.
+  C10_ALWAYS_INLINE V added(const float* mask, int64_t key) const {
+    const int64_t count = task_.keys - key;
+    return count >= kWidth ? V::loadu(mask + key)
+                           : V::set(V(kNever), V::loadu(mask + key, count), count);
+  }
+  C10_ALWAYS_INLINE V added(const uint8_t* mask, int64_t key) const {
+    const int64_t count = task_.keys - key;
+    const auto truths =
+        count >= kWidth
+            ? Vec<uint8_t>::loadu(mask + key, kWidth)
+            : Vec<uint8_t>::set(Vec<uint8_t>(0), Vec<uint8_t>::loadu(mask + key, count), count);
+    return V(kNever) & (at::vec::convert<float>(truths) == V(0));
+  }
+  static V added(std::nullptr_t, int64_t /*key*/) { return V(0); }
+
+  /// Calls `f` with the mask's row for a query of the block, or with a null pointer.
+  auto with_mask(int64_t row, const auto& f) const {
+    if (task_.masking == Masking::Bool) return f(row_of<uint8_t>(task_.mask, head_, first_ + row));
+    if (task_.masking == Masking::Float) return f(row_of(task_.mask, head_, first_ + row));
+    return f(nullptr);
+  }
+
+  /// Models also hide a key with the lowest finite number. A row of nothing else sees all of them.
+  Range visible_keys(int64_t row, bool skips) const {
+    if (task_.masking == Masking::Causal) return {0, std::min(task_.keys, first_ + row + 1)};
+    if (!skips) return {0, task_.keys};
+    return with_mask(row, [&](auto mask) {
+      const auto is_hidden = [&](int64_t key) {
+        return (added(mask, key) <= V(-1e37F)).zero_mask() == 0;
+      };
+      Range range{0, round_up(task_.keys, kWidth)};
+      while (range.end > 0 && is_hidden(range.end - kWidth)) range.end -= kWidth;
+      if (range.end == 0) return Range{0, task_.keys};
+      while (is_hidden(range.begin)) range.begin += kWidth;
+      return Range{range.begin, std::min(range.end, task_.keys)};
+    });
+  }
+
+  /// Scales and masks a row, and gives what must be taken from it before `exp`.
+  [[gnu::flatten]] float prepare_scores(float* scores, Range keys, auto mask) const {
+    const V scale(task_.scale);
+    V top(kNever);
+    for (int64_t key = keys.begin; key < keys.end; key += kWidth) {
+      V score = (V::loadu(scores + key) * scale) + added(mask, key);
+      if (keys.end - key < kWidth) score = V::set(V(kNever), score, keys.end - key);
+      score.store(scores + key);
+      top = at::vec::clamp_min(top, score);
+    }
+    const float highest =
+        at::vec::vec_reduce_all<float>([](V a, V b) { return at::vec::clamp_min(a, b); }, top);
+    return highest == kNever ? 0 : highest;
+  }
+
+  /// Turns scores into weights, and gives for each row what makes those add up to 1. Each pass
+  /// takes all rows, so that the processor need not wait for the end of a short one.
+  [[gnu::flatten]] std::array<float, kTileRows> exponentiate(int64_t row,
+                                                             std::span<const Range> visible,
+                                                             Range keys) const {
+    const auto each_row = [&](const auto& f) {
+      for (int64_t r = 0; r < std::ssize(visible); ++r) f(r, scores_ + ((row + r) * pitch_));
+    };
+    std::array<float, kTileRows> numbers;
+    each_row([&](int64_t r, float* scores) {
+      numbers[r] =
+          with_mask(row + r, [&](auto mask) { return prepare_scores(scores, visible[r], mask); });
+    });
+    each_row([&](int64_t r, float* scores) {
+      const auto [begin, end] = visible[r];
+      const V center(numbers[r]);
+      int64_t key = keys.begin;
+      for (; key < begin; key += kWidth) V(0).store(scores + key);
+      for (; key < end; key += kWidth)
+        inline_exp(V::loadu(scores + key) - center).store(scores + key);
+      for (; key < keys.end; key += kWidth) V(0).store(scores + key);
+    });
+    each_row([&](int64_t r, float* scores) {
+      const float total =
+          row_sum<float>({scores + visible[r].begin, scores + round_up(visible[r].end, kWidth)});
+      numbers[r] = total == 0 ? 0 : 1 / total;
+    });
+    return numbers;
+  }
+
+  void compute_scores(std::span<const Range> visible) {
+    const int64_t count = std::ssize(visible);
+    std::array<const float*, kQueryBlock> rows;
+    for (int64_t r = 0; r < count; ++r) rows[r] = row_of(task_.query, head_, first_ + r);
+    const Range keys = hull(visible);
+    for (int64_t key = keys.begin - (keys.begin % kPanelWidth); key < keys.end;
+         key += kPanelWidth) {
+      for (int64_t r = 0, height = 0; r < count; r += height) {
+        height = tile_height(count - r);
+        const Destination to(scores_ + (r * pitch_) + key, pitch_);
+        multiply(Tile{.rows = &rows[r],
+                      .length = task_.depth,
+                      .panel = keys_ + (key * task_.depth),
+                      .width = std::min(kPanelWidth, round_up(keys.end - key, kWidth)),
+                      .upcoming = {reinterpret_cast<const std::byte*>(keys_)},
+                      .partial = partial_.data(),
+                      .destination = &to},
+                 height);
+      }
+    }
+  }
+
+  /// For the queries from `row` on, which see no more than the `keys`.
+  void weigh_values(int64_t row, std::span<const Range> visible, Range keys) {
+    const int64_t height = std::ssize(visible);
+    const std::array factors = exponentiate(row, visible, keys);
+    std::array<const float*, kTileRows> rows;
+    for (int64_t r = 0; r < height; ++r) rows[r] = scores_ + ((row + r) * pitch_);
+    for (int64_t n = 0; n < task_.value_depth; n += kPanelWidth) {
+      const int64_t width = std::min(kPanelWidth, task_.value_depth - n);
+      multiply(Tile{.rows = rows.data(),
+                    .start = keys.begin,
+                    .length = keys.end - keys.begin,
+                    .panel = values_ + (n * task_.keys) + (keys.begin * kPanelWidth),
+                    .width = width,
+                    .upcoming = {reinterpret_cast<const std::byte*>(values_)},
+                    .partial = partial_.data()},
+               height);
+      const float* sums = partial_.data();
+      for (int64_t r = 0; r < height; ++r) {
+        float* output = row_of(task_.output, head_, first_ + row + r) + n;
+        for (int64_t i = 0; i < width; i += kWidth, sums += kWidth)
+          (V::loadu(sums) * V(factors[r])).store(output + i, std::min(kWidth, width - i));
+      }
+    }
+  }
+
+  void run_block(int64_t count) {
+    // ATen's causal kernel reads the values in bands of this many, and lets a NaN among them
+    // through.
+    constexpr int64_t kCausalBand = 512;
+    const bool skips = may_skip(count);
+    const bool reads_bands = task_.masking == Masking::Causal && !skips;
+    std::array<Range, kQueryBlock> visible;
+    for (int64_t r = 0; r < count; ++r) visible[r] = visible_keys(r, skips);
+    compute_scores(std::span(visible).first(count));
+    for (int64_t r = 0, height = 0; r < count; r += height) {
+      height = reads_bands ? 1 : tile_height(count - r);
+      const std::span rows = std::span(visible).subspan(r, height);
+      Range keys = hull(rows);
+      if (reads_bands) keys.end = std::min(task_.keys, round_up(keys.end, kCausalBand));
+      weigh_values(r, rows, keys);
+    }
+  }
+
+  const Attention& task_;
+  Buffers buffers_;
+  int64_t pitch_;
+  float* keys_;
+  float* values_;
+  float* scores_;
+  float magnitude_ = 0;  ///< Of the keys. It is NaN if a value is not finite.
+  alignas(kCacheLine) std::array<float, kTileRows * kPanelWidth> partial_;
+  // The block.
+  int64_t batch_ = 0;
+  int64_t head_ = 0;
+  int64_t first_ = 0;
+};
+
+inline void run_attention(const Attention& task, Buffers buffers) {
+  const int64_t blocks = task.batches * task.heads * divide_up(task.queries, kQueryBlock);
+  const int64_t work = std::min(task.queries + kTileRows, kQueryBlock) * task.keys;
+  in_parallel(blocks, (work * (task.depth + task.value_depth + 32) / (2 * kLanes<float>)) + 1,
+              [&](int64_t begin, int64_t end) { Attender(task, buffers).run(begin, end); });
+}
+
+}  // namespace fxx::kernels::CPU_CAPABILITY
