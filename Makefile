@@ -46,6 +46,7 @@ demo: build
 	$(VENV)/bin/python examples/demo.py
 
 bench: build
+	$(INSTALL) --requirement benchmarks/requirements.txt
 	$(VENV)/bin/python benchmarks/run.py
 
 SANITIZE = $(abspath $(BUILD))/sanitize

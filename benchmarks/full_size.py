@@ -84,8 +84,8 @@ def onnx_runtime(_: Flat, path: str) -> Run:
 
 def openvino(_: Flat, path: str) -> Run:
     # Its converter reports its use, and the runtime reads ONNX without it.
-    with mock.patch.dict(sys.modules, {"openvino.tools.ovc": None}):
-        import openvino
+    sys.modules["openvino.tools.ovc"] = None
+    import openvino
 
     settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
     compiled = openvino.Core().compile_model(path, "CPU", settings | {"ENABLE_CPU_PINNING": False})

@@ -35,6 +35,7 @@ from measure import (
     verdict,
 )
 from quantized import int8
+from serving import memory, shapes
 from whole_programs import breaks, decoding, training
 
 # It branches on the values of its mask, so it fits no single graph.
@@ -194,7 +195,7 @@ def run() -> None:
     print(
         f"{'one call':22}{'fxx ms':>8}{'eager ms':>10}{'ratio':>7}{'fxx KiB':>10}{'eager KiB':>11}"
     )
-    speed, memory = {}, {}
+    speed, peaks = {}, {}
     for name, build in (MODELS | zoo.FULL_SIZE).items():
         case = build()
         inputs = case.inputs(2, 16)
@@ -202,7 +203,7 @@ def run() -> None:
         check_against_eager(*modules, inputs)
         ours, eager = call_times(modules, inputs, rounds=31)
         held, eager_held = (peak_bytes(module, inputs) for module in modules)
-        speed[name], memory[name] = eager / ours, held / eager_held
+        speed[name], peaks[name] = eager / ours, held / eager_held
         times = f"{ours * 1e3:8.2f}{eager * 1e3:10.2f}{speed[name]:7.2f}"
         print(f"{name:22}{times}{held / 1024:10.0f}{eager_held / 1024:11.0f}", flush=True)
     worst = min(zoo.TRANSFORMERS, key=speed.__getitem__)
@@ -210,7 +211,7 @@ def run() -> None:
     verdict(f"transformers, geometric mean (worst: {worst}, {speed[worst]:.2f})", mean, 1.5)
     for name in zoo.FULL_SIZE:
         verdict(name, speed[name], 0.97)
-    verdict("peak memory over eager's, worst model", max(memory.values()), 1, at_most=True)
+    verdict("peak memory over eager's, worst model", max(peaks.values()), 1, at_most=True)
 
 
 def scaling() -> None:
@@ -243,7 +244,7 @@ SECTIONS: dict[str, Callable[[], None]] = {
     for f in (
         *(export, dynamic, programs, run, scaling, startup, trace, edit),
         *(compile, steady, decoding, training, breaks),
-        *(full_size, lowered, cold, fusion, int8),
+        *(full_size, shapes, memory, lowered, cold, fusion, int8),
     )
 }
 

@@ -1,21 +1,16 @@
-"""Captures two models with fxx and with torch.export, checks them, and prints the times."""
+"""Runs two full-size models compiled and lowered, and captures them beside torch.export."""
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchvision.models import resnet50
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import BertConfig, BertModel
 
 import fxx
-
-
-def llama() -> nn.Module:
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8}
-    config = LlamaConfig(vocab_size=1024, num_hidden_layers=16, use_cache=False, **sizes)
-    return LlamaForCausalLM(config)
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:
@@ -28,24 +23,44 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return result, min(times)
 
 
-@torch.no_grad()
-def show(name: str, model: nn.Module, new_input: Callable[[], Tensor]) -> None:
+def show_speed(name: str, model: nn.Module, new_input: Callable[[], Tensor]) -> None:
     example, other = new_input(), new_input()
-    ours, our_capture = timed(lambda: fxx.export.export(model, (example,)).module())
-    theirs, their_capture = timed(lambda: torch.export.export(model, (example,)).module())
-    results, calls = zip(*(timed(lambda m=m: m(other)) for m in (ours, theirs, model)), strict=True)
-    for result in results[:2]:
-        torch.testing.assert_close(result, results[2])
-    capture = f"{our_capture:7.1f}{their_capture:14.0f}{their_capture / our_capture:7.0f}x"
-    print(f"{name:11}{capture}  |{calls[0]:7.1f}{calls[1]:14.1f}{calls[2]:8.1f}", flush=True)
+    compiled, lowered = fxx.compile(model), fxx.lower(model, (example,))
+    compiled(example)  # Captures.
+    compiled(example)  # Plans.
+    results, times = zip(
+        *(timed(partial(m, other)) for m in (model, compiled, lowered)), strict=True
+    )
+    for result in results[1:]:
+        torch.testing.assert_close(result, results[0], rtol=1e-3, atol=1e-3)
+    cells = "".join(f"{ms:9.1f} ({times[0] / ms:.1f}x)" for ms in times[1:])
+    print(f"{name:14}{times[0]:8.1f}{cells}", flush=True)
+
+
+def show_capture(name: str, model: nn.Module, new_input: Callable[[], Tensor]) -> None:
+    example, other = new_input(), new_input()
+    ours, our_time = timed(lambda: fxx.export.export(model, (example,)).module())
+    _, their_time = timed(lambda: torch.export.export(model, (example,)).module())
+    torch.testing.assert_close(ours(other), model(other))
+    print(f"{name:14}{our_time:8.1f}{their_time:16.0f}{their_time / our_time:15.0f}x", flush=True)
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    print(f"{'':11}{'capture, ms':^29}  |{'one call, ms':^29}")
-    tools = f"{'fxx':>7}{'torch.export':>14}"
-    print(f"{'':11}{tools}{'ratio':>8}  |{tools}{'eager':>8}")
-    show("ResNet-50", resnet50().eval(), lambda: torch.randn(1, 3, 224, 224))
-    show("Llama", llama().eval(), lambda: torch.randint(1024, (1, 16)))
-    print("On new inputs, the outputs of both exported models equal eager's.")
+    torch.set_grad_enabled(False)
+    models = [
+        ("ResNet-50", resnet50().eval(), lambda: torch.randn(1, 3, 224, 224)),
+        (
+            "BERT-base",
+            BertModel(BertConfig(use_cache=False)).eval(),
+            lambda: torch.randint(1024, (1, 128)),
+        ),
+    ]
+    print(f"{'one call, ms':14}{'eager':>8}{'fxx.compile':>16}{'fxx.lower':>16}")
+    for each in models:
+        show_speed(*each)
+    print(f"\n{'capture, ms':14}{'fxx':>8}{'torch.export':>16}{'ratio':>16}")
+    for each in models:
+        show_capture(*each)
+    print("On new inputs, the outputs of fxx's modules equal eager's, up to rounding.")

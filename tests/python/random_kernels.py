@@ -221,6 +221,25 @@ def convolution(rng):
     return near_with_nan(rng, model, shape, native=groups == 1 or outputs >= 8 or is_depthwise)
 
 
+def winograd(rng):
+    groups, inputs, outputs = rng.choice([1, 1, 2]), *rng.choices([32, 37, 70, 130], k=2)
+    layer = nn.Conv2d(groups * inputs, groups * outputs, 3, 1, rng.randint(0, 2), groups=groups)
+    norm = rng.choice([nn.BatchNorm2d(groups * outputs), nn.GroupNorm(groups, groups * outputs)])
+    shape = [rng.randint(1, 2), groups * inputs, rng.randint(12, 19), rng.randint(12, 19)]
+    plan = near_with_nan(rng, Layer(rng, nn.Sequential(layer, norm)), shape)
+    assert "Winograd" in plan, plan
+    return plan
+
+
+def depthwise(rng):
+    channels, taps = rng.choice([8, 16, 27, 64]), (rng.randint(1, 7), rng.choice([3, 5, 7]))
+    layer = nn.Conv2d(
+        channels, channels, taps, rng.randint(1, 2), rng.randint(0, 3), groups=channels
+    )
+    shape = [2, channels, rng.randint(7, 9), rng.randint(7, 40)]
+    return near_with_nan(rng, Layer(rng, nn.Sequential(layer, nn.BatchNorm2d(channels))), shape)
+
+
 def pool(rng):
     taps = rng.randint(2, 4)
     common = {"stride": rng.choice([None, 1, (2, 3)]), "ceil_mode": rng.random() < 0.5}
@@ -287,7 +306,7 @@ def every_operator():
                 assert torch.equal(actual.signbit()[zeros], expected.signbit()[zeros]), what("sign")
 
 
-KINDS = [chain, chain, chain, rows, linear, convolution, pool, attention]
+KINDS = [chain, chain, chain, rows, linear, convolution, pool, attention, winograd, depthwise]
 
 
 def run_seed(seed):

@@ -20,7 +20,7 @@ from fxx.cli._timing import fresh
 
 def add_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--verbose", action="store_true", help="print the graphs and their guards too")
+    add("--verbose", action="store_true", help="print the graphs, kernels and guards too")
     add("--check", action="store_true", help="exit with 1 unless the model is captured whole")
 
 
@@ -49,6 +49,7 @@ def _compiled(model: nn.Module, target: _target.Target) -> dict[str, Any]:
         "reasons": explanation.reasons,
         "recompiles": explanation.recompiles,
         "guards": explanation.guards,
+        "plans": explanation.plans,
     }
 
 
@@ -84,6 +85,9 @@ def _compile_text(data: dict[str, Any] | None, verbose: bool) -> list[str]:
     parts += [_section("Captured again, because this guard failed:", g) for g in data["recompiles"]]
     if verbose:
         parts += [_section(f"Graph {n}:", code) for n, code in enumerate(data["graphs"], 1)]
+        parts += [
+            _section(f"Kernels {n}:", plan) for n, plan in enumerate(data["plans"], 1) if plan
+        ]
         parts += [_section(f"Guards {n}:", "\n".join(g)) for n, g in enumerate(data["guards"], 1)]
     return parts
 

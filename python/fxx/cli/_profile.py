@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import statistics
 from argparse import ArgumentParser, Namespace
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import torch
 
+import fxx
 from fxx._viewer.outline import Outline, Step
 from fxx._viewer.text import counted, duration, paragraphs, positive, table
 from fxx.cli import _target, _timing
@@ -48,7 +49,8 @@ def run(options: Namespace) -> Report:
         "runs": runs,
         "threads": torch.get_num_threads(),
         "seconds": spent(steps),
-        "call_seconds": _time_call(target, runs),
+        "call_seconds": _time_call(target.program.module(), target, runs),
+        "fused": _fused(target, runs),
         "modules": [
             {"path": m.path, "type": m.type, "nodes": len(m.steps), "seconds": spent(m.steps)}
             for m in outline.modules.values()
@@ -85,13 +87,34 @@ def run(options: Namespace) -> Report:
             ("Node", "Shape", "Module"),
             [(row, s.name, s.shape, s.module) for s, row in nodes[:top]],
         ),
+        *_fused_text(data["fused"]),
     )
     return Report(data, text)
 
 
-def _time_call(target: _target.Target, runs: int) -> float:
-    """On the C++ executor."""
-    module = target.program.module()
+def _fused(target: _target.Target, runs: int) -> dict[str, Any]:
+    """The lowered program's time, its kernels by kind, and the calls that it leaves to ATen."""
+    lowered = fxx.lower(target.program)
+    seconds = _time_call(lowered, target, runs)
+    summary, *lines = lowered.plan().splitlines()
+    steps = [line.partition(": ")[2] for line in lines]
+    return {
+        "seconds": seconds,
+        "plan": summary,
+        "kernels": Counter(step.split()[0] for step in steps if not step.startswith("call ")),
+        "calls": Counter(step.removeprefix("call ") for step in steps if step.startswith("call ")),
+    }
+
+
+def _fused_text(data: dict[str, Any]) -> list[str]:
+    parts = [f"After fxx.lower, a call takes {duration(data['seconds'])}: {data['plan']}."]
+    for key, head in (("kernels", "Fused kernel"), ("calls", "Left to ATen")):
+        if rows := [(count, step) for step, count in data[key].most_common()]:
+            parts.append(table((">Steps", head), rows))
+    return parts
+
+
+def _time_call(module: Callable[..., Any], target: _target.Target, runs: int) -> float:
     with _timing.steady():
         calls = [_timing.timed(module, *_timing.fresh(target.inputs))[1] for _ in range(runs + 1)]
     return statistics.median(calls[1:])

@@ -154,10 +154,17 @@ struct Model::Impl {
     return results;
   }
 
+  /// With all its weights as ordinary tensors.
+  archive::Package unpacked() const {
+    archive::Package copy = package;
+    if (lowered) copy.state = lowered->frozen().state;
+    return copy;
+  }
+
   Stack execute_plan(const Lowered& plans, const Stack& arguments) {
     Stack results = plans.run(arguments);
     if (!std::ranges::all_of(package.program.updates, &Program::Update::in_place))
-      package.state = plans.frozen().state;
+      package.state = plans.state();
     return results;
   }
 
@@ -188,7 +195,7 @@ void Model::save(const std::filesystem::path& path) const {
   const auto lock = impl_->lock();
   reporting(Error::Kind::File, "cannot save '" + path.string() + "': ", [&] {
     archive::AtomicFile file(path);
-    archive::write(impl_->package, [&](std::string_view data) { file.write(data); });
+    archive::write(impl_->unpacked(), [&](std::string_view data) { file.write(data); });
     file.commit();
   });
 }
@@ -206,7 +213,7 @@ std::vector<Dim> Model::dims() const {
 NamedTensors Model::state() const {
   const auto lock = impl_->lock();
   NamedTensors state;
-  for (const at::Tensor& tensor : impl_->package.state)
+  for (const at::Tensor& tensor : impl_->unpacked().state)
     state.emplace_back(impl_->package.program.inputs[state.size()].path, tensor);
   return state;
 }
@@ -221,15 +228,15 @@ Model Model::lower() const {
   const auto lock = impl_->lock();
   return reporting(Error::Kind::Run, "cannot lower the program: ", [&] {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    archive::Package package = impl_->package;
+    archive::Package package = impl_->unpacked();
     Host host;
     Frozen frozen = freeze(for_inference(package.program, package.state), package.state, host);
     package.program = frozen.program;
-    package.state = frozen.state;
     package.preserved.clear();
     const auto impl = std::make_shared<Impl>(std::move(package));
     // Plans run with gradients off.
-    if (!impl->needs_grad_mode) impl->lowered.emplace(std::move(frozen));
+    impl->package.state =
+        impl->needs_grad_mode ? frozen.state : impl->lowered.emplace(std::move(frozen)).state();
     return Model(impl);
   });
 }

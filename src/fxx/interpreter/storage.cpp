@@ -5,14 +5,17 @@
 #include <sys/mman.h>
 
 #include <cstdlib>
+#include <list>
+#include <mutex>
 #include <unordered_map>
 
 #include "fxx/shape/fake_tensor.h"
 
 namespace fxx {
 
+constexpr size_t kHugePage = size_t{2} << 20;
+
 c10::Storage allocate_pages(size_t bytes) {
-  constexpr size_t kHugePage = size_t{2} << 20;
   const c10::Storage::use_byte_size_t in_bytes;
   c10::Allocator* usual = c10::GetCPUAllocator();
   void* memory = nullptr;
@@ -22,6 +25,49 @@ c10::Storage allocate_pages(size_t bytes) {
   c10::DataPtr owner(memory, memory, std::free, c10::kCPU);
   madvise(memory, bytes - (bytes % kHugePage), MADV_HUGEPAGE);  // A refusal only costs time.
   return {in_bytes, bytes, std::move(owner), usual, /*resizable=*/true};
+}
+
+struct PagePool::Spares {
+  /// What a storage holds in the place of its memory.
+  struct Loan {
+    c10::Storage block;
+    std::weak_ptr<Spares> lender;
+  };
+
+  static void give_back(void* context) {
+    constexpr size_t kMostBlocks = 2;
+    const std::unique_ptr<Loan> loan(static_cast<Loan*>(context));
+    const std::shared_ptr<Spares> spares = loan->lender.lock();
+    if (!spares) return;
+    const std::scoped_lock lock(spares->mutex);
+    spares->blocks.push_front(std::move(loan->block));
+    if (spares->blocks.size() > kMostBlocks) spares->blocks.pop_back();
+  }
+
+  c10::Storage take(size_t bytes) {
+    const std::scoped_lock lock(mutex);
+    const auto found = std::ranges::find(blocks, bytes, &c10::Storage::nbytes);
+    if (found == blocks.end()) {
+      blocks.clear();
+      return allocate_pages(bytes);
+    }
+    c10::Storage block = std::move(*found);
+    blocks.erase(found);
+    return block;
+  }
+
+  std::mutex mutex;
+  std::list<c10::Storage> blocks;
+};
+
+PagePool::PagePool() : spares_(std::make_shared<Spares>()) {}
+
+c10::Storage PagePool::allocate(size_t bytes) {
+  if (bytes < kHugePage) return allocate_pages(bytes);
+  auto* loan = new Spares::Loan{spares_->take(bytes), spares_};
+  return {c10::Storage::use_byte_size_t(), bytes,
+          c10::DataPtr(loan->block.mutable_data(), loan, Spares::give_back, c10::kCPU),
+          c10::GetCPUAllocator(), /*resizable=*/true};
 }
 
 at::Tensor empty_on_pages(c10::IntArrayRef sizes, const at::TensorOptions& options) {

@@ -9,6 +9,19 @@
 namespace fxx {
 
 c10::Storage allocate_pages(size_t bytes);
+
+/// Gives out such memory, and keeps the last few blocks that come back. A caller who drops one
+/// result before asking for the next then causes no page faults.
+class PagePool {
+ public:
+  PagePool();
+  c10::Storage allocate(size_t bytes);
+
+ private:
+  struct Spares;
+  std::shared_ptr<Spares> spares_;
+};
+
 /// A contiguous tensor, in such memory if it is on the CPU.
 at::Tensor empty_on_pages(c10::IntArrayRef sizes, const at::TensorOptions& options);
 

@@ -65,6 +65,20 @@ void arrange(Task& task, const Dims& sizes, std::optional<int64_t> axis, size_t 
   task.length = kept.empty() ? 1 : task.rows.pop_back_val();
 }
 
+/// A row of a few elements costs more than a strided store, as when three colours become the last
+/// dimension of an image. A load that runs along a long dimension then leads in place of `store`.
+size_t choose_lead(const Task& task, const Dims& sizes, size_t store) {
+  constexpr int64_t kShortRow = 4;
+  constexpr int64_t kLongRow = 32;
+  const auto row_length = [&](const Task::Access& access) {
+    const auto* unit = std::ranges::find(access.row_strides, 1);
+    return unit != access.row_strides.end() ? sizes[unit - access.row_strides.begin()] : 0;
+  };
+  if (task.accesses.size() != 2 || row_length(task.accesses[store]) > kShortRow) return store;
+  const Task::Access& other = task.accesses[1 - store];
+  return row_length(other) >= kLongRow ? 1 - store : store;
+}
+
 void choose_blocks(Task& task, bool reduces) {
   constexpr int64_t kCachedBytes = 20 << 10;
   constexpr int64_t kWidestVector = 16;
@@ -158,7 +172,8 @@ std::optional<Step> assemble(const Fusion& fusion, const std::vector<bool>& want
   if (step.writes.empty()) return std::nullopt;
 
   const bool reduces = std::ranges::any_of(task.code, &Task::Instruction::per_row);
-  arrange(task, fusion.sizes, reduces ? fusion.axis : std::nullopt, leads);
+  arrange(task, fusion.sizes, reduces ? fusion.axis : std::nullopt,
+          reduces ? leads : choose_lead(task, fusion.sizes, leads));
   for (Task::Access& access : task.accesses) access.is_invariant = is_invariant(task, access);
   assign_registers(task);
   choose_blocks(task, reduces);

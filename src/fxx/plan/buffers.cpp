@@ -20,7 +20,9 @@ BufferId Buffers::id_of(const at::Tensor& tensor) {
   const c10::Storage& storage = tensor.storage();
   const auto [found, is_new] =
       ids_.emplace(storage.unsafeGetStorageImpl(), std::pair(all_.size(), storage));
-  if (is_new) all_.push_back({.kind = Buffer::Kind::Constant, .storage = storage});
+  if (is_new)
+    all_.push_back(
+        {.kind = Buffer::Kind::Constant, .storage = weights_.unpacked(tensor).storage()});
   return found->second.first;
 }
 
@@ -30,29 +32,6 @@ View Buffers::view_of(const at::Tensor& tensor) {
 
 kernels::BufferRef Buffers::place_of(const at::Tensor& tensor) {
   return {id_of(tensor), tensor.storage_offset()};
-}
-
-at::Tensor Weights::derived(std::string form, std::vector<at::Tensor> sources,
-                            c10::function_ref<at::Tensor()> make) {
-  std::vector<int64_t> identity;
-  for (const at::Tensor& source : sources) {
-    identity.push_back(source.defined() ? source.dim() : -1);
-    if (!source.defined()) continue;
-    identity.push_back(reinterpret_cast<intptr_t>(source.const_data_ptr()));
-    for (const c10::IntArrayRef numbers : {source.sizes(), source.strides()})
-      identity.insert(identity.end(), numbers.begin(), numbers.end());
-  }
-  Entry& entry = entries_[{std::move(form), std::move(identity)}];
-  if (!entry.tensor.defined()) entry = {make(), std::move(sources)};
-  return entry.tensor;
-}
-
-void Weights::trim() {
-  std::erase_if(entries_, [](const auto& item) {
-    const at::Tensor& tensor = item.second.tensor;
-    return !tensor.defined() ||
-           (tensor.use_count() == 1 && (!tensor.has_storage() || tensor.storage().unique()));
-  });
 }
 
 }  // namespace fxx::plan

@@ -3,23 +3,23 @@
 // Any other tensor is a constant.
 #pragma once
 
-#include <c10/util/FunctionRef.h>
 #include <c10/util/flat_hash_map.h>
-
-#include <map>
 
 #include "fxx/plan/layout.h"
 #include "fxx/plan/plan.h"
+#include "fxx/plan/weights.h"
 
 namespace fxx::plan {
 
 class Buffers {
  public:
+  explicit Buffers(const Weights& weights) : weights_(weights) {}
+
   /// A stand-in that spans a new buffer.
   at::Tensor add(const Layout& layout, Buffer::Kind kind = Buffer::Kind::Arena);
   static bool is_stand_in(const at::Tensor& tensor);
 
-  /// A constant gets its buffer when it is first asked for.
+  /// A constant gets its buffer when it is first asked for, and so does a weight that was packed.
   BufferId id_of(const at::Tensor& tensor);
   View view_of(const at::Tensor& tensor);
   kernels::BufferRef place_of(const at::Tensor& tensor);
@@ -29,26 +29,9 @@ class Buffers {
   std::vector<Buffer> take() { return std::move(all_); }
 
  private:
+  const Weights& weights_;
   std::vector<Buffer> all_;
   ska::flat_hash_map<const c10::StorageImpl*, std::pair<BufferId, c10::Storage>> ids_;
-};
-
-/// Constants in the form that a kernel wants, shared by the plans of one program.
-class Weights {
- public:
-  /// What `make` gives. It must depend only on `sources`, of which some may be undefined, and on
-  /// what `form` says.
-  at::Tensor derived(std::string form, std::vector<at::Tensor> sources,
-                     c10::function_ref<at::Tensor()> make);
-  /// Forgets those that no plan holds.
-  void trim();
-
- private:
-  struct Entry {
-    at::Tensor tensor;
-    std::vector<at::Tensor> sources;  ///< So that their addresses stay theirs.
-  };
-  std::map<std::pair<std::string, std::vector<int64_t>>, Entry> entries_;
 };
 
 }  // namespace fxx::plan

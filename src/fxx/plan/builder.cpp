@@ -33,6 +33,22 @@ at::Tensor as_floats(const at::Tensor& tensor) {
   return layout.on(tensor.storage(), tensor.storage_offset());
 }
 
+/// Lets each product fetch the first panel of the next one's weight.
+void link_products(std::vector<Step>& steps) {
+  kernels::Gemm* before = nullptr;
+  for (Step& step : steps) {
+    auto* product = std::get_if<kernels::Gemm>(&step.task);
+    if (product == nullptr) continue;
+    if (before != nullptr) {
+      const kernels::Filter& filter = product->filter;
+      before->next_weight = product->weight.place;
+      before->next_bytes = std::min(filter.columns, kernels::best().panel_width) * filter.depth() *
+                           int64_t{sizeof(float)};
+    }
+    before = product;
+  }
+}
+
 }  // namespace
 
 Builder::Open Builder::producer(const at::Tensor& tensor) {
@@ -139,6 +155,7 @@ void Builder::finish(Plan& plan) {
     plan.steps.push_back(std::move(*step));
   }
   std::ranges::reverse(plan.steps);
+  link_products(plan.steps);
   plan.buffers = buffers.take();
   assign_memory(plan);
 }

@@ -14,6 +14,8 @@ namespace fxx::plan {
 
 class Builder {
  public:
+  explicit Builder(const Weights& weights) : buffers(weights) {}
+
   /// The fusion for a result of these sizes, or for a reduction of them along `axis`.
   Fusion& fuse(c10::IntArrayRef sizes, std::optional<int64_t> axis, bool is_double,
                c10::ArrayRef<at::Tensor> inputs);

@@ -42,7 +42,7 @@ class Run {
 
   void run(const Step& step) {
     for (const BufferId id : step.allocates) {
-      space_.storages[id] = allocate_pages(plan_.buffers[id].bytes);
+      space_.storages[id] = space_.pages.allocate(plan_.buffers[id].bytes);
       space_.addresses[id] = address_of(space_.storages[id]);
     }
     const kernels::Buffers buffers = space_.addresses.data();
@@ -51,6 +51,7 @@ class Run {
                         [&](const kernels::Gemm& task) { best_.gemm(task, buffers); },
                         [&](const kernels::Attention& task) { best_.attention(task, buffers); },
                         [&](const kernels::Window& task) { best_.window(task, buffers); },
+                        [&](const kernels::Moments& task) { best_.moments(task, buffers); },
                         [&](const auto& call) { run(call); }),
         step.task);
     for (const BufferId id : step.releases) space_.storages[id] = {};
@@ -158,6 +159,8 @@ std::string describe(const kernels::Gemm& task) {
   std::string text = c10::str("product ", c10::multiply_integers(task.rows), " x ",
                               task.filter.depth(), " x ", task.filter.columns);
   if (!task.batches.empty()) text += c10::str(", ", c10::multiply_integers(task.batches), " times");
+  constexpr std::array kMethods = {"", ", Winograd", ", in bfloat16"};
+  text += kMethods.at(static_cast<size_t>(task.method));
   if (!task.filter.strides) text += ", packed";
   return text + describe(task.epilogue);
 }
@@ -174,6 +177,10 @@ std::string describe(const kernels::Window& task) {
                   kNames.at(static_cast<size_t>(task.kind)), describe(task.epilogue));
 }
 
+std::string describe(const kernels::Moments& task) {
+  return c10::str("moments ", task.pixels, " x ", task.channels, ", in ", task.groups, " groups");
+}
+
 std::string describe(const Int8Call& call) {
   return call.residual ? "int8 layer, packed, residual" : "int8 layer, packed";
 }
@@ -184,8 +191,8 @@ std::string describe(const FallbackCall& call) {
 
 /// A call of ATen shows in a profile by itself.
 void run_profiled(Run& run, const Step& step) {
-  constexpr std::array kNames = {"fxx::fused", "fxx::product", "fxx::attention", "fxx::window",
-                                 "fxx::int8_layer"};
+  constexpr std::array kNames = {"fxx::fused",  "fxx::product", "fxx::attention",
+                                 "fxx::window", "fxx::moments", "fxx::int8_layer"};
   if (std::holds_alternative<FallbackCall>(step.task)) return run.run(step);
   RECORD_FUNCTION(kNames.at(step.task.index()), c10::ArrayRef<const c10::IValue>());
   run.run(step);

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "fxx/interpreter/operands.h"
+#include "fxx/interpreter/storage.h"
 #include "fxx/plan/layout.h"
 #include "fxx/targets/cpu/int8/layer.h"
 #include "fxx/targets/cpu/tasks.h"
@@ -63,8 +64,8 @@ struct Int8Call {
 
 struct Step {
   const Node* node;
-  std::variant<kernels::Elementwise, kernels::Gemm, kernels::Attention, kernels::Window, Int8Call,
-               FallbackCall>
+  std::variant<kernels::Elementwise, kernels::Gemm, kernels::Attention, kernels::Window,
+               kernels::Moments, Int8Call, FallbackCall>
       task;
   std::vector<BufferId> reads;
   std::vector<BufferId> writes;
@@ -75,6 +76,7 @@ struct Step {
 /// What one call works in. It serves any plan, one at a time.
 struct Workspace {
   c10::Storage arena;
+  PagePool pages;
   std::vector<std::byte*> addresses;
   std::vector<c10::Storage> storages;
   Stack slots;

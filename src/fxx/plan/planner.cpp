@@ -18,6 +18,7 @@
 #include "fxx/ops/traits.h"
 #include "fxx/passes/effects.h"
 #include "fxx/plan/rule.h"
+#include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx::plan {
@@ -45,7 +46,10 @@ class Planner final : public Interpreter {
       const bool varies = program.inputs[i].kind == InputKind::User ||
                           std::ranges::count(program.updates, i, &Program::Update::input) > 0;
       const Node& node = *program.inputs[i].placeholder;
-      if (!varies || !inputs[i].isTensor()) {
+      if (!varies && inputs[i].isTensor() && is_fake(inputs[i].toTensor())) {
+        const at::Tensor& packed = inputs[i].toTensor();
+        (*this)[node] = Layout::of(packed).on(packed.storage());
+      } else if (!varies || !inputs[i].isTensor()) {
         (*this)[node] = inputs[i];
       } else if (!node.uses().empty()) {
         add_input(i, node);
@@ -340,7 +344,7 @@ class Planner final : public Interpreter {
   ska::flat_hash_map<Storage, uint32_t> read_until_;  ///< The position of the last node to read it.
   ska::flat_hash_set<Storage> new_results_;           ///< Of calls, unless the plan returns them.
   std::unordered_map<Storage, c10::weak_intrusive_ptr<c10::StorageImpl>> folded_;
-  Builder builder_;
+  Builder builder_{weights_};
   Plan plan_;
 };
 
@@ -419,7 +423,7 @@ const Rule* Rules::find(const Operator& op) {
   static const Rules all = [] {
     Rules rules;
     for (const auto add : {add_pointwise_rules, add_row_rules, add_movement_rules,
-                           add_product_rules, add_image_rules})
+                           add_product_rules, add_image_rules, add_norm_rules})
       add(rules);
     return rules;
   }();

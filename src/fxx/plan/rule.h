@@ -66,5 +66,6 @@ void add_row_rules(Rules& rules);
 void add_movement_rules(Rules& rules);
 void add_product_rules(Rules& rules);
 void add_image_rules(Rules& rules);
+void add_norm_rules(Rules& rules);
 
 }  // namespace fxx::plan

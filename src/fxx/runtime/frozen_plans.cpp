@@ -12,7 +12,7 @@ namespace fxx {
 namespace {
 
 PlanCache::Key key_of(c10::ArrayRef<c10::IValue> values) {
-  PlanCache::Key key = {0, static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};
+  PlanCache::Key key = {0, PlanCache::settings()};
   for (const c10::IValue& value : values) {
     if (value.isInt()) key.push_back(value.toInt());
     key.push_back(value.isTensor() ? value.toTensor().dim() : -1);
@@ -75,6 +75,7 @@ Stack FrozenPlans::run(Stack inputs, const Executor& executor) const {
     if (spec != nullptr && !(plan && plan::is_plannable(inputs[i].toTensor())))
       inputs[i] = laid_out_as(inputs[i].toTensor(), *spec);
   }
+  for (size_t i = 0; !plan && i < state_count_; ++i) inputs[i] = unpacked(inputs[i].toTensor());
   Stack results = plan ? cache_.run(*plan, inputs) : executor.run(inputs);
   inputs.clear();
   std::ranges::for_each(results, unshare);

@@ -12,6 +12,12 @@ class FrozenPlans {
  public:
   explicit FrozenPlans(Program program) : program_(std::move(program)) {}
 
+  /// Takes over the weights that it can keep in packed form alone, and leaves fakes in their place.
+  /// This comes before any other call.
+  void adopt(std::span<at::Tensor> state) const { weights_.pack_in_place(program_, state); }
+  /// A copy of the weight for such a fake, and any other tensor as it is.
+  at::Tensor unpacked(const at::Tensor& tensor) const { return weights_.unpacked(tensor); }
+
   /// Null if the call cannot run on native kernels. It throws if the inputs do not fit the program.
   std::shared_ptr<const plan::Plan> find(const Stack& inputs) const;
   /// The results share no memory. A call without a plan runs on the `executor`.

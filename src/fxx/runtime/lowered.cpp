@@ -26,11 +26,21 @@ Lowered::Lowered(Frozen frozen)
                   frozen.is_optimized ? Executable::Kernels::Frozen : Executable::Kernels::Eager),
       special_case_(frozen.special_case ? std::make_unique<Lowered>(*frozen.special_case)
                                         : nullptr),
-      state_(std::move(frozen.state)) {}
+      state_(std::move(frozen.state)) {
+  if (const FrozenPlans* plans = executable_.frozen_plans()) plans->adopt(state_);
+}
 
 Frozen Lowered::frozen() const {
+  Frozen frozen{program_, state()};
+  if (const FrozenPlans* plans = executable_.frozen_plans()) {
+    for (at::Tensor& tensor : frozen.state) tensor = plans->unpacked(tensor);
+  }
+  return frozen;
+}
+
+std::vector<at::Tensor> Lowered::state() const {
   const std::scoped_lock lock(state_mutex_);
-  return {program_, state_};
+  return state_;
 }
 
 Stack Lowered::with_state(const Stack& arguments) const {

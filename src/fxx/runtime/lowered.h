@@ -15,6 +15,9 @@ class Lowered {
 
   /// The state in it is that of the present moment.
   Frozen frozen() const;
+  /// The same without unpacking. A weight that is only held packed is a fake tensor.
+  std::vector<at::Tensor> state() const;
+  const Program& program() const { return program_; }
   /// One value for each input that is not state gives the leaves of the model's result, which
   /// share memory with nothing. It makes the program's updates itself.
   Stack run(const Stack& arguments) const;

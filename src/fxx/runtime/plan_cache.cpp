@@ -24,6 +24,11 @@ bool is_watched() {
          c10::impl::TorchDispatchModeTLS::any_modes_set();
 }
 
+int64_t PlanCache::settings() {
+  return (2 * static_cast<int64_t>(c10::get_default_dtype_as_scalartype())) +
+         (kernels::may_round_to_bfloat16() ? 1 : 0);
+}
+
 std::string PlanCache::Entry::describe() const {
   return plan ? plan->str() : "no plan for the latest sizes: " + obstacle;
 }

@@ -28,6 +28,9 @@ class PlanCache {
     std::unique_ptr<const Executor> executor;  ///< Of a region: the plan, and then the views.
   };
 
+  /// The global settings that plans depend on, as a number for a key.
+  static int64_t settings();
+
   std::shared_ptr<const Entry> find(const Key& key);
   /// The entry of one graph that was used last.
   std::shared_ptr<const Entry> latest(int64_t graph) const;

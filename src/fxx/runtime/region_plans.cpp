@@ -54,7 +54,7 @@ const char* find_obstacle(const Stack& inputs) {
 PlanCache::Key layout_key(int64_t region, const Stack& inputs) {
   PlanCache::Key key;
   key.reserve(2 + (6 * inputs.size()));
-  key = {region, static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};
+  key = {region, PlanCache::settings()};
   for (const c10::IValue& input : inputs) {
     if (!input.isTensor()) {
       const c10::Scalar number = input.toScalar();

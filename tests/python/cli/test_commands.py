@@ -176,6 +176,12 @@ def test_profile_as_text(fxx_command, ticking):
     assert " 8 s   80.0%    blocks\n" in out
     assert " 5 s  50.0%      5  linear\n" in out
     assert "relu\n" not in out
+    assert "    5  product\n" in out
+
+
+def test_profile_says_what_is_left_to_aten(fxx_json):
+    calls = fxx_json("profile", "models.py:flow", "--runs", 1)["fused"]["calls"]
+    assert "torch.ops.higher_order.cond, since fxx has no kernel for it" in calls
 
 
 def test_the_stopwatch_computes_what_the_model_does():

@@ -116,6 +116,13 @@ LAYERS = {
     "activation": (lambda: nn.Sequential(nn.Linear(8, 24), nn.ReLU()), (7, 8), "relu"),
     "convolution": (lambda: nn.Conv2d(3, 20, 3, padding=1), (2, 3, 9, 9), "product"),
     "deep convolution": (lambda: positive(nn.Conv2d(512, 8, 5)), (1, 512, 7, 7), "product"),
+    "Winograd": (lambda: nn.Conv2d(40, 33, 3, padding=1), (2, 40, 9, 9), "Winograd"),
+    "deep Winograd": (lambda: positive(nn.Conv2d(512, 32, 3)), (1, 512, 12, 12), "Winograd"),
+    "depthwise strips": (
+        lambda: nn.Conv2d(17, 17, 7, padding=3, groups=17),
+        (2, 17, 9, 9),
+        "window",
+    ),
     "depthwise": (lambda: nn.Conv2d(9, 9, 5, padding=2, groups=9), (2, 9, 9, 9), "window"),
     "narrow groups": (lambda: nn.Conv2d(8, 8, 3, groups=4), (2, 8, 9, 9), "call"),
     "batch norm": (lambda: with_statistics(nn.BatchNorm1d(5)), (8, 5, 7), "fused"),

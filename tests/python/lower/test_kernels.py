@@ -18,7 +18,7 @@ AVAILABLE = {"AVX2": 2, "AVX512": 3}.get(torch.backends.cpu.get_cpu_capability()
 @pytest.mark.parametrize("capability", list(NAMES)[:AVAILABLE])
 def test_random_programs_equal_eager(capability):
     done = subprocess.run(
-        [sys.executable, random_kernels.__file__, "0", "400"],
+        [sys.executable, random_kernels.__file__, "0", "500"],
         env={**os.environ, "ATEN_CPU_CAPABILITY": capability, "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
@@ -30,9 +30,9 @@ def test_random_programs_equal_eager(capability):
 
 
 def test_threads_change_no_bit():
-    conv, linear = torch.nn.Conv2d(16, 40, 3), torch.nn.Linear(46, 300)
+    conv, linear = torch.nn.Conv2d(32, 40, 3), torch.nn.Linear(46, 300)
     model = Call(lambda x: linear(torch.max_pool2d(conv(x), 3, 1)).softmax(-1).sin() + 1)
-    x = torch.randn(3, 16, 50, 50)
+    x = torch.randn(3, 32, 50, 50)
     lowered = fxx.lower(model, (x,))
     alone = lowered(x)
     torch.set_num_threads(3)
@@ -57,3 +57,22 @@ def test_copies_keep_every_bit(dtype):
     lowered = fxx.lower(model, (torch.zeros_like(x),))
     assert ": call" not in lowered.plan()
     assert torch.equal(lowered(x), model(x))
+
+
+@pytest.mark.skipif(
+    not torch.cpu.get_capabilities().get("avx512_bf16"), reason="no products in bfloat16"
+)
+@pytest.mark.parametrize("shape", [(32, 32, 32), (70, 530, 83), (400, 64, 200)], ids=str)
+@torch.no_grad()
+def test_medium_precision_rounds_the_factors_to_bfloat16(shape):
+    rows, depth, columns = shape
+    layer, x = torch.nn.Linear(depth, columns), torch.randn(rows, depth)
+    model = torch.nn.Sequential(layer, torch.nn.ReLU())
+    rounded = (x.bfloat16().float() @ layer.weight.bfloat16().float().T + layer.bias).relu()
+    for module in (fxx.lower(model, (x,)), fxx.compile(model)):
+        for precision, expected in (("medium", rounded), ("highest", model(x))):
+            torch.set_float32_matmul_precision(precision)
+            try:
+                torch.testing.assert_close([module(x) for _ in range(4)][-1], expected)
+            finally:
+                torch.set_float32_matmul_precision("highest")

@@ -119,3 +119,37 @@ def test_the_profiler_shows_the_steps():
     with torch.profiler.profile() as profile:
         lowered(x)
     assert {"fxx::product", "fxx::fused"} <= {event.name for event in profile.events()}
+
+
+def test_weights_are_held_once():
+    share = number_from("""
+        layers = (torch.nn.Linear(1024, 2048 if i % 2 else 1024) for i in range(16))
+        model = Call(lambda x: [layer(x) for layer in model.layers])
+        model.layers = torch.nn.ModuleList(layers)
+        fxx.lower(torch.nn.Linear(2, 2), (torch.ones(2),))
+        before, x = resident(), torch.randn(40, 1024)
+        lowered = fxx.lower(model, (x,))
+        assert lowered.plan().count("packed") == 16
+        print((resident() - before) / (8 * 12))
+    """)
+    assert 0.9 < share < 1.15
+
+
+def test_a_weight_that_is_only_held_packed_comes_back_whole():
+    model = nn.Sequential(nn.Conv2d(37, 70, 3), nn.Flatten(), nn.Linear(280, 19))
+    x = torch.randn(2, 37, 4, 4)
+    lowered = fxx.lower(model, (x,), dynamic_shapes=({0: fxx.export.Dim("batch")},))
+    assert_close(dict(lowered.program().state_dict), dict(model.state_dict()), rtol=0, atol=0)
+    assert lowered(x[:0]).shape == (0, 19)
+    with torch.no_grad():
+        assert_close(torch.vmap(fxx.lower(model, (x,)))(x[None])[0], model(x))
+
+
+def test_a_large_result_is_not_reused_while_it_lives():
+    x = torch.randn(1 << 20)
+    lowered = fxx.lower(Call(lambda x: x * 2 + 1), (x,))
+    view = lowered(x)[:5]
+    addresses = {lowered(-x).data_ptr() for _ in range(3)}
+    assert len(addresses) == 1
+    del lowered
+    assert_close(view, x[:5] * 2 + 1)

@@ -1,4 +1,4 @@
-// Convolutions, batch norm and pooling. They keep the channels last, and so does all that follows
+// Convolutions and pooling. They keep the channels last, and so does all that follows
 // them.
 #include <ATen/Context.h>
 
@@ -77,6 +77,18 @@ at::Tensor padded_input(Site& site, const Axes& axes) {
   return site.builder.pad(input, before, after, 0, Layout::channels_last(at::kFloat, sizes));
 }
 
+/// With fewer channels or patches, the transforms cost what they save.
+bool suits_winograd(const Axes& axes, int64_t images, int64_t channels, int64_t columns) {
+  constexpr int64_t kLeastChannels = 32;
+  constexpr int64_t kLeastPatches = 24;
+  const auto fits = [](const Window::Axis& axis) {
+    return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1 && axis.output >= 4;
+  };
+  return axes.size() == 2 && std::ranges::all_of(axes, fits) &&
+         std::min(channels, columns) >= kLeastChannels &&
+         images * (axes[0].output / 2) * (axes[1].output / 2) >= kLeastPatches;
+}
+
 at::Tensor as_products(Site& site, const Axes& axes, int64_t groups) {
   const at::Tensor input = padded_input(site, axes);
   const at::Tensor weight = site.tensor(1);
@@ -96,6 +108,8 @@ at::Tensor as_products(Site& site, const Axes& axes, int64_t groups) {
         task.runs.push_back(start + (tap * axis.dilation * stride));
     }
   }
+  if (suits_winograd(axes, layout.sizes[0], filter.channels, weight.size(0) / groups))
+    task.method = kernels::Gemm::Method::Winograd;
   at::Tensor output = site.builder.buffers.add(layout);
   const Epilogue epilogue = Epilogue::absorb(site, site.tensor(2), layout, 1);
   const int64_t columns = weight.size(0) / groups;
@@ -174,24 +188,6 @@ at::Tensor adaptive_mean(Site& site) {
   return slide(site, Window::Kind::Mean, axes_of(site, taps, taps, {0, 0}, {1, 1}));
 }
 
-at::Tensor batch_norm(Site& site) {
-  const at::Tensor input = site.tensor(0);
-  const auto norm =
-      is_float_layer(site) ? ScaleAndShift::of_batch_norm(site.builder, site.args) : std::nullopt;
-  if (!norm) return {};
-  Dims sizes(input.dim() - 1, 1);
-  sizes[0] = -1;
-  const std::array parts = {input, norm->scale.view(sizes), norm->shift.view(sizes)};
-  Fusion& fusion = site.builder.fuse(input.sizes(), std::nullopt, false, parts);
-  const auto load = [&](size_t i) {
-    return Formula::load(fusion, parts.at(i), !input.sizes().equals(fusion.sizes));
-  };
-  at::Tensor output =
-      site.builder.buffers.add(Layout::dense(at::kFloat, input.sizes(), input.strides()));
-  load(0)(Op::MultiplyAdd, load(1), load(2)).store(output);
-  return output;
-}
-
 }  // namespace
 
 void add_image_rules(Rules& rules) {
@@ -201,7 +197,6 @@ void add_image_rules(Rules& rules) {
     const bool is_transposed = site.args[6].toBool();
     return is_transposed ? at::Tensor() : convolve(site, site.args[8].toInt());
   });
-  rules.add({"batch_norm"}, batch_norm);
   rules.add({"max_pool2d"}, [](Site& site) {
     return pool(site, Window::Kind::Max, for_each_axis(site.args[4], 2));
   });

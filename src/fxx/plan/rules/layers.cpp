@@ -1,10 +1,7 @@
 #include "fxx/plan/rules/layers.h"
 
-#include <ATen/TensorUtils.h>
-
 #include <algorithm>
 
-#include "fxx/interpreter/storage.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx::plan {
@@ -31,21 +28,12 @@ std::optional<Op> activation_of(const Site::Follower& call) {
   return std::nullopt;
 }
 
-/// With all its taps in one dimension.
-at::Tensor as_filter(Builder& builder, const at::Tensor& weight) {
-  const Dims sizes = {weight.size(0), weight.size(1),
-                      c10::multiply_integers(weight.sizes().slice(2))};
-  if (const auto strides = at::detail::computeStride(weight.sizes(), weight.strides(), sizes))
-    return weight.as_strided(sizes, *strides);
-  return dense(builder, weight).view(sizes);
-}
-
-at::Tensor packed(const at::Tensor& weight, const kernels::Filter& filter) {
-  const int64_t width = kernels::best().panel_width;
-  at::Tensor panels = empty_on_pages({(filter.columns + width - 1) / width, filter.depth(), width},
-                                     weight.options());
-  kernels::best().pack(weight.const_data_ptr<float>(), filter, panels.mutable_data_ptr<float>());
-  return panels;
+/// The panels of a weight, if it has any. A large one that is held anyway is read where it lies.
+at::Tensor find_panels(Weights& weights, const at::Tensor& weight) {
+  constexpr int64_t kMostCopied = 1 << 16;
+  if (Buffers::is_stand_in(weight) || weight.numel() > kMostCopied)
+    return weights.panels_of(weight);
+  return weights.derived("panels", {weight}, [&] { return pack(weight); });
 }
 
 }  // namespace
@@ -118,13 +106,10 @@ void emit_layer(Site& site, kernels::Gemm task, const at::Tensor& input, const a
                 const Epilogue& epilogue, const at::Tensor& output) {
   Builder& builder = site.builder;
   Step step{.node = builder.node, .writes = {builder.buffers.id_of(output)}};
-  at::Tensor filter = as_filter(builder, weight);
-  task.filter = {filter.size(0),
-                 filter.size(1),
-                 filter.size(2),
-                 {{filter.stride(0), filter.stride(1), filter.stride(2)}}};
-  if (!Buffers::is_stand_in(filter)) {
-    filter = site.weights.derived("panels", {weight}, [&] { return packed(filter, task.filter); });
+  at::Tensor filter = filter_of(weight) ? weight : dense(builder, weight);
+  task.filter = filter_of(filter).value();
+  if (const at::Tensor panels = find_panels(site.weights, filter); panels.defined()) {
+    filter = panels;
     task.filter.strides.reset();
   }
   task.input.place = builder.read_by(step, input);

@@ -22,15 +22,20 @@ at::Tensor linear(Site& site, const at::Tensor& given, const at::Tensor& weight,
   // Panels would cut the dense rows of such a weight into short reads, for little arithmetic.
   constexpr int64_t kFewRows = 4;
   constexpr int64_t kCachedWeight = 1 << 17;
-  if (Buffers::is_stand_in(weight) && weight.stride(1) != 1 && weight.numel() > kCachedWeight &&
-      given.numel() <= kFewRows * weight.size(1))
+  if (!site.weights.panels_of(weight).defined() && weight.stride(1) != 1 &&
+      weight.numel() > kCachedWeight && given.numel() <= kFewRows * weight.size(1))
     return {};
   const at::Tensor input = with_dense_rows(site.builder, given);
   const int64_t rank = input.dim() - 1;
   const Layout layout = Layout::contiguous(at::kFloat, site.recorded.sizes);
   at::Tensor output = site.builder.buffers.add(layout);
+  constexpr int64_t kWorthRounding = 32;
+  const bool rounds =
+      weight.size(1) % 2 == 0 && kernels::may_round_to_bfloat16() &&
+      std::min({input.numel() / weight.size(1), weight.size(0), weight.size(1)}) >= kWorthRounding;
   emit_layer(site,
-             {.rows = Dims(input.sizes().slice(0, rank)),
+             {.method = rounds ? kernels::Gemm::Method::BFloat16 : kernels::Gemm::Method::Direct,
+              .rows = Dims(input.sizes().slice(0, rank)),
               .row_strides = Dims(input.strides().slice(0, rank)),
               .output_stride = weight.size(0)},
              input, weight, Epilogue::absorb(site, bias, layout, rank), output);

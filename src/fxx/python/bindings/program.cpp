@@ -147,7 +147,7 @@ class LoweredProgram {
   LoweredProgram(const PythonProgram& source, const py::dict& tensors)
       : lowered_(fxx::frozen(source, tensors)),
         program_{.signature = source.signature, .modes = source.modes} {
-    program_.set_flat(lowered_.frozen().program);
+    program_.set_flat(lowered_.program());
   }
 
   py::object call(const py::tuple& args, const py::dict& kwargs) const {

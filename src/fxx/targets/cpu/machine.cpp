@@ -1,7 +1,10 @@
 #include "fxx/targets/cpu/machine.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
+#include <ATen/cpu/Utils.h>
+#include <ATen/native/CPUBlas.h>
 #include <c10/core/CPUAllocator.h>
 
 namespace fxx::kernels {
@@ -21,9 +24,29 @@ const Kernels& best() {
 void in_parallel(int64_t count, int64_t cycles_each,
                  c10::function_ref<void(int64_t begin, int64_t end)> work) {
   // Waking a thread, and moving the data to its cache and back, takes about this long.
-  constexpr int64_t kWorthSharing = 40'000;
+  constexpr int64_t kWorthSharing = 16'000;
   if (count * cycles_each < 2 * kWorthSharing) return work(0, count);
   at::parallel_for(0, count, std::max<int64_t>(kWorthSharing / cycles_each, 1), work);
+}
+
+int64_t thread_count() { return at::get_num_threads(); }
+
+bool may_round_to_bfloat16() {
+  if (at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL) !=
+      at::Float32Precision::BF16)
+    return false;
+  static const bool has_products = [] {
+    const c10::IValue flag = at::cpu::get_cpu_capabilities()["avx512_bf16"];
+    return at::hasMKLDNN() && best().name == "AVX-512" && flag.isBool() && flag.toBool();
+  }();
+  return has_products && at::globalContext().userEnabledMkldnn();
+}
+
+void multiply_bfloat16(int64_t rows, int64_t columns, int64_t depth, const c10::BFloat16* a,
+                       const c10::BFloat16* b, float* product) {
+  at::native::cpublas::brgemm(rows, columns, depth, depth, columns, columns, /*add_C=*/false, a, b,
+                              product);
+  at::native::cpublas::brgemm_release();
 }
 
 void* scratch(size_t bytes) {

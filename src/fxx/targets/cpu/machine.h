@@ -15,6 +15,12 @@ extern const Kernels kAvx512;
 void in_parallel(int64_t count, int64_t cycles_each,
                  c10::function_ref<void(int64_t begin, int64_t end)> work);
 
+int64_t thread_count();
+
+/// oneDNN's micro-kernel on dense matrices. In `b`, the numbers of two rows take turns.
+void multiply_bfloat16(int64_t rows, int64_t columns, int64_t depth, const c10::BFloat16* a,
+                       const c10::BFloat16* b, float* product);
+
 /// Aligned memory of this thread's, which is good until it asks again.
 void* scratch(size_t bytes);
 

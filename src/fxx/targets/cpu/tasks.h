@@ -180,7 +180,14 @@ struct Gemm {
     BufferRef place;
     Dims batch_strides;
   };
+  enum class Method : uint8_t {
+    Direct,
+    Winograd,  ///< For a 3 x 3 convolution with steps of 1, whose rows are images, lines and
+               ///< pixels.
+    BFloat16,  ///< The factors are rounded to it. There is one tap, and an even number of channels.
+  };
 
+  Method method = Method::Direct;
   Dims batches;
   Dims rows;
 
@@ -195,6 +202,10 @@ struct Gemm {
 
   Matrices output;
   int64_t output_stride = 0;  ///< From row to row.
+
+  /// The start of the next product's weight, which this one fetches at its end.
+  BufferRef next_weight;
+  int64_t next_bytes = 0;
 };
 
 /// `softmax(query @ key.T * scale + mask) @ value` in float, for each head of each batch.
@@ -247,18 +258,35 @@ struct Window {
   Epilogue epilogue;  ///< Of a weighted window. It has no residual.
 };
 
+/// The statistics of a group norm, for dense float images with the channels last.
+struct Moments {
+  int64_t images;
+  int64_t pixels;
+  int64_t channels;
+  int64_t groups;
+  double epsilon;
+  BufferRef input;
+  /// For each channel of each image: its group's mean, and one over its deviation.
+  BufferRef mean;
+  BufferRef scale;
+};
+
 /// The kernels, as they were built for one instruction set.
 struct Kernels {
   std::string_view name;
   int64_t panel_width;  ///< A packed weight is panels of this many columns, padded with zeros.
   void (*pack)(const float* weight, const Filter&, float* panels);
+  void (*unpack)(const float* panels, const Filter&, float* weight);
   void (*elementwise)(const Elementwise&, Buffers);
   void (*gemm)(const Gemm&, Buffers);
   void (*attention)(const Attention&, Buffers);
   void (*window)(const Window&, Buffers);
+  void (*moments)(const Moments&, Buffers);
 };
 
 /// Those for the instruction set that ATen chose, so `ATEN_CPU_CAPABILITY` holds for them too.
 const Kernels& best();
+/// Whether `torch.set_float32_matmul_precision` allows it, and the processor has such products.
+bool may_round_to_bfloat16();
 
 }  // namespace fxx::kernels

@@ -4,12 +4,20 @@
 #include "fxx/targets/cpu/vector/attention.h"
 #include "fxx/targets/cpu/vector/elementwise.h"
 #include "fxx/targets/cpu/vector/gemm.h"
+#include "fxx/targets/cpu/vector/moments.h"
 #include "fxx/targets/cpu/vector/window.h"
+#include "fxx/targets/cpu/vector/winograd.h"
 
 namespace fxx::kernels::CPU_CAPABILITY {
 
+inline void run_product(const Gemm& task, Buffers buffers) {
+  if (task.method != Gemm::Method::Winograd || !run_winograd(task, buffers))
+    run_gemm(task, buffers);
+}
+
 constexpr Kernels all(std::string_view name) noexcept {
-  return {name, kPanelWidth, pack, run_elementwise, run_gemm, run_attention, run_window};
+  return {name,        kPanelWidth,   pack,       unpack,     run_elementwise,
+          run_product, run_attention, run_window, run_moments};
 }
 
 }  // namespace fxx::kernels::CPU_CAPABILITY

@@ -67,7 +67,14 @@ struct Arithmetic {
   static V Log1p(V x) { return x.log1p(); }
   static V Sin(V x) { return x.sin(); }
   static V Cos(V x) { return x.cos(); }
-  static V Tanh(V x) { return x.tanh(); }
+  static V Tanh(V x) {
+    if constexpr (std::is_same_v<T, double>) return x.tanh();
+    // A minimax fit up to where the result rounds to 1, within three units of the last place.
+    constexpr std::array kAbove = {1.33842795e-8, 2.06358145e-5, 3.49745736e-3, 0.133826867, 1.};
+    constexpr std::array kBelow = {7.79024504e-7, 3.2885166e-4, 2.58843601e-2, 0.467160076, 1.};
+    const V z = within(x, 9.5);
+    return within(z * polynomial(z * z, kAbove) / polynomial(z * z, kBelow), 1);
+  }
   static V Erf(V x) {
     if constexpr (std::is_same_v<T, double>) return x.erf();
     // The error of `at::vec` is absolute, so near zero Taylor's series takes over.
@@ -89,20 +96,20 @@ struct Arithmetic {
       return x * V(0.5) * (V(1) + (x * V(std::numbers::sqrt2 / 2)).erf());
     // A minimax fit of the normal distribution function up to this bound, where that rounds to 1.
     // It is within 2e-7, as `at::vec` is with an exponential.
-    const V bound(5.5);
+    constexpr T kBound = 5.5;
     constexpr std::array kAbove = {1.11757242e-10, -2.20822862e-8, 3.24105508e-6, 1.70373693e-4,
                                    4.50916309e-3,  3.59222144e-2,  0.398942143};
     constexpr std::array kBelow = {6.23263913e-5, 1.83064223e-3, 2.90914923e-2, 0.256708205, 1.};
-    const V z = AtMost(AtLeast(x, bound.neg()), bound);
+    const V z = within(x, kBound);
     const V share = (z * polynomial(z * z, kAbove) / polynomial(z * z, kBelow)) + V(0.5);
-    return x * (share & (x > bound.neg()));
+    return x * (share & (x > V(-kBound)));
   }
   static V GeluTanh(V x) {
     constexpr double kScale = -2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
     return x / (V(1) + Exp(x * at::vec::fmadd(x * x, V(0.044715 * kScale), V(kScale))));
   }
-  static V Hardsigmoid(V x) { return Relu6(x + V(3)) / V(6); }
-  static V Hardswish(V x) { return x * Relu6(x + V(3)) / V(6); }
+  static V Hardsigmoid(V x) { return Relu6(x + V(3)) * V(1. / 6); }
+  static V Hardswish(V x) { return x * Hardsigmoid(x); }
 
   static V ToHalf(V x) { return rounded<c10::Half>(x); }
   static V ToBFloat16(V x) { return rounded<c10::BFloat16>(x); }
@@ -125,6 +132,8 @@ struct Arithmetic {
   static V Where(V condition, V a, V b) { return V::blendv(a, b, condition == V(0)); }
 
  private:
+  static V within(V x, T bound) { return AtMost(AtLeast(x, V(-bound)), V(bound)); }
+
   template <class Narrow>
   static V rounded(V x) {
     if constexpr (std::is_same_v<T, float>) {

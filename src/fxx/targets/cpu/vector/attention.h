@@ -33,7 +33,9 @@ class Attender {
       head_ = block / blocks % task_.heads;
       first_ = block % blocks * kQueryBlock;
       if (block == first_block || (first_ == 0 && head_ % task_.group == 0)) pack_keys_and_values();
-      run_block(std::min(kQueryBlock, task_.queries - first_));
+      const int64_t count = std::min(kQueryBlock, task_.queries - first_);
+      if (head_ + 1 < task_.heads) fetch_next_head(count);
+      run_block(count);
     }
   }
 
@@ -70,6 +72,20 @@ class Attender {
       total = total + sum;
     }
     return at::vec::vec_reduce_all<float>(std::plus<>(), total);
+  }
+
+  /// The rows of a head are short and far apart, so the processor would not fetch them by itself.
+  void fetch_next_head(int64_t count) const {
+    const auto fetch = [&](const Attention::Heads& heads, int64_t head, int64_t length) {
+      for (int64_t r = 0; r < count; ++r) {
+        for (int64_t i = 0; i < length; i += kCacheLine / sizeof(float))
+          __builtin_prefetch(row_of(heads, head, first_ + r) + i, 0, 2);
+      }
+    };
+    fetch(task_.query, head_ + 1, task_.depth);
+    if (first_ >= task_.keys) return;
+    fetch(task_.key, (head_ + 1) / task_.group, task_.depth);
+    fetch(task_.value, (head_ + 1) / task_.group, task_.value_depth);
   }
 
   void pack_keys_and_values() {
@@ -196,7 +212,7 @@ class Attender {
                       .length = task_.depth,
                       .panel = keys_ + (key * task_.depth),
                       .width = std::min(kPanelWidth, round_up(keys.end - key, kWidth)),
-                      .upcoming = {reinterpret_cast<const std::byte*>(keys_)},
+                      .upcoming = {bytes(keys_)},
                       .partial = partial_.data(),
                       .destination = &to},
                  height);
@@ -217,7 +233,7 @@ class Attender {
                     .length = keys.end - keys.begin,
                     .panel = values_ + (n * task_.keys) + (keys.begin * kPanelWidth),
                     .width = width,
-                    .upcoming = {reinterpret_cast<const std::byte*>(values_)},
+                    .upcoming = {bytes(values_)},
                     .partial = partial_.data()},
                height);
       const float* sums = partial_.data();

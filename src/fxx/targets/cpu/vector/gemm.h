@@ -24,7 +24,14 @@ class Multiplier {
     // But each band reads all the weights, and wide panels make up for an input that is far away.
     const bool is_heavy = filter_.strides || filter_.depth() * filter_.columns > kCachedFloats;
     const int64_t least = is_heavy ? kLargestBand : kLeastBand;
-    const int64_t bands = divide_up(rows_, std::clamp(fitting, least, kLargestBand));
+    int64_t bands = divide_up(rows_, std::clamp(fitting, least, kLargestBand));
+    // Threads that share the rows also find their own results of the layer before in their caches.
+    const int64_t threads = thread_count();
+    const bool suits_panels =
+        filter_.columns > rows_ && filter_.columns % (threads * kPanelWidth) == 0;
+    if (task.batches.empty() && !suits_panels && rows_ >= threads * kLeastShare &&
+        rows_ * 16 > filter_.columns)
+      bands = round_up(bands, threads);
     band_ = round_up(divide_up(rows_, bands), kTileRows);
     bands_ = divide_up(rows_, band_);
   }
@@ -44,6 +51,7 @@ class Multiplier {
 
  private:
   static constexpr int64_t kMostDotRows = 16;
+  static constexpr int64_t kLeastShare = 4 * kTileRows;
   static constexpr int64_t kLeastBand = 96;
   static constexpr int64_t kLargestBand = 384;
 
@@ -80,8 +88,14 @@ class Multiplier {
     const int64_t column_stride = filter_.strides ? filter_.strides->column : filter_.depth();
     const Destination output(task_.epilogue, buffers_, matrix(task_.output, batch),
                              task_.output_stride);
-    const int64_t room = band_ + (filter_.strides ? block_ * filter_.taps : 0);
-    auto* sums = static_cast<float*>(scratch(room * kPanelWidth * sizeof(float)));
+    const bool rounds = task_.method == Gemm::Method::BFloat16;
+    const int64_t room = (band_ + (filter_.strides ? block_ * filter_.taps : 0)) * kPanelWidth;
+    const int64_t halves = rounds ? (count + kPanelWidth) * filter_.channels : 0;
+    auto* sums =
+        static_cast<float*>(scratch((room * sizeof(float)) + (halves * sizeof(c10::BFloat16))));
+    auto* rounded = reinterpret_cast<c10::BFloat16*>(sums + room);
+    for (int64_t r = 0; rounds && r < count; ++r)
+      at::vec::convert(rows[r], rounded + ((kPanelWidth + r) * filter_.channels), filter_.channels);
     for (int64_t p = first_panel; p < end_panel; ++p) {
       const int64_t column = p * kPanelWidth;
       const Panel panel{.rows = std::span(rows).first(count),
@@ -90,7 +104,9 @@ class Multiplier {
                         .is_last = p + 1 == panels_,
                         .destination = output.at(first_row, column),
                         .sums = sums};
-      if (suits_dots()) {
+      if (rounds) {
+        run_rounded(panel, rounded);
+      } else if (suits_dots()) {
         run_dots(panel, column_stride);
       } else {
         run_tiles(panel, column_stride);
@@ -98,34 +114,37 @@ class Multiplier {
     }
   }
 
+  /// The weights that come after a panel, spread over the `steps` of its tiles. Memory could not
+  /// keep up if the first tiles fetched them all.
+  Upcoming after(const Panel& panel, int64_t column_stride, int64_t steps) const {
+    const bool is_dense = column_stride == filter_.depth();
+    const int64_t size = panel.is_last ? task_.next_bytes
+                         : is_dense    ? kPanelWidth * column_stride * int64_t{sizeof(float)}
+                                       : 0;
+    return {bytes(panel.is_last ? task_.next_weight.in<float>(buffers_)
+                                : panel.weight + (kPanelWidth * column_stride)),
+            std::min(divide_up(size, steps), kCacheLine)};
+  }
+
   void run_tiles(const Panel& panel, int64_t column_stride) const {
     const int64_t count = std::ssize(panel.rows);
     float* packed = panel.sums + (band_ * kPanelWidth);
-    // Memory could not keep up if the first tiles fetched all of the next panel.
-    const bool follows_on = column_stride == filter_.depth() && !panel.is_last;
-    const int64_t pace = divide_up(kPanelWidth * sizeof(float), divide_up(count, kTileRows));
-    Upcoming upcoming{bytes(panel.weight + (follows_on ? kPanelWidth * column_stride : 0)),
-                      follows_on ? std::min(pace, kCacheLine) : 0};
-
+    Upcoming upcoming = after(panel, column_stride, divide_up(count, kTileRows) * filter_.depth());
     for (int64_t first = 0; first < filter_.channels; first += block_) {
       const int64_t channels = std::min(block_, filter_.channels - first);
       Tile tile{.runs = task_.runs,
                 .start = first,
                 .length = channels * taps_per_run_,
-                .panel = packed,
+                .panel = block_of(panel.weight, filter_, first, channels, panel.width, packed),
                 .width = panel.width,
                 .has_partial = first > 0};
-      if (const auto& strides = filter_.strides) {
-        pack_block(panel.weight + (first * strides->channel), *strides, channels, filter_.taps,
-                   panel.width, packed);
-      } else {
-        tile.panel = panel.weight + (first * filter_.taps * kPanelWidth);
-      }
       for (int64_t r = 0, turn = 0, height = 0; r < count; r += height, ++turn) {
         height = tile_height(count - r);
         const Destination destination = panel.destination.at(r, 0);
         tile.rows = &panel.rows[r];
-        tile.upcoming = column_stride == 1 ? next_rows(panel, first + channels, turn) : upcoming;
+        tile.upcoming = column_stride == 1 && !panel.is_last
+                            ? next_rows(panel, first + channels, turn)
+                            : upcoming;
         tile.partial = panel.sums + (r * kPanelWidth);
         tile.destination = first + channels == filter_.channels ? &destination : nullptr;
         multiply(tile, height);
@@ -144,6 +163,28 @@ class Multiplier {
     return {bytes(panel.weight + start + (turn * kLine)), stride * int64_t{sizeof(float)}};
   }
 
+  /// `rounded` has room for the panel, in which two channels take turns, and then has the rows.
+  void run_rounded(const Panel& panel, c10::BFloat16* rounded) const {
+    const int64_t count = std::ssize(panel.rows);
+    const int64_t depth = filter_.channels;
+    const int64_t pitch = round_up(panel.width, kLanes<float>);
+    for (int64_t first = 0; first < depth; first += block_) {
+      const int64_t channels = std::min(block_, depth - first);
+      const float* row = block_of(panel.weight, filter_, first, channels, panel.width,
+                                  panel.sums + (band_ * kPanelWidth));
+      for (int64_t k = first; k < first + channels; k += 2, row += 2 * kPanelWidth) {
+        for (int64_t n = 0; n < pitch; n += kLanes<float>) {
+          const auto [low, high] = at::vec::interleave2(Vec<float>::loadu(row + n),
+                                                        Vec<float>::loadu(row + kPanelWidth + n));
+          at::vec::convert_from_float<c10::BFloat16>(low, high).store(rounded + (k * pitch) +
+                                                                      (2 * n));
+        }
+      }
+    }
+    multiply_bfloat16(count, pitch, depth, rounded + (kPanelWidth * depth), rounded, panel.sums);
+    panel.destination.finish(panel.sums, count, panel.width);
+  }
+
   void run_dots(const Panel& panel, int64_t column_stride) const {
     const int64_t count = std::ssize(panel.rows);
     const int64_t depth = filter_.channels;
@@ -152,11 +193,12 @@ class Multiplier {
     constexpr int64_t kCachedFloats = 6 << 10;
     const int64_t blocks = count <= 2 * kDotRows ? 1 : divide_up(count * depth, kCachedFloats);
     const int64_t block = round_up(divide_up(depth, blocks), kLanes<float>);
-    const int64_t columns_ahead = blocks > 1 ? kPanelWidth : 2 * kDotColumns;
-    DotTile tile{
-        .upcoming = {bytes(panel.weight + (columns_ahead * column_stride)),
-                     divide_up(kDotColumns * sizeof(Vec<float>), divide_up(count, kDotRows))},
-        .pitch = pitch};
+    const int64_t tiles = divide_up(count, kDotRows);
+    const Upcoming nearby{bytes(panel.weight + (2 * kDotColumns * column_stride)),
+                          divide_up(kDotColumns * sizeof(Vec<float>), tiles)};
+    const int64_t steps = tiles * divide_up(panel.width, kDotColumns) * (depth / kLanes<float>);
+    DotTile tile{.upcoming = tiles >= kDotColumns ? after(panel, column_stride, steps) : nearby,
+                 .pitch = pitch};
     std::fill_n(panel.sums, count * pitch, 0.F);
     for (; tile.start < depth; tile.start += block) {
       tile.length = std::min(block, depth - tile.start);
@@ -173,10 +215,6 @@ class Multiplier {
       }
     }
     panel.destination.finish(panel.sums, count, panel.width);
-  }
-
-  static const std::byte* bytes(const float* address) {
-    return reinterpret_cast<const std::byte*>(address);
   }
 
   const Gemm& task_;

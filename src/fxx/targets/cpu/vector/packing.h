@@ -83,6 +83,15 @@ inline void pack_block(const float* weight, const Filter::Strides& strides, int6
   }
 }
 
+/// The block of a panel that begins at the channel `first`. It is packed into `room` if need be.
+inline const float* block_of(const float* panel, const Filter& filter, int64_t first,
+                             int64_t channels, int64_t width, float* room) {
+  if (!filter.strides) return panel + (first * filter.taps * kPanelWidth);
+  pack_block(panel + (first * filter.strides->channel), *filter.strides, channels, filter.taps,
+             width, room);
+  return room;
+}
+
 inline void pack(const float* weight, const Filter& filter, float* panels) {
   const Filter::Strides strides = filter.strides.value_or(Filter::Strides{});
   const int64_t block = filter.block_channels();
@@ -92,6 +101,22 @@ inline void pack(const float* weight, const Filter& filter, float* panels) {
       pack_block(weight + (column * strides.column) + (first * strides.channel), strides, channels,
                  filter.taps, std::min(kPanelWidth, filter.columns - column), panels);
       panels += channels * filter.taps * kPanelWidth;
+    }
+  }
+}
+
+inline void unpack(const float* panels, const Filter& filter, float* weight) {
+  const Filter::Strides strides = filter.strides.value_or(Filter::Strides{});
+  const int64_t block = filter.block_channels();
+  for (int64_t column = 0; column < filter.columns; column += kPanelWidth) {
+    const int64_t width = std::min(kPanelWidth, filter.columns - column);
+    for (int64_t first = 0; first < filter.channels; first += block) {
+      const int64_t channels = std::min(block, filter.channels - first);
+      for (int64_t row = 0; row < channels * filter.taps; ++row, panels += kPanelWidth) {
+        float* to = weight + (column * strides.column) +
+                    ((first + (row % channels)) * strides.channel) + (row / channels * strides.tap);
+        for (int64_t n = 0; n < width; ++n) to[n * strides.column] = panels[n];
+      }
     }
   }
 }

@@ -84,6 +84,10 @@ struct Upcoming {
   int64_t pace = 0;
 };
 
+inline const std::byte* bytes(const float* address) {
+  return reinterpret_cast<const std::byte*>(address);
+}
+
 inline constexpr std::array<int64_t, 1> kOneRun = {0};
 
 struct Tile {

@@ -37,17 +37,11 @@ class Slider {
                          (image * task_.height.input * task_.width.input * channels);
     float* output = task_.output.in<float>(buffers_) + (line * length * channels);
     const Taps down(task_.height, line % task_.height.output);
-    for (int64_t x = 0; x < length;) {
-      const Taps across(task_.width, x);
-      // Neighbours whose taps are all inside share the loads of the weights.
-      if (kKind == Kind::Weighted && across.first == 0 && x + kNeighbours <= length &&
-          Taps(task_.width, x + kNeighbours - 1).end == task_.width.taps) {
-        run_pixels<kNeighbours, kTileVectors>(input, output + (x * channels), down, across);
-        x += kNeighbours;
-      } else {
-        run_pixels<1, 6>(input, output + (x * channels), down, across);
-        ++x;
-      }
+    if (const Strips strips = find_strips()) {
+      (this->*strips)(input, output, down);
+    } else {
+      for (int64_t x = 0; x < length; ++x)
+        run_pixel(input, output + (x * channels), down, Taps(task_.width, x));
     }
     if (epilogue_.activation) activate(*epilogue_.activation, output, length * channels);
   }
@@ -56,42 +50,92 @@ class Slider {
   using V = Vec<float>;
   using Kind = Window::Kind;
   static constexpr int64_t kWidth = kLanes<float>;
-  static constexpr int kNeighbours = kKind == Kind::Weighted ? 4 : 1;
+  static constexpr int kStrip = 7;
   static constexpr bool kIsMean = kKind == Kind::Mean || kKind == Kind::MeanWithPadding;
 
-  template <int kPixels, int kVectors>
-  void run_pixels(const float* input, float* output, const Taps& down, const Taps& across) const {
-    const int64_t channels = task_.channels;
-    int64_t c = 0;
-    for (; c + (kVectors * kWidth) <= channels; c += kVectors * kWidth)
-      reduce<kPixels, kVectors>(input, output, down, across, c);
-    for (; c + (2 * kWidth) <= channels; c += 2 * kWidth)
-      reduce<kPixels, 2>(input, output, down, across, c);
-    for (; c < channels; c += kWidth)
-      reduce<kPixels, 1>(input, output, down, across, c, std::min(kWidth, channels - c));
+  using Strips = void (Slider::*)(const float* input, float* output, const Taps& down) const;
+
+  /// Null unless the window is one of the usual depthwise filters.
+  Strips find_strips() const {
+    const Window::Axis& width = task_.width;
+    if constexpr (kKind == Kind::Weighted) {
+      constexpr std::array<std::array<Strips, 2>, 3> kStrips = {
+          {{&Slider::run_strips<3, 1>, &Slider::run_strips<3, 2>},
+           {&Slider::run_strips<5, 1>, &Slider::run_strips<5, 2>},
+           {&Slider::run_strips<7, 1>, &Slider::run_strips<7, 2>}}};
+      if (width.dilation == 1 && width.stride <= 2 && width.output >= kStrip &&
+          task_.channels >= kWidth && (width.taps == 3 || width.taps == 5 || width.taps == 7))
+        return kStrips[(width.taps / 2) - 1][width.stride - 1];
+    }
+    return nullptr;
   }
 
-  template <int kPixels, int kVectors>
+  /// The pixels of a strip share their loads. The last strip and the last vector step back to fit.
+  template <int kTaps, int kStride>
+  [[gnu::flatten]] void run_strips(const float* input, float* output, const Taps& down) const {
+    const auto [height, width] = std::pair(task_.height, task_.width);
+    const int64_t channels = task_.channels;
+    const float* weights = task_.weight.in<float>(buffers_);
+    const Destination epilogue = epilogue_;
+    for (int64_t next = 0; next < width.output; next += kStrip) {
+      const int64_t x = std::min(next, width.output - kStrip);
+      const int64_t origin = (x * kStride) - width.padding;
+      for (int64_t lane = 0; lane < channels; lane += kWidth) {
+        const int64_t c = std::min(lane, channels - kWidth);
+        auto totals = array_of<kStrip>([](int) { return V(0); });
+        for (int64_t i = down.first; i < down.end; ++i) {
+          const float* line =
+              input + ((down.origin + (i * height.dilation)) * width.input * channels) + c;
+          const auto taps = array_of<kTaps>(
+              [&](int j) { return V::loadu(weights + (((i * kTaps) + j) * channels) + c); });
+          unrolled<((kStrip - 1) * kStride) + kTaps>([&](auto column) {
+            if (static_cast<uint64_t>(origin + column) >= static_cast<uint64_t>(width.input))
+                [[unlikely]]
+              return;
+            const float* address = line + ((origin + column) * channels);
+            const V pixel = V::loadu(address);
+            __builtin_prefetch(address + (kStrip * kStride * channels));
+            unrolled<kStrip>([&](auto p) {
+              constexpr int kTap = decltype(column)::value - (decltype(p)::value * kStride);
+              if constexpr (kTap >= 0 && kTap < kTaps)
+                totals[p] = at::vec::fmadd(pixel, taps[kTap], totals[p]);
+            });
+          });
+        }
+        unrolled<kStrip>([&](auto p) { totals[p] = epilogue.adjust(totals[p], 0, c, kWidth); });
+        unrolled<kStrip>([&](auto p) { totals[p].store(output + ((x + p) * channels) + c); });
+      }
+    }
+  }
+
+  void run_pixel(const float* input, float* output, const Taps& down, const Taps& across) const {
+    const int64_t channels = task_.channels;
+    int64_t c = 0;
+    for (; c + (6 * kWidth) <= channels; c += 6 * kWidth) reduce<6>(input, output, down, across, c);
+    for (; c + (2 * kWidth) <= channels; c += 2 * kWidth) reduce<2>(input, output, down, across, c);
+    for (; c + kWidth <= channels; c += kWidth) reduce<1>(input, output, down, across, c);
+    if (c < channels) reduce<1>(input, output, down, across, c, channels - c);
+  }
+
+  template <int kVectors>
   void reduce(const float* input, float* output, const Taps& down, const Taps& across,
               int64_t channel, int64_t count = kWidth) const {
-    constexpr int kTotals = kPixels * kVectors;
     const auto& [height, width] = std::tie(task_.height, task_.width);
     const int64_t channels = task_.channels;
-    const int64_t to_neighbour = width.stride * channels;
     const float* weights = task_.weight.in<float>(buffers_) + channel;
-    auto totals = array_of<kTotals>([&](int) C10_ALWAYS_INLINE_ATTRIBUTE {
+    auto totals = array_of<kVectors>([&](int) C10_ALWAYS_INLINE_ATTRIBUTE {
       return V(kKind == Kind::Max ? -std::numeric_limits<float>::infinity() : 0);
     });
     for (int64_t i = down.first; i < down.end; ++i) {
       const int64_t line = ((down.origin + (i * height.dilation)) * width.input) + across.origin;
       // A mean has many taps, and adding them line by line keeps its error small.
       const auto above = totals;
-      if constexpr (kIsMean) unrolled<kTotals>([&](auto t) { totals[t] = V(0); });
+      if constexpr (kIsMean) unrolled<kVectors>([&](auto t) { totals[t] = V(0); });
       for (int64_t j = across.first; j < across.end; ++j) {
         const float* pixel = input + ((line + (j * width.dilation)) * channels) + channel;
-        unrolled<kTotals>([&](auto t) {
-          const int64_t lane = t / kPixels * kWidth;
-          const V x = V::loadu(pixel + (t % kPixels * to_neighbour) + lane, count);
+        unrolled<kVectors>([&](auto t) {
+          const int64_t lane = t * kWidth;
+          const V x = V::loadu(pixel + lane, count);
           if constexpr (kKind == Kind::Weighted) {
             const float* weight = weights + (((i * width.taps) + j) * channels) + lane;
             totals[t] = at::vec::fmadd(x, V::loadu(weight, count), totals[t]);
@@ -100,20 +144,20 @@ class Slider {
           }
         });
       }
-      if constexpr (kIsMean) unrolled<kTotals>([&](auto t) { totals[t] = above[t] + totals[t]; });
+      if constexpr (kIsMean) unrolled<kVectors>([&](auto t) { totals[t] = above[t] + totals[t]; });
     }
     if constexpr (kIsMean) {
       const int64_t divisor = kKind == Kind::Mean
                                   ? (down.end - down.first) * (across.end - across.first)
                                   : down.with_padding * across.with_padding;
-      unrolled<kTotals>([&](auto t) { totals[t] = totals[t] / V(static_cast<float>(divisor)); });
+      unrolled<kVectors>([&](auto t) { totals[t] = totals[t] / V(static_cast<float>(divisor)); });
     }
     const Destination epilogue = epilogue_;
-    unrolled<kTotals>([&](auto t) {
-      const int64_t column = channel + (t / kPixels * kWidth);
+    unrolled<kVectors>([&](auto t) {
+      const int64_t column = channel + (t * kWidth);
       if constexpr (kKind == Kind::Weighted)
         totals[t] = epilogue.adjust(totals[t], 0, column, count);
-      totals[t].store(output + (t % kPixels * channels) + column, count);
+      totals[t].store(output + column, count);
     });
   }
 

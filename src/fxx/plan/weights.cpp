@@ -1,0 +1,107 @@
+#include "fxx/plan/weights.h"
+
+#include <ATen/TensorUtils.h>
+
+#include "fxx/interpreter/storage.h"
+#include "fxx/ir/words.h"
+#include "fxx/passes/constants.h"
+#include "fxx/shape/fake_tensor.h"
+#include "fxx/shape/tensors.h"
+
+namespace fxx::plan {
+namespace {
+
+/// Whether a call will be one product with `weight`.
+bool multiplies_by(const Node& call, const Node& weight) {
+  constexpr Words kLayers("linear conv1d conv2d conv3d convolution");
+  const Operator* op = operator_of(call);
+  if (op == nullptr || !kLayers.contains(operation_of(call)) || call.args()[0].node() == &weight ||
+      argument_at(call, 1).node() != &weight)
+    return false;
+  const auto is_as_usual = [&](std::string_view name, const c10::IValue& usual) {
+    const std::optional<int> position = op->schema().argumentIndexWithName(name);
+    return !position || same_argument(argument_at(call, *position), usual);
+  };
+  return is_as_usual("groups", 1) && is_as_usual("transposed", false);
+}
+
+bool may_replace(const at::Tensor& tensor, const Node& input) {
+  bool is_weight = !input.uses().empty();
+  for (const Use& use : input.uses()) is_weight = is_weight && multiplies_by(*use.user, input);
+  return is_weight && is_plannable(tensor) && tensor.scalar_type() == at::kFloat &&
+         tensor.dim() >= 2 && tensor.use_count() == 1 && tensor.storage().unique() &&
+         tensor.storage_offset() == 0 && tensor.is_non_overlapping_and_dense();
+}
+
+}  // namespace
+
+std::optional<kernels::Filter> filter_of(const at::Tensor& weight) {
+  const Dims sizes = {weight.size(0), weight.size(1),
+                      c10::multiply_integers(weight.sizes().slice(2))};
+  const auto strides = at::detail::computeStride(weight.sizes(), weight.strides(), sizes);
+  if (!strides) return std::nullopt;
+  return kernels::Filter{
+      sizes[0], sizes[1], sizes[2], {{(*strides)[0], (*strides)[1], (*strides)[2]}}};
+}
+
+at::Tensor pack(const at::Tensor& weight) {
+  const kernels::Filter filter = filter_of(weight).value();
+  const int64_t width = kernels::best().panel_width;
+  const Layout layout =
+      Layout::contiguous(at::kFloat, {(filter.columns + width - 1) / width, filter.depth(), width});
+  at::Tensor panels = layout.on(allocate_pages(layout.bytes()));
+  kernels::best().pack(weight.const_data_ptr<float>(), filter, panels.mutable_data_ptr<float>());
+  return panels;
+}
+
+void Weights::pack_in_place(const Program& program, std::span<at::Tensor> state) {
+  for (size_t i = 0; i < state.size(); ++i) {
+    const bool is_updated = std::ranges::count(program.updates, i, &Program::Update::input) > 0;
+    if (is_updated || !may_replace(state[i], *program.inputs[i].placeholder)) continue;
+    if (const std::optional<kernels::Filter> filter = filter_of(state[i])) {
+      const at::Tensor fake = fake_like(state[i]);
+      packed_.emplace(storage_of(fake), Packed{fake, *filter, pack(state[i])});
+      state[i] = fake;
+    }
+  }
+}
+
+at::Tensor Weights::panels_of(const at::Tensor& weight) const {
+  const auto found = packed_.find(storage_of(weight));
+  return found != packed_.end() && same_view(found->second.fake, weight) ? found->second.panels
+                                                                         : at::Tensor();
+}
+
+at::Tensor Weights::unpacked(const at::Tensor& tensor) const {
+  const auto found = packed_.find(storage_of(tensor));
+  if (found == packed_.end()) return tensor;
+  const auto& [fake, filter, panels] = found->second;
+  at::Tensor weight = Layout::of(fake).allocate();
+  kernels::best().unpack(panels.const_data_ptr<float>(), filter, weight.mutable_data_ptr<float>());
+  return weight;
+}
+
+at::Tensor Weights::derived(std::string form, std::vector<at::Tensor> sources,
+                            c10::function_ref<at::Tensor()> make) {
+  std::vector<int64_t> identity;
+  for (const at::Tensor& source : sources) {
+    identity.push_back(source.defined() ? source.dim() : -1);
+    if (!source.defined()) continue;
+    identity.push_back(reinterpret_cast<intptr_t>(source.const_data_ptr()));
+    for (const c10::IntArrayRef numbers : {source.sizes(), source.strides()})
+      identity.insert(identity.end(), numbers.begin(), numbers.end());
+  }
+  Entry& entry = entries_[{std::move(form), std::move(identity)}];
+  if (!entry.tensor.defined()) entry = {make(), std::move(sources)};
+  return entry.tensor;
+}
+
+void Weights::trim() {
+  std::erase_if(entries_, [](const auto& item) {
+    const at::Tensor& tensor = item.second.tensor;
+    return !tensor.defined() ||
+           (tensor.use_count() == 1 && (!tensor.has_storage() || tensor.storage().unique()));
+  });
+}
+
+}  // namespace fxx::plan
