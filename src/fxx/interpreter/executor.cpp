@@ -72,7 +72,8 @@ struct Executor::Step {
   }
 
   static Step of(Stage stage, const Graph& graph) {
-    Step step{.node = graph.last(), .stage = std::make_shared<Stage>(std::move(stage))};
+    const Node* blamed = stage.outputs.empty() ? graph.last() : stage.outputs.front();
+    Step step{.node = blamed, .stage = std::make_shared<Stage>(std::move(stage))};
     for (const Node* input : step.stage->inputs)
       step.operands.push_back({.kind = Operand::Kind::Copy, .slot = input->id()});
     return step;

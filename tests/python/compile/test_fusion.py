@@ -209,6 +209,26 @@ def test_a_size_gets_a_plan_when_it_comes_again():
     assert_close(on_kernels(compiled, x), layer(x))
 
 
+def test_at_a_new_size_the_first_layer_makes_the_plans_of_the_others():
+    layers = [nn.Linear(400, 400) for _ in range(3)]
+
+    def fn(x, scales=(0.1, 0.1, 0.2)):
+        for layer, scale in zip(layers, scales, strict=True):
+            y = layer(x).unflatten(-1, (4, 100)).transpose(1, 2)
+            y = F.scaled_dot_product_attention(y, y, y.sin(), is_causal=True, scale=scale)
+            x = y.transpose(1, 2).flatten(2)
+        return x
+
+    compiled = warm(fn, torch.randn(2, 5, 400), dynamic=True)
+    for length in (7, 30):
+        x = torch.randn(2, length, 400)
+        with torch.profiler.profile() as profile:
+            actual = compiled(x)
+        names = [event.name for event in profile.events()]
+        assert (names.count("fxx::product"), names.count("fxx::attention")) == (2, 1)
+        assert_close(actual, fn(x), rtol=1e-4, atol=1e-4, check_stride=True)
+
+
 @pytest.mark.parametrize("hide", [lambda m: m, lambda m: (~m) * torch.finfo().min])
 def test_attention_under_a_mask_that_the_model_builds(hide):
     def fn(q, k, v, padding):
