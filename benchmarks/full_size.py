@@ -116,7 +116,7 @@ def count_flops(model: Flat) -> int:
 
 
 def peak_flops() -> float:
-    """The best that ATen or fxx reaches in one product that fits the caches, for each millisecond."""
+    """For each millisecond, the best of ATen and fxx in a product that fits the caches."""
     x, layer = torch.randn(384, 256), torch.nn.Linear(256, 256, bias=False)
     calls = [partial(module, x) for module in (layer, fxx.lower(layer, (x,)))]
     return 2 * 384 * 256 * 256 / min(milliseconds(calls, rounds=301))

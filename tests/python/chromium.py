@@ -76,7 +76,8 @@ class Chromium:
         return reply["result"].get("value")
 
     def mouse(self, kind, x, y, buttons=1):
-        button = {"button": "left", "buttons": buttons, "clickCount": 1}
+        hovers = kind == "Moved" and not buttons  # Chromium takes a named button to be held.
+        button = {"button": "none" if hovers else "left", "buttons": buttons, "clickCount": 1}
         self.send("Input.dispatchMouseEvent", type=f"mouse{kind}", x=x, y=y, **button)
 
     def click(self, element):

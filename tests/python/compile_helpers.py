@@ -209,7 +209,7 @@ def check_segments(fn, *calls, outside=0.5, **options):
 
 
 def check_dynamic(fn, *calls, graphs=2, **options):
-    """Require eager's outcomes from so many whole graphs, on both kinds of kernels and with a backend."""
+    """Require eager's outcomes from so many whole graphs, with each kind of backend."""
     backend = Backend()
     versions = [
         fxx.compile(fn, fullgraph=True, backend=b, **options) for b in ("exact", backend, None)

@@ -173,7 +173,7 @@ def _state_of(owner: Any) -> tuple[Callable[[Any], None], Any] | None:
 
 
 def position_of(source: Any) -> Any:
-    """Two draws repeat each other if this is equal, except from an iterator, which it stands for."""
+    """Two draws repeat each other if this is equal. An iterator has none, and stands as it is."""
     if isinstance(source, Iterator):
         return source
     return pickle.dumps(state[1]) if (state := _state_of(source)) else object()

@@ -210,7 +210,7 @@ class Planner final : public Interpreter {
 
   /// The tensor of `result` with its recorded strides, in memory that no other has.
   at::Tensor made_new(const Node& result) {
-    const at::Tensor tensor = (*this)[result].toTensor();
+    at::Tensor tensor = (*this)[result].toTensor();
     const std::optional<Layout> layout = recorded(result.value, Boundary::Exact);
     if (!layout) return tensor;
     if (Buffers::is_stand_in(tensor) && layout->fits(tensor)) {

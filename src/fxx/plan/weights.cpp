@@ -44,8 +44,7 @@ std::optional<kernels::Filter> filter_of(const at::Tensor& weight) {
       sizes[0], sizes[1], sizes[2], {{(*strides)[0], (*strides)[1], (*strides)[2]}}};
 }
 
-at::Tensor pack(const at::Tensor& weight) {
-  const kernels::Filter filter = filter_of(weight).value();
+at::Tensor pack(const at::Tensor& weight, const kernels::Filter& filter) {
   const int64_t width = kernels::best().panel_width;
   const Layout layout =
       Layout::contiguous(at::kFloat, {(filter.columns + width - 1) / width, filter.depth(), width});
@@ -60,7 +59,7 @@ void Weights::pack_in_place(const Program& program, std::span<at::Tensor> state)
     if (is_updated || !may_replace(state[i], *program.inputs[i].placeholder)) continue;
     if (const std::optional<kernels::Filter> filter = filter_of(state[i])) {
       const at::Tensor fake = fake_like(state[i]);
-      packed_.emplace(storage_of(fake), Packed{fake, *filter, pack(state[i])});
+      packed_.emplace(storage_of(fake), Packed{fake, *filter, pack(state[i], *filter)});
       state[i] = fake;
     }
   }

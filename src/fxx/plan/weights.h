@@ -16,7 +16,7 @@ namespace fxx::plan {
 /// For a weight whose dimensions are columns, channels and taps. Nothing unless all its taps are
 /// evenly spaced.
 std::optional<kernels::Filter> filter_of(const at::Tensor& weight);
-at::Tensor pack(const at::Tensor& weight);
+at::Tensor pack(const at::Tensor& weight, const kernels::Filter& filter);
 
 class Weights {
  public:

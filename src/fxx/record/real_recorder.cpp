@@ -146,8 +146,8 @@ void RealRecorder::record_call(const OperatorFacts& facts, Stack& stack, const B
     answer_call(facts, literal, boxes.from_data ? Sizing::ByData : sizing);
     return run();
   }
-  const bool reads_sizes_from_data = is_sized_by_data(facts, arguments);
-  if (reads_sizes_from_data) sizing = std::max(sizing, sizing_by_values(literal, literals_vary_));
+  reads_sizes_from_data_ = is_sized_by_data(facts, arguments);
+  if (reads_sizes_from_data_) sizing = std::max(sizing, sizing_by_values(literal, literals_vary_));
 
   CallArguments call;
   bool fails_on_data = false;
@@ -170,8 +170,7 @@ void RealRecorder::record_call(const OperatorFacts& facts, Stack& stack, const B
     if (!gave_first || may_copy) {
       const c10::IValue result = as_one_value(torch::jit::last(stack, schema.returns().size()));
       Node* original = call.args.empty() ? nullptr : call.args[0].node();
-      const Node* node = record_result(facts, std::move(call), result, sizing, may_copy);
-      if (reads_sizes_from_data) sized_by_data_.push_back(node);
+      record_result(facts, std::move(call), result, sizing, may_copy);
       note_values(result, literal);
       if (may_copy) note_copy(result, first_storage, original);
     }
@@ -231,20 +230,20 @@ void RealRecorder::run_recorded(const OperatorFacts& facts, bool fails_on_data, 
   }
 }
 
-Node* RealRecorder::record_result(const OperatorFacts& facts, CallArguments call,
-                                  const c10::IValue& result, Sizing sizing, bool may_copy) {
+void RealRecorder::record_result(const OperatorFacts& facts, CallArguments call,
+                                 const c10::IValue& result, Sizing sizing, bool may_copy) {
   static const Operator& expect_count = Operator::named("fxx::expect_count");
   const bool count_varies = sizing != Sizing::Fixed && facts.counts_by_size;
   const bool rank_varies = sizing != Sizing::Fixed && facts.ranks_by_size;
   if (sizing == Sizing::ByData && (count_varies || rank_varies))
     throw Refusal(Reason::ReadsDataDependentSize, facts.op->path());
   Node* node = append(facts.op, std::move(call.args), std::move(call.kwargs));
+  if (reads_sizes_from_data_) sized_by_data_.push_back(node);
   if (count_varies && result.isList())
     speculate(expect_count, {node, c10::IValue(std::ssize(result.toListRef()))});
   bind(node, result, sizing,
        may_copy || (sizing != Sizing::Fixed && !facts.op->schema().is_mutable()));
   if (!facts.is_aten || rank_varies) check_results(result, sizing);
-  return node;
 }
 
 /// `torch.tensor(...)` makes a new tensor each time, so the graph must not hand out its own.

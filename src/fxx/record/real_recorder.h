@@ -207,8 +207,8 @@ class RealRecorder final : public GraphBuilder {
   void run_recorded(const OperatorFacts& facts, bool fails_on_data, Sizing sizing,
                     c10::function_ref<void()> run);
   void observe_call(const OperatorFacts& facts, const Stack& stack, c10::function_ref<void()> run);
-  Node* record_result(const OperatorFacts& facts, CallArguments call, const c10::IValue& result,
-                      Sizing sizing, bool may_copy);
+  void record_result(const OperatorFacts& facts, CallArguments call, const c10::IValue& result,
+                     Sizing sizing, bool may_copy);
   void record_literal(const at::Tensor& tensor);
   void attempt(c10::function_ref<void()> work);
 
@@ -238,7 +238,8 @@ class RealRecorder final : public GraphBuilder {
   Undo* undo_;
   CallPolicy policy_ = CallPolicy::Record;
   bool stopped_ = false;
-  bool fallible_ = false;  ///< Of the node that comes next.
+  bool fallible_ = false;               ///< Of the node that comes next.
+  bool reads_sizes_from_data_ = false;  ///< Likewise.
   bool accepts_boxes_ = false;
   bool literals_vary_ = false;
   size_t call_count_ = 0;

@@ -76,7 +76,7 @@ Stack FrozenPlans::run(Stack inputs, const Executor& executor) const {
       inputs[i] = laid_out_as(inputs[i].toTensor(), *spec);
   }
   for (size_t i = 0; !plan && i < state_count_; ++i) inputs[i] = unpacked(inputs[i].toTensor());
-  Stack results = plan ? cache_.run(*plan, inputs) : executor.run(inputs);
+  Stack results = plan ? run_plan(*plan, inputs) : executor.run(inputs);
   inputs.clear();
   std::ranges::for_each(results, unshare);
   return results;

@@ -2,6 +2,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <pthread.h>
 
 #include "fxx/shape/infer.h"
 
@@ -14,6 +15,22 @@ constexpr size_t kLeastBytesEach = size_t{64} << 10;
 constexpr size_t kMostSightings = 8192;
 constexpr int kMostPatience = 64;
 
+struct IdleWorkspaces {
+  /// A child must not inherit the lock from another thread.
+  IdleWorkspaces() {
+    constexpr auto kUnlock = [] { all().mutex.unlock(); };
+    pthread_atfork([] { all().mutex.lock(); }, kUnlock, kUnlock);
+  }
+
+  static IdleWorkspaces& all() {
+    static auto* const idle = new IdleWorkspaces;  // Caches may outlive the statics.
+    return *idle;
+  }
+
+  std::mutex mutex;
+  std::list<plan::Workspace> spaces;
+};
+
 }  // namespace
 
 bool is_watched() {
@@ -22,6 +39,26 @@ bool is_watched() {
   const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
   return (keys.included_ - keys.excluded_).has_any(watchers) ||
          c10::impl::TorchDispatchModeTLS::any_modes_set();
+}
+
+Stack run_plan(const plan::Plan& plan, const Stack& inputs) {
+  auto& [mutex, idle] = IdleWorkspaces::all();
+  std::list<plan::Workspace> taken;
+  if (const std::scoped_lock lock(mutex); !idle.empty())
+    taken.splice(taken.end(), idle, idle.begin());
+  if (taken.empty()) taken.emplace_back();
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  Stack results = plan.run(inputs, taken.front());
+  const std::scoped_lock lock(mutex);
+  idle.splice(idle.begin(), taken);
+  return results;
+}
+
+PlanCache::~PlanCache() {
+  if (slots_.empty()) return;
+  auto& [mutex, idle] = IdleWorkspaces::all();
+  const std::scoped_lock lock(mutex);
+  idle.clear();
 }
 
 int64_t PlanCache::settings() {
@@ -76,18 +113,6 @@ bool PlanCache::add(const Key& key, std::shared_ptr<const Entry> entry) {
   by_key_.emplace(key, slots_.begin());
   bytes_ += bytes;
   return !dropped.empty();
-}
-
-Stack PlanCache::run(const plan::Plan& plan, const Stack& inputs) {
-  std::list<plan::Workspace> taken;
-  if (const std::scoped_lock lock(mutex_); !idle_.empty())
-    taken.splice(taken.end(), idle_, idle_.begin());
-  if (taken.empty()) taken.emplace_back();
-  const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  Stack results = plan.run(inputs, taken.front());
-  const std::scoped_lock lock(mutex_);
-  idle_.splice(idle_.begin(), taken);
-  return results;
 }
 
 }  // namespace fxx

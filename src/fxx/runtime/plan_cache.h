@@ -14,6 +14,10 @@ namespace fxx {
 /// Whether a recorder, a mode or a transform would miss the work of native kernels.
 bool is_watched();
 
+/// In a workspace that no other call is using. All plans share those, so a model of many graphs
+/// needs the memory of the largest and not of them all.
+Stack run_plan(const plan::Plan& plan, const Stack& inputs);
+
 /// Any number of threads may use one at once.
 class PlanCache {
  public:
@@ -28,6 +32,12 @@ class PlanCache {
     std::unique_ptr<const Executor> executor;  ///< Of a region: the plan, and then the views.
   };
 
+  PlanCache() = default;
+  PlanCache(const PlanCache&) = delete;
+  PlanCache& operator=(const PlanCache&) = delete;
+  /// Also frees the idle workspaces, which may have grown for its plans.
+  ~PlanCache();
+
   /// The global settings that plans depend on, as a number for a key.
   static int64_t settings();
 
@@ -39,8 +49,6 @@ class PlanCache {
   bool is_due(const Key& key);
   /// Says whether others had to go.
   bool add(const Key& key, std::shared_ptr<const Entry> entry);
-
-  Stack run(const plan::Plan& plan, const Stack& inputs);
 
  private:
   struct Slot {
@@ -56,7 +64,6 @@ class PlanCache {
   size_t bytes_ = 0;
   std::unordered_map<size_t, int> sightings_;  ///< By the hash of a key.
   int patience_ = 2;
-  std::list<plan::Workspace> idle_;
 };
 
 }  // namespace fxx

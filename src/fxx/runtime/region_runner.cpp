@@ -191,7 +191,7 @@ Stack RegionRunner::run_and_plan(const Stack& values, PlanCache& cache,
         plan::make_plan(special.program, values, weights, plan::Boundary::Exact));
     TORCH_CHECK(has_kernels(*plan), "none of its calls suits a kernel");
     Executor::Stage stage{.outputs = special.bases,
-                          .run = [plan, &cache](Stack& stack) { stack = cache.run(*plan, stack); }};
+                          .run = [plan](Stack& stack) { stack = run_plan(*plan, stack); }};
     for (Node& node : graph_->nodes()) {
       if (node.opcode() == Opcode::Placeholder) stage.inputs.push_back(&node);
     }

@@ -485,7 +485,7 @@ def test_gradients_flow_across_breaks():
 
 
 def test_threads_share_segments():
-    compiled = fxx.compile(in_generator)
+    compiled = fxx.compile(in_generator, backend="exact")
     results = {}
 
     def run(sign):

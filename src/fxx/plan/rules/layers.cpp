@@ -29,11 +29,11 @@ std::optional<Op> activation_of(const Site::Follower& call) {
 }
 
 /// The panels of a weight, if it has any. A large one that is held anyway is read where it lies.
-at::Tensor find_panels(Weights& weights, const at::Tensor& weight) {
+at::Tensor find_panels(Weights& weights, const at::Tensor& weight, const kernels::Filter& filter) {
   constexpr int64_t kMostCopied = 1 << 16;
   if (Buffers::is_stand_in(weight) || weight.numel() > kMostCopied)
     return weights.panels_of(weight);
-  return weights.derived("panels", {weight}, [&] { return pack(weight); });
+  return weights.derived("panels", {weight}, [&] { return pack(weight, filter); });
 }
 
 }  // namespace
@@ -107,8 +107,8 @@ void emit_layer(Site& site, kernels::Gemm task, const at::Tensor& input, const a
   Builder& builder = site.builder;
   Step step{.node = builder.node, .writes = {builder.buffers.id_of(output)}};
   at::Tensor filter = filter_of(weight) ? weight : dense(builder, weight);
-  task.filter = filter_of(filter).value();
-  if (const at::Tensor panels = find_panels(site.weights, filter); panels.defined()) {
+  task.filter = *filter_of(filter);  // NOLINT(bugprone-unchecked-optional-access): it is dense.
+  if (const at::Tensor panels = find_panels(site.weights, filter, task.filter); panels.defined()) {
     filter = panels;
     task.filter.strides.reset();
   }

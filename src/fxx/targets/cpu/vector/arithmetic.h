@@ -27,7 +27,8 @@ C10_ALWAYS_INLINE Vec<float> inline_exp(Vec<float> x) {
   const V shifter(0x1.8p23F);
   const V shifted = at::vec::fmadd(bounded, V(std::numbers::log2e_v<float>), shifter);
   const V n = shifted - shifter;
-  const V rest = at::vec::fmadd(n, V(2.12194440e-4F), at::vec::fmadd(n, V(-0.693359375F), bounded));
+  // The logarithm of 2 in two parts, of which the first multiplies without rounding.
+  const V rest = at::vec::fmadd(n, V(2.12194440e-4F), at::vec::fmadd(n, V(-355.F / 512), bounded));
   // Taylor's series in two halves, which shortens the chain of dependent instructions.
   const V square = rest * rest;
   const V even = polynomial(square, std::array{1. / 720, 1. / 24, 1. / 2});

@@ -8,7 +8,7 @@
 
 namespace fxx::kernels::CPU_CAPABILITY {
 
-constexpr int64_t kQueryBlock = 4 * kTileRows;
+constexpr int64_t kQueryBlock = int64_t{4} * kTileRows;
 
 /// One thread's share of a task.
 class Attender {
@@ -128,7 +128,7 @@ class Attender {
             : Vec<uint8_t>::set(Vec<uint8_t>(0), Vec<uint8_t>::loadu(mask + key, count), count);
     return V(kNever) & (at::vec::convert<float>(truths) == V(0));
   }
-  static V added(std::nullptr_t, int64_t /*key*/) { return V(0); }
+  static V added(std::nullptr_t, int64_t /*key*/) { return {0}; }
 
   /// Calls `f` with the mask's row for a query of the block, or with a null pointer.
   auto with_mask(int64_t row, const auto& f) const {
@@ -163,7 +163,7 @@ class Attender {
       score.store(scores + key);
       top = at::vec::clamp_min(top, score);
     }
-    const float highest =
+    const auto highest =
         at::vec::vec_reduce_all<float>([](V a, V b) { return at::vec::clamp_min(a, b); }, top);
     return highest == kNever ? 0 : highest;
   }
@@ -191,7 +191,7 @@ class Attender {
       for (; key < keys.end; key += kWidth) V(0).store(scores + key);
     });
     each_row([&](int64_t r, float* scores) {
-      const float total =
+      const auto total =
           row_sum<float>({scores + visible[r].begin, scores + round_up(visible[r].end, kWidth)});
       numbers[r] = total == 0 ? 0 : 1 / total;
     });
@@ -240,7 +240,8 @@ class Attender {
       for (int64_t r = 0; r < height; ++r) {
         float* output = row_of(task_.output, head_, first_ + row + r) + n;
         for (int64_t i = 0; i < width; i += kWidth, sums += kWidth)
-          (V::loadu(sums) * V(factors[r])).store(output + i, std::min(kWidth, width - i));
+          (V::loadu(sums) * V(factors[r]))
+              .store(output + i, static_cast<int>(std::min(kWidth, width - i)));
       }
     }
   }

@@ -51,7 +51,7 @@ class Multiplier {
 
  private:
   static constexpr int64_t kMostDotRows = 16;
-  static constexpr int64_t kLeastShare = 4 * kTileRows;
+  static constexpr int64_t kLeastShare = int64_t{4} * kTileRows;
   static constexpr int64_t kLeastBand = 96;
   static constexpr int64_t kLargestBand = 384;
 
@@ -191,10 +191,10 @@ class Multiplier {
     const int64_t pitch = round_up(panel.width, kLanes<float>);
     // A block of all the rows stays in the first cache. With a few, memory is the limit anyway.
     constexpr int64_t kCachedFloats = 6 << 10;
-    const int64_t blocks = count <= 2 * kDotRows ? 1 : divide_up(count * depth, kCachedFloats);
+    const int64_t blocks = count / 2 <= kDotRows ? 1 : divide_up(count * depth, kCachedFloats);
     const int64_t block = round_up(divide_up(depth, blocks), kLanes<float>);
     const int64_t tiles = divide_up(count, kDotRows);
-    const Upcoming nearby{bytes(panel.weight + (2 * kDotColumns * column_stride)),
+    const Upcoming nearby{bytes(panel.weight + (column_stride * kDotColumns * 2)),
                           divide_up(kDotColumns * sizeof(Vec<float>), tiles)};
     const int64_t steps = tiles * divide_up(panel.width, kDotColumns) * (depth / kLanes<float>);
     DotTile tile{.upcoming = tiles >= kDotColumns ? after(panel, column_stride, steps) : nearby,

@@ -17,7 +17,7 @@ inline void find_moments(const Moments& task, Buffers buffers, int64_t image, in
   const int64_t start = (image * task.channels) + (first * size);
   const float* pixel =
       task.input.in<float>(buffers) + (image * task.pixels * task.channels) + (first * size);
-  double* __restrict pivots = static_cast<double*>(scratch(3 * count * sizeof(double)));
+  auto* __restrict pivots = static_cast<double*>(scratch(3 * count * sizeof(double)));
   double* __restrict sums = pivots + count;
   double* __restrict squares = sums + count;
   for (int64_t c = 0; c < count; ++c) pivots[c] = pixel[c - (c % size)];

@@ -33,7 +33,7 @@ inline void transpose_into_panel(const float* from, int64_t stride, int64_t coun
                                  int64_t width, float* panel) {
   constexpr int kSide = kLanes<float>;
   const int64_t channels = count / taps;
-  alignas(kCacheLine) std::array<float, kSide * kSide> square{};
+  alignas(kCacheLine) std::array<float, kLanes<float> * kSide> square{};
   for (int64_t n = 0; n < width; n += kSide) {
     const auto columns = static_cast<int>(std::min<int64_t>(kSide, width - n));
     for (int64_t k = 0, channel = 0, tap = 0; k < count; k += kSide) {

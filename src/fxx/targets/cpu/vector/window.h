@@ -94,7 +94,7 @@ class Slider {
               return;
             const float* address = line + ((origin + column) * channels);
             const V pixel = V::loadu(address);
-            __builtin_prefetch(address + (kStrip * kStride * channels));
+            __builtin_prefetch(address + (channels * kStrip * kStride));
             unrolled<kStrip>([&](auto p) {
               constexpr int kTap = decltype(column)::value - (decltype(p)::value * kStride);
               if constexpr (kTap >= 0 && kTap < kTaps)
