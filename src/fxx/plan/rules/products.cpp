@@ -18,7 +18,9 @@ constexpr int64_t kGreatestDepth = 1 << 15;
 at::Tensor linear(Site& site, const at::Tensor& given, const at::Tensor& weight,
                   const at::Tensor& bias) {
   if (!is_float_layer(site) || weight.dim() != 2 || weight.size(1) > kGreatestDepth) return {};
-  if (bias.defined() && !bias.sizes().equals({weight.size(0)})) return {};
+  if (given.size(-1) != weight.size(1) ||
+      (bias.defined() && !bias.sizes().equals({weight.size(0)})))
+    return {};
   // Panels would cut the dense rows of such a weight into short reads, for little arithmetic.
   constexpr int64_t kFewRows = 4;
   constexpr int64_t kCachedWeight = 1 << 17;
@@ -88,7 +90,9 @@ at::Tensor attention(Site& site) {
   if (!std::ranges::all_of(parts, fits) || site.args[4].toDouble() != 0) return {};
   const auto [batches, heads, queries] = std::array{query.size(0), query.size(1), query.size(2)};
   const auto [groups, keys] = std::pair(key.size(1), key.size(2));
-  if (value.size(1) != groups || value.size(2) != keys || heads % groups != 0) return {};
+  if (value.size(1) != groups || value.size(2) != keys || heads % groups != 0 ||
+      key.size(3) != query.size(3))
+    return {};
   const at::Tensor mask = site.tensor(3);
   auto masking = site.args[5].toBool() ? Attention::Masking::Causal : Attention::Masking::None;
   if (mask.defined()) {
