@@ -11,7 +11,8 @@ CXX_FILES = $(shell find examples include src tests -name '*.cpp' -o -name '*.h'
 INSTALL = $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 INSTALL_FXX = $(INSTALL) --no-build-isolation --no-deps -C build-dir=$(BUILD) --editable .
 
-.PHONY: build build-tests test test-all test-matrix test-packages demo bench sanitize fuzz lint format clean
+.PHONY: build build-tests test test-all test-matrix test-packages demo bench sanitize fuzz lint \
+  lint-all format clean
 
 build: $(VENV)/.requirements
 	@echo "Compiling fxx; the first time takes a few minutes."
@@ -96,7 +97,10 @@ lint: build-tests
 	mypy
 	$(VENV)/bin/python tools/layers.py
 	$(VENV)/bin/python tools/cycles.py
-	$(VENV)/bin/python tools/tidy.py $(BUILD) --jobs $(JOBS)
+	$(VENV)/bin/python tools/tidy.py $(BUILD) --jobs $(JOBS) $(TIDY_FLAGS)
+
+lint-all: TIDY_FLAGS = --dependents
+lint-all: lint
 
 format: $(VENV)/.requirements
 	@clang-format -i $(CXX_FILES)

@@ -1,4 +1,8 @@
-"""Runs clang-tidy on a build's sources, except those that already passed as they are now."""
+"""Runs clang-tidy on a build's sources, except those that already passed as they are now.
+
+A changed header is checked with the sources of its own folder. It seldom causes a finding in the
+other sources that include it, so only `--dependents` checks those again.
+"""
 
 import argparse
 import hashlib
@@ -30,15 +34,18 @@ def with_own_files(source: Path) -> list[Path]:
     return files
 
 
-def fingerprint(source: Path, command: str) -> str:
+def fingerprint(files: list[Path], command: str) -> str:
     parts = [version("clang-tidy"), version("torch"), command.replace(str(ROOT), "")]
-    parts += [file.read_text() for file in (ROOT / ".clang-tidy", *with_own_files(source))]
+    parts += [file.read_text() for file in (ROOT / ".clang-tidy", *files)]
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
-def check(build: Path, source: Path, command: str) -> bool:
-    mark = PASSED / fingerprint(source, command)
-    if not mark.exists():
+def check(build: Path, source: Path, command: str, dependents: bool) -> bool:
+    files = with_own_files(source)
+    folders = {file.parent for file in files if file.suffix != ".h"}
+    nearby = [file for file in files if file.parent in folders]
+    marks = [PASSED / fingerprint(each, command) for each in (nearby, files)]
+    if not marks[dependents].exists():
         # The build may use warnings and an omp.h that only GCC has.
         options = ["--quiet", "--extra-arg=-Wno-unknown-warning-option", "--extra-arg=-fno-openmp"]
         options.append(f"--config-file={ROOT / '.clang-tidy'}")
@@ -50,7 +57,8 @@ def check(build: Path, source: Path, command: str) -> bool:
         if done.returncode != 0:
             print(done.stdout or done.stderr, flush=True)
             return False
-        mark.touch()
+        for mark in marks:
+            mark.touch()
     return True
 
 
@@ -58,6 +66,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--dependents", action="store_true")
     options = parser.parse_args()
     PASSED.mkdir(parents=True, exist_ok=True)
     entries = json.loads((options.build / "compile_commands.json").read_text())
@@ -65,7 +74,9 @@ def main() -> int:
     # Not GoogleTest's, and not the precompiled headers.
     sources = [s for s in commands if "_deps" not in s.parts and "cmake_pch" not in s.name]
     with ThreadPoolExecutor(options.jobs) as pool:
-        passed = list(pool.map(lambda s: check(options.build, s, commands[s]), sources))
+        passed = list(
+            pool.map(lambda s: check(options.build, s, commands[s], options.dependents), sources)
+        )
     print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")
     return 0 if passed and all(passed) else 1
 

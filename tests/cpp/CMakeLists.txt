@@ -7,6 +7,8 @@ FetchContent_Declare(
   FIND_PACKAGE_ARGS)
 FetchContent_MakeAvailable(GTest)
 
+add_compile_options(-O0)  # The tests take longer to optimize than to run.
+
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(fxx_tests ${test_sources})
 target_link_libraries(fxx_tests PRIVATE fxx_core GTest::gtest_main)
@@ -16,7 +18,6 @@ add_test(NAME fxx_tests COMMAND fxx_tests)
 # A program of its own, because libfxx registers the same operators as fxx_core.
 add_executable(fxx_api_tests api/capture_test.cpp)
 target_link_libraries(fxx_api_tests PRIVATE fxx GTest::gtest_main)
-target_compile_options(fxx_api_tests PRIVATE -O0)
 add_test(NAME fxx_api_tests COMMAND fxx_api_tests)
 
 # Only for clang-tidy. A Python test builds the example against the installed package.
