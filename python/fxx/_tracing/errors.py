@@ -50,6 +50,10 @@ _REASONS: dict[str, tuple[str, str]] = {
         "the graph depends on the item that this takes, and would repeat it on every call",
         "Pass the item in as an input, or keep a position in a buffer.",
     ),
+    "channel": (
+        "the graph depends on what this receives, and would repeat it on every call",
+        "Pass it in as an input, or read it in a function marked with fxx.wrap.",
+    ),
     "array": (
         "the graph depends on the array that this updates, and cannot repeat the update",
         "Keep such state in a buffer, and update that in place, with copy_ or +=.",

@@ -29,7 +29,6 @@ from fxx._tracing.decisions import Decisions
 from fxx._tracing.errors import refusal
 from fxx._tracing.state import ModelState, varies
 from fxx._tracing.tensors import RealTensors
-from fxx.export._replays import QUEUES
 from fxx.export._support import CONSTANT_TYPES
 
 if TYPE_CHECKING:
@@ -125,6 +124,14 @@ class Policy:
             session.note_use(self.tracer, args)
             return result
         return session.note_changing(self.tracer, result, "random", owner)
+
+    def receive(self, channel: Any, read: Function, /, *args: Any, **kwargs: Any) -> Any:
+        result = read(*args, **kwargs)
+        if not is_users_file(sys._getframe(1).f_code.co_filename):
+            return result
+        if read.__name__.endswith(("into", "readv")):  # What becomes of a buffer is not followed.
+            session.note_changing(self.tracer, None, "channel", channel)
+        return session.note_changing(self.tracer, result, "channel", channel)
 
     def is_fixed_seed(self, *args: Any) -> bool:
         return any(arg is not None for arg in args) and not session.is_changing(self.tracer, args)
@@ -332,8 +339,7 @@ def _next(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> A
     item = _C.watched(function, *args, **kwargs)
     if not is_users_file(sys._getframe(1).f_code.co_filename):
         return item
-    owner = args[0] if function is next else getattr(function, "__self__", None) or args[0]
-    return session.note_changing(policy.tracer, item, "iterator", owner)
+    return session.note_changing(policy.tracer, item, "iterator", args[0])
 
 
 def _make_generator(policy: Policy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -447,7 +453,7 @@ def _constant_always() -> dict[int, Handler]:
         ((os.times,), _changing("clock")),
         ((datetime.datetime, datetime.date), _date),
         ((os.urandom, uuid.uuid1, uuid.uuid4, torch.seed), _changing("random")),
-        ((next, *(getattr(q, get, next) for q in QUEUES for get in ("get", "get_nowait"))), _next),
+        ((next,), _next),
         # What becomes of a message is no decision of the program's.
         ((logging.Logger._log,), _unwatched),
         ((nn.Module.register_forward_hook, nn.Module.register_forward_pre_hook), _add_hook),

@@ -5,10 +5,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import multiprocessing.queues
 import os
 import pickle
-import queue
 import random
 import sys
 import threading
@@ -22,7 +20,6 @@ from torch import nn
 from fxx._authors import is_users_file
 from fxx.export._support import holds_model_state
 
-QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue)
 _HARMLESS_PACKAGES = (
     "torch fxx numpy builtins math _operator _functools functools itertools collections _abc abc "
     "copy contextlib dataclasses enum inspect re types typing _bisect random _random time datetime"
@@ -46,13 +43,13 @@ _ROLES = {
         "shutil": "copy copy2 copyfile copytree move rmtree",
         "subprocess": "run call check_call",
         "_socket": "send sendall sendto",
-        "queue": "put put_nowait",
+        **dict.fromkeys(("queue", "_queue", "asyncio"), "put put_nowait"),
+        "multiprocessing": "put put_nowait send send_bytes _callmethod",
         "time": "sleep",
         "sys": "exit",
         "numpy": "save savez savez_compressed savetxt tofile",
         "torch": "save add_scalar add_scalars add_text add_histogram add_image",
     },
-    "input": dict.fromkeys(("queue", "_queue", "multiprocessing"), "get get_nowait"),
     "open": {"_io": "open", "io": "open", "pathlib": "open"},
     "message": {
         "builtins": "append",

@@ -50,7 +50,8 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "A graph repeats no Python. Keep such a value in a tensor with register_buffer, or pass it\n"
      "in. If only the first call differs, call the model once before the export."},
     {Reason::ChangingNumber,
-     "a random number, a time, an iterator or a queue decides what this computes, and a graph "
+     "a random number, a time, an iterator or received data decides what this computes, and a "
+     "graph "
      "would keep one value of it",
      "Draw it with torch.rand or its kin, or pass it in as a tensor."},
     {Reason::TooManyOutcomes,

@@ -30,9 +30,9 @@ bool holds_stand_in(const c10::IValue& value) {
 
 class Planner final : public Interpreter {
  public:
-  Planner(const Program& program, const Stack& inputs, Weights& weights, Boundary boundary)
+  Planner(const Program& program, const Stack& inputs, Weights& weights, StridePolicy strides)
       : graph_(*program.graph),
-        boundary_(boundary),
+        strides_(strides),
         last_readers_(last_readers(graph_)),
         sizes_(program.dimensions, false),
         weights_(weights),
@@ -79,7 +79,7 @@ class Planner final : public Interpreter {
   class NodeSite;
 
   void add_input(size_t position, const Node& node) {
-    if (const std::optional<Layout> layout = recorded(node.value, boundary_)) {
+    if (const std::optional<Layout> layout = recorded(node.value, strides_)) {
       const at::Tensor input = builder_.buffers.add(*layout, Buffer::Kind::Given);
       plan_.inputs.emplace_back(position, builder_.buffers.view_of(input));
       (*this)[node] = input;
@@ -90,7 +90,8 @@ class Planner final : public Interpreter {
   }
 
   /// Nothing unless the value is a plannable tensor whose sizes follow from those of the inputs.
-  std::optional<Layout> recorded(const Value& value, Boundary kind = Boundary::Dense) const {
+  std::optional<Layout> recorded(const Value& value,
+                                 StridePolicy kind = StridePolicy::Dense) const {
     const TensorSpec* spec = value.tensor();
     if (spec == nullptr) return std::nullopt;
     Dims sizes;
@@ -103,8 +104,8 @@ class Planner final : public Interpreter {
       strides.push_back(stride->expect_int());
     }
     if (!is_plannable(spec->dtype, sizes, spec->device)) return std::nullopt;
-    return kind == Boundary::Exact ? Layout{spec->dtype, sizes, strides}
-                                   : Layout::dense(spec->dtype, sizes, strides);
+    return kind == StridePolicy::Exact ? Layout{spec->dtype, sizes, strides}
+                                       : Layout::dense(spec->dtype, sizes, strides);
   }
 
   /// Whether the value is a plannable tensor, or several.
@@ -174,7 +175,7 @@ class Planner final : public Interpreter {
     if (const std::optional<Builtin> builtin = builtin_of(node)) return !is_control_flow(*builtin);
     const bool is_pure = !name.empty() && (effects_.of(node).is_pure() || name == "_assert_scalar");
     // A result that is no buffer could not be made anew for each call.
-    if (!is_pure || (boundary_ == Boundary::Exact && !has_layouts(node.value))) return false;
+    if (!is_pure || (strides_ == StridePolicy::Exact && !has_layouts(node.value))) return false;
     if (std::ranges::none_of(args, holds_stand_in) || has_trait(node, Trait::ReadsShapeOnly))
       return true;
     return has_trait(node, Trait::RestridesOnly) &&
@@ -211,7 +212,7 @@ class Planner final : public Interpreter {
   /// The tensor of `result` with its recorded strides, in memory that no other has.
   at::Tensor made_new(const Node& result) {
     at::Tensor tensor = (*this)[result].toTensor();
-    const std::optional<Layout> layout = recorded(result.value, Boundary::Exact);
+    const std::optional<Layout> layout = recorded(result.value, StridePolicy::Exact);
     if (!layout) return tensor;
     if (Buffers::is_stand_in(tensor) && layout->fits(tensor)) {
       Buffer& buffer = builder_.buffers[tensor];
@@ -295,7 +296,7 @@ class Planner final : public Interpreter {
       const Node& input = *use.value;
       if (boxed_[input.id()]) continue;
       c10::IValue value = (*this)[input];
-      if (value.isTensor() && node.opcode() == Opcode::Output && boundary_ == Boundary::Exact) {
+      if (value.isTensor() && node.opcode() == Opcode::Output && strides_ == StridePolicy::Exact) {
         value = made_new(input);
       } else if (value.isTensor() && (sensitive || !takes_any_order(node))) {
         value = sensitive ? handed_over(input) : in_accurate_order(input, node);
@@ -334,7 +335,7 @@ class Planner final : public Interpreter {
   using Storage = const c10::StorageImpl*;
 
   const Graph& graph_;
-  Boundary boundary_;
+  StridePolicy strides_;
   std::vector<const Node*> last_readers_;
   InputCheck sizes_;
   Weights& weights_;
@@ -411,12 +412,13 @@ bool Planner::apply_rule(const Rule& rule, const Node& node, const Stack& args) 
 
 }  // namespace
 
-Plan make_plan(const Program& program, const Stack& inputs, Weights& weights, Boundary boundary) {
+Plan make_plan(const Program& program, const Stack& inputs, Weights& weights,
+               StridePolicy strides) {
   const c10::InferenceMode lasting_constants(false);
   const c10::NoGradGuard no_grad;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  return Planner(program, inputs, weights, boundary).finish();
+  return Planner(program, inputs, weights, strides).finish();
 }
 
 const Rule* Rules::find(const Operator& op) {

@@ -7,7 +7,7 @@
 namespace fxx::plan {
 
 /// How the inputs and the results of a plan lie in memory.
-enum class Boundary : uint8_t {
+enum class StridePolicy : uint8_t {
   Dense,  ///< With their dimensions in the recorded order. A result may be any tensor of the plan.
   Exact,  ///< With the recorded strides. Each result is a new tensor.
 };
@@ -16,6 +16,6 @@ enum class Boundary : uint8_t {
 /// own. State that it does not update is taken as constant, and no other tensor is read.
 /// Throws if the program would fail for these sizes.
 Plan make_plan(const Program& program, const Stack& inputs, Weights& weights,
-               Boundary boundary = Boundary::Dense);
+               StridePolicy strides = StridePolicy::Dense);
 
 }  // namespace fxx::plan

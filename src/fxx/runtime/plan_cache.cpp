@@ -12,8 +12,8 @@ namespace {
 constexpr size_t kMostBytes = size_t{128} << 20;
 /// So that a small graph cannot have a million plans.
 constexpr size_t kLeastBytesEach = size_t{64} << 10;
-constexpr size_t kMostSightings = 8192;
-constexpr int kMostPatience = 64;
+constexpr size_t kMostCountedKeys = 8192;
+constexpr int kMostMissesToPlan = 64;
 
 struct IdleWorkspaces {
   /// A child must not inherit the lock from another thread.
@@ -90,8 +90,8 @@ std::shared_ptr<const PlanCache::Entry> PlanCache::latest(int64_t graph) const {
 bool PlanCache::is_due(const Key& key) {
   const size_t hash = c10::hash<Key>()(key);
   const std::scoped_lock lock(mutex_);
-  if (sightings_.size() == kMostSightings) sightings_.clear();
-  return ++sightings_[hash] >= patience_ && sightings_.erase(hash) > 0;
+  if (misses_.size() == kMostCountedKeys) misses_.clear();
+  return ++misses_[hash] >= misses_to_plan_ && misses_.erase(hash) > 0;
 }
 
 bool PlanCache::add(const Key& key, std::shared_ptr<const Entry> entry) {
@@ -106,7 +106,8 @@ bool PlanCache::add(const Key& key, std::shared_ptr<const Entry> entry) {
   if (const auto old = by_key_.find(key); old != by_key_.end()) drop(old->second);
   while (!slots_.empty() && bytes_ + bytes > kMostBytes) {
     // More sizes take turns than there is room for, and planning them all would be in vain.
-    if (!slots_.back().was_found) patience_ = std::min(2 * patience_, kMostPatience);
+    if (!slots_.back().was_found)
+      misses_to_plan_ = std::min(2 * misses_to_plan_, kMostMissesToPlan);
     drop(std::prev(slots_.end()));
   }
   slots_.push_front({key, std::move(entry), bytes});

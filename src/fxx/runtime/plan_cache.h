@@ -62,8 +62,8 @@ class PlanCache {
   std::list<Slot> slots_;  ///< The one used last comes first.
   std::unordered_map<Key, std::list<Slot>::iterator, c10::hash<Key>> by_key_;
   size_t bytes_ = 0;
-  std::unordered_map<size_t, int> sightings_;  ///< By the hash of a key.
-  int patience_ = 2;
+  std::unordered_map<size_t, int> misses_;  ///< By the hash of a key.
+  int misses_to_plan_ = 2;
 };
 
 }  // namespace fxx

@@ -188,7 +188,7 @@ Stack RegionRunner::run_and_plan(const Stack& values, PlanCache& cache,
     const plan::Specialization special = std::move(observation).finish();
     plan::Weights weights;
     const auto plan = std::make_shared<plan::Plan>(
-        plan::make_plan(special.program, values, weights, plan::Boundary::Exact));
+        plan::make_plan(special.program, values, weights, plan::StridePolicy::Exact));
     TORCH_CHECK(has_kernels(*plan), "none of its calls suits a kernel");
     Executor::Stage stage{.outputs = special.bases,
                           .run = [plan](Stack& stack) { stack = run_plan(*plan, stack); }};

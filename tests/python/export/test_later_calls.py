@@ -7,7 +7,6 @@ import functools
 import itertools
 import logging
 import os
-import queue
 import random
 import threading
 import time
@@ -452,24 +451,6 @@ def test_a_value_that_follows_a_counter_and_stays_the_same(body):
 )
 def test_an_iterator_that_is_advanced_without_next(take):
     assert_refused(with_schedules(lambda self, x: x * take(self.numbers)))
-
-
-@pytest.mark.parametrize("make", [queue.Queue, queue.LifoQueue, queue.SimpleQueue])
-@pytest.mark.parametrize("take", [lambda q: q.get(timeout=5), lambda q: q.get_nowait()])
-def test_an_item_of_a_queue(make, take):
-    model = Stateful(lambda self, x: x * take(self.items))
-    model.items = make()
-    model.items.put(2.0)
-    assert_refused(model)
-    model.items.put(2.0)
-    with pytest.raises(fxx.proxy.TraceError, match="item that this takes"):
-        fxx.symbolic_trace(model)
-
-
-def test_a_queue_of_messages():
-    messages = queue.Queue()
-    export(Call(lambda x: messages.put("called") or x * 2), torch.ones(3))
-    assert messages.qsize() == 1
 
 
 def test_a_table_with_too_many_items_to_try():

@@ -49,7 +49,7 @@ namespace fxx {
   X(type, Record) \
   X(type, RandomStates) X(function, do_nothing) \
   X(function, holds_state) X(function, much_later) \
-  X(tuple, QUEUES) X(function, position_of) \
+  X(function, position_of) \
   X(function, open_unwritten) X(function, role_in_replay) \
   X(function, keys_to_try) X(function, results_to_try) X(function, have_varied) \
   X(tuple, CONSTANT_TYPES) X(type, Expression) \

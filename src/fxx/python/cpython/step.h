@@ -31,6 +31,12 @@ class Step {
     py::handle self;  ///< May be null.
     /// The arguments, or the tuple and any dict that hold them.
     c10::SmallVector<PyObject*, 8> values;
+
+    /// The object that a method is called on, whether it is written in Python or in C.
+    py::handle receiver() const {
+      return self || !PyCFunction_Check(function.ptr()) ? self
+                                                        : PyCFunction_GET_SELF(function.ptr());
+    }
   };
   CallOperands call() const;
   /// What the program would say that it calls: a method is bound.

@@ -3,6 +3,7 @@
 
 #include "fxx/ir/words.h"
 #include "fxx/python/convert/values.h"
+#include "fxx/python/model/channels.h"
 #include "fxx/python/objects/attributes.h"
 #include "fxx/python/trace/builder.h"
 #include "fxx/python/trace/proxy.h"
@@ -68,13 +69,6 @@ bool is_torch_builtin(py::handle function) {
   const py::handle module = reinterpret_cast<PyCFunctionObject*>(function.ptr())->m_module;
   return module && PyUnicode_Check(module.ptr()) &&
          kModules.contains(module.cast<std::string_view>());
-}
-
-/// The object that a method is called on, whether it is written in Python or in C.
-py::handle receiver_of(const Step::CallOperands& call) {
-  return call.self || !PyCFunction_Check(call.function.ptr())
-             ? call.self
-             : PyCFunction_GET_SELF(call.function.ptr());
 }
 
 /// Whether C code would look into a string that shows a proxy.
@@ -154,9 +148,13 @@ void TraceSession::before_call(Step& step) {
     return py::type::handle_of(policy_).attr(name);
   };
 
-  const py::handle receiver = receiver_of(call);
+  const py::handle receiver = call.receiver();
   for (const py::handle key : {function, receiver}) {
     if (const py::handle handler = key ? listed(always_, key) : nullptr) return divert(handler);
+  }
+  if (const py::handle channel = channel_read_by(step)) {
+    return step.set_callee(
+        callable<handle_in_python>(policy_method("receive"), policy_, channel, step.callee()));
   }
   if (receiver && is_generator(receiver)) return divert(policy_method("draw"));
   if (has_texts_ && reads_text(call, receiver)) return divert(policy_method("call_with_texts"));

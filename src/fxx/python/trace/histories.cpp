@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fxx/ir/words.h"
+#include "fxx/python/model/channels.h"
 #include "fxx/python/trace/changing.h"
 #include "fxx/python/trace/proxy.h"
 
@@ -47,7 +48,11 @@ void ChangingValues::follow_iterators(const Step& step, Stepper& stepper) {
   const auto advance = [&](py::handle object) {
     if (is_shared_iterator(object)) decide(step, {&new_source("iterator", py::none(), object)});
   };
-  if (step.instruction().touch == Touch::Iterate) return advance(step.peek());
+  if (step.instruction().touch == Touch::Iterate) {
+    const py::handle channel = channel_read_by(step);
+    if (channel) decide(step, {&new_source("channel", py::none(), channel)});
+    return advance(step.peek());
+  }
   if (step.instruction().touch != Touch::Call) return;
   auto [function, self, values] = step.call();
   if (self) values.push_back(self.ptr());

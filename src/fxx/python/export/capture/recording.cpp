@@ -32,8 +32,8 @@ void raising_refusals(ExportJob& job, c10::function_ref<void()> work) {
   if (log.first()) raise_refusal(*log.first());
 }
 
-Recording in_session(ExportJob& job, const Scenario& scenario, Watcher::Run run,
-                     Perturbations* perturbations, c10::function_ref<void(ExportSession&)> work) {
+Recording in_session(ExportJob& job, const Scenario& scenario, Watcher::Run run, TrialCalls* trials,
+                     c10::function_ref<void(ExportSession&)> work) {
   Recording recording;
   try {
     const auto restore_modes = c10::make_scope_exit([modes = ModeStates()] { modes.restore(); });
@@ -42,7 +42,7 @@ Recording in_session(ExportJob& job, const Scenario& scenario, Watcher::Run run,
       inference.emplace(scenario.inference_mode);
     c10::GradMode::set_enabled(scenario.grad_mode);
     raising_refusals(job, [&] {
-      ExportSession session(job, scenario, run, perturbations, recording);
+      ExportSession session(job, scenario, run, trials, recording);
       work(session);
     });
   } catch (...) {
@@ -74,12 +74,12 @@ Recording replay(ExportJob& job, const Scenario& scenario) {
                     [](ExportSession& session) { session.record(); });
 }
 
-CallSequence replay_calls(ExportJob& job, const Scenario& scenario, Perturbations& perturbations,
+CallSequence replay_calls(ExportJob& job, const Scenario& scenario, TrialCalls& trials,
                           c10::function_ref<bool(size_t)> prepare) {
   CallSequence sequence;
   job.outer_state.rewind();
   sequence.recording =
-      in_session(job, scenario, Watcher::Run::Replay, &perturbations, [&](ExportSession& session) {
+      in_session(job, scenario, Watcher::Run::Replay, &trials, [&](ExportSession& session) {
         try {
           while (prepare(sequence.calls.size())) {
             CallSequence::RecordedCall call;

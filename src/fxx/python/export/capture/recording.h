@@ -5,7 +5,7 @@
 #include "fxx/python/convert/source_locator.h"
 #include "fxx/python/export/capture/capture.h"
 #include "fxx/python/export/watch/outer_state.h"
-#include "fxx/python/export/watch/perturbations.h"
+#include "fxx/python/export/watch/trial_calls.h"
 
 namespace fxx {
 
@@ -71,7 +71,7 @@ Recording record_first(ExportJob& job, const Scenario& scenario);
 /// Nobody notices a replay.
 Recording replay(ExportJob& job, const Scenario& scenario);
 /// It makes a call as long as `prepare`, which gets the number of those before, says so.
-CallSequence replay_calls(ExportJob& job, const Scenario& scenario, Perturbations& perturbations,
+CallSequence replay_calls(ExportJob& job, const Scenario& scenario, TrialCalls& trials,
                           c10::function_ref<bool(size_t)> prepare);
 
 [[noreturn]] void raise_refusal(const Refusal& refusal,

@@ -55,7 +55,7 @@ bool must_change(const at::Tensor& tensor, std::optional<bool> requires_grad) {
 }  // namespace
 
 ExportSession::ExportSession(ExportJob& job, const Scenario& scenario, Watcher::Run run,
-                             Perturbations* perturbations, Recording& recording)
+                             TrialCalls* trials, Recording& recording)
     : job_(job),
       scenario_(scenario),
       is_audited_(run == Watcher::Run::Audited),
@@ -70,7 +70,7 @@ ExportSession::ExportSession(ExportJob& job, const Scenario& scenario, Watcher::
       dimensions_(recorder_.pool()),
       calls_(tree_, job.options.preserved, recorder_, recording.program),
       conditions_asked_(recorder_),
-      watcher_(run, job.outer_state, snapshot_, perturbations) {
+      watcher_(run, job.outer_state, snapshot_, trials) {
   if (job.options.draft) real_tensors_.emplace(recorder_);
   for (const auto& [path, module] : tree_.modules) {
     if (has_hooks(module, HookKind::Backward))

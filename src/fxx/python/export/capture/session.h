@@ -36,8 +36,8 @@ class RealTensorPropagator {
 /// Its members undo what they did to the process and the model, in reverse order.
 class ExportSession final : public PythonHost {
  public:
-  ExportSession(ExportJob& job, const Scenario& scenario, Watcher::Run run,
-                Perturbations* perturbations, Recording& recording);
+  ExportSession(ExportJob& job, const Scenario& scenario, Watcher::Run run, TrialCalls* trials,
+                Recording& recording);
 
   /// Makes one call, and completes the program.
   void record();

@@ -21,11 +21,11 @@ size_t most_calls(const Recording& recording) {
 
 void audit_later_calls(ExportJob& job, const Scenario& scenario, const Recording& recording) {
   if (!recording.change && !job.outer_state.has_source()) return;
-  Perturbations perturbations(job.outer_state.sources());
+  TrialCalls trials;
   const auto require_same = [&](const CallSequence& sequence) {
     const std::optional<Difference> difference = find_difference(recording, sequence, scenario);
     if (!difference) return;
-    const bool is_drawn = !recording.change || (difference->call == 0 && perturbations.has_drawn());
+    const bool is_drawn = !recording.change || (difference->call == 0 && trials.has_drawn());
     raise_refusal(is_drawn ? Refusal(Reason::ChangingNumber, {}, difference->origin)
                            : Refusal(Reason::ChangingState, "'" + *recording.change + "'",
                                      difference->origin));
@@ -33,42 +33,37 @@ void audit_later_calls(ExportJob& job, const Scenario& scenario, const Recording
   // Each item of a list that is used up or rotated may get its turn.
   const size_t items = recording.longest_sequence;
   const size_t turns = items < most_calls(recording) ? items + 1 : 0;
-  const CallSequence natural = replay_calls(job, scenario, perturbations, [&](size_t calls) {
-    perturbations.observe();
-    const size_t usual = perturbations.has_drawn() ? kCallsWithDraws
-                         : recording.change        ? kCalls
-                                                   : 1;
+  const CallSequence natural = replay_calls(job, scenario, trials, [&](size_t calls) {
+    trials.observe();
+    const size_t usual = trials.has_drawn() ? kCallsWithDraws : recording.change ? kCalls : 1;
     return calls < std::max(usual, turns);
   });
   require_same(natural);
-  if (const std::optional<Origin>& origin = perturbations.hidden_draw())
-    raise_refusal(Refusal(Reason::ChangingNumber, {}, *origin));
   // A later call cannot be recorded. Any other error would also end the model's own run.
-  if (natural.failure && !natural.calls.empty() && natural.failure->matches(hooks().ExportError))
-    throw *natural.failure;
+  if (natural.failure && natural.failure->matches(hooks().ExportError)) throw *natural.failure;
   const auto give_up = [&](size_t outcomes) {
     raise_refusal(Refusal(Reason::TooManyOutcomes, std::to_string(outcomes),
                           natural.calls.back().last->origin));
   };
   if (!natural.failure && natural.calls.size() <= items) give_up(items);
-  if (!perturbations.has_seen_change() && !perturbations.has_drawn()) return;
+  if (!trials.has_seen_change() && !trials.has_drawn()) return;
 
   // The call after the probe shows what that has left behind.
   const auto probe = [&](c10::function_ref<void()> meddle) {
-    require_same(replay_calls(job, scenario, perturbations, [&](size_t calls) {
+    require_same(replay_calls(job, scenario, trials, [&](size_t calls) {
       if (calls == 1) {
         meddle();
       } else {
-        perturbations.rest();
+        trials.rest();
       }
       return calls < kCalls;
     }));
   };
-  probe([&] { perturbations.age(); });
-  const std::vector<Perturbations::Flip> flips = perturbations.open_flips();
-  if (flips.size() * kCalls > most_calls(recording) && !natural.calls.empty())
-    give_up(flips.size());
-  for (const Perturbations::Flip& flip : flips) probe([&] { perturbations.flip(flip); });
+  probe([&] { trials.age(); });
+  const std::vector<TrialCalls::ForcedOutcome> outcomes = trials.untried_outcomes();
+  if (outcomes.size() * kCalls > most_calls(recording) && !natural.calls.empty())
+    give_up(outcomes.size());
+  for (const TrialCalls::ForcedOutcome& outcome : outcomes) probe([&] { trials.force(outcome); });
 }
 
 }  // namespace fxx

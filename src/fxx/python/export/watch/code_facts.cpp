@@ -14,7 +14,8 @@ namespace fxx {
 namespace {
 
 constexpr Words kImportedSources("random time datetime secrets uuid numpy.random");
-constexpr Words kSourceAttributes("random rng urandom times");
+constexpr Words kSourceAttributes(
+    "random rng urandom times stdin read readv readline readlines get_nowait recv recv_into");
 
 void read_instructions(py::handle code, CodeFacts& facts) {
   const Bytecode bytecode(code);
@@ -52,6 +53,8 @@ void read_instructions(py::handle code, CodeFacts& facts) {
     return std::ranges::any_of(facts.globals, is_listed) ||
            std::ranges::any_of(facts.attributes, is_listed);
   };
+  facts.names_source |= std::ranges::count(facts.globals, interned("input").ptr(),
+                                           [](py::handle name) { return name.ptr(); }) > 0;
   facts.asks_type = names(Words("type")) && names(Words("int float bool __name__"));
   facts.asks_class =
       names(Words("Parameter")) || (names(Words("type __class__")) && names(Words("Tensor")));
@@ -82,9 +85,17 @@ bool is_called_by_user(int depth) {
   return false;
 }
 
+std::string function_name(py::handle function) {
+  return py::str(py::getattr(function, "__name__", py::none()));
+}
+
+bool is_type_test(py::handle function) {
+  return Words("isinstance hasattr getattr callable").contains(function_name(function));
+}
+
 Callees::Role Callees::role_of(py::handle function) {
   constexpr auto kNames = std::to_array<std::string_view>(
-      {"user", "output", "input", "open", "message", "text", "harmless", "unknown"});
+      {"user", "output", "open", "message", "text", "harmless", "unknown"});
   auto known = roles_.find(function.ptr());
   if (known == roles_.end()) {
     const auto* name =
@@ -99,7 +110,7 @@ void Callees::mute(Step& call) {
   const py::handle open = hooks().open_unwritten;
   const Step::CallOperands parts = call.call();
   const Role role = role_of(parts.function);
-  if (role == Role::Output || role == Role::Input) skip(call);
+  if (role == Role::Output) skip(call);
   if (role == Role::Open)
     call.set_callee(parts.self ? own(PyMethod_New(open.ptr(), parts.self.ptr())) : borrow(open));
 }

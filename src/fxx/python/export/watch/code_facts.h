@@ -22,7 +22,7 @@ struct CodeFacts {
   std::vector<py::handle> attributes;
   std::vector<py::handle> stored_attributes;
   bool stores_cells = false;
-  bool names_source = false;   ///< Of random numbers or times.
+  bool names_source = false;   ///< Of random numbers, times or data from outside.
   bool asks_identity = false;  ///< With `is` between two variables.
   bool asks_type = false;      ///< It names `type`, and a type of numbers or `__name__`.
   bool asks_class = false;     ///< It names `Parameter`, or both `type` and `Tensor`.
@@ -38,7 +38,6 @@ class Callees {
   enum class Role : uint8_t {
     User,     ///< Its code can be followed.
     Output,   ///< It prints, logs, writes or waits, and the model has no use for its result.
-    Input,    ///< It takes an item from a queue, and may wait for one.
     Open,     ///< It opens a file.
     Message,  ///< It keeps its text for people to read.
     Text,     ///< It makes text of text.
@@ -54,6 +53,10 @@ class Callees {
  private:
   ska::flat_hash_map<const PyObject*, std::pair<py::object, Role>> roles_;
 };
+
+std::string function_name(py::handle function);
+/// Whether it asks what a value is, which stays the same when the value changes.
+bool is_type_test(py::handle function);
 
 inline bool is_call(const Step& step) {
   return step.instruction().op == Op::Call || step.instruction().op == Op::CallSpread;

@@ -5,6 +5,7 @@
 #include "fxx/ir/words.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
+#include "fxx/python/model/channels.h"
 #include "fxx/shape/fake_tensor.h"
 
 namespace fxx {
@@ -67,7 +68,8 @@ bool is_source(py::handle value) {
   PyObject* raw = value.ptr();
   if (PyFunction_Check(raw)) return kSourceModules.contains(text_of(PyFunction_GET_MODULE(raw)));
   if (PyCFunction_Check(raw) &&
-      Words("urandom times").contains(reinterpret_cast<PyCFunctionObject*>(raw)->m_ml->ml_name))
+      Words("urandom times read readv input")
+          .contains(reinterpret_cast<PyCFunctionObject*>(raw)->m_ml->ml_name))
     return true;
   if (Py_TYPE(raw)->tp_name == std::string_view("method-wrapper"))
     return is_source(value.attr("__self__"));
@@ -78,12 +80,10 @@ bool is_source(py::handle value) {
   if (PyModule_Check(self)) return kSourceModules.contains(module_name(self));
   if (PyType_Check(self))
     return std::string_view(as_type(self)->tp_name).starts_with("datetime.date");
-  return PyIter_Check(self) != 0 ||
+  return PyIter_Check(self) != 0 || is_channel(self) ||
          std::ranges::any_of(items_of(Py_TYPE(self)->tp_mro), [](py::handle base) {
            const std::string_view name = as_type(base)->tp_name;
-           return name == "_random.Random" ||
-                  std::ranges::count(items_of(hooks().QUEUES), base.ptr()) > 0 ||
-                  name.starts_with("numpy.random.");
+           return name == "_random.Random" || name.starts_with("numpy.random.");
          });
 }
 

@@ -17,7 +17,7 @@
 namespace fxx {
 
 /// Whether a value gives other results on each use: a clock, a random generator, an iterator or a
-/// queue, a method of one, or a module of them.
+/// channel, a method of one, or a module of them.
 bool is_source(py::handle value);
 
 class OuterState {
@@ -29,6 +29,7 @@ class OuterState {
   /// `model` has what needs no second copy.
   void note_call(const Frame& frame, const CodeFacts& facts, const Snapshot& model);
   void note_opaque_objects(const Snapshot& model);
+  void note_channel() { names_source_ = true; }
   /// Ends a recording, and names something that it has changed. The changes of the first one stay,
   /// except for fake tensors that it stored. Those of later ones are undone.
   std::optional<std::string> settle();

@@ -7,8 +7,8 @@
 
 #include "fxx/python/cpython/call_watch.h"
 #include "fxx/python/export/watch/outer_state.h"
-#include "fxx/python/export/watch/perturbations.h"
 #include "fxx/python/export/watch/sizes_as_ints.h"
+#include "fxx/python/export/watch/trial_calls.h"
 
 namespace fxx {
 
@@ -20,9 +20,9 @@ class Watcher final : private CallObserver, private Observer {
     Replay,   ///< What it would print, log or write is left out.
   };
 
-  /// `perturbations` may be null.
-  Watcher(Run run, OuterState& outer_state, const Snapshot& model, Perturbations* perturbations)
-      : run_(run), outer_state_(outer_state), model_(model), perturbations_(perturbations) {}
+  /// `trials` may be null.
+  Watcher(Run run, OuterState& outer_state, const Snapshot& model, TrialCalls* trials)
+      : run_(run), outer_state_(outer_state), model_(model), trials_(trials) {}
 
   py::object watch(c10::function_ref<py::object()> call);
   void note_result(py::handle leaf) { sizes_.use(leaf); }
@@ -33,15 +33,19 @@ class Watcher final : private CallObserver, private Observer {
   void end(const _PyInterpreterFrame* frame) noexcept override;
   bool watches(py::handle code) override;
   void before(Step& step) override;
+  void note_channel(const Frame& frame);
+  void refuse_consumption(Step& step);
+  bool fills_own_queue(py::handle receiver) const;
 
   Run run_;
   OuterState& outer_state_;
   const Snapshot& model_;
-  Perturbations* perturbations_;
+  TrialCalls* trials_;
   Callees callees_;
   SizesAsInts sizes_{callees_};
   std::unique_ptr<Stepper> stepper_;
   const _PyInterpreterFrame* stepped_frame_ = nullptr;
+  std::set<const PyObject*> own_channels_;  ///< Files and queues that the call has made.
   bool has_missed_steps_ = false;
 };
 

@@ -11,9 +11,9 @@ namespace fxx::kernels::CPU_CAPABILITY {
 constexpr int64_t kQueryBlock = int64_t{4} * kTileRows;
 
 /// One thread's share of a task.
-class Attender {
+class AttentionKernel {
  public:
-  Attender(const Attention& task, Buffers buffers)
+  AttentionKernel(const Attention& task, Buffers buffers)
       : task_(task),
         buffers_(buffers),
         // The spare vector keeps the rows from falling into the same sets of the cache.
@@ -207,14 +207,14 @@ class Attender {
          key += kPanelWidth) {
       for (int64_t r = 0, height = 0; r < count; r += height) {
         height = tile_height(count - r);
-        const Destination to(scores_ + (r * pitch_) + key, pitch_);
+        const OutputTile to(scores_ + (r * pitch_) + key, pitch_);
         multiply(Tile{.rows = &rows[r],
                       .length = task_.depth,
                       .panel = keys_ + (key * task_.depth),
                       .width = std::min(kPanelWidth, round_up(keys.end - key, kWidth)),
-                      .upcoming = {bytes(keys_)},
+                      .prefetch = {bytes(keys_)},
                       .partial = partial_.data(),
-                      .destination = &to},
+                      .output = &to},
                  height);
       }
     }
@@ -233,7 +233,7 @@ class Attender {
                     .length = keys.end - keys.begin,
                     .panel = values_ + (n * task_.keys) + (keys.begin * kPanelWidth),
                     .width = width,
-                    .upcoming = {bytes(values_)},
+                    .prefetch = {bytes(values_)},
                     .partial = partial_.data()},
                height);
       const float* sums = partial_.data();
@@ -282,7 +282,7 @@ inline void run_attention(const Attention& task, Buffers buffers) {
   const int64_t blocks = task.batches * task.heads * divide_up(task.queries, kQueryBlock);
   const int64_t work = std::min(task.queries + kTileRows, kQueryBlock) * task.keys;
   in_parallel(blocks, (work * (task.depth + task.value_depth + 32) / (2 * kLanes<float>)) + 1,
-              [&](int64_t begin, int64_t end) { Attender(task, buffers).run(begin, end); });
+              [&](int64_t begin, int64_t end) { AttentionKernel(task, buffers).run(begin, end); });
 }
 
 }  // namespace fxx::kernels::CPU_CAPABILITY

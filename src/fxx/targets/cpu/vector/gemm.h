@@ -8,9 +8,9 @@
 
 namespace fxx::kernels::CPU_CAPABILITY {
 
-class Multiplier {
+class GemmKernel {
  public:
-  Multiplier(const Gemm& task, Buffers buffers)
+  GemmKernel(const Gemm& task, Buffers buffers)
       : task_(task),
         filter_(task.filter),
         buffers_(buffers),
@@ -61,7 +61,7 @@ class Multiplier {
     const float* weight;  ///< From its first column on.
     int64_t width;
     bool is_last;
-    Destination destination;
+    OutputTile output;
     float* sums;
   };
 
@@ -86,8 +86,8 @@ class Multiplier {
     });
     const float* weight = matrix(task_.weight, batch);
     const int64_t column_stride = filter_.strides ? filter_.strides->column : filter_.depth();
-    const Destination output(task_.epilogue, buffers_, matrix(task_.output, batch),
-                             task_.output_stride);
+    const OutputTile output(task_.epilogue, buffers_, matrix(task_.output, batch),
+                            task_.output_stride);
     const bool rounds = task_.method == Gemm::Method::BFloat16;
     const int64_t room = (band_ + (filter_.strides ? block_ * filter_.taps : 0)) * kPanelWidth;
     const int64_t halves = rounds ? (count + kPanelWidth) * filter_.channels : 0;
@@ -102,7 +102,7 @@ class Multiplier {
                         .weight = weight + (column * column_stride),
                         .width = std::min(kPanelWidth, filter_.columns - column),
                         .is_last = p + 1 == panels_,
-                        .destination = output.at(first_row, column),
+                        .output = output.at(first_row, column),
                         .sums = sums};
       if (rounds) {
         run_rounded(panel, rounded);
@@ -116,7 +116,7 @@ class Multiplier {
 
   /// The weights that come after a panel, spread over the `steps` of its tiles. Memory could not
   /// keep up if the first tiles fetched them all.
-  Upcoming after(const Panel& panel, int64_t column_stride, int64_t steps) const {
+  Prefetch after(const Panel& panel, int64_t column_stride, int64_t steps) const {
     const bool is_dense = column_stride == filter_.depth();
     const int64_t size = panel.is_last ? task_.next_bytes
                          : is_dense    ? kPanelWidth * column_stride * int64_t{sizeof(float)}
@@ -129,7 +129,7 @@ class Multiplier {
   void run_tiles(const Panel& panel, int64_t column_stride) const {
     const int64_t count = std::ssize(panel.rows);
     float* packed = panel.sums + (band_ * kPanelWidth);
-    Upcoming upcoming = after(panel, column_stride, divide_up(count, kTileRows) * filter_.depth());
+    Prefetch prefetch = after(panel, column_stride, divide_up(count, kTileRows) * filter_.depth());
     for (int64_t first = 0; first < filter_.channels; first += block_) {
       const int64_t channels = std::min(block_, filter_.channels - first);
       Tile tile{.runs = task_.runs,
@@ -140,22 +140,22 @@ class Multiplier {
                 .has_partial = first > 0};
       for (int64_t r = 0, turn = 0, height = 0; r < count; r += height, ++turn) {
         height = tile_height(count - r);
-        const Destination destination = panel.destination.at(r, 0);
+        const OutputTile output = panel.output.at(r, 0);
         tile.rows = &panel.rows[r];
-        tile.upcoming = column_stride == 1 && !panel.is_last
+        tile.prefetch = column_stride == 1 && !panel.is_last
                             ? next_rows(panel, first + channels, turn)
-                            : upcoming;
+                            : prefetch;
         tile.partial = panel.sums + (r * kPanelWidth);
-        tile.destination = first + channels == filter_.channels ? &destination : nullptr;
+        tile.output = first + channels == filter_.channels ? &output : nullptr;
         multiply(tile, height);
-        upcoming.address += upcoming.pace * channels * filter_.taps;
+        prefetch.address += prefetch.pace * channels * filter_.taps;
       }
     }
   }
 
   /// For a weight whose rows are dense. Each of the first tiles fetches a line of every row of the
   /// next block, which begins at `channel`.
-  Upcoming next_rows(const Panel& panel, int64_t channel, int64_t turn) const {
+  Prefetch next_rows(const Panel& panel, int64_t channel, int64_t turn) const {
     constexpr int64_t kLine = kCacheLine / sizeof(float);
     if (!filter_.strides || turn * kLine > kPanelWidth) return {bytes(panel.weight)};
     const int64_t stride = filter_.strides->channel;
@@ -182,7 +182,7 @@ class Multiplier {
       }
     }
     multiply_bfloat16(count, pitch, depth, rounded + (kPanelWidth * depth), rounded, panel.sums);
-    panel.destination.finish(panel.sums, count, panel.width);
+    panel.output.finish(panel.sums, count, panel.width);
   }
 
   void run_dots(const Panel& panel, int64_t column_stride) const {
@@ -194,10 +194,10 @@ class Multiplier {
     const int64_t blocks = count / 2 <= kDotRows ? 1 : divide_up(count * depth, kCachedFloats);
     const int64_t block = round_up(divide_up(depth, blocks), kLanes<float>);
     const int64_t tiles = divide_up(count, kDotRows);
-    const Upcoming nearby{bytes(panel.weight + (column_stride * kDotColumns * 2)),
+    const Prefetch nearby{bytes(panel.weight + (column_stride * kDotColumns * 2)),
                           divide_up(kDotColumns * sizeof(Vec<float>), tiles)};
     const int64_t steps = tiles * divide_up(panel.width, kDotColumns) * (depth / kLanes<float>);
-    DotTile tile{.upcoming = tiles >= kDotColumns ? after(panel, column_stride, steps) : nearby,
+    DotTile tile{.prefetch = tiles >= kDotColumns ? after(panel, column_stride, steps) : nearby,
                  .pitch = pitch};
     std::fill_n(panel.sums, count * pitch, 0.F);
     for (; tile.start < depth; tile.start += block) {
@@ -210,11 +210,11 @@ class Multiplier {
           tile.rows = &panel.rows[r];
           tile.sums = panel.sums + (r * pitch) + n;
           multiply(tile, std::min<int64_t>(kDotRows, count - r));
-          tile.upcoming.address += tile.upcoming.pace * (tile.length / kLanes<float>);
+          tile.prefetch.address += tile.prefetch.pace * (tile.length / kLanes<float>);
         }
       }
     }
-    panel.destination.finish(panel.sums, count, panel.width);
+    panel.output.finish(panel.sums, count, panel.width);
   }
 
   const Gemm& task_;
@@ -229,9 +229,9 @@ class Multiplier {
 };
 
 inline void run_gemm(const Gemm& task, Buffers buffers) {
-  const Multiplier multiplier(task, buffers);
-  in_parallel(multiplier.piece_count(), multiplier.cycles_each(),
-              [&](int64_t begin, int64_t end) { multiplier.run(begin, end); });
+  const GemmKernel kernel(task, buffers);
+  in_parallel(kernel.piece_count(), kernel.cycles_each(),
+              [&](int64_t begin, int64_t end) { kernel.run(begin, end); });
 }
 
 }  // namespace fxx::kernels::CPU_CAPABILITY

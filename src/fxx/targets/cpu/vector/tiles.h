@@ -16,10 +16,10 @@ constexpr int64_t kLongestSum = 384;
 constexpr int64_t kCacheLine = 64;
 
 /// An epilogue and its output, from some row and column on.
-struct Destination {
-  Destination() = default;
-  Destination(float* output, int64_t stride) : output(output), stride(stride) {}
-  Destination(const Epilogue& epilogue, Buffers buffers, float* output, int64_t stride)
+struct OutputTile {
+  OutputTile() = default;
+  OutputTile(float* output, int64_t stride) : output(output), stride(stride) {}
+  OutputTile(const Epilogue& epilogue, Buffers buffers, float* output, int64_t stride)
       : output(output), stride(stride), activation(epilogue.activation) {
     const auto find = [&](const std::optional<BufferRef>& place) {
       return place ? place->in<const float>(buffers) : nullptr;
@@ -30,8 +30,8 @@ struct Destination {
     residual = find(epilogue.residual);
   }
 
-  Destination at(int64_t row, int64_t column) const {
-    Destination part = *this;
+  OutputTile at(int64_t row, int64_t column) const {
+    OutputTile part = *this;
     for (const float** channels : {&part.bias, &part.scale, &part.shift}) {
       if (*channels != nullptr) *channels += column;
     }
@@ -79,7 +79,7 @@ struct Destination {
 };
 
 /// Memory that later work will read, to be fetched by one `pace` for each step of a tile.
-struct Upcoming {
+struct Prefetch {
   const std::byte* address = nullptr;
   int64_t pace = 0;
 };
@@ -97,10 +97,10 @@ struct Tile {
   int64_t length;
   const float* panel;
   int64_t width;
-  Upcoming upcoming;
+  Prefetch prefetch;
   float* partial;            ///< Room for the sums of a whole tile, from one block to the next.
   bool has_partial = false;  ///< Whether an earlier block has left its sums there.
-  const Destination* destination;  ///< Null unless this is the last block.
+  const OutputTile* output;  ///< Null unless this is the last block.
 };
 
 template <int kRows, int kVectors>
@@ -113,8 +113,8 @@ template <int kRows, int kVectors>
   };
 
   const float* panel = tile.panel;
-  const std::byte* upcoming = tile.upcoming.address;
-  const int64_t pace = tile.upcoming.pace;
+  const std::byte* prefetch = tile.prefetch.address;
+  const int64_t pace = tile.prefetch.pace;
   const auto rows = array_of<kRows>([&](int r) { return tile.rows[r] + tile.start; });
   float* const partial = tile.partial;
   bool has_partial = tile.has_partial;
@@ -140,8 +140,8 @@ template <int kRows, int kVectors>
       room -= end - k;
       // Unrolled by hand, the loop makes GCC spill sums.
 #pragma GCC unroll 4
-      for (; k < end; ++k, panel += kPanelWidth, upcoming += pace) {
-        __builtin_prefetch(upcoming, 0, 2);
+      for (; k < end; ++k, panel += kPanelWidth, prefetch += pace) {
+        __builtin_prefetch(prefetch, 0, 2);
         const auto weights =
             array_of<kVectors>([&](int v) { return V::loadu(panel + (v * kLanes<float>)); });
         each_sum([&](V& sum, int r, int n) {
@@ -152,8 +152,8 @@ template <int kRows, int kVectors>
   }
   add_partial();
 
-  if (tile.destination == nullptr) return set_aside();
-  const Destination& to = *tile.destination;
+  if (tile.output == nullptr) return set_aside();
+  const OutputTile& to = *tile.output;
   if (tile.width < kPitch) {
     set_aside();
     return to.finish(partial, kRows, tile.width);
@@ -213,7 +213,7 @@ struct DotTile {
   std::array<const float*, kDotColumns> columns;
   int64_t start = 0;
   int64_t length;
-  Upcoming upcoming;
+  Prefetch prefetch;
   float* sums;  ///< That it adds to.
   int64_t pitch;
 };
@@ -234,10 +234,10 @@ template <int kRows>
   };
   const int64_t whole = tile.length - (tile.length % V::size());
   if (whole < tile.length) step(whole, tile.length - whole);
-  const std::byte* upcoming = tile.upcoming.address;
-  const int64_t pace = tile.upcoming.pace;
-  for (int64_t k = 0; k < whole; k += V::size(), upcoming += pace) {
-    __builtin_prefetch(upcoming, 0, 2);
+  const std::byte* prefetch = tile.prefetch.address;
+  const int64_t pace = tile.prefetch.pace;
+  for (int64_t k = 0; k < whole; k += V::size(), prefetch += pace) {
+    __builtin_prefetch(prefetch, 0, 2);
     step(k, V::size());
   }
   std::array<float, V::size()> totals;

@@ -76,7 +76,7 @@ class Slider {
     const auto [height, width] = std::pair(task_.height, task_.width);
     const int64_t channels = task_.channels;
     const float* weights = task_.weight.in<float>(buffers_);
-    const Destination epilogue = epilogue_;
+    const OutputTile epilogue = epilogue_;
     for (int64_t next = 0; next < width.output; next += kStrip) {
       const int64_t x = std::min(next, width.output - kStrip);
       const int64_t origin = (x * kStride) - width.padding;
@@ -152,7 +152,7 @@ class Slider {
                                   : down.with_padding * across.with_padding;
       unrolled<kVectors>([&](auto t) { totals[t] = totals[t] / V(static_cast<float>(divisor)); });
     }
-    const Destination epilogue = epilogue_;
+    const OutputTile epilogue = epilogue_;
     unrolled<kVectors>([&](auto t) {
       const int64_t column = channel + (t * kWidth);
       if constexpr (kKind == Kind::Weighted)
@@ -163,7 +163,7 @@ class Slider {
 
   const Window& task_;
   Buffers buffers_;
-  Destination epilogue_;
+  OutputTile epilogue_;
 };
 
 template <Window::Kind kKind>

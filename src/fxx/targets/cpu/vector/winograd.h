@@ -143,7 +143,7 @@ class Winograd {
     const float* weight = task_.weight.place.in<float>(buffers_) + (column * column_stride);
     // The tiles fetch the next panel, whatever the order of its numbers.
     const int64_t steps = kPoints * divide_up(count, kTileRows);
-    Upcoming upcoming{bytes(weight + (kPanelWidth * column_stride)),
+    Prefetch prefetch{bytes(weight + (kPanelWidth * column_stride)),
                       column + width < filter_.columns
                           ? divide_up(kTaps * kPanelWidth * sizeof(float), steps)
                           : 0};
@@ -165,12 +165,12 @@ class Winograd {
                         .length = depth,
                         .panel = space.weights + (point * point_stride(depth_)),
                         .width = width,
-                        .upcoming = upcoming,
+                        .prefetch = prefetch,
                         .partial = space.sums + (point * point_stride(band_)) +
                                    (r * round_up(width, kWidth)),
                         .has_partial = first > 0},
                    height);
-          upcoming.address += upcoming.pace * depth;
+          prefetch.address += prefetch.pace * depth;
         }
       }
     }
@@ -181,8 +181,8 @@ class Winograd {
     const int64_t width = std::min(kPanelWidth, filter_.columns - column);
     const int64_t pitch = round_up(width, kWidth);
     const int64_t to_point = point_stride(band_);
-    const Destination output(task_.epilogue, buffers_, task_.output.place.in<float>(buffers_),
-                             task_.output_stride);
+    const OutputTile output(task_.epilogue, buffers_, task_.output.place.in<float>(buffers_),
+                            task_.output_stride);
     alignas(kCacheLine) std::array<float, 4 * kPanelWidth> pixels;
     V check(0);
     for (int64_t p = 0; p < count; ++p, sums += pitch) {

@@ -7,47 +7,40 @@
 #include <map>
 #include <set>
 
-#include "fxx/ir/origin.h"
 #include "fxx/python/cpython/stepper.h"
 #include "fxx/python/export/watch/code_facts.h"
 
 namespace fxx {
 
-class Perturbations {
+class TrialCalls {
  public:
   /// One run of an instruction: the code, the offset, and how often the call had been there.
   using Site = std::tuple<const PyObject*, int, int>;
 
   /// Puts a value on the stack before the instruction, or in the place of its result.
-  struct Flip {
+  struct ForcedOutcome {
     Site site;
     std::optional<int> depth;
     py::object value;
   };
-
-  /// `sources` has the iterators that outlive a call, among others.
-  explicit Perturbations(py::list sources) : sources_(std::move(sources)) {}
 
   // One of these comes before each call.
   void observe() { begin(Mode::Observe); }
   void rest() { begin(Mode::Rest); }
   /// In the place of the second call that was observed.
   void age() { begin(Mode::Age); }
-  void flip(const Flip& flip);
+  void force(const ForcedOutcome& outcome);
 
   void before(Step& step, Stepper& stepper, Callees& callees);
 
   /// Whether an observed call has used a clock, a random generator or an iterator that outlives it.
   bool has_drawn() const { return has_drawn_; }
-  /// Where a loop or C code has taken items of such an iterator, or a call those of a queue. No
-  /// trial can stand in for them.
-  const std::optional<Origin>& hidden_draw() const { return hidden_draw_; }
   bool has_seen_change() const;
   /// For what has always come out one way and may not stay so. Call `age` first.
-  std::vector<Flip> open_flips() const;
+  std::vector<ForcedOutcome> untried_outcomes() const;
 
  private:
-  enum class Mode : uint8_t { Observe, Rest, Age, Flip };
+  enum class Mode : uint8_t { Observe, Rest, Age, Force };
   /// The two values on top of the stack. NaN stands for what is no number.
   using Operands = std::array<double, 2>;
   struct Samples {
@@ -73,15 +66,12 @@ class Perturbations {
   void begin(Mode mode);
   /// Gives the generator or the iterator that the call draws from, if any.
   py::object before_call(Step& step, Stepper& stepper, Callees& callees);
-  void note_hidden_draws(const Step& step, c10::ArrayRef<PyObject*> inputs, Callees& callees);
   static void observe_outcome(Step& step, Stepper& stepper, Samples& samples, Callees& callees);
   void age_operands(Step& step, Samples& samples, int count);
 
-  py::list sources_;
-  std::optional<Origin> hidden_draw_;
   Mode mode_ = Mode::Rest;
   int observed_calls_ = 0;
-  Flip flip_;
+  ForcedOutcome forced_;
   bool has_meddled_ = false;  ///< In this call.
   bool has_ever_meddled_ = false;
   bool has_drawn_ = false;

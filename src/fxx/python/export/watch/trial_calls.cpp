@@ -1,4 +1,4 @@
-#include "fxx/python/export/watch/perturbations.h"
+#include "fxx/python/export/watch/trial_calls.h"
 
 #include <opcode.h>
 
@@ -8,7 +8,7 @@
 #include "fxx/ir/words.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/export/watch/outer_state.h"
-#include "fxx/record/recorder.h"
+#include "fxx/python/model/channels.h"
 
 namespace fxx {
 namespace {
@@ -31,14 +31,6 @@ double number_in(py::handle value) {
   int overflow = 0;
   const auto number = static_cast<double>(PyLong_AsLongLongAndOverflow(value.ptr(), &overflow));
   return overflow == 0 && std::abs(number) < kLargestCount ? number : NAN;
-}
-
-/// They ask what a value is, which stays the same when the value changes.
-constexpr Words kTypeTests("isinstance hasattr getattr callable");
-constexpr Words kNext("next __next__ send");
-
-std::string name_of(py::handle function) {
-  return py::str(py::getattr(function, "__name__", py::none()));
 }
 
 bool is_data(py::handle value) {
@@ -90,18 +82,18 @@ void clamp_index(Step& step) {
 }  // namespace
 
 /// The first call does not count, since it may fill a cache.
-bool Perturbations::Samples::varies(size_t operand) const {
+bool TrialCalls::Samples::varies(size_t operand) const {
   const auto differs = [&](const Operands& sample) {
     return std::abs(sample[operand] - operands.back()[operand]) > 0;
   };
   return std::ranges::any_of(std::span(operands).subspan(1), differs) || (aged && differs(*aged));
 }
 
-bool Perturbations::Samples::inputs_vary() const {
+bool TrialCalls::Samples::inputs_vary() const {
   return touch != Touch::Truth && hooks().have_varied(inputs).cast<bool>();
 }
 
-double Perturbations::Samples::trend(size_t operand) const {
+double TrialCalls::Samples::trend(size_t operand) const {
   const double rise = operands.back()[operand] - operands.front()[operand];
   const auto goes_against = [&](const Operands& a, const Operands& b) {
     return !((b[operand] - a[operand]) * rise > 0);
@@ -111,7 +103,7 @@ double Perturbations::Samples::trend(size_t operand) const {
   return is_monotone ? rise / static_cast<double>(operands.size() - 1) : 0;
 }
 
-bool Perturbations::Samples::is_settled() const {
+bool TrialCalls::Samples::is_settled() const {
   if (!varies(0) && !varies(1)) return !inputs_vary();
   // As in `steps * rate` with a rate of 0, and in `decay ** steps` with a decay of 1.
   const size_t moving = varies(0) ? 0 : 1;
@@ -134,29 +126,29 @@ bool Perturbations::Samples::is_settled() const {
          std::abs(growth) > std::abs(trend(moving)) * kCallsAhead / 2 && trend(moving) != 0;
 }
 
-void Perturbations::begin(Mode mode) {
+void TrialCalls::begin(Mode mode) {
   mode_ = mode;
   observed_calls_ += mode == Mode::Observe ? 1 : 0;
   has_meddled_ = false;
   visits_.clear();
 }
 
-void Perturbations::flip(const Flip& flip) {
-  begin(Mode::Flip);
-  flip_ = flip;
+void TrialCalls::force(const ForcedOutcome& outcome) {
+  begin(Mode::Force);
+  forced_ = outcome;
 }
 
-bool Perturbations::has_seen_change() const {
+bool TrialCalls::has_seen_change() const {
   return std::ranges::any_of(samples_, [](const auto& entry) {
     return entry.second.inputs_vary() || entry.second.varies(0);
   });
 }
 
-std::vector<Perturbations::Flip> Perturbations::open_flips() const {
-  std::vector<Flip> flips;
+std::vector<TrialCalls::ForcedOutcome> TrialCalls::untried_outcomes() const {
+  std::vector<ForcedOutcome> outcomes;
   for (const auto& [site, samples] : samples_) {
     const auto add = [&, &site = site](std::optional<int> depth, const py::list& values) {
-      for (const py::handle value : values) flips.push_back({site, depth, borrow(value)});
+      for (const py::handle value : values) outcomes.push_back({site, depth, borrow(value)});
     };
     const std::span sources = items_of(samples.sources);
     const bool draws = sources.size() > 1 && has_advanced(sources.front(), sources.back());
@@ -170,10 +162,10 @@ std::vector<Perturbations::Flip> Perturbations::open_flips() const {
                                  samples.table ? samples.table : py::none()));
     }
   }
-  return flips;
+  return outcomes;
 }
 
-void Perturbations::before(Step& step, Stepper& stepper, Callees& callees) {
+void TrialCalls::before(Step& step, Stepper& stepper, Callees& callees) {
   const py::object source = is_call(step) ? before_call(step, stepper, callees) : py::object();
   const Instruction& instruction = step.instruction();
   if (mode_ == Mode::Rest) return;
@@ -182,7 +174,6 @@ void Perturbations::before(Step& step, Stepper& stepper, Callees& callees) {
   for (int depth = 0; depth < std::min(count, 2); ++depth)
     operands.at(depth) = number_in(step.peek(depth));
   const auto inputs = inputs_of(step, count);
-  if (mode_ == Mode::Observe) note_hidden_draws(step, inputs, callees);
   if (!source && std::ranges::none_of(inputs, is_data)) return;
   py::list data;
   for (const py::handle input : inputs) data.append(is_data(input) ? input : Py_None);
@@ -202,33 +193,14 @@ void Perturbations::before(Step& step, Stepper& stepper, Callees& callees) {
     known->second.inputs.append(data);
     if (instruction.touch != Touch::LoadItem) return age_operands(step, known->second, count);
     if (has_meddled_) clamp_index(step);
-  } else if (mode_ == Mode::Flip && site == flip_.site) {
-    if (flip_.depth) step.put(*flip_.depth, flip_.value);
-    if (!flip_.depth) stepper.after(step, [this](Step& next) { next.put(0, flip_.value); });
+  } else if (mode_ == Mode::Force && site == forced_.site) {
+    if (forced_.depth) step.put(*forced_.depth, forced_.value);
+    if (!forced_.depth) stepper.after(step, [this](Step& next) { next.put(0, forced_.value); });
     has_ever_meddled_ = true;
   }
 }
 
-void Perturbations::note_hidden_draws(const Step& step, c10::ArrayRef<PyObject*> inputs,
-                                      Callees& callees) {
-  const auto is_lasting_iterator = [&](PyObject* input) {
-    return PyIter_Check(input) != 0 && std::ranges::count(items_of(sources_), input) > 0 &&
-           !py::hasattr(input, "write");
-  };
-  bool is_hidden = std::ranges::any_of(inputs, is_lasting_iterator);
-  if (is_call(step)) {
-    const py::handle function = step.call().function;
-    const Callees::Role role = callees.role_of(function);
-    is_hidden = role == Callees::Role::Input ||
-                (is_hidden && role == Callees::Role::Harmless &&
-                 !kTypeTests.contains(name_of(function)) && !kNext.contains(name_of(function)));
-  }
-  if (Recorder* recorder = Recorder::listening(); recorder != nullptr && is_hidden)
-    hidden_draw_ = recorder->host().origin();
-}
-
-void Perturbations::observe_outcome(Step& step, Stepper& stepper, Samples& samples,
-                                    Callees& callees) {
+void TrialCalls::observe_outcome(Step& step, Stepper& stepper, Samples& samples, Callees& callees) {
   samples.touch = step.instruction().touch;
   samples.is_power = step.instruction().op == Op::Other && step.instruction().arg == NB_POWER;
   if (samples.touch == Touch::Truth) return samples.results.append(samples.operands.back()[0] != 0);
@@ -243,7 +215,7 @@ void Perturbations::observe_outcome(Step& step, Stepper& stepper, Samples& sampl
     }
     const Callees::Role role = callees.role_of(call.function);
     const bool computes = role == Callees::Role::Harmless || role == Callees::Role::Text;
-    if (!draws && (!computes || kTypeTests.contains(name_of(call.function)))) return;
+    if (!draws && (!computes || is_type_test(call.function))) return;
   }
   stepper.after(step, [&samples](Step& next) {
     const bool is_value = is_data(next.peek()) && !PyTuple_Check(next.peek().ptr());
@@ -252,7 +224,7 @@ void Perturbations::observe_outcome(Step& step, Stepper& stepper, Samples& sampl
 }
 
 /// A number that is not as it was in the second call has been computed from one that was moved.
-void Perturbations::age_operands(Step& step, Samples& samples, int count) {
+void TrialCalls::age_operands(Step& step, Samples& samples, int count) {
   if (!samples.aged) return;
   auto& aged = *samples.aged;
   for (int depth = 0; depth < count; ++depth) {
@@ -268,7 +240,7 @@ void Perturbations::age_operands(Step& step, Samples& samples, int count) {
   }
 }
 
-py::object Perturbations::before_call(Step& step, Stepper& stepper, Callees& callees) {
+py::object TrialCalls::before_call(Step& step, Stepper& stepper, Callees& callees) {
   static const py::handle next = import_forever("builtins", "next");
   const Step::CallOperands call = step.call();
   const std::pair place(step.frame().code.ptr(), step.instruction().offset);
@@ -280,12 +252,14 @@ py::object Perturbations::before_call(Step& step, Stepper& stepper, Callees& cal
     return {};
   }
 
+  // The watcher allows only those that the call has made itself.
+  if (const py::handle receiver = call.receiver(); receiver && is_channel(receiver)) return {};
   // An iterator that only the stack holds was made for this call.
   const bool advances =
       call.function.is(next) && !call.values.empty() && Py_REFCNT(call.values[0]) > 1;
   if (!advances && !is_source(call.function) && !(call.self && is_source(call.self))) return {};
   has_drawn_ = true;
-  if (mode_ == Mode::Age && kClocks.contains(name_of(call.function))) {
+  if (mode_ == Mode::Age && kClocks.contains(function_name(call.function))) {
     stepper.after(step, [](Step& after) { after.put(0, hooks().much_later(after.peek())); });
     has_meddled_ = has_ever_meddled_ = true;
   }
