@@ -40,7 +40,17 @@ bool is_close(const at::Tensor& actual, const at::Tensor& expected) {
 TEST_P(KernelTest, GemmHandlesEveryRemainderAndEveryLayoutOfTheWeight) {
   enum class Form : uint8_t { Packed, DenseRows, DenseColumns };
   const int64_t width = GetParam()->panel_width;
-  for (const auto& [rows, depth] : {std::pair{1, 19}, {5, 19}, {7, 531}, {15, 531}, {70, 531}}) {
+  for (const auto& [rows, depth] : {std::pair{1, 19},
+                                    {2, 531},
+                                    {4, 70},
+                                    {5, 19},
+                                    {6, 19},
+                                    {7, 531},
+                                    {15, 531},
+                                    {16, 801},
+                                    {17, 70},
+                                    {32, 385},
+                                    {70, 531}}) {
     for (const int64_t columns : {int64_t{1}, width - 1, width, (2 * width) + 19}) {
       for (const Form form : {Form::Packed, Form::DenseRows, Form::DenseColumns}) {
         const at::Tensor input = at::randn({rows, depth}) / 8;

@@ -76,11 +76,12 @@ def assert_same(actual, expected, exact=True):
         assert actual == expected
 
 
-def check_story(story, *, captured=True, cached=True, **options):
+def check_story(story, *, captured=True, cached=True, on_kernels=False, **options):
     """Tell `story` eagerly and compiled, from the same seeds, and compare.
 
     With `captured`, each function must fit one graph and be served from the cache. Without it
     there may be breaks, but some call must still come from the cache alone, unless not `cached`.
+    With `on_kernels` it is also told without gradients, and must then use the fused kernels.
     """
 
     def tell(wrap):
@@ -99,11 +100,16 @@ def check_story(story, *, captured=True, cached=True, **options):
         served = [cached_calls(fn) > 0 for fn in made]
         assert any(served) if cached else served
         assert not captured or all(served)
+        return made
 
     expected = tell(lambda fn: fn)
     check(**{"backend": "exact"} | options)
     if "backend" not in options:
         check(**options)
+    if on_kernels:
+        with torch.no_grad():
+            expected = tell(lambda fn: fn)
+            assert any(map(ran_kernels, check(**options)))
 
 
 def thrice(fn, *args):

@@ -500,3 +500,18 @@ def test_lowering_plans_the_layers(capture):
     torch.testing.assert_close([lowered(x) for x in inputs], expected)
     with pytest.raises(RuntimeError, match="NaN or an infinity"):
         lowered(x / 0)
+
+
+def test_an_int8_weight_written_through_data_is_packed_again():
+    def quantized():
+        quantizer = Quantizer(fxx.symbolic_trace(nn.Sequential(nn.Linear(8, 8))))
+        quantizer.observe((x,))
+        return quantizer.quantize()
+
+    x = torch.randn(64, 8)
+    module, other = quantized(), quantized()
+    before = module(x)
+    for own, new in zip(module.buffers(), other.buffers(), strict=True):
+        own.data.copy_(new)
+    assert torch.equal(module(x), other(x))
+    assert not torch.equal(module(x), before)

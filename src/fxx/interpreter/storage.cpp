@@ -28,24 +28,27 @@ c10::Storage allocate_pages(size_t bytes) {
 }
 
 struct PagePool::Spares {
-  /// What a storage holds in the place of its memory.
-  struct Loan {
+  /// It stands before the data. Copy-on-write takes only a `DataPtr` with no other context.
+  struct alignas(c10::gAlignment) Loan {
     c10::Storage block;
     std::weak_ptr<Spares> lender;
   };
 
-  static void give_back(void* context) {
+  // No one waits for the lock, since a forked child may have it from a thread that is gone.
+  static void give_back(void* data) {
     constexpr size_t kMostBlocks = 2;
-    const std::unique_ptr<Loan> loan(static_cast<Loan*>(context));
-    const std::shared_ptr<Spares> spares = loan->lender.lock();
+    Loan loan = std::move(static_cast<Loan*>(data)[-1]);
+    const std::shared_ptr<Spares> spares = loan.lender.lock();
     if (!spares) return;
-    const std::scoped_lock lock(spares->mutex);
-    spares->blocks.push_front(std::move(loan->block));
+    const std::unique_lock lock(spares->mutex, std::try_to_lock);
+    if (!lock) return;
+    spares->blocks.push_front(std::move(loan.block));
     if (spares->blocks.size() > kMostBlocks) spares->blocks.pop_back();
   }
 
   c10::Storage take(size_t bytes) {
-    const std::scoped_lock lock(mutex);
+    const std::unique_lock lock(mutex, std::try_to_lock);
+    if (!lock) return allocate_pages(bytes);
     const auto found = std::ranges::find(blocks, bytes, &c10::Storage::nbytes);
     if (found == blocks.end()) {
       blocks.clear();
@@ -64,10 +67,12 @@ PagePool::PagePool() : spares_(std::make_shared<Spares>()) {}
 
 c10::Storage PagePool::allocate(size_t bytes) {
   if (bytes < kHugePage) return allocate_pages(bytes);
-  auto* loan = new Spares::Loan{spares_->take(bytes), spares_};
+  c10::Storage block = spares_->take(sizeof(Spares::Loan) + bytes);
+  void* start = block.mutable_data();
+  void* data = new (start) Spares::Loan{std::move(block), spares_} + 1;
   return {c10::Storage::use_byte_size_t(), bytes,
-          c10::DataPtr(loan->block.mutable_data(), loan, Spares::give_back, c10::kCPU),
-          c10::GetCPUAllocator(), /*resizable=*/true};
+          c10::DataPtr(data, data, Spares::give_back, c10::kCPU), c10::GetCPUAllocator(),
+          /*resizable=*/true};
 }
 
 at::Tensor empty_on_pages(c10::IntArrayRef sizes, const at::TensorOptions& options) {

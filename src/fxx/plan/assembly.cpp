@@ -79,13 +79,13 @@ size_t choose_lead(const Task& task, const Dims& sizes, size_t store) {
   return row_length(other) >= kLongRow ? 1 - store : store;
 }
 
-void choose_blocks(Task& task, bool reduces) {
+void choose_blocks(Task& task, bool has_whole_rows) {
   constexpr int64_t kCachedBytes = 20 << 10;
   constexpr int64_t kWidestVector = 16;
   const int64_t each = kCachedBytes / ((task.register_count + 1) * (task.is_double ? 8 : 4));
   const int64_t size =
       std::clamp<int64_t>(each - (each % kLeastBlock), kLeastBlock, 4 * kLeastBlock);
-  task.block_length = reduces ? task.length : std::min(task.length, size);
+  task.block_length = has_whole_rows ? task.length : std::min(task.length, size);
   task.block_rows = std::max<int64_t>(size / task.length, 1);
   if (task.block_rows > kWidestVector) task.block_rows -= task.block_rows % kWidestVector;
   task.block_rows = std::min(task.block_rows, c10::multiply_integers(task.rows));
@@ -171,12 +171,15 @@ std::optional<Step> assemble(const Fusion& fusion, const std::vector<bool>& want
   }
   if (step.writes.empty()) return std::nullopt;
 
-  const bool reduces = std::ranges::any_of(task.code, &Task::Instruction::per_row);
-  arrange(task, fusion.sizes, reduces ? fusion.axis : std::nullopt,
-          reduces ? leads : choose_lead(task, fusion.sizes, leads));
+  const bool has_whole_rows =
+      std::ranges::any_of(task.code, [](const Task::Instruction& instruction) {
+        return instruction.per_row || instruction.op == Op::SwapHalves;
+      });
+  arrange(task, fusion.sizes, has_whole_rows ? fusion.axis : std::nullopt,
+          has_whole_rows ? leads : choose_lead(task, fusion.sizes, leads));
   for (Task::Access& access : task.accesses) access.is_invariant = is_invariant(task, access);
   assign_registers(task);
-  choose_blocks(task, reduces);
+  choose_blocks(task, has_whole_rows);
   for (const Task::Instruction& instruction : task.code) {
     if (instruction.op == Op::Load || instruction.op == Op::Store)
       classify(task, task.accesses[instruction.access], instruction.per_row);

@@ -98,6 +98,14 @@ Fusion& Builder::fuse(c10::IntArrayRef sizes, std::optional<int64_t> axis, bool 
   return open_.emplace_front(std::move(joined));
 }
 
+at::Tensor Builder::negated_in(const at::Tensor& tensor) {
+  const auto fusion = producer(tensor);
+  if (fusion == open_.end() || !same_view(fusion->store_into(tensor)->tensor, tensor)) return {};
+  const Fusion::Term& value = fusion->terms[fusion->store_into(tensor)->operands[0]];
+  const Fusion::Term& operand = fusion->terms[value.operands[0]];
+  return value.op == Op::Neg && operand.op == Op::Load ? operand.tensor : at::Tensor();
+}
+
 void Builder::copy(const at::Tensor& from, const at::Tensor& to) {
   const at::Tensor source = as_floats(from);
   Fusion& fusion = fuse(to.sizes(), std::nullopt, source.scalar_type() == at::kDouble, source);

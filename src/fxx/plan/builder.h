@@ -25,6 +25,9 @@ class Builder {
   kernels::BufferRef read_by(Step& step, const at::Tensor& tensor);
   void emit(Step step) { drafts_.emplace_back(std::move(step)); }
 
+  /// The tensor that `tensor` is the negation of, if an open fusion still says so.
+  at::Tensor negated_in(const at::Tensor& tensor);
+
   /// `from` is broadcast, and must have the same dtype. `to` may be a part of a new buffer.
   void copy(const at::Tensor& from, const at::Tensor& to);
   /// A copy into a buffer that has been written to, after all work that reads the old values.

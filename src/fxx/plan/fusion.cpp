@@ -58,7 +58,7 @@ void Formula::store(const at::Tensor& tensor) const {
 }
 
 Formula Formula::apply(Op op, std::initializer_list<Formula> operands) const {
-  const bool reduces = op > Op::Spread;
+  const bool reduces = op >= Op::RowSum;
   const bool on_rows = !reduces && std::ranges::all_of(operands, [](const Formula& operand) {
     return operand.term().per_row || operand.term().op == Op::Constant;
   });

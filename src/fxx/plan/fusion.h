@@ -24,7 +24,7 @@ struct Fusion {
 
   const Node* node;  ///< The latest.
   Dims sizes;
-  std::optional<int64_t> axis;  ///< Along which the rows run, if it reduces them.
+  std::optional<int64_t> axis;  ///< Along which the rows run, if it works on whole ones.
   bool is_double;
   std::vector<Term> terms;
 };

@@ -189,6 +189,13 @@ std::string describe(const FallbackCall& call) {
   return c10::str("call ", qualified_name(call.target), ", ", call.reason);
 }
 
+/// The kernels push the plan out of the caches, and a small step would spend its time waiting.
+void prefetch(const Step& step) {
+  constexpr size_t kCacheLine = 64;
+  for (size_t offset = 0; offset < sizeof(Step); offset += kCacheLine)
+    __builtin_prefetch(reinterpret_cast<const std::byte*>(&step) + offset);
+}
+
 /// A call of ATen shows in a profile by itself.
 void run_profiled(Run& run, const Step& step) {
   constexpr std::array kNames = {"fxx::fused",  "fxx::product", "fxx::attention",
@@ -208,6 +215,7 @@ Stack Plan::run(const Stack& values, Workspace& workspace) const {
   const bool is_profiled = at::hasCallbacks();
   for (const Step& step : steps) {
     poll_interrupts();
+    if (&step != &steps.back()) prefetch(*std::next(&step));
     try {
       if (is_profiled) {
         run_profiled(run, step);

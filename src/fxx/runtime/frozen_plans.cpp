@@ -56,6 +56,7 @@ std::shared_ptr<const plan::Plan> FrozenPlans::find(const Stack& inputs) const {
   TORCH_CHECK_VALUE(!misfit, misfit.value_or(""));
   const auto entry = std::make_shared<PlanCache::Entry>();
   const std::scoped_lock lock(planning_mutex_);
+  if (const auto found = cache_.find(key)) return found->plan;  // Another thread has made it.
   try {
     entry->plan = std::make_shared<plan::Plan>(plan::make_plan(program_, inputs, weights_));
   } catch (const c10::Error& error) {

@@ -13,6 +13,8 @@ from torch.testing import assert_close
 import fxx
 from compile_helpers import outcome, ran_kernels
 
+KERNELS = {f"fxx::{name}" for name in ("fused", "product", "attention", "window", "moments")}
+
 
 @pytest.fixture(autouse=True)
 def _no_grad():
@@ -29,7 +31,7 @@ def profiled(fn, *args):
 def on_kernels(compiled, *args):
     """The result of a call that must run on a plan."""
     result, events = profiled(compiled, *args)
-    assert any(name.startswith("fxx::") and "expect" not in name for name in events), events
+    assert events & KERNELS, events
     return result
 
 
@@ -242,6 +244,38 @@ def test_attention_under_a_mask_that_the_model_builds(hide):
     assert_close(on_kernels(compiled, *args), fn(*args))
     args[2][0, 0, -1] = math.nan
     assert_close(on_kernels(compiled, *args), fn(*args), equal_nan=True)
+
+
+@pytest.mark.parametrize("depth", [2, 16, 50])
+def test_rotary_positions_take_one_pass(depth):
+    def rotate(x, cos, sin):
+        x = x.view(2, 9, 3, depth).transpose(1, 2)
+        front, back = x[..., : depth // 2], x[..., depth // 2 :]
+        return x * cos + torch.cat((-back, front), -1) * sin
+
+    def inputs():
+        return torch.randn(2, 9, 3 * depth), torch.randn(9, depth), torch.randn(9, depth)
+
+    compiled, args = warm(rotate, *inputs()), inputs()
+    assert torch.equal(on_kernels(compiled, *args), rotate(*args))
+    assert " 1 steps " in fxx.explain(compiled)(*args).plans[0]
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda x, y: torch.cat((-x[:, :4], x[:, 4:]), -1),
+        lambda x, y: torch.cat((-y[:, 4:], x[:, :4]), -1),
+        lambda x, y: torch.cat((-x[:, 4:], x[:, :4]), 0),
+        lambda x, y: torch.cat((-x[:, 1::2], x[:, ::2]), -1),
+        lambda x, y: torch.cat((-x[:, 3:6], x[:, :3]), -1),
+        lambda x, y: torch.cat((back := -x.exp()[:, 4:], x.exp()[:, :4]), -1) + back.sum(),
+    ],
+)
+def test_joins_that_resemble_rotary_positions(join):
+    compiled = warm(join, torch.randn(5, 8), torch.randn(5, 8))
+    x, y = torch.randn(5, 8), torch.randn(5, 8)
+    assert_close(on_kernels(compiled, x, y), join(x, y))
 
 
 def test_eagers_kernels_run_where_bits_or_gradients_matter():

@@ -1,6 +1,7 @@
 """Outer state changes between calls. Unless a story says otherwise, graphs run before and after."""
 
 import collections
+import functools
 import operator
 import random
 import threading
@@ -11,10 +12,12 @@ import numpy as np
 import torch
 from torch import nn
 
+import compile_helpers
 import fxx
-from compile_helpers import around, assert_same, check_one_graph, check_story, thrice, thrice_cached
+from compile_helpers import around, assert_same, check_one_graph, thrice, thrice_cached
 
 GAIN = 2.0
+check_story = functools.partial(compile_helpers.check_story, on_kernels=True)
 
 
 def test_forward_hook_added_after_first_call():
@@ -91,7 +94,7 @@ def test_private_random_generator_advances():
 
     def story(wrap):
         rng = random.Random(7)
-        fn = wrap(lambda x: x * rng.uniform(1, 2))
+        fn = wrap(lambda x: (x * rng.uniform(1, 2)).sin() + 1)
         return [fn(torch.ones(2)) for _ in range(5)], rng.random()
 
     check_story(story, captured=False)
@@ -110,7 +113,7 @@ def test_value_error_of_an_operator_reaches_the_handler():
         run = wrap(fn)
         return thrice(run, torch.eye(2)), thrice(run, -torch.eye(2))
 
-    check_story(story, captured=False)
+    check_story(story, captured=False, on_kernels=False)  # There is no kernel for this.
 
 
 def test_recurrent_layer_inside_one_graph():
@@ -129,7 +132,7 @@ def test_tensor_in_thread_local_storage():
         def change():
             local.mask = torch.tensor([1.0, 0.0, 1.0])
 
-        return around(change, wrap(lambda x: x * local.mask), torch.randn(3))
+        return around(change, wrap(lambda x: x * local.mask + 1), torch.randn(3))
 
     check_story(story)
 
@@ -142,7 +145,7 @@ def test_stale_global(monkeypatch):
             monkeypatch.setitem(globals(), "GAIN", value)
 
         set_gain(2.0)
-        return around(lambda: set_gain(5.0), wrap(lambda x: x * GAIN), torch.ones(2))
+        return around(lambda: set_gain(5.0), wrap(lambda x: x * GAIN + 1), torch.ones(2))
 
     check_story(story)
 
@@ -157,7 +160,9 @@ def test_stale_closure_cell():
             nonlocal offset
             offset = 1.0
 
-        return around(change, wrap(lambda x: x + offset), torch.arange(3))
+        return around(
+            change, wrap(lambda x: (x + offset, x.float().sin() * offset)), torch.arange(3)
+        )
 
     check_story(story)
 
@@ -316,7 +321,7 @@ def test_stale_torch_random():
     """Tensor randomness follows the global generator, including a reseed."""
 
     def story(wrap):
-        fn = wrap(lambda x: x + torch.rand(3))
+        fn = wrap(lambda x: x + torch.rand(3) * 2)
         return around(lambda: torch.manual_seed(5), fn, torch.zeros(3)), torch.rand(1)
 
     check_story(story)
@@ -338,7 +343,7 @@ def test_stale_numpy_random():
 
     def story(wrap):
         np.random.seed(3)
-        fn = wrap(lambda x: x * float(np.random.rand()))
+        fn = wrap(lambda x: (x * float(np.random.rand())).sin() + 1)
         return around(lambda: np.random.seed(4), fn, torch.ones(2), calls=thrice)
 
     check_story(story, captured=False)
@@ -354,7 +359,7 @@ def test_stale_counters():
         def fn(x):
             counts["calls"] += 1
             history.append(x.sum() * counts["calls"])
-            return x + len(history)
+            return x.sin() * 2 + len(history)
 
         seen = around(counts.clear, fn, torch.ones(2), calls=thrice), history.copy()
         history.clear()

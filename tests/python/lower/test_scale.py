@@ -153,3 +153,11 @@ def test_a_large_result_is_not_reused_while_it_lives():
     assert len(addresses) == 1
     del lowered
     assert_close(view, x[:5] * 2 + 1)
+
+
+def test_a_large_result_can_be_shared_until_a_write():
+    x = torch.randn(1 << 20)
+    result = fxx.lower(Call(lambda x: x * 2), (x,))(x)
+    twin = torch._lazy_clone(result)
+    result.zero_()
+    assert_close(twin, x * 2)

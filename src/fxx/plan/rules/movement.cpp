@@ -1,5 +1,6 @@
 // Operators that only move elements. Their copies join the fusion that computes the source.
 #include <ATen/TensorUtils.h>
+#include <ATen/ops/ones.h>
 #include <c10/core/WrapDimMinimal.h>
 
 #include <algorithm>
@@ -25,6 +26,29 @@ Layout like(const Site& site, const at::Tensor& model) {
   return Layout::dense(site.recorded.dtype, site.recorded.sizes, model.strides());
 }
 
+/// `cat((-x[..., half:], x[..., :half]), -1)`, as rotary positions have it. It joins the fusion
+/// that goes on with it, where two copies would be passes of their own.
+at::Tensor rotate_half(Builder& builder, const at::Tensor& negated, const at::Tensor& front) {
+  constexpr int64_t kLongestHalf = 512;
+  const at::Tensor back = builder.negated_in(negated);
+  const int64_t half = front.size(-1);
+  if (!back.defined() || front.scalar_type() != at::kFloat || half > kLongestHalf ||
+      front.stride(-1) != 1 || storage_of(back) != storage_of(front) ||
+      !Layout::of(front).fits(back) || back.storage_offset() != front.storage_offset() + half)
+    return {};
+  Dims sizes(front.sizes());
+  sizes.back() *= 2;
+  const at::Tensor whole = front.as_strided(sizes, front.strides());
+  const at::Tensor signs = at::ones({2 * half}, at::kFloat);
+  signs.narrow(0, 0, half).neg_();
+  builder.read(whole);
+  Fusion& fusion = builder.fuse(sizes, whole.dim() - 1, false, whole);
+  at::Tensor result = builder.buffers.add(Layout::dense(at::kFloat, sizes, whole.strides()));
+  (Formula::load(fusion, whole, false)(Op::SwapHalves) * Formula::load(fusion, signs, false))
+      .store(result);
+  return result;
+}
+
 at::Tensor join(Site& site, bool adds_dimension) {
   std::vector<at::Tensor> parts = site.args[0].toTensorVector();
   const int64_t dim = c10::maybe_wrap_dim(site.args[1].toInt(), std::ssize(site.recorded.sizes));
@@ -33,6 +57,10 @@ at::Tensor join(Site& site, bool adds_dimension) {
     if (adds_dimension) part = part.unsqueeze(dim);
   }
   if (parts.size() == 1) return parts[0];
+  if (parts.size() == 2 && dim == parts[0].dim() - 1 && parts[0].sizes() == parts[1].sizes()) {
+    if (at::Tensor rotated = rotate_half(site.builder, parts[0], parts[1]); rotated.defined())
+      return rotated;
+  }
   const at::Tensor& largest = *std::ranges::max_element(parts, {}, &at::Tensor::numel);
   at::Tensor result =
       site.builder.buffers.add(largest.size(dim) > 1 ? like(site, largest) : site.recorded);

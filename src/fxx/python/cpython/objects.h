@@ -18,6 +18,18 @@ py::object unshared_text(py::handle text);
 /// Whether it is one of the small ints that Python keeps one object for, or equal to one.
 bool is_small_int(py::handle object);
 
+/// A number that no other dict has, and that changes with its entries. It is 0 from Python 3.13 on,
+/// where an attribute may be stored past its dict.
+inline uint64_t dict_version([[maybe_unused]] py::handle dict) {
+#if PY_VERSION_HEX < 0x030D0000
+  _Py_COMP_DIAG_PUSH _Py_COMP_DIAG_IGNORE_DEPR_DECLS;
+  return reinterpret_cast<PyDictObject*>(dict.ptr())->ma_version_tag;
+  _Py_COMP_DIAG_POP
+#else
+  return 0;
+#endif
+}
+
 /// What a `functools.lru_cache` holds for a call, or null. Its contents, order and counts stay as
 /// they are. `keywords` names the last of the values, or is null.
 py::object peek_lru_cache(py::handle function, std::span<PyObject* const> values,

@@ -76,14 +76,16 @@ struct BufferRef {
   X(Where, "where", 3)
 
 // `Spread` repeats one number for each row along that row, and the reductions do the opposite.
-#define FXX_OPS(X)           \
-  FXX_ARITHMETIC(X)          \
-  X(Constant, "constant", 0) \
-  X(Load, "load", 0)         \
-  X(Store, "store", 1)       \
-  X(Spread, "spread", 1)     \
-  X(RowSum, "row_sum", 1)    \
-  X(RowMean, "row_mean", 1)  \
+// `SwapHalves` exchanges the two halves of each row.
+#define FXX_OPS(X)                \
+  FXX_ARITHMETIC(X)               \
+  X(Constant, "constant", 0)      \
+  X(Load, "load", 0)              \
+  X(Store, "store", 1)            \
+  X(Spread, "spread", 1)          \
+  X(SwapHalves, "swap_halves", 1) \
+  X(RowSum, "row_sum", 1)         \
+  X(RowMean, "row_mean", 1)       \
   X(RowMax, "row_max", 1)
 
 enum class Op : uint8_t {
@@ -274,7 +276,7 @@ struct Moments {
 /// The kernels, as they were built for one instruction set.
 struct Kernels {
   std::string_view name;
-  int64_t panel_width;  ///< A packed weight is panels of this many columns, padded with zeros.
+  int64_t panel_width;  ///< In columns.
   void (*pack)(const float* weight, const Filter&, float* panels);
   void (*unpack)(const float* panels, const Filter&, float* weight);
   void (*elementwise)(const Elementwise&, Buffers);

@@ -36,6 +36,24 @@ bool load_contents(const Command& command, const py::object& container, py::obje
   return true;
 }
 
+py::handle find_item(const Command& command, const py::object& dict) {
+  const uint64_t version = dict_version(dict);
+  if (version == 0 || version != command.version) {
+    command.found = dict_entry(dict, command.constant).ptr();
+    command.version = version;
+  }
+  return static_cast<PyObject*>(command.found);
+}
+
+void prefetch(const Command& command) {
+  constexpr size_t kCacheLine = 64;
+  const auto* object = static_cast<const std::byte*>(command.found);
+  if (object == nullptr) return;
+  const size_t bytes = command.code == Command::Tensor ? sizeof(c10::TensorImpl) : kCacheLine / 2;
+  for (size_t offset = 0; offset <= bytes; offset += kCacheLine / 2)
+    __builtin_prefetch(object + offset);
+}
+
 int kind_of_tangent(const at::Tensor& tensor) {
   const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
   const at::Tensor& tangent = tensor._fw_grad(0);
@@ -207,10 +225,11 @@ py::object Guards::call(const Command& command, const py::object* registers) con
                                  arguments.size() - keywords, command.constant.ptr()));
 }
 
-inline bool Guards::run(const Command& command, py::object* registers) const {
+C10_ALWAYS_INLINE bool Guards::run(const Command& command, py::object* registers) const {
   const py::object& a = registers[command.a];
   const py::object& constant = command.constant;
   const auto load = [&](py::object value) {
+    command.found = value.ptr();
     registers[command.out] = std::move(value);
     return true;
   };
@@ -220,7 +239,7 @@ inline bool Guards::run(const Command& command, py::object* registers) const {
     case Command::Lookup: return load(borrow(_PyType_Lookup(as_type(a), constant.ptr())));
     case Command::ClassDict: return load(borrow(as_type(a)->tp_dict));
     case Command::InstanceDict: return load(own(PyObject_GenericGetDict(a.ptr(), nullptr)));
-    case Command::Item: return load(borrow(dict_entry(a, constant)));
+    case Command::Item: return load(borrow(find_item(command, a)));
     case Command::ItemAt: return load(borrow(dict_entry(a, registers[command.b])));
     case Command::Index: return load(borrow(list_entry(a, command.number)));
     case Command::Contents: return load_contents(command, a, registers + command.out);
@@ -256,7 +275,9 @@ inline bool Guards::run(const Command& command, py::object* registers) const {
       return a && (PyODict_CheckExact(a.ptr()) || PyDict_CheckExact(a.ptr())) &&
              PyDict_GET_SIZE(a.ptr()) == 0;
     case Command::NoAttributes: return has_no_attributes(a);
-    case Command::Tensor: return tensors_[command.number].matches(a);
+    case Command::Tensor:
+      command.found = as_tensor(a).unsafeGetTensorImpl();
+      return tensors_[command.number].matches(a);
     case Command::Number: return a && Py_TYPE(a.ptr()) == as_type(constant) && is_plain_number(a);
     case Command::Droppable: return is_droppable(a, command.number != 0);
   }
@@ -286,6 +307,9 @@ std::optional<size_t> Guards::first_failure(Registers& registers) const {
   size_t position = 0;
   try {
     for (; position < commands_.size(); ++position) {
+      // After a model's kernels, none of its objects is in the caches.
+      constexpr size_t kAhead = 48;
+      if (position + kAhead < commands_.size()) prefetch(commands_[position + kAhead]);
       if (!run(commands_[position], registers.data())) return position;
     }
   } catch (const py::error_already_set& error) {

@@ -76,6 +76,10 @@ struct Command {
   Reg b = 0;
   int64_t number = 0;
   py::object constant;
+  /// What it found last, which may be dead by now. An `Item` finds that again while the dict has
+  /// the same version, and for any command it is worth prefetching.
+  mutable void* found = nullptr;
+  mutable uint64_t version = 0;
 };
 
 /// All that a program can learn about a tensor without an operator.

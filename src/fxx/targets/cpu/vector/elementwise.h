@@ -103,6 +103,7 @@ class Machine {
           load(instruction, result);
         break;
       case Op::Spread: spread(values_[a].data, result); break;
+      case Op::SwapHalves: swap_halves(values_[a].data, result); break;
       case Op::RowSum: for_rows<row_sum<T>>(values_[a].data, result); break;
       case Op::RowMean: for_rows<row_mean<T>>(values_[a].data, result); break;
       case Op::RowMax: for_rows<row_max<T>>(values_[a].data, result); break;
@@ -152,6 +153,14 @@ class Machine {
   void spread(const T* numbers, T* result) const {
     for (int64_t row = 0, length = length_; row < rows_; ++row)
       fill(result + (row * length), numbers[row], length);
+  }
+
+  void swap_halves(const T* from, T* result) const {
+    const int64_t half = length_ / 2;
+    for (int64_t at = 0, end = rows_ * length_; at < end; at += 2 * half) {
+      copy_elements(from + at + half, result + at, half);
+      copy_elements(from + at, result + at + half, half);
+    }
   }
 
   template <auto kReduce>

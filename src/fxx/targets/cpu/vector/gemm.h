@@ -4,7 +4,7 @@
 // before its use, while the tiles fetch the next from memory.
 #pragma once
 
-#include "fxx/targets/cpu/vector/packing.h"
+#include "fxx/targets/cpu/vector/few_rows.h"
 
 namespace fxx::kernels::CPU_CAPABILITY {
 
@@ -50,7 +50,6 @@ class GemmKernel {
   }
 
  private:
-  static constexpr int64_t kMostDotRows = 16;
   static constexpr int64_t kLeastShare = int64_t{4} * kTileRows;
   static constexpr int64_t kLeastBand = 96;
   static constexpr int64_t kLargestBand = 384;
@@ -70,10 +69,34 @@ class GemmKernel {
            Cursor(task_.batches, matrices.batch_strides, batch).offset();
   }
 
-  /// Packing costs less once there are many rows, or short ones.
-  bool suits_dots() const {
-    return filter_.taps == 1 && filter_.strides && filter_.strides->channel == 1 &&
-           rows_ <= std::min(filter_.channels / kLanes<float>, kMostDotRows);
+  /// Packing the weight costs less once there are many rows, or short ones.
+  bool has_few_rows() const {
+    return task_.method == Gemm::Method::Direct && filter_.taps == 1 && filter_.strides &&
+           filter_.strides->channel == 1 && rows_ <= kMostFewRows &&
+           2 * rows_ < std::min(filter_.channels, filter_.columns);
+  }
+
+  void run_few_rows(std::span<const float* const> rows, const float* weight,
+                    const OutputTile& output, int64_t first_panel, int64_t end_panel) const {
+    const int64_t stride = filter_.strides->column;
+    const int64_t height = round_up(std::ssize(rows), kLanes<float>);
+    auto* sums = static_cast<float*>(scratch(
+        height * (kPanelWidth + round_up(filter_.channels, kLanes<float>)) * sizeof(float)));
+    float* packed = sums + (height * kPanelWidth);
+    if (std::ssize(rows) > kDotRows) transpose_rows(rows, filter_.channels, packed);
+    for (int64_t p = first_panel; p < end_panel; ++p) {
+      const int64_t column = p * kPanelWidth;
+      const FewRows panel{.rows = rows,
+                          .weight = weight + (column * stride),
+                          .stride = stride,
+                          .width = std::min(kPanelWidth, filter_.columns - column),
+                          .depth = filter_.channels,
+                          .next = p + 1 == panels_ ? task_.next_weight.in<float>(buffers_)
+                                                   : weight + ((column + kPanelWidth) * stride),
+                          .sums = sums};
+      multiply(panel, packed);
+      output.at(0, column).finish(sums, std::ssize(rows), panel.width);
+    }
   }
 
   void run_band(int64_t batch, int64_t first_row, int64_t first_panel, int64_t end_panel) const {
@@ -88,6 +111,10 @@ class GemmKernel {
     const int64_t column_stride = filter_.strides ? filter_.strides->column : filter_.depth();
     const OutputTile output(task_.epilogue, buffers_, matrix(task_.output, batch),
                             task_.output_stride);
+    if (has_few_rows()) {
+      return run_few_rows(std::span(rows).first(count), weight, output.at(first_row, 0),
+                          first_panel, end_panel);
+    }
     const bool rounds = task_.method == Gemm::Method::BFloat16;
     const int64_t room = (band_ + (filter_.strides ? block_ * filter_.taps : 0)) * kPanelWidth;
     const int64_t halves = rounds ? (count + kPanelWidth) * filter_.channels : 0;
@@ -106,8 +133,6 @@ class GemmKernel {
                         .sums = sums};
       if (rounds) {
         run_rounded(panel, rounded);
-      } else if (suits_dots()) {
-        run_dots(panel, column_stride);
       } else {
         run_tiles(panel, column_stride);
       }
@@ -123,7 +148,7 @@ class GemmKernel {
                                        : 0;
     return {bytes(panel.is_last ? task_.next_weight.in<float>(buffers_)
                                 : panel.weight + (kPanelWidth * column_stride)),
-            std::min(divide_up(size, steps), kCacheLine)};
+            std::min(divide_up(size, steps), 2 * kCacheLine)};
   }
 
   void run_tiles(const Panel& panel, int64_t column_stride) const {
@@ -182,38 +207,6 @@ class GemmKernel {
       }
     }
     multiply_bfloat16(count, pitch, depth, rounded + (kPanelWidth * depth), rounded, panel.sums);
-    panel.output.finish(panel.sums, count, panel.width);
-  }
-
-  void run_dots(const Panel& panel, int64_t column_stride) const {
-    const int64_t count = std::ssize(panel.rows);
-    const int64_t depth = filter_.channels;
-    const int64_t pitch = round_up(panel.width, kLanes<float>);
-    // A block of all the rows stays in the first cache. With a few, memory is the limit anyway.
-    constexpr int64_t kCachedFloats = 6 << 10;
-    const int64_t blocks = count / 2 <= kDotRows ? 1 : divide_up(count * depth, kCachedFloats);
-    const int64_t block = round_up(divide_up(depth, blocks), kLanes<float>);
-    const int64_t tiles = divide_up(count, kDotRows);
-    const Prefetch nearby{bytes(panel.weight + (column_stride * kDotColumns * 2)),
-                          divide_up(kDotColumns * sizeof(Vec<float>), tiles)};
-    const int64_t steps = tiles * divide_up(panel.width, kDotColumns) * (depth / kLanes<float>);
-    DotTile tile{.prefetch = tiles >= kDotColumns ? after(panel, column_stride, steps) : nearby,
-                 .pitch = pitch};
-    std::fill_n(panel.sums, count * pitch, 0.F);
-    for (; tile.start < depth; tile.start += block) {
-      tile.length = std::min(block, depth - tile.start);
-      for (int64_t n = 0; n < panel.width; n += kDotColumns) {
-        tile.columns = array_of<kDotColumns>([&](int c) {
-          return panel.weight + (std::min(n + c, panel.width - 1) * column_stride);
-        });
-        for (int64_t r = 0; r < count; r += kDotRows) {
-          tile.rows = &panel.rows[r];
-          tile.sums = panel.sums + (r * pitch) + n;
-          multiply(tile, std::min<int64_t>(kDotRows, count - r));
-          tile.prefetch.address += tile.prefetch.pace * (tile.length / kLanes<float>);
-        }
-      }
-    }
     panel.output.finish(panel.sums, count, panel.width);
   }
 

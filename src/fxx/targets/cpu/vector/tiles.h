@@ -17,7 +17,6 @@ constexpr int64_t kCacheLine = 64;
 
 /// An epilogue and its output, from some row and column on.
 struct OutputTile {
-  OutputTile() = default;
   OutputTile(float* output, int64_t stride) : output(output), stride(stride) {}
   OutputTile(const Epilogue& epilogue, Buffers buffers, float* output, int64_t stride)
       : output(output), stride(stride), activation(epilogue.activation) {
@@ -142,6 +141,7 @@ template <int kRows, int kVectors>
 #pragma GCC unroll 4
       for (; k < end; ++k, panel += kPanelWidth, prefetch += pace) {
         __builtin_prefetch(prefetch, 0, 2);
+        if (pace > kCacheLine) __builtin_prefetch(prefetch + kCacheLine, 0, 2);
         const auto weights =
             array_of<kVectors>([&](int v) { return V::loadu(panel + (v * kLanes<float>)); });
         each_sum([&](V& sum, int r, int n) {
@@ -188,70 +188,6 @@ inline void multiply(const Tile& tile, int64_t rows) {
 constexpr int64_t tile_height(int64_t rows_left) {
   if (rows_left <= kTileRows) return rows_left;
   return rows_left / 2 < kTileRows ? (rows_left + 1) / 2 : kTileRows;
-}
-
-// A few rows do not pay for packing a weight whose columns are dense. Their vectors run along the
-// depth instead, and a tile has as many sums as a vector has lanes.
-constexpr int kDotColumns = 4;
-constexpr int kDotRows = kLanes<float> / kDotColumns;
-
-/// The vector of the totals of `kCount` vectors from `first` on, each in as many parts as fit.
-template <int kCount, class Vectors>
-C10_ALWAYS_INLINE Vec<float> totals_of(const Vectors& vectors, size_t first) {
-  if constexpr (kCount == 1) {
-    return first < vectors.size() ? vectors[first] : Vec<float>(0);
-  } else {
-    const auto [even, odd] =
-        at::vec::deinterleave2(totals_of<kCount / 2>(vectors, first),
-                               totals_of<kCount / 2>(vectors, first + (kCount / 2)));
-    return even + odd;
-  }
-}
-
-struct DotTile {
-  const float* const* rows;
-  std::array<const float*, kDotColumns> columns;
-  int64_t start = 0;
-  int64_t length;
-  Prefetch prefetch;
-  float* sums;  ///< That it adds to.
-  int64_t pitch;
-};
-
-template <int kRows>
-[[gnu::flatten]] void multiply_dot_tile(const DotTile& tile) {
-  using V = Vec<float>;
-  auto sums = array_of<kRows * kDotColumns>([](int) { return V(0); });
-  const auto rows = array_of<kRows>([&](int r) { return tile.rows[r] + tile.start; });
-  const auto columns = array_of<kDotColumns>([&](int c) { return tile.columns[c] + tile.start; });
-  const auto step = [&](int64_t k, int64_t count) {
-    const auto weights =
-        array_of<kDotColumns>([&](int c) { return V::loadu(columns[c] + k, count); });
-    const auto inputs = array_of<kRows>([&](int r) { return V::loadu(rows[r] + k, count); });
-    unrolled<kRows * kDotColumns>([&](auto i) {
-      sums[i] = at::vec::fmadd(inputs[i / kDotColumns], weights[i % kDotColumns], sums[i]);
-    });
-  };
-  const int64_t whole = tile.length - (tile.length % V::size());
-  if (whole < tile.length) step(whole, tile.length - whole);
-  const std::byte* prefetch = tile.prefetch.address;
-  const int64_t pace = tile.prefetch.pace;
-  for (int64_t k = 0; k < whole; k += V::size(), prefetch += pace) {
-    __builtin_prefetch(prefetch, 0, 2);
-    step(k, V::size());
-  }
-  std::array<float, V::size()> totals;
-  totals_of<V::size()>(sums, 0).store(totals.data());
-  unrolled<kRows>([&, to = tile.sums, pitch = tile.pitch](auto r) {
-    for (int c = 0; c < kDotColumns; ++c) to[(r * pitch) + c] += totals[(r * kDotColumns) + c];
-  });
-}
-
-inline void multiply(const DotTile& tile, int64_t rows) {
-  static constexpr auto kTiles = []<int... kEach>(std::integer_sequence<int, kEach...>) {
-    return std::array{multiply_dot_tile<kEach + 1>...};
-  }(std::make_integer_sequence<int, kDotRows>());
-  kTiles[rows - 1](tile);
 }
 
 }  // namespace fxx::kernels::CPU_CAPABILITY

@@ -1,0 +1,146 @@
+// Products of a few rows with a weight whose columns are dense, as a linear layer has them. Packing
+// that weight would cost more than the product, so these kernels read it where it lies.
+#pragma once
+
+#include "fxx/targets/cpu/vector/packing.h"
+
+namespace fxx::kernels::CPU_CAPABILITY {
+
+constexpr int kDotColumns = 4;
+constexpr int kDotRows = kLanes<float> / kDotColumns;
+constexpr int64_t kMostFewRows = 2 * kLanes<float>;
+
+/// One panel of such a product.
+struct FewRows {
+  const float* column(int64_t n) const { return weight + (std::min(n, width - 1) * stride); }
+  int64_t pitch() const { return round_up(width, kLanes<float>); }
+
+  std::span<const float* const> rows;
+  const float* weight;
+  int64_t stride;  ///< From column to column.
+  int64_t width;
+  int64_t depth;
+  const float* next;  ///< The weights that follow the panel.
+  float* sums;        ///< Rows of `pitch()`, with room for a multiple of a vector's lanes of them.
+};
+
+/// The weights that lie `ahead` columns after the column `n`.
+inline const float* ahead_of(const FewRows& panel, int64_t n, int64_t ahead) {
+  const int64_t past = n + ahead - panel.width;
+  return past < 0 ? panel.column(n + ahead) : panel.next + (past * panel.stride);
+}
+
+/// The vector of the totals of `kCount` vectors from `first` on, each in as many parts as fit.
+template <int kCount, class Vectors>
+C10_ALWAYS_INLINE Vec<float> totals_of(const Vectors& vectors, size_t first) {
+  if constexpr (kCount == 1) {
+    return first < vectors.size() ? vectors[first] : Vec<float>(0);
+  } else {
+    const auto [even, odd] =
+        at::vec::deinterleave2(totals_of<kCount / 2>(vectors, first),
+                               totals_of<kCount / 2>(vectors, first + (kCount / 2)));
+    return even + odd;
+  }
+}
+
+/// Dot products: the vectors run along the depth.
+template <int kRows>
+[[gnu::flatten]] void multiply_by_dots(const FewRows& panel) {
+  using V = Vec<float>;
+  const auto rows = array_of<kRows>([&](int r) { return panel.rows[r]; });
+  const int64_t whole = panel.depth - (panel.depth % V::size());
+  for (int64_t n = 0; n < panel.pitch(); n += kDotColumns) {
+    auto sums = array_of<kRows * kDotColumns>([](int) { return V(0); });
+    const auto columns = array_of<kDotColumns>([&](int c) { return panel.column(n + c); });
+    const auto step = [&](int64_t k, int64_t count) {
+      const auto weights =
+          array_of<kDotColumns>([&](int c) { return V::loadu(columns[c] + k, count); });
+      const auto inputs = array_of<kRows>([&](int r) { return V::loadu(rows[r] + k, count); });
+      unrolled<kRows * kDotColumns>([&](auto i) {
+        sums[i] = at::vec::fmadd(inputs[i / kDotColumns], weights[i % kDotColumns], sums[i]);
+      });
+    };
+    if (whole < panel.depth) step(whole, panel.depth - whole);
+    const float* ahead = ahead_of(panel, n, 2 * kDotColumns);
+    for (int64_t k = 0; k < whole; k += V::size()) {
+      unrolled<kDotColumns * V::size() * sizeof(float) / kCacheLine>([&](auto line) {
+        __builtin_prefetch(bytes(ahead + (k * kDotColumns)) + (line * kCacheLine), 0, 2);
+      });
+      step(k, V::size());
+    }
+    std::array<float, V::size()> totals;
+    totals_of<V::size()>(sums, 0).store(totals.data());
+    unrolled<kRows>([&](auto r) {
+      std::copy_n(&totals[r * kDotColumns], kDotColumns, panel.sums + (r * panel.pitch()) + n);
+    });
+  }
+}
+
+/// For each channel, whole vectors with its number in each row.
+inline void transpose_rows(std::span<const float* const> rows, int64_t depth, float* to) {
+  constexpr int64_t kSide = kLanes<float>;
+  const int64_t pitch = round_up(std::ssize(rows), kSide);
+  alignas(kCacheLine) std::array<float, kSide * kSide> square;
+  for (int64_t first = 0; first < pitch; first += kSide) {
+    const int64_t count = std::min(kSide, std::ssize(rows) - first);
+    std::fill(square.begin() + (count * kSide), square.end(), 0.F);
+    for (int64_t k = 0; k < depth; k += kSide) {
+      for (int64_t r = 0; r < count; ++r)
+        Vec<float>::loadu(rows[first + r] + k, std::min(kSide, depth - k))
+            .store(&square[r * kSide]);
+      transpose_square(square.data(), kSide, to + (k * pitch) + first, pitch);
+    }
+  }
+}
+
+/// The transposed product: the vectors run across the rows, which `transpose_rows` has packed.
+template <int kVectors>
+[[gnu::flatten]] void multiply_transposed(const FewRows& panel, const float* packed) {
+  using V = Vec<float>;
+  constexpr int64_t kSide = V::size();
+  constexpr int64_t kPitch = kVectors * kSide;
+  constexpr int kColumns = kVectors > 1 && kTileVectors == 2 ? 4 : 8;
+  alignas(kCacheLine) std::array<float, kSide * kPitch> totals;
+  for (int64_t n = 0; n < panel.pitch(); n += kColumns) {
+    const auto columns = array_of<kColumns>([&](int c) { return panel.column(n + c); });
+    const float* ahead = ahead_of(panel, n, 2 * kColumns);
+    float* total = &totals[n % kSide * kPitch];
+    for (int64_t first = 0; first < panel.depth; first += kLongestSum) {
+      auto sums = array_of<kColumns * kVectors>([](int) { return V(0); });
+      const int64_t end = std::min(first + kLongestSum, panel.depth);
+      const auto step = [&](int64_t k) {
+        const auto inputs = array_of<kVectors>(
+            [&](int v) { return V::loadu(packed + (k * kPitch) + (v * kSide)); });
+        unrolled<kColumns * kVectors>([&](auto i) {
+          sums[i] = at::vec::fmadd(V(columns[i / kVectors][k]), inputs[i % kVectors], sums[i]);
+        });
+      };
+      constexpr int kStepsInLine = kCacheLine / sizeof(float) / kColumns;
+      int64_t k = first;
+      for (; k + kStepsInLine <= end; k += kStepsInLine) {
+        __builtin_prefetch(ahead + (k * kColumns), 0, 2);
+        unrolled<kStepsInLine>([&](auto i) { step(k + i); });
+      }
+      for (; k < end; ++k) step(k);
+      unrolled<kColumns * kVectors>([&](auto i) {
+        (first > 0 ? sums[i] + V::loadu(total + (i * kSide)) : sums[i]).store(total + (i * kSide));
+      });
+    }
+    if ((n + kColumns) % kSide != 0) continue;
+    for (int64_t row = 0; row < kPitch; row += kSide) {
+      transpose_square(&totals[row], kPitch,
+                       panel.sums + (row * panel.pitch()) + n + kColumns - kSide, panel.pitch());
+    }
+  }
+}
+
+inline void multiply(const FewRows& panel, const float* packed) {
+  static constexpr auto kDots = []<int... kEach>(std::integer_sequence<int, kEach...>) {
+    return std::array{multiply_by_dots<kEach + 1>...};
+  }(std::make_integer_sequence<int, kDotRows>());
+  const int64_t rows = std::ssize(panel.rows);
+  if (rows <= kDotRows) return kDots[rows - 1](panel);
+  (rows <= kLanes<float> ? multiply_transposed<1> : multiply_transposed<2>)(panel, packed);
+}
+
+}  // namespace fxx::kernels::CPU_CAPABILITY
