@@ -320,6 +320,8 @@ class Compiled:
         fuses: bool,
         fullgraph: bool,
         dynamic: bool | None,
+        capture_limit: int | None,
+        name: str,
     ) -> None: ...
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
     def _report(

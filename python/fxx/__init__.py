@@ -16,10 +16,12 @@ from fxx.compiler import (
     compile,
     disable,
     explain,
+    install,
     is_compiling,
     mark_dynamic,
     mark_static,
     reset,
+    uninstall,
 )
 from fxx.graph import CodeGen, Graph
 from fxx.graph_module import GraphModule
@@ -48,6 +50,7 @@ __all__ = [
     "export",
     "from_torch",
     "has_side_effect",
+    "install",
     "is_compiling",
     "lower",
     "map_arg",
@@ -59,5 +62,6 @@ __all__ = [
     "reset",
     "symbolic_trace",
     "to_torch",
+    "uninstall",
     "wrap",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -21,9 +21,27 @@ def hidden_from_dynamo(function: _F) -> _F:
     return function
 
 
-def compiled_code_as_written() -> contextlib.AbstractContextManager[Any]:
+def hidden_only_from_dynamo(function: _F) -> _F:
+    """Likewise, but fxx still captures it, since its mark is not `True` itself."""
+    vars(hidden_from_dynamo(function))["_torchdynamo_disable"] = 1
+    return function
+
+
+class _OnlyForDynamo(str):
+    """Compiled functions of fxx, on other threads too, ignore a stance that is no plain `str`."""
+
+
+@contextlib.contextmanager
+def compiled_code_as_written() -> Iterator[None]:
     """Make functions under `torch.compile` run their own code."""
-    if "torch._dynamo" not in sys.modules:
-        return contextlib.nullcontext()
-    stance: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
-    return stance
+    frames: Any = sys.modules.get("torch._dynamo.eval_frame")
+    if frames is None:
+        yield
+        return
+    before = frames._stance
+    name: Any = _OnlyForDynamo("force_eager")
+    try:
+        with torch.compiler.set_stance(name):
+            yield
+    finally:
+        frames._stance = before  # Ctrl-C may come inside `set_stance`.

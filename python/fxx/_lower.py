@@ -4,33 +4,81 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import inspect
 import io
+import pickle
 import sys
 import textwrap
 import warnings
 from collections.abc import Mapping
+from itertools import takewhile
+from types import MappingProxyType
 from typing import Any, Self
 
 from torch import nn
 
 from fxx import _C, export
 from fxx._dynamo import hidden_from_dynamo
+from fxx._names import signature_of
 from fxx.export import ExportedProgram, _files
 from fxx.export._recording import exclusive
+from fxx.export._support import CONSTANT_TYPES
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 class LoweredModule(nn.Module):
     """What `lower` returns. It is called like the model, and threads may share it."""
 
+    _defaults: Mapping[str, Any] = MappingProxyType({})
+    """Of the model's arguments that the example left out. Those that can follow it come first."""
+    _positions = (sys.maxsize, 0)
+    """How many positional arguments the example had, and how many defaults can follow them."""
+
     def __init__(self, program: ExportedProgram) -> None:
         super().__init__()
+        _watch_assignments()
         self.training = False
         program = program._as_edited()
         with exclusive():
             self._lowered = _C.Lowered(program._program, program._tensors())
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) > self._positions[0]:
+            args, kwargs = self._without_defaults(args, kwargs)
         return self._lowered.call(args, kwargs)
+
+    def _without_defaults(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        defaults, (given, optional) = self._defaults, self._positions
+        if len(args) - given <= optional and all(map(_is_same, args[given:], defaults.values())):
+            args = args[:given]
+        kept = {
+            k: v for k, v in kwargs.items() if k not in defaults or not _is_same(v, defaults[k])
+        }
+        return args, kept
+
+    def _stand_for(self, model: nn.Module, count: int, keywords: Mapping[str, Any]) -> None:
+        """Answers as `model` does what pipelines ask. The example had `count` and `keywords`."""
+        weight = next(model.parameters(), None)
+        for name in ("config", "dtype", "device"):
+            if (value := getattr(model, name, getattr(weight, name, None))) is not None:
+                vars(self)[name] = value
+        try:
+            parameters = [*signature_of(model.forward).parameters.values()]
+        except ValueError:  # It is written in C++.
+            return
+        left_out = [
+            p
+            for i, p in enumerate(parameters)
+            if (i >= count or p.kind is p.KEYWORD_ONLY)
+            and p.name not in keywords
+            and (p.default is None or isinstance(p.default, CONSTANT_TYPES))
+        ]
+        follow = zip(parameters[count:], left_out, strict=False)
+        optional = takewhile(lambda two: two[0] is two[1] and two[0].kind in _POSITIONAL, follow)
+        self._defaults = {p.name: p.default for p in left_out}
+        self._positions = count, len([*optional])
 
     def program(self) -> ExportedProgram:
         """The frozen graph, on a copy of its tensors."""
@@ -70,13 +118,35 @@ class LoweredModule(nn.Module):
         export.save(program, archive)
         # An archive only names the classes of containers, and a pickle can hold them.
         arguments = archive.getvalue(), program._program.signatures()[None]
-        return _unpickle, arguments, self._attributes()
+        attributes = self._attributes()
+        try:
+            pickle.dumps(attributes.get("config"))
+        except (pickle.PicklingError, AttributeError, TypeError):  # The module runs without it.
+            del attributes["config"]
+        return _unpickle, arguments, attributes
 
     def _attributes(self) -> dict[str, Any]:
         """Its hooks, and whatever else has been put on it."""
         state: dict[str, Any] = nn.Module.__getstate__(self)  # type: ignore[no-untyped-call]
         del state["_lowered"]
         return state
+
+
+def _is_same(value: Any, default: Any) -> bool:
+    return type(value) is type(default) and bool(value == default)
+
+
+@functools.cache
+def _watch_assignments() -> None:
+    """`model.forward = lowered` would add a child of that name, which nothing ever calls."""
+
+    def assign(model: nn.Module, name: str, child: nn.Module | None) -> None:
+        if name == "forward" and isinstance(child, LoweredModule):
+            object.__setattr__(model, name, child)
+            # A hook cannot call the registration off, so that goes into a dict that is dropped.
+            vars(model)["_modules"] = model._modules.copy()
+
+    nn.modules.module.register_module_module_registration_hook(assign)
 
 
 def _unpickle(archive: bytes, signature: Any) -> LoweredModule:
@@ -117,6 +187,8 @@ def lower(
         program = export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
 
     lowered = LoweredModule(program)
+    if isinstance(module, nn.Module):
+        lowered._stand_for(module, len(args or ()), kwargs or {})
     if args is not None or kwargs is not None:
         lowered._lowered.prepare(tuple(args or ()), dict(kwargs or {}))
     elif program.example_inputs is not None:

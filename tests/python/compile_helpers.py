@@ -45,12 +45,12 @@ class Backend:
 
 
 def cached_calls(compiled):
-    return (compiled._fxx_call if isinstance(compiled, CompiledModule) else compiled)._hits()
+    return (compiled._fxx_target() if isinstance(compiled, CompiledModule) else compiled)._hits()
 
 
 def ran_kernels(compiled):
     """Whether a region of one of its graphs has run on a plan, or has just got one."""
-    function = compiled._fxx_call if isinstance(compiled, CompiledModule) else compiled
+    function = compiled._fxx_target() if isinstance(compiled, CompiledModule) else compiled
     return any(" steps on " in row[-1] for row in function._report()[0])
 
 

@@ -16,7 +16,7 @@ import torch
 
 from fxx._viewer.graphviz import GraphvizError
 from fxx._viewer.text import positive, printable
-from fxx.cli import _bench, _explain, _export, _profile, _show, _view
+from fxx.cli import _bench, _explain, _export, _profile, _run, _show, _view
 from fxx.cli._outcome import CommandError, Exit, Report, describe
 
 _COMMANDS = {
@@ -47,6 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         options = _parser().parse_args(argv)
     except SystemExit as stop:
         return Exit.USAGE if stop.code else Exit.SUCCESS
+    if options.command == "run":
+        return _run_script(options)
     try:
         with _chatter_on_stderr():
             if options.threads:
@@ -69,6 +71,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     return report.code
 
 
+def _run_script(options: argparse.Namespace) -> int:
+    if not options.is_module and not os.path.exists(options.script):
+        print(f"fxx: error: there is no file {printable(options.script)}", file=sys.stderr)
+        return Exit.USAGE
+    _run.run(options.script, options.arguments, is_module=options.is_module)
+    return Exit.SUCCESS
+
+
 def _parser() -> argparse.ArgumentParser:
     style = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
@@ -89,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--draft", action="store_true", help="where data decides, keep the example's branch")
         add("--threads", type=positive, metavar="N", help="the threads that torch may use")
         add("--traceback", action="store_true", help="print the traceback of an error")
+    _run.add_options(commands.add_parser("run", help=_run.__doc__, description=_run.__doc__))
     return parser
 
 

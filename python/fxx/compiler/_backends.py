@@ -42,6 +42,34 @@ _CANNOT_TRACE = (
 )
 
 
+_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+def configure(backend: Backend, mode: str | None, options: dict[str, Any] | None) -> Backend:
+    """The backend with the settings that `torch.compile` would hand it."""
+    if mode is not None and options is not None:
+        raise RuntimeError("compile takes either mode or options, and not both")
+    if options is not None and not isinstance(options, dict):
+        raise TypeError(f"options must be a dict, but got {options!r}")
+    is_own = backend is None or backend in ("fxx", "exact")
+    if (is_own or backend == "inductor") and mode is not None and mode not in _MODES:
+        raise ValueError(f"there is no mode {mode!r}. There are {', '.join(_MODES)}")
+    settings = {"options": options} if options else {"mode": mode}
+    if backend is None or is_own or settings.get("mode", "options") in (None, "default"):
+        return backend
+    return functools.partial(_with_settings, backend, settings)
+
+
+def _with_settings(
+    backend: Compiler | str, settings: dict[str, Any], gm: fx.GraphModule, inputs: list[Any]
+) -> Any:
+    """Pickles name this function."""
+    if backend == "inductor":
+        mode, options = settings.get("mode"), settings.get("options")
+        return torch._TorchCompileInductorWrapper(mode, options, None)(gm, inputs)
+    return (_look_up(backend) if isinstance(backend, str) else backend)(gm, inputs, **settings)
+
+
 def adapt(backend: Backend) -> Callable[..., Callable[..., Any]] | None:
     """What the engine calls for each graph, or None for its own runtime."""
     if backend is None or backend in ("fxx", "exact"):

@@ -12,7 +12,7 @@ from torch import nn
 from fxx.compiler._compile import CompiledFunction, CompiledModule, compile
 from fxx.graph_module import GraphModule
 
-_GUARDS_SHOWN = 40
+_SHOWN = 3
 
 
 @dataclass
@@ -48,29 +48,54 @@ class Explanation:
         return sum(node.op == "call_function" for gm in self.graphs for node in gm.graph.nodes)
 
     def __str__(self) -> str:
-        lines = [
-            f"Graphs: {self.graph_count}, with {self.op_count} operators. "
-            f"Breaks: {self.graph_break_count}. "
-            f"Calls from the cache: {self.cached_calls}."
-        ]
+        """A summary of one screen."""
+        lines = [self._counts()]
+        for title, texts, where in (
+            ("Runs outside the graphs", self.reasons, "reasons"),
+            ("Captured again, because this guard failed", self.recompiles, "recompiles"),
+        ):
+            for text in texts[:_SHOWN]:
+                lines += _section(title, text)
+            if len(texts) > _SHOWN:
+                lines += ["", f"... and {len(texts) - _SHOWN} more in .{where}"]
+        steps = [line for plan in self.plans for line in plan.splitlines()]
+        planned = sum(" steps on " in line for line in steps)
+        unplanned = dict.fromkeys(s.partition(": ")[2] for s in steps if ": no plan" in s)
+        kernels = [f"regions with a plan: {planned}"] * bool(planned) + [*unplanned][:_SHOWN]
+        if kernels:
+            lines += _section("Kernels", "\n".join(kernels))
+        return "\n".join(
+            [*lines, "", "For each graph, its kernels and its guards, print .details()."]
+        )
 
-        def section(title: str, body: str) -> None:
-            lines.extend(("", title, textwrap.indent(body.strip(), "  ")))
-
+    def details(self) -> str:
+        """The whole report."""
+        lines = [self._counts()]
         for reason in self.reasons:
-            section("Break:" if reason in self.breaks else "Runs eagerly:", reason)
+            lines += _section("Break" if reason in self.breaks else "Runs eagerly", reason)
         for guard in self.recompiles:
-            section("Captured again, because this guard failed:", guard)
+            lines += _section("Captured again, because this guard failed", guard)
         for number, gm in enumerate(self.graphs, start=1):
-            section(f"Graph {number}:", gm.code)
+            lines += _section(f"Graph {number}", gm.code)
         for number, plan in enumerate(self.plans, start=1):
-            if plan:
-                section(f"Kernels of graph {number}:", plan)
+            lines += _section(f"Kernels of graph {number}", plan) if plan else []
         for number, guards in enumerate(self.guards, start=1):
-            hidden = len(guards) - _GUARDS_SHOWN
-            rest = [f"... and {hidden} more in .guards"] if hidden > 0 else []
-            section(f"Guards of capture {number}:", "\n".join(guards[:_GUARDS_SHOWN] + rest))
+            lines += _section(f"Guards of capture {number}", "\n".join(guards))
         return "\n".join(lines)
+
+    def _counts(self) -> str:
+        return (
+            f"Graphs: {self.graph_count}, with {self.op_count} operators. "
+            f"Breaks: {self.graph_break_count}. Calls from the cache: {self.cached_calls}."
+        )
+
+
+def _section(title: str, body: str) -> list[str]:
+    return ["", f"{title}:", textwrap.indent(body.strip(), "  ")]
+
+
+def _function_of(target: Any) -> Any:
+    return target._fxx_target() if isinstance(target, CompiledModule) else target
 
 
 def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
@@ -79,12 +104,12 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
     If `fn` is compiled already, the report covers its earlier calls too.
     """
     target: Any = fn if isinstance(fn, (CompiledFunction, CompiledModule)) else compile(fn)
-    compiled: Any = target._fxx_call if isinstance(target, CompiledModule) else target
-    if not isinstance(compiled, CompiledFunction):
+    if not isinstance(_function_of(target), CompiledFunction):
         raise RuntimeError("nothing is captured on this version of Python, so nothing is explained")
 
     def call(*args: Any, **kwargs: Any) -> Explanation:
-        result = compiled(*args, **kwargs)
+        result = target(*args, **kwargs)
+        compiled = _function_of(target)
         entries, eager_runs, late_breaks, recompiles = compiled._report()
         graphs, guards, refusals, breaks, plans = ([row[i] for row in entries] for i in range(5))
         breaks = list(dict.fromkeys(filter(None, breaks + late_breaks)))

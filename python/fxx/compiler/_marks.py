@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast, overload
 
 from torch import Tensor, nn
 
-from fxx.compiler._proxy import ModuleProxy
+from fxx.compiler._views import ModuleView
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -94,6 +94,8 @@ def disable(fn: Any = None, recursive: bool = True, *, reason: str | None = None
     return disabled
 
 
-class _DisabledModule(ModuleProxy):
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module, disable(module.__call__), disable(module.forward))
+class _DisabledModule(ModuleView):
+    """Pickles name this class."""
+
+    def _fxx_wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return disable(function)

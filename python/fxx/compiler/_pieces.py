@@ -31,6 +31,7 @@ def known_obstacles(gm: fx.GraphModule, inputs: Sequence[Any]) -> set[fx.Node]:
         _calls.calculate,
         _calls.set_requires_grad,
         torch.ops.aten.item.default,
+        torch.ops.aten.is_nonzero.default,
     )
     return {
         node

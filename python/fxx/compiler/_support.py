@@ -28,6 +28,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from fxx._authors import is_pytorchs_file
+from fxx.compiler import _substitutes
 from fxx.compiler._errors import EagerWarning
 from fxx.compiler._marks import is_compiling
 
@@ -56,12 +57,31 @@ GLOBAL_HOOKS = tuple(f"_global{name}" for name in MODULE_HOOKS)
 
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical", "log")
 
-_TRANSFORMS = ("grad_and_value_impl", "_vjp_with_argnums", "_jvp_with_argnums")
+_TRANSFORMS = ("_vjp_with_argnums", "_jvp_with_argnums")
+_DRAWS = [
+    vars(random.Random)[name]
+    for name in ("randint", "randrange", "uniform", "normalvariate", "expovariate")
+]
 
+# The first role that lists a function counts. A name stands for one that may not be imported yet.
 ROLES: dict[str, list[Any]] = {
     "module_call": [nn.Module.__call__] if _CALLS_AS_KNOWN else [],
-    "is_compiling": [is_compiling, torch.compiler.is_compiling],
-    "opaque": [torch.utils.checkpoint.checkpoint, torch.utils.checkpoint.checkpoint_sequential],
+    "is_compiling": [is_compiling, torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling],
+    "opaque": [
+        torch.utils.checkpoint.checkpoint,
+        torch.utils.checkpoint.checkpoint_sequential,
+        *_substitutes.OPAQUE,
+        torch._functorch.eager_transforms.grad_and_value_impl,
+        torch._functorch.vmap.vmap_impl,
+    ],
+    "uses_dynamo": [
+        "torch.nn.attention.flex_attention.flex_attention",
+        *(f"torch._higher_order_ops.{name}.{name}" for name in ("map", "scan", "associative_scan")),
+    ],
+    "substituted": [f"torch._higher_order_ops.{name}.{name}" for name in ("cond", "while_loop")],
+    "draw": _DRAWS,
+    "initializes": [nn.modules.lazy.LazyModuleMixin._infer_parameters],
+    "graph_break": ["torch._dynamo.decorators.graph_break"],
     "tensor_hook": [Tensor.register_hook],
     "hook_removal": [torch.utils.hooks.RemovableHandle.remove],
     "log": [getattr(owner, name) for owner in (logging, logging.Logger) for name in _LOG_LEVELS],
@@ -72,6 +92,7 @@ ROLES: dict[str, list[Any]] = {
         logging.getLogger,
         logging.Logger.isEnabledFor,
         logging.Logger.getEffectiveLevel,
+        *(getattr(_NUMPY, name, None) for name in ("iinfo", "finfo")),
     ],
     "shows_tensor": [Tensor.__repr__],
     "copy_tensor": [copy.copy, Tensor.__deepcopy__],
@@ -83,7 +104,6 @@ ROLES: dict[str, list[Any]] = {
         torch.autograd.grad,
         torch.manual_seed,
         *(vars(torch._functorch.eager_transforms)[name] for name in _TRANSFORMS),
-        torch._functorch.vmap.vmap_impl,
         *(f for f in vars(random.Random).values() if isinstance(f, types.FunctionType)),
     ],
     "numpy": [getattr(_NUMPY, name, None) for name in ("ones", "full", "eye", "identity")],
@@ -195,6 +215,7 @@ def describe_opcode(number: int) -> str:
 def name_arguments(callee: Any, count: int, keywords: tuple[str, ...]) -> tuple[str, ...]:
     """How guards call the callee and each argument."""
     is_module = isinstance(callee, nn.Module)
+    is_forward = isinstance(callee, types.MethodType) and isinstance(callee.__self__, nn.Module)
     function = getattr(type(callee), "forward", None) if is_module else callee
     skipped = 1 if is_module or isinstance(function, types.MethodType) else 0
     function = function.__func__ if isinstance(function, types.MethodType) else function
@@ -202,7 +223,7 @@ def name_arguments(callee: Any, count: int, keywords: tuple[str, ...]) -> tuple[
     own_name = "self" if is_module else "callee"
     if isinstance(function, types.FunctionType):
         names = function.__code__.co_varnames[skipped : function.__code__.co_argcount][:count]
-        own_name = own_name if is_module else function.__name__
+        own_name = own_name if is_module else "self." * is_forward + function.__name__
     return own_name, *names, *(f"args[{i}]" for i in range(len(names), count)), *keywords
 
 

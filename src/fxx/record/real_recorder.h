@@ -141,6 +141,8 @@ class RealRecorder final : public GraphBuilder {
   /// The opaque node being observed may fail from here on.
   void note_fallible(std::string_view subject);
   void note_irreversible() { mutations_.irreversible = true; }
+  /// A call with these arguments may draw random numbers.
+  void note_draw(c10::ArrayRef<c10::IValue> arguments);
 
   /// While it is set, arguments may be boxes for `Host::unbox`. Returns what it was.
   bool accept_boxes(bool accept) { return std::exchange(accepts_boxes_, accept); }
@@ -215,7 +217,6 @@ class RealRecorder final : public GraphBuilder {
   void note_effects(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments);
   void prepare_for_failure(std::string_view subject, bool can_take_back);
   void note_write(Storage storage, bool reversible);
-  void note_draw(c10::ArrayRef<c10::IValue> arguments);
   void note_values(c10::ArrayRef<c10::IValue> tensors, bool literal);
 
   void catch_up();

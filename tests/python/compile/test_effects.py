@@ -404,7 +404,7 @@ class Logged(torch.Tensor):
 UNCAPTURED = {
     "branch": (lambda x, s: x + 1 if x.sum() > 0 else x - 1, "values of a tensor"),
     "item": (lambda x, s: x * (x[0].item() > 0), "values of a tensor"),
-    "tolist": (lambda x, s: x.tolist(), "values of a tensor"),
+    "tolist": (lambda x, s: x.repeat(400).tolist(), "values of a tensor"),
     "numpy": (lambda x, s: x.numpy().tolist(), "ndarray.tolist"),
     "size": (lambda x, s: [x] * len(x[x > 0]), "values of a tensor"),
     "unbind": (lambda x, s: x[x > 0].unbind(), "size that depends"),

@@ -522,4 +522,4 @@ def test_explain_lists_each_break_with_its_line_and_a_remedy():
     assert "return y + 1 if y.sum() > 0 else y" in second
     assert "torch.where" in second
     assert (report.graph_count, report.graph_break_count) == (2, 2)
-    assert str(report).count("Break:") == 2
+    assert report.details().count("Break:") == str(report).count("Runs outside") == 2

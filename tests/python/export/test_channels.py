@@ -85,6 +85,7 @@ def from_file(take, item=b"2\n"):
 def first_line(file):
     for line in file:
         return int(line)
+    return None
 
 
 def from_stdin(take):

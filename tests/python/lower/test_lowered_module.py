@@ -291,3 +291,43 @@ def test_a_tangent_is_not_dropped_in_silence():
         lowered(forward_ad.make_dual(x, x))
     with pytest.raises(RuntimeError, match="no derivatives"):
         torch.func.jvp(lowered, (x,), (x,))
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.config = nn.Linear(2, 2).double(), {"width": 2}
+
+    def forward(self, x, mask=None, gain=1, *, verbose=False):
+        return self.layer(x) * gain + (0 if mask is None else mask)
+
+
+def test_it_answers_for_the_model():
+    model, x = Masked(), torch.ones(2).double()
+    lowered = fxx.lower(model, (x,))
+    for twin in (lowered, pickle.loads(pickle.dumps(lowered))):
+        assert (twin.config, twin.dtype, twin.device) == (model.config, x.dtype, x.device)
+    model.config = lambda: None
+    assert torch.equal(pickle.loads(pickle.dumps(fxx.lower(model, (x,))))(x), lowered(x))
+
+
+def test_it_takes_arguments_at_their_defaults():
+    model, x = Masked(), torch.ones(2).double()
+    lowered = fxx.lower(model, (x,))
+    for args, kwargs in (((None,), {}), ((None, 1), {"verbose": False}), ((), {"gain": 1})):
+        torch.testing.assert_close(lowered(x, *args, **kwargs), model(x))
+    for args, kwargs in (((x,), {}), ((None, 2), {}), ((), {"gain": 1.5}), ((None, 1, False), {})):
+        with pytest.raises(fxx.export.InputError):
+            lowered(x, *args, **kwargs)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, fxx.compile])
+def test_it_can_be_assigned_to_forward(wrap):
+    model, x, calls = wrap(nn.Sequential(nn.Linear(2, 2)).eval()), torch.ones(2), []
+    expected, lowered = model(x), fxx.lower(model, (x,))
+    lowered.register_forward_hook(lambda *_: calls.append(1))
+    model.forward = lowered
+    torch.testing.assert_close(model(x), expected)
+    del model.forward
+    torch.testing.assert_close(model(x), expected)
+    assert (calls, len(model)) == ([1], 1)

@@ -68,15 +68,4 @@ at::Tensor Terms::result(Formula value, c10::IntArrayRef sizes) const {
   return tensor;
 }
 
-Formula softmax(const Formula& x, bool safe) {
-  const Formula top = x(Op::RowMax);
-  if (!safe) {
-    const Formula weights = (x - top)(Op::Exp);
-    return weights * (x.number(1) / weights(Op::RowSum));
-  }
-  const Formula is_void = top(Op::Eq, -std::numeric_limits<double>::infinity());
-  const Formula weights = (x - is_void(Op::Where, 0., top))(Op::Exp);
-  return weights * is_void(Op::Where, 0., x.number(1) / weights(Op::RowSum));
-}
-
 }  // namespace fxx::plan

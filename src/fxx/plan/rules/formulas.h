@@ -37,7 +37,4 @@ class Terms {
   bool per_row_;
 };
 
-/// With `safe`, a row of nothing but minus infinity gives zeros.
-Formula softmax(const Formula& x, bool safe);
-
 }  // namespace fxx::plan

@@ -41,6 +41,18 @@ Rule over_last(WriteRow write) {
   };
 }
 
+/// With `safe`, a row of nothing but minus infinity gives zeros.
+Formula softmax(const Formula& x, bool safe) {
+  const Formula top = x(Op::RowMax);
+  if (!safe) {
+    const Formula weights = (x - top)(Op::Exp);
+    return weights * (x.number(1) / weights(Op::RowSum));
+  }
+  const Formula is_void = top(Op::Eq, -std::numeric_limits<double>::infinity());
+  const Formula weights = (x - is_void(Op::Where, 0., top))(Op::Exp);
+  return weights * is_void(Op::Where, 0., x.number(1) / weights(Op::RowSum));
+}
+
 Formula log_softmax(const Terms& x, double /*length*/) {
   const Formula shifted = x[0] - x[0](Op::RowMax);
   return shifted - shifted(Op::Exp)(Op::RowSum)(Op::Log);

@@ -42,6 +42,8 @@ namespace fxx {
   X(function, restore_iterator) X(function, set_eval_frame) \
   X(function, sum_of) X(function, warn_of_debugger) \
   X(function, warn_of_full_cache) \
+  X(function, log_break) X(function, log_recompile) \
+  X(function, draw) X(function, substitute_for) \
   X(type, ArchiveError) X(type, ExportError) \
   X(type, InputError) X(function, add_context) \
   X(function, has_hidden_items) X(function, hidden_items) \

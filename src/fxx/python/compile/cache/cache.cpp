@@ -25,10 +25,10 @@ bool Cache::has_room_for(const ResumePoint* place) {
   constexpr size_t kMaxPlaces = 20'000;
   Site& site = site_at(place);
   // After a break it is the program itself that makes new classes, and it would never stop.
-  if (site.captures >= Site::kMaxCaptures && place == nullptr)
+  if (site.captures >= capture_limit && place == nullptr)
     site.captures -=
         std::erase_if(site.entries, [](auto& entry) { return entry->guards.is_dead(); });
-  return site.captures < Site::kMaxCaptures && (place == nullptr || place->id < kMaxPlaces);
+  return site.captures < capture_limit && (place == nullptr || place->id < kMaxPlaces);
 }
 
 void Cache::add(const ResumePoint* start, const std::shared_ptr<CacheEntry>& entry) {
@@ -56,7 +56,7 @@ bool Cache::note_eager_run(const std::string& reason) {
 }
 
 void Cache::note_recapture(std::string guard) {
-  if (recaptures_.size() < Site::kMaxCaptures) recaptures_.push_back(std::move(guard));
+  if (recaptures_.size() < capture_limit) recaptures_.push_back(std::move(guard));
 }
 
 py::tuple Cache::report() const {

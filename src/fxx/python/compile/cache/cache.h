@@ -11,8 +11,6 @@ namespace fxx::compile {
 
 /// Where a segment begins: at the call, or after a break.
 struct Site {
-  /// How many times it may be captured before it runs eagerly.
-  static constexpr size_t kMaxCaptures = 32;
   /// After so many, a comparison of data is a break, and not a graph for each outcome.
   static constexpr size_t kMaxGuesses = 8;
 
@@ -30,7 +28,8 @@ struct LateBreak {
 
 class Cache {
  public:
-  explicit Cache(std::optional<bool> dynamic) : profile(dynamic) {}
+  explicit Cache(std::optional<bool> dynamic, std::optional<size_t> limit = {})
+      : profile(dynamic), capture_limit(limit.value_or(32)) {}
 
   /// A null place stands for the call itself.
   Site& site_at(const ResumePoint* place);
@@ -55,7 +54,8 @@ class Cache {
 
   ResumePoints places;
   Profile profile;
-  size_t hits = 0;  ///< Calls whose segments all came from here.
+  const size_t capture_limit;  ///< How often a site may be captured before it runs eagerly.
+  size_t hits = 0;             ///< Calls whose segments all came from here.
 
  private:
   std::deque<Site> sites_;

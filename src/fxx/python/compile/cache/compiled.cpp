@@ -78,7 +78,19 @@ struct Options {
   Executable::Kernels kernels = Executable::Kernels::Eager;
   bool fullgraph = false;
   std::optional<bool> dynamic;
+  std::optional<size_t> capture_limit;
+  std::string name;  ///< For the logs.
 };
+
+/// What `torch.compiler.set_stance` has asked for.
+bool has_stance(const char* name) {
+  static const std::array kNames = {interned("torch._dynamo.eval_frame"), interned("_stance"),
+                                    interned("stance")};
+  const py::handle module = dict_entry(PyImport_GetModuleDict(), kNames[0]);
+  const py::handle stance = module ? own_attribute(module, kNames[1]) : py::handle();
+  const py::object text = stance ? py::object(stance.attr(kNames[2])) : py::object();
+  return text && PyUnicode_CheckExact(text.ptr()) && text_of(text) == name;
+}
 
 /// One call of a compiled function.
 class Run {
@@ -170,23 +182,34 @@ class Run {
       hooks().warn_of_debugger();
       return Next::Eagerly;
     }
+    if (has_stance("eager_on_recompile")) return Next::Eagerly;
+    if (has_stance("fail_on_recompile"))
+      raise_refusal(Refusal(Reason::Stance, failed_guard(state).value_or("it is new")).what());
     if (!cache_->has_room_for(at_.place)) {
-      const Refusal full(Reason::CacheFull, std::to_string(Site::kMaxCaptures));
+      const Refusal full(Reason::CacheFull, std::to_string(cache_->capture_limit));
       if (!options_.fullgraph && cache_->note_eager_run(full.what()))
         hooks().warn_of_full_cache(call_.callee, full.what());
       return decline(full);
     }
-    if (const std::shared_ptr<const CacheEntry> latest =
-            entries.empty() ? nullptr : entries.front()) {
-      if (const auto miss = latest->check(positional(), keywords(), state, at_.slots))
-        cache_->note_recapture(latest->describe(*miss, at_.slots));
+    if (const std::optional<std::string> guard = failed_guard(state)) {
+      cache_->note_recapture(*guard);
+      hooks().log_recompile(options_.name, *guard);
     }
     return std::nullopt;
   }
 
+  /// That of the entry which was used last.
+  std::optional<std::string> failed_guard(const TorchState& state) {
+    const auto& entries = cache_->site_at(at_.place).entries;
+    const std::shared_ptr<const CacheEntry> latest = entries.empty() ? nullptr : entries.front();
+    const auto miss =
+        latest ? latest->check(positional(), keywords(), state, at_.slots) : std::nullopt;
+    return miss ? std::optional(latest->describe(*miss, at_.slots)) : std::nullopt;
+  }
+
   Next decline(const Refusal& refusal) {
     if (options_.fullgraph) raise_refusal(refusal.what());
-    cache_->note_eager_run(refusal.what());
+    if (cache_->note_eager_run(refusal.what())) hooks().log_break(options_.name, refusal.what());
     return Next::Eagerly;
   }
 
@@ -229,8 +252,8 @@ class Run {
       traceback = error.trace();
     }
     const std::optional<Refusal>& refusal = engine.refusal();
-    const bool is_contended = refusal && refusal->reason() == Reason::Contended;
-    if (refusal && options_.fullgraph && !is_contended) {
+    const bool is_passing = refusal && passes(refusal->reason());
+    if (refusal && options_.fullgraph && !is_passing) {
       take_back();
       raise_refusal(refusal->what(), traceback);
     }
@@ -243,14 +266,20 @@ class Run {
     if (entry->graph && !has_backend) make_executable(*entry, engine, grad_mode, options_.kernels);
     if (entry->mutations.writes() || entry->uses_offsets)
       entry->aliasing = entry->find_aliasing(registers);
-    if (!is_contended) keep(entry, engine);
+    if (!is_passing) keep(entry, engine);
     at_ = std::move(end);
+    try {
+      if (entry->break_cause) hooks().log_break(options_.name, *entry->break_cause);
+      if (refusal && !is_passing) hooks().log_break(options_.name, refusal->what());
+    } catch (const py::error_already_set&) {
+      return raise_in_frames();
+    }
     return at_.place == nullptr || engine.stands_at_break() ? after(*entry) : Next::Segment;
   }
 
   void keep(const std::shared_ptr<CacheEntry>& entry, const Engine& engine) {
     Site& site = cache_->site_at(at_.place);
-    if (site.captures >= Site::kMaxCaptures) return;  // Another thread took the last place.
+    if (site.captures >= cache_->capture_limit) return;  // Another thread took the last place.
     ++site.captures;
     const std::optional<Refusal>& refusal = engine.refusal();
     if (!refusal) return cache_->add(at_.place, entry);
@@ -280,7 +309,8 @@ struct Compiled {
 
   void reset() {
     // The destructors of entries may run Python code.
-    const auto dropped = std::exchange(cache, std::make_shared<Cache>(options.dynamic));
+    const auto dropped =
+        std::exchange(cache, std::make_shared<Cache>(options.dynamic, options.capture_limit));
   }
 
   template <class F>
@@ -306,7 +336,8 @@ py::object Compiled::call(const py::args& args, const py::kwargs& kwargs) const 
   for (const auto [name, value] : kwargs) call.values.push_back(borrow(value));
 
   // A capture, a trace or an export that is under way takes the function in.
-  if (RuleContext::current() != nullptr || Stepper::is_on() || Recorder::listening() != nullptr)
+  if (RuleContext::current() != nullptr || Stepper::is_on() || Recorder::listening() != nullptr ||
+      has_stance("force_eager"))
     return call.run();
   if (Stepper::under_debugger()) {
     hooks().warn_of_debugger();
@@ -328,17 +359,20 @@ py::handle define_compiled() {
   using Type = NativeType<Compiled>;
   const py::handle type = Type::define("fxx._C.Compiled", "A function and its captured calls.");
   Members(type)
-      .method("__init__",
-              [](py::handle self, py::object function, py::object backend, bool fuses,
-                 bool fullgraph, std::optional<bool> dynamic) {
-                Compiled& compiled = Type::of(self);
-                compiled.function = std::move(function);
-                compiled.options = {
-                    std::move(backend),
-                    fuses ? Executable::Kernels::Regions : Executable::Kernels::Eager, fullgraph,
-                    dynamic};
-                compiled.reset();
-              })
+      .method(
+          "__init__",
+          [](py::handle self, py::object function, py::object backend, bool fuses, bool fullgraph,
+             std::optional<bool> dynamic, std::optional<size_t> capture_limit, std::string name) {
+            Compiled& compiled = Type::of(self);
+            compiled.function = std::move(function);
+            compiled.options = {std::move(backend),
+                                fuses ? Executable::Kernels::Regions : Executable::Kernels::Eager,
+                                fullgraph,
+                                dynamic,
+                                capture_limit,
+                                std::move(name)};
+            compiled.reset();
+          })
       .method("__call__",
               [](py::handle self, const py::args& args, const py::kwargs& kwargs) {
                 return Type::of(self).call(args, kwargs);

@@ -10,6 +10,7 @@
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/objects.h"
+#include "fxx/shape/infer.h"
 
 namespace fxx::compile {
 namespace {
@@ -162,6 +163,68 @@ py::object query(RuleContext& context, Call& call, const Rule& /*rule*/) {
                                                 is_cached ? Command::Cached : Command::Call));
   });
   return result;
+}
+
+py::object unwatched(RuleContext& context, Call& call, const Rule& rule) {
+  // Operators of higher order know no dispatch key of ours.
+  static const py::handle call_unwatched =
+      py::cpp_function([](py::handle function, const py::args& args, const py::kwargs& kwargs) {
+        const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
+        const Stepper::Switch off(false);
+        return call_python(function, args, kwargs);
+      }).release();
+  // What it reads goes unseen, and a cached call makes its writes only after the graph.
+  if (context.heap.phase() != Phase::Program || context.heap.has_writes())
+    return unknown(context, call, rule);
+  context.attempt([&] {
+    context.heap.adopt_known(call_unwatched);
+    Stack tensors;
+    for (const py::object& value : call.values) {
+      if (is_tensor(value)) tensors.emplace_back(as_tensor(value));
+    }
+    context.recorder.note_draw(tensors);
+  });
+  Call outer = call.to(call_unwatched);
+  outer.prepend(call.callee);
+  return repeat_in_graph(context, outer);
+}
+
+py::object constant_result(RuleContext& context, Call& call, const Rule& /*rule*/) {
+  if (context.heap.phase() != Phase::Program) return context.run(call);
+  context.attempt([&] {
+    context.heap.pin(call.callee);
+    for (const py::object& value : call.values) {
+      if (!is_tensor(value)) context.heap.settle(value);
+    }
+  });
+  context.note_progress();
+  py::object result;
+  {
+    const RealRecorder::CallPolicyGuard unrecorded(context.recorder,
+                                                   RealRecorder::CallPolicy::Ignore);
+    result = call.run();
+  }
+  context.attempt([&] { context.heap.adopt(result, context.heap.guards().load_constant(result)); });
+  return result;
+}
+
+py::object draw(RuleContext& context, Call& call, const Rule& rule) {
+  static const py::handle generator = import_forever("random", "Random");
+  const auto fits_tensor = [](py::handle bound) {
+    constexpr size_t kMostBits = 62;
+    return PyFloat_CheckExact(bound.ptr()) ||
+           (PyLong_CheckExact(bound.ptr()) &&
+            bound.attr("bit_length")().cast<size_t>() <= kMostBits);
+  };
+  if (context.may_break() || context.heap.phase() != Phase::Program || !call[0] ||
+      !py::type::handle_of(call[0]).is(generator) ||
+      !std::ranges::all_of(std::span(call.values).subspan(1), fits_tensor))
+    return unknown(context, call, rule);
+  const py::object method = generator.attr(call.callee.attr("__name__"));
+  context.attempt([&] { context.heap.adopt_known(method); });
+  Call with_method = call;
+  with_method.prepend(method);
+  return context.perform_with(hooks().draw, with_method);
 }
 
 py::object opaque_change(RuleContext& context, Call& call, const Rule& rule) {

@@ -91,9 +91,8 @@ Origin Engine::origin() {
 void Engine::break_off(Reason reason, std::string_view subject) {
   const Stepper::Switch off(false);
   if (!is_recording()) return;
-  // The program is not to blame, and may fit one graph on the next call.
-  const bool is_contended = reason == Reason::Contended;
-  if (options_.fullgraph && !is_contended) {
+  const bool is_passing = passes(reason);
+  if (options_.fullgraph && !is_passing) {
     if (!refusal_) refusal_ = Refusal(reason, subject, origin());
     // If nothing catches the operator's error, the user should get that, and not this refusal.
     if (reason == Reason::CaughtOperatorError) return;
@@ -104,7 +103,7 @@ void Engine::break_off(Reason reason, std::string_view subject) {
   }
 
   recorder.stop();
-  const bool goes_on = stepper_ != nullptr && reason != Reason::TooLong && !is_contended;
+  const bool goes_on = stepper_ != nullptr && reason != Reason::TooLong && !is_passing;
   if (std::optional<Continuation> rest =
           goes_on && can_break_ ? segmenter_.snapshot() : std::nullopt) {
     entry_.break_cause = Refusal(reason, subject, origin()).what();

@@ -167,7 +167,8 @@ py::object Engine::perform(Call call) {
     }
   });
   if (next) return perform(call.to(next));
-  if (PyType_Check(raw)) return construct(call);
+  if (PyType_Check(raw))
+    return role_of(callee) == Role::Query ? query(*this, call, kNoRule) : construct(call);
   if (is_instance(callee, partial)) {
     std::optional<Call> inner = spread_partial(call);
     return inner ? perform(std::move(*inner)) : run(call);  // Without one, it raises.
@@ -205,6 +206,15 @@ py::object Engine::perform_function(Call& call) {
     case Role::Log: return located_effect(*this, call, kNoRule);
     case Role::Query: return query(*this, call, kNoRule);
     case Role::Eager: return unknown(*this, call, kNoRule);
+    case Role::UsesDynamo: return unwatched(*this, call, kNoRule);
+    case Role::Draw: return draw(*this, call, kNoRule);
+    case Role::ConstantResult: return constant_result(*this, call, kNoRule);
+    case Role::Substituted: return perform_with(hooks().substitute_for(call.callee), call);
+    case Role::Initializes: refuse(Reason::Initializing, {}); break;
+    case Role::GraphBreak:
+      // PyTorch's own, as in its optimizers, only help Dynamo.
+      if (is_called_by_user()) refuse(Reason::GraphBreak, {});
+      break;
     case Role::NumPy: return call_numpy(*this, call, kNoRule);
     case Role::ShowsTensor: refuse(Reason::ReadsData, "the text of a tensor"); break;
     case Role::CopyTensor:
@@ -245,7 +255,9 @@ py::object Engine::perform_native(Call& call) {
   }
   if (rule == nullptr) {
     const py::handle original = Patch::displaced_by(callee);
-    return original ? perform(call.to(original)) : unknown(*this, call, kNoRule);
+    if (original) return perform(call.to(original));
+    const py::object substitute = hooks().substitute_for(callee);
+    return substitute.is_none() ? unknown(*this, call, kNoRule) : perform_with(substitute, call);
   }
   py::object result =
       call.count() < rule->least_arguments ? run(call) : rule->handler(*this, call, *rule);

@@ -58,6 +58,7 @@ class Engine final : public RuleContext, private Observer {
   bool is_called_from(py::handle codes) const override;
   bool is_called_by_user() override;
   bool may_speculate_on_data() const override { return options_.speculates_on_data; }
+  bool may_break() const override { return !options_.fullgraph; }
 
  private:
   enum class Stage : uint8_t {

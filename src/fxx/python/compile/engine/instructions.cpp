@@ -44,6 +44,16 @@ bool is_unfinished_generator(const Heap& heap, py::handle object) {
          !generator_state(object).empty();
 }
 
+/// C code makes the instance for an annotation such as `Callable[[T], Any]`.
+void note_alias_class(Heap& heap, py::handle subject) {
+  static const py::handle subscript = interned("__class_getitem__");
+  if (!PyType_Check(subject.ptr())) return;
+  const py::handle method = _PyType_Lookup(as_type(subject), subscript.ptr());
+  if (!method || !Py_IS_TYPE(method.ptr(), &PyClassMethod_Type)) return;
+  if (const py::object maker = method.attr("__func__"); PyType_Check(maker.ptr()))
+    heap.adopt_known(maker);
+}
+
 /// Raising stores a traceback in the exception.
 void note_raising(Engine& engine, const Step& step) {
   for (int depth = 0; depth < step.instruction().count; ++depth) {
@@ -184,7 +194,9 @@ void Engine::analyse(Step& step) {
       if (!step.peek(2).is(as_object(&PySuper_Type)))
         throw Refusal(Reason::UnknownCall, "this super");
       return access.super_attribute(step.peek(1), step.peek(0), name_of(step));
-    case Touch::LoadItem: return access.item(step.peek(1), step.peek(0));
+    case Touch::LoadItem:
+      note_alias_class(heap, step.peek(1));
+      return access.item(step.peek(1), step.peek(0));
     case Touch::LoadSlice: return access.item(step.peek(2), slice_of(step));
     case Touch::Operands:
     case Touch::Hash: return analyse_operands(step);

@@ -86,7 +86,10 @@ class GuardText {
     const std::string a = path(load.a);
     switch (load.code) {
       case Command::Lookup:
-      case Command::Member: return a + '.' + std::string(py::str(load.constant));
+      case Command::Member:
+        if (load.constant.equal(py::str("__self__")) && a.starts_with("self.") && labels_[load.a])
+          return "self";
+        return a + '.' + std::string(py::str(load.constant));
       case Command::Get: return a + '.' + std::string(py::str(load.constant.attr("__name__")));
       case Command::Item: return item_path(a, load.constant);
       case Command::ItemAt: return a + '[' + path(load.b) + ']';

@@ -129,6 +129,7 @@ class Heap {
     written_classes_.push_back(borrow(type));
     written_in_classes_.add(name);
   }
+  bool has_writes() const;
   void for_each_written(c10::function_ref<void(Outer&)> f);
 
   /// A dict's value, or null. The key must be one that `is_simple_key` accepts.

@@ -55,6 +55,11 @@ void Heap::for_each_written(c10::function_ref<void(Outer&)> f) {
   }
 }
 
+bool Heap::has_writes() const {
+  return std::ranges::any_of(outers_,
+                             [](const Outer& outer) { return static_cast<bool>(outer.writes); });
+}
+
 bool Heap::is_simple_key(py::handle key) {
   if (is_constant(key)) return true;
   // These hash by identity, or by a value that is guarded.

@@ -43,14 +43,14 @@ bool has_varying_sizes(const RuleContext& context, py::handle value) {
 }
 
 bool is_tracked_index(const RuleContext& context, py::handle index) {
-  if (PySlice_Check(index.ptr()))
-    return std::ranges::any_of(bounds_of(index),
-                               [&](py::handle b) { return context.numbers.find(b) != nullptr; });
-  return context.numbers.find(index) != nullptr ||
-         (PyTuple_CheckExact(index.ptr()) &&
-          std::ranges::any_of(items_of(index), [&](py::handle i) {
-            return !PyTuple_Check(i.ptr()) && is_tracked_index(context, i);
-          }));
+  const auto varies = [&](py::handle part) {
+    return context.numbers.find(part) != nullptr || is_scalar_index(part);
+  };
+  if (PySlice_Check(index.ptr())) return std::ranges::any_of(bounds_of(index), varies);
+  return varies(index) || (PyTuple_CheckExact(index.ptr()) &&
+                           std::ranges::any_of(items_of(index), [&](py::handle i) {
+                             return !PyTuple_Check(i.ptr()) && is_tracked_index(context, i);
+                           }));
 }
 
 /// How far below the top the operand lies whose method the instruction calls, or -1.
@@ -79,6 +79,8 @@ bool needs_computing(const RuleContext& context, const Step& step, int depth) {
   if (stores || touch == Touch::LoadItem || touch == Touch::LoadSlice) {
     if (!is_tensor(subject)) return !stores && is_numpy_data(context, subject);
     return any_operand([&](py::handle v) {
+      if (v.is(subject) || (stores && v.is(step.peek(depth + 1))))
+        return has_varying_sizes(context, v) || context.numbers.find(v) != nullptr;
       return has_varying_sizes(context, v) || is_tracked_index(context, v);
     });
   }
@@ -96,6 +98,37 @@ std::optional<bool> asserted_truth(const Step& step) {
   }
   const std::optional<Check> check = find_check(step.code(), step.instruction());
   return check && check->join < 0 ? std::optional(check->truth) : std::nullopt;
+}
+
+/// For `bool(...)`, whose result the function may test, or return for its caller to test.
+std::optional<Check> check_after_call(const RuleContext& context, const Step& step) {
+  const Instruction& next = *step.code().after(step.instruction());
+  if (next.op != Op::Return) return find_check(step.code(), next);
+  if (context.is_outermost(step.frame())) return std::nullopt;
+  const Frame caller = step.frame().caller();
+  const Bytecode code(caller.code);
+  const Instruction* after = code.after(code.at(caller.offset));
+  return after != nullptr ? find_check(code, *after) : std::nullopt;
+}
+
+/// Where the truth of a tensor only decides whether the program raises, the graph checks it.
+bool defer_check(RuleContext& context, Step& step) {
+  if (!is_tensor(step.peek())) return false;
+  const at::Tensor& tensor = as_tensor(step.peek());
+  const std::optional<Check> check = step.instruction().op == Op::Call
+                                         ? check_after_call(context, step)
+                                         : find_check(step.code(), step.instruction());
+  if (!check || check->join >= 0 || !context.recorder.knows(tensor) ||
+      context.recorder.is_literal(tensor) || tensor.numel() != 1 || tensor.is_meta())
+    return false;
+  {
+    const RealRecorder::CallPolicyGuard unrecorded(context.recorder,
+                                                   RealRecorder::CallPolicy::Ignore);
+    if (tensor.is_nonzero() != check->truth) return false;
+  }
+  context.numbers.assert_truth(step.peek(), check->truth);
+  context.replace_operand(step, 0, py::bool_(check->truth));
+  return true;
 }
 
 /// One call of a numeric function.
@@ -285,6 +318,10 @@ py::object read_number(RuleContext& context, py::handle tensor) {
 }
 
 bool delegate_instruction(RuleContext& context, Step& step) {
+  if (step.instruction().touch == Touch::Truth) return defer_check(context, step);
+  if (step.instruction().op == Op::Call && step.instruction().arg == 1 &&
+      step.call().function.is(as_object(&PyBool_Type)))
+    return defer_check(context, step);
   const int depth = depth_of_subject(step.instruction());
   if (depth < 0 || !needs_computing(context, step, depth)) return false;
   context.notes.asserted = asserted_truth(step);

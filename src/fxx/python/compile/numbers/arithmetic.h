@@ -22,6 +22,9 @@ py::object numeric(RuleContext& context, Call& call, const Rule& rule) {
 /// The only element of a tensor as a tracked number. Null if it cannot or need not be one.
 py::object read_number(RuleContext& context, py::handle tensor);
 
+/// Whether it is a tensor that indexes as an int does.
+bool is_scalar_index(py::handle part);
+
 /// `tensor[index]` or `tensor[index] = value`, right for any sizes. Null likewise.
 py::object subscript_tensor(RuleContext& context, const Call& call);
 

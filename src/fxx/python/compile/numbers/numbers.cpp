@@ -185,6 +185,14 @@ py::object Numbers::item(py::handle tensor, py::handle value) {
              {.source = recorder_.is_literal(given) ? Source::Graph : Source::Data, .node = node});
 }
 
+void Numbers::assert_truth(py::handle tensor, bool truth) {
+  static const Operator& is_nonzero = Operator::named("aten::is_nonzero");
+  recorder_.note_fallible("an assertion");
+  Node* node = recorder_.compute(&is_nonzero, {recorder_.node_of(as_tensor(tensor))}, truth,
+                                 Failure::Likely);
+  conclude(node, py::bool_(truth), Source::Data, /*is_assertion=*/true);
+}
+
 py::object Numbers::apply(py::handle function, const Objects& operands, Caution caution) {
   Key key = {word(function.ptr())};
   Term::Source source = Source::Guard;

@@ -57,6 +57,8 @@ class Numbers {
   /// What an operator tells about a tensor's layout. A truth is a decision.
   py::object measure(const Operator& op, py::handle tensor, Arguments more, py::handle value);
   py::object item(py::handle tensor, py::handle value);
+  /// The graph fails unless a tensor of one element has this truth.
+  void assert_truth(py::handle tensor, bool truth);
   /// Puts them into a `torch.Size` that has just been made.
   void track_sizes(py::handle tensor, py::handle shape);
   void track_input_sizes(py::handle tensor, Reg reg, Dimensions varying);

@@ -34,6 +34,17 @@ std::optional<int64_t> width_of(RuleContext& context, py::handle part) {
   return index.dim() > 0 ? std::optional(1) : std::nullopt;
 }
 
+/// The part with tracked numbers in the place of the tensors that stand for ints.
+py::object with_numbers(RuleContext& context, py::handle part) {
+  if (PySlice_Check(part.ptr()) && std::ranges::any_of(bounds_of(part), is_scalar_index)) {
+    const auto [start, stop, step] = bounds_of(part);
+    return own(PySlice_New(with_numbers(context, start).ptr(), with_numbers(context, stop).ptr(),
+                           with_numbers(context, step).ptr()));
+  }
+  py::object number = is_scalar_index(part) ? read_number(context, part) : py::object();
+  return number ? number : borrow(part);
+}
+
 /// A part of an index, and the first dimension of the tensor that it applies to.
 struct Part {
   py::object object;
@@ -47,6 +58,7 @@ std::optional<std::vector<Part>> parts_of(RuleContext& context, const at::Tensor
   int64_t consumed = 0;
   for (py::object& object :
        PyTuple_Check(index.ptr()) ? contents_of(index, Kind::Tuple) : Objects{borrow(index)}) {
+    object = with_numbers(context, object);
     const std::optional<int64_t> width = width_of(context, object);
     if (!width) return std::nullopt;
     parts.push_back({std::move(object), std::exchange(consumed, consumed + *width)});
@@ -149,6 +161,13 @@ void set(RuleContext& context, const Narrowed& narrowed, const at::Tensor& whole
 }
 
 }  // namespace
+
+bool is_scalar_index(py::handle part) {
+  if (!is_tensor(part)) return false;
+  const at::Tensor& tensor = as_tensor(part);
+  return tensor.dim() == 0 && c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false) &&
+         tensor.scalar_type() != at::kByte;
+}
 
 py::object subscript_tensor(RuleContext& context, const Call& call) {
   static const std::array kMethods = {interned("__getitem__"), interned("__setitem__")};

@@ -58,6 +58,15 @@ class RuleContext : protected RealRecorder::Host {
   virtual bool is_called_from(py::handle codes) const = 0;
   virtual bool is_called_by_user() = 0;
   virtual bool may_speculate_on_data() const = 0;
+  /// If so, a break beats a graph that calls Python for each number.
+  virtual bool may_break() const = 0;
+  /// Makes the call with a function of Python in the place of its callee.
+  py::object perform_with(py::handle substitute, const Call& call) {
+    attempt([&] { heap.adopt_known(substitute); });
+    Call other = call.to(substitute);
+    other.has_bound_self = false;
+    return perform(std::move(other));
+  }
 
   RealRecorder recorder;
   Numbers numbers;

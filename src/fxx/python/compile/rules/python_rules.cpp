@@ -574,6 +574,7 @@ constexpr auto kRules = std::to_array<Rule>({
     Rule{"_heapq", "heapify heappush heappop heappushpop heapreplace", rewrite}.needs(1),
     {"_typing", "_idfunc", pure, Stored},
     {"sys", "intern", pure},
+    {"_random.Random", "random", draw},
     Rule{"_abc", "_abc_instancecheck _abc_subclasscheck", check_abstract_class}.needs(2),
     {"_contextvars.ContextVar", "get", after<read_context>},
     Rule{"_contextvars.ContextVar", "set reset", write_context}.needs(2),

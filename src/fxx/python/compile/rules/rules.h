@@ -75,6 +75,12 @@ Rule::Handler located_effect;
 Rule::Handler opaque;
 /// Likewise, and it changes its first argument out of sight.
 Rule::Handler opaque_change;
+/// As `opaque`, for a function that Dynamo traces, and that so changes nothing in Python.
+Rule::Handler unwatched;
+/// The user has promised that it always gives the same.
+Rule::Handler constant_result;
+/// It is a method of `random.Random` that gives one number.
+Rule::Handler draw;
 Rule::Handler unknown;
 /// Likewise, but it is known to change nothing.
 Rule::Handler unknown_computation;

@@ -72,19 +72,48 @@ Role role_of(py::handle function) {
       {"copy_tensor", Role::CopyTensor},
       {"lazy", Role::Lazy},
       {"check", Role::Check},
+      {"substituted", Role::Substituted},
+      {"uses_dynamo", Role::UsesDynamo},
+      {"draw", Role::Draw},
+      {"initializes", Role::Initializes},
+      {"graph_break", Role::GraphBreak},
       {"eager", Role::Eager},
       {"numpy", Role::NumPy},
   });
-  static const auto kRoles = [&] {
-    ska::flat_hash_map<const PyObject*, Role> roles;
-    const py::handle by_name = hooks().ROLES;
+  struct Roles {
+    ska::flat_hash_map<const PyObject*, Role> by_address;
+    ska::flat_hash_map<std::string_view, std::pair<std::string_view, Role>> by_name;
+  };
+  static const Roles kRoles = [&] {
+    Roles roles;
+    const py::handle table = hooks().ROLES;
     for (const auto& [name, role] : kNames) {
-      for (const py::handle holder : by_name[name]) roles.emplace(holder.ptr(), role);
+      for (const py::handle holder : table[name]) {
+        roles.by_address.emplace(holder.ptr(), role);
+        if (!PyUnicode_Check(holder.ptr())) continue;
+        const std::string_view path = text_of(holder);
+        const size_t dot = path.rfind('.');
+        roles.by_name.emplace(path.substr(dot + 1), std::pair(path.substr(0, dot), role));
+      }
     }
     return roles;
   }();
-  const auto found = kRoles.find(function.ptr());
-  return found != kRoles.end() ? found->second : Role::None;
+  if (const auto found = kRoles.by_address.find(function.ptr()); found != kRoles.by_address.end())
+    return found->second;
+  if (!PyFunction_Check(function.ptr())) return Role::None;
+  static const py::handle constant_mark = interned("_dynamo_marked_constant");
+  const auto* raw = reinterpret_cast<PyFunctionObject*>(function.ptr());
+  if (raw->func_dict != nullptr && dict_entry(raw->func_dict, constant_mark))
+    return Role::ConstantResult;
+  const auto named = PyUnicode_IS_ASCII(raw->func_qualname)
+                         ? kRoles.by_name.find(text_of(raw->func_qualname))
+                         : kRoles.by_name.end();
+  // PyTorch changes the `__module__` of what it exposes elsewhere.
+  static const py::handle name_key = interned("__name__");
+  const py::handle module =
+      named != kRoles.by_name.end() ? dict_entry(raw->func_globals, name_key) : nullptr;
+  const bool is_listed = module && module.equal(py::str(named->second.first));
+  return is_listed ? named->second.second : Role::None;
 }
 
 bool is_allowed_in_graph(py::handle callable) {

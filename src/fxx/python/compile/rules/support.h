@@ -3,6 +3,7 @@
 
 #include <string_view>
 
+#include "fxx/ir/refusal.h"
 #include "fxx/python/compile/heap/kinds.h"
 #include "fxx/python/convert/source_locator.h"
 
@@ -30,11 +31,22 @@ enum class Role : uint8_t {
   Check,
   Eager,
   NumPy,
+  Substituted,
+  UsesDynamo,
+  Draw,
+  Initializes,
+  GraphBreak,
+  ConstantResult,
 };
 Role role_of(py::handle function);
 bool is_allowed_in_graph(py::handle callable);
 bool is_disabled(py::handle function);
 void refuse_if_disabled(py::handle function);
+
+/// Whether the program is not to blame, and may fit one graph on the next call.
+inline bool passes(Reason reason) {
+  return reason == Reason::Contended || reason == Reason::Initializing;
+}
 
 /// Lets PyTorch fill in an attribute that it makes on first use, where no one watches.
 void warm_up(py::handle object, Kind kind, py::handle name, RealRecorder& recorder);

@@ -137,6 +137,13 @@ py::object to_number(RuleContext& context, Call& call, const Rule& rule) {
   return number ? number : reads_data(context, call, rule);
 }
 
+py::object to_list(RuleContext& context, Call& call, const Rule& rule) {
+  constexpr int64_t kMostItems = 1024;
+  const bool takes_items = !context.may_break() && context.heap.phase() == Phase::Program &&
+                           !are_literals(context, call) && as_tensor(call[0]).numel() <= kMostItems;
+  return takes_items ? context.perform_with(hooks().tolist, call) : reads_data(context, call, rule);
+}
+
 bool holds_tracked(const RuleContext& context, py::handle data) {
   if (!PyList_Check(data.ptr()) && !PyTuple_Check(data.ptr())) return context.numbers.find(data);
   const Nesting nesting;
@@ -213,7 +220,8 @@ constexpr auto kTorchRules = std::to_array<Rule>({
      tensor_fact},
     {kTensorOrTorch, "tensor as_tensor asarray new_tensor new", from_data},
     {kTensorOrTorch, "item __int__ __long__ __float__ __index__", to_number},
-    {kTensorOrTorch, "tolist __bool__ __complex__ equal allclose is_nonzero", reads_data},
+    {kTensorOrTorch, "tolist", to_list},
+    {kTensorOrTorch, "__bool__ __complex__ equal allclose is_nonzero", reads_data},
     {kTensorOrTorch, "numpy from_numpy", call_numpy},
     {kTensorOrTorch,
      "apply_ map_ map2_ as_subclass _make_subclass _make_wrapper_subclass backward frombuffer "

@@ -1,0 +1,61 @@
+"""Functions that a capture calls in the place of those that it cannot follow."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxx._authors import is_users_file
+
+Function = Callable[..., Any]
+
+
+def cond(pred: Any, true_fn: Function, false_fn: Function, operands: Sequence[Any] = ()) -> Any:
+    if isinstance(pred, Tensor):
+        return _branch(pred, true_fn, false_fn, operands)
+    return (true_fn if pred else false_fn)(*operands)
+
+
+def _branch(pred: Tensor, true_fn: Function, false_fn: Function, operands: Sequence[Any]) -> Any:
+    return (true_fn if pred else false_fn)(*operands)
+
+
+def while_loop(cond_fn: Function, body_fn: Function, carried_inputs: Sequence[Any]) -> Any:
+    if not cond_fn(*carried_inputs):  # The results must be new tensors on every call.
+        return tuple(each.clone() if isinstance(each, Tensor) else each for each in carried_inputs)
+    carried = body_fn(*carried_inputs)
+    while cond_fn(*carried):
+        carried = body_fn(*carried)
+    return carried
+
+
+def draw(method: Function, generator: random.Random, /, *args: Any, **kwargs: Any) -> Any:
+    """A number of Python's generator, as one that the graph computes."""
+    return _drawn(method, generator, *args, **kwargs).item()
+
+
+def _drawn(method: Function, /, *args: Any, **kwargs: Any) -> Tensor:
+    number = method(*args, **kwargs)
+    return torch.tensor(number, dtype=torch.int64 if type(number) is int else torch.float64)
+
+
+OPAQUE = (_branch, while_loop, _drawn)
+_BY_NAME: dict[str, Function] = {"cond": cond, "while_loop": while_loop}
+
+
+def substitute_for(callee: Any) -> Function | None:
+    """Ours for an operator of control flow, or the user's from `substitute_in_graph`."""
+    if isinstance(callee, FunctionType):
+        return _BY_NAME[callee.__name__]
+    functions = sys.modules.get("torch._dynamo.variables.functions")
+    handlers = functions.PolyfilledFunctionVariable._get_polyfill_handlers() if functions else {}
+    found = next((wrapper for original, wrapper in handlers.items() if original is callee), None)
+    substitute: Any = getattr(found, "__torch_dynamo_polyfill__", None)
+    code = getattr(substitute, "__code__", None)
+    return substitute if code is not None and is_users_file(code.co_filename) else None

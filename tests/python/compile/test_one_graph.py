@@ -1,0 +1,172 @@
+"""Everyday code that `torch.compile(fullgraph=True)` captures whole.
+
+PYTEST_DONT_REWRITE, since captured functions have asserts of their own.
+"""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
+from torch.nn.attention.flex_attention import flex_attention
+from torch.testing import assert_close
+from torch.utils import _pytree as pytree
+
+import fxx
+from compile_helpers import cached_calls, outcome, refusal
+
+
+def check(fn, calls, backends=(None, "exact", "aot_eager")):
+    """One graph gives eager's results and writes, and serves every call after the first."""
+    calls = [args if isinstance(args, tuple) else (args,) for args in calls]
+    for backend in backends:
+        compiled = fxx.compile(fn, fullgraph=True, backend=backend)
+        for args in calls * 2:
+            ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
+            assert_close((compiled(*ours), ours), (fn(*theirs), theirs))
+        assert cached_calls(compiled) == 2 * len(calls) - 1
+
+
+def samples(*shape):
+    return [torch.randn(shape) for _ in range(3)]
+
+
+def store(x, i):
+    x[i, 1:] = x[0, :i].sum()
+    x[:, i] = 7
+    return x
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, i: x[:, i] * 2,
+        lambda x, i: x[-i] * 2,
+        lambda x, i: x[i:].sum(0),
+        lambda x, i: x[..., :i, None] + 1,
+        lambda x, i: x[i, torch.tensor([0, 2])],
+        store,
+    ],
+)
+def test_a_tensor_as_an_index(fn):
+    check(fn, [(torch.randn(4, 5), torch.tensor(i)) for i in (2, 0, 1, 3)])
+
+
+def test_an_index_out_of_range_raises_eagers_error():
+    fn = lambda x, i: x[i] * 2  # noqa: E731
+    compiled, x = fxx.compile(fn), torch.ones(3)
+    for i in map(torch.tensor, (0, 1, 5, 2)):
+        assert str(outcome(compiled, x, i)) == str(outcome(fn, x, i))
+
+
+def asserts(x):
+    assert (x > 0).all(), "not positive"
+    return x.log()
+
+
+def raises(x):
+    x.mul_(2)
+    if (x <= 0).any():
+        raise ValueError(f"not positive: {x.min()}")
+    return x.log()
+
+
+def torch_asserts(x):
+    torch._assert((x > 0).all(), "not positive")
+    return x.log()
+
+
+def log_probability(x):
+    return torch.distributions.Normal(x, x, validate_args=True).log_prob(x * 2)
+
+
+@pytest.mark.parametrize("fn", [asserts, raises, torch_asserts, log_probability])
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_check_on_data(fn, backend):
+    check(fn, [x.exp() for x in samples(3)], [backend])
+    compiled = fxx.compile(fn, fullgraph=True, backend=backend)
+    compiled(torch.ones(3))
+    ours, theirs = -torch.ones(3), -torch.ones(3)
+    assert outcome(compiled, ours) == outcome(fn, theirs)
+    assert_close(ours, theirs)
+
+
+def test_sizes_from_tolist():
+    def route(x, counts):
+        first, second = x.split(counts.tolist())
+        return torch.cat([first * 2, second + 1])
+
+    check(route, [(torch.randn(6), torch.tensor([n, 6 - n])) for n in (2, 3, 0)])
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda source: source.randint(1, 100),
+        lambda source: source.random() + source.uniform(-1, 1.5),
+        lambda source: source.normalvariate(0, 1),
+    ],
+)
+def test_pythons_random_numbers(draw):
+    ours, theirs = random.Random(1), random.Random(1)
+    compiled = fxx.compile(lambda x: x + draw(ours), fullgraph=True)
+    for x in samples(3):
+        assert_close(compiled(x), x + draw(theirs))
+    assert (ours.getstate(), cached_calls(compiled)) == (theirs.getstate(), 2)
+    refusal(lambda x: x + ours.randint(0, 2**70) % 5, torch.ones(1), match="randint")
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: torch.cond(x.sum() > 0, lambda t: t + 1, lambda t: t * x, (x,)) * 2,
+        lambda x: torch.cond(x.shape[0] > 5, torch.sin, torch.cos, (x,)),
+        lambda x: torch.while_loop(lambda t: t.sum() < 0, lambda t: (t + 1,), (x,))[0] * 2,
+        lambda x: map_rows(torch.sin, x) + 1,
+        lambda x: scan(lambda total, row: (total + row, total * row), x[0].clone(), x)[1],
+        lambda x: torch.vmap(torch.dot)(x, x + 1),
+        lambda x: torch.func.grad(lambda t: (t * x).sin().sum())(x),
+        lambda x: pytree.tree_map_only(torch.Tensor, lambda t: t / 2, {"a": x, "b": 3}),
+        lambda x: x / np.iinfo(np.int16).max + np.finfo(np.float32).eps,
+    ],
+)
+def test_operators_of_higher_order_and_helpers(fn):
+    fn(torch.ones(3, 4))  # It may fill a cache.
+    check(fn, [torch.rand(3, 4) * sign for sign in (1, -1, -3)])
+
+
+def test_branches_of_different_sizes():
+    def fn(x):
+        return torch.cond(x.sum() > 0, lambda t: t[:1] + 1, torch.neg, (x,)).shape[0] * x
+
+    compiled = fxx.compile(fn)
+    for x in (torch.ones(3), -torch.ones(3)) * 2:
+        assert_close(compiled(x), x * (1 if x.sum() > 0 else 3))
+
+
+def test_gradients_through_a_branch():
+    compiled = fxx.compile(lambda x: torch.cond(x > 0, torch.sin, torch.exp, (x,)), fullgraph=True)
+    for value, slope in ((1.0, torch.cos), (-1.0, torch.exp), (2.0, torch.cos)):
+        x = torch.tensor(value, requires_grad=True)
+        assert_close(torch.autograd.grad(compiled(x), x)[0], slope(x))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention():
+    check(lambda q: flex_attention(q, q, q) * 2, samples(1, 2, 16, 16), [None])
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_sees_an_earlier_write():
+    scale = [None]
+
+    def fn(q, other):
+        scale[0] = other.sum()
+        return flex_attention(q, q, q, lambda score, *_: score * scale[0])
+
+    compiled, q = fxx.compile(fn), torch.randn(1, 2, 16, 16)
+    for other in samples(2):
+        assert_close(compiled(q, other), fn(q, other))
