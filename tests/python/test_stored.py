@@ -1,4 +1,4 @@
-"""Lowered and int8 modules that a release stored still open. See stored/make.py."""
+"""Lowered, compiled and int8 modules that a release stored still open. See stored/make.py."""
 
 import pickle
 from pathlib import Path
@@ -28,6 +28,15 @@ def test_lowered_module(file):
     module, x = pickle.loads(file.read_bytes()), torch.randn(2, 4, 4, 4)
     assert_close(module(x), Net()(x), rtol=1e-4, atol=1e-4)
     assert "product" in str(module)
+
+
+@each_file("compiled_*.pickle")
+def test_compiled_module(file):
+    module, x = pickle.loads(file.read_bytes()), torch.randn(3)
+    reports = [fxx.explain(module)(x) for _ in range(4)]
+    assert_close(reports[-1].result, x.tanh().relu())
+    assert reports[-1].cached_calls > 0
+    assert "marked with disable" in reports[-1].breaks[0]
 
 
 @each_file("int8_*.pickle")

@@ -1,4 +1,4 @@
-"""Stores lowered and int8 modules. Give it the number of a new format, and keep every file."""
+"""Stores lowered, compiled and int8 modules. Give it the number of a new format, and keep every file."""
 
 import pickle
 import sys
@@ -33,5 +33,7 @@ if __name__ == "__main__":
     quantizer.observe((torch.randn(64, 4, 4, 4),))
     int8 = quantizer.quantize()
     (folder / f"lowered_{number}.pickle").write_bytes(pickle.dumps(fxx.lower(model, (x,))))
+    compiled = fxx.compile(nn.Sequential(nn.Tanh(), fxx.disable(nn.ReLU())), dynamic=True)
+    (folder / f"compiled_{number}.pickle").write_bytes(pickle.dumps(compiled))
     (folder / f"int8_{number}.pickle").write_bytes(pickle.dumps(int8))
     fxx.export.save(fxx.export.export(int8, (x,)), folder / f"int8_{number}.pt2")

@@ -61,9 +61,9 @@ template <int kRows>
       });
     };
     if (whole < panel.depth) step(whole, panel.depth - whole);
-    const float* ahead = ahead_of(panel, n, 2 * kDotColumns);
+    const float* ahead = ahead_of(panel, n, int64_t{2} * kDotColumns);
     for (int64_t k = 0; k < whole; k += V::size()) {
-      unrolled<kDotColumns * V::size() * sizeof(float) / kCacheLine>([&](auto line) {
+      unrolled<kDotColumns * sizeof(V) / kCacheLine>([&](auto line) {
         __builtin_prefetch(bytes(ahead + (k * kDotColumns)) + (line * kCacheLine), 0, 2);
       });
       step(k, V::size());
@@ -103,7 +103,7 @@ template <int kVectors>
   alignas(kCacheLine) std::array<float, kSide * kPitch> totals;
   for (int64_t n = 0; n < panel.pitch(); n += kColumns) {
     const auto columns = array_of<kColumns>([&](int c) { return panel.column(n + c); });
-    const float* ahead = ahead_of(panel, n, 2 * kColumns);
+    const float* ahead = ahead_of(panel, n, int64_t{2} * kColumns);
     float* total = &totals[n % kSide * kPitch];
     for (int64_t first = 0; first < panel.depth; first += kLongestSum) {
       auto sums = array_of<kColumns * kVectors>([](int) { return V(0); });

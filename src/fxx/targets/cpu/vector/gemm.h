@@ -76,9 +76,8 @@ class GemmKernel {
            2 * rows_ < std::min(filter_.channels, filter_.columns);
   }
 
-  void run_few_rows(std::span<const float* const> rows, const float* weight,
+  void run_few_rows(std::span<const float* const> rows, const float* weight, int64_t stride,
                     const OutputTile& output, int64_t first_panel, int64_t end_panel) const {
-    const int64_t stride = filter_.strides->column;
     const int64_t height = round_up(std::ssize(rows), kLanes<float>);
     auto* sums = static_cast<float*>(scratch(
         height * (kPanelWidth + round_up(filter_.channels, kLanes<float>)) * sizeof(float)));
@@ -112,8 +111,8 @@ class GemmKernel {
     const OutputTile output(task_.epilogue, buffers_, matrix(task_.output, batch),
                             task_.output_stride);
     if (has_few_rows()) {
-      return run_few_rows(std::span(rows).first(count), weight, output.at(first_row, 0),
-                          first_panel, end_panel);
+      return run_few_rows(std::span(rows).first(count), weight, column_stride,
+                          output.at(first_row, 0), first_panel, end_panel);
     }
     const bool rounds = task_.method == Gemm::Method::BFloat16;
     const int64_t room = (band_ + (filter_.strides ? block_ * filter_.taps : 0)) * kPanelWidth;
