@@ -45,7 +45,6 @@ def _drawn(method: Function, /, *args: Any, **kwargs: Any) -> Tensor:
     return torch.tensor(number, dtype=torch.int64 if type(number) is int else torch.float64)
 
 
-OPAQUE = (_branch, while_loop, _drawn)
 _BY_NAME: dict[str, Function] = {"cond": cond, "while_loop": while_loop}
 
 

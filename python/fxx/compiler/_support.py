@@ -70,11 +70,14 @@ ROLES: dict[str, list[Any]] = {
     "opaque": [
         torch.utils.checkpoint.checkpoint,
         torch.utils.checkpoint.checkpoint_sequential,
-        *_substitutes.OPAQUE,
+        _substitutes._drawn,
         torch._functorch.eager_transforms.grad_and_value_impl,
         torch._functorch.vmap.vmap_impl,
     ],
+    # Our own two are as PyTorch's: they change nothing in Python, and a capture sees only one way.
     "uses_dynamo": [
+        _substitutes._branch,
+        _substitutes.while_loop,
         "torch.nn.attention.flex_attention.flex_attention",
         *(f"torch._higher_order_ops.{name}.{name}" for name in ("map", "scan", "associative_scan")),
     ],

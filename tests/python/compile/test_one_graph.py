@@ -147,6 +147,18 @@ def test_branches_of_different_sizes():
         assert_close(compiled(x), x * (1 if x.sum() > 0 else 3))
 
 
+def test_a_branch_that_the_capture_did_not_take_sees_an_earlier_write():
+    latest = [None]
+
+    def fn(x):
+        latest[0] = x * 2
+        return torch.cond(x.sum() > 0, torch.sin, lambda t: t + latest[0], (x,))
+
+    compiled = fxx.compile(fn)
+    for x in (torch.ones(3), torch.ones(3), -torch.ones(3), -torch.rand(3)):
+        assert_close(compiled(x), x.sin() if x.sum() > 0 else x * 3)
+
+
 def test_gradients_through_a_branch():
     compiled = fxx.compile(lambda x: torch.cond(x > 0, torch.sin, torch.exp, (x,)), fullgraph=True)
     for value, slope in ((1.0, torch.cos), (-1.0, torch.exp), (2.0, torch.cos)):

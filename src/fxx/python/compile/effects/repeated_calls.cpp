@@ -183,6 +183,7 @@ py::object unwatched(RuleContext& context, Call& call, const Rule& rule) {
       if (is_tensor(value)) tensors.emplace_back(as_tensor(value));
     }
     context.recorder.note_draw(tensors);
+    context.recorder.note_fallible(describe_callee(call));  // Its results may have other sizes.
   });
   Call outer = call.to(call_unwatched);
   outer.prepend(call.callee);
