@@ -5,6 +5,7 @@ PYTEST_DONT_REWRITE, since captured functions have asserts of their own.
 
 import copy
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -129,7 +130,10 @@ def test_pythons_random_numbers(draw):
         lambda x: scan(lambda total, row: (total + row, total * row), x[0].clone(), x)[1],
         lambda x: torch.vmap(torch.dot)(x, x + 1),
         lambda x: torch.func.grad(lambda t: (t * x).sin().sum())(x),
-        lambda x: pytree.tree_map_only(torch.Tensor, lambda t: t / 2, {"a": x, "b": 3}),
+        pytest.param(
+            lambda x: pytree.tree_map_only(torch.Tensor, lambda t: t / 2, {"a": x, "b": 3}),
+            marks=pytest.mark.xfail(sys.version_info >= (3, 12), reason="TypeVar is written in C"),
+        ),
         lambda x: x / np.iinfo(np.int16).max + np.finfo(np.float32).eps,
     ],
 )
