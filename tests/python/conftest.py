@@ -38,3 +38,12 @@ def pytest_sessionfinish():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _outside_autocast():
+    """A block that a test has interrupted stays counted, and autocast then keeps stale weights."""
+    yield
+    depth = torch.autocast_increment_nesting()
+    for _ in range(abs(depth)):
+        (torch.autocast_decrement_nesting if depth > 0 else torch.autocast_increment_nesting)()

@@ -1,4 +1,4 @@
-"""Stores lowered, compiled and int8 modules. Give it the number of a new format, and keep every file."""
+"""Stores each kind of module. Give it the number of a new format, and keep every file."""
 
 import pickle
 import sys

@@ -17,15 +17,6 @@ PLACES = 120
 SWITCHES = ("grad_mode.py", "autocast_mode.py", "_contextlib.py")
 
 
-@pytest.fixture(autouse=True)
-def _outside_autocast():
-    """A block that is left half done stays counted, and autocast then keeps stale weights."""
-    yield
-    depth = torch.autocast_increment_nesting()
-    for _ in range(abs(depth)):
-        (torch.autocast_decrement_nesting if depth > 0 else torch.autocast_increment_nesting)()
-
-
 def run_with_fault(work, error, place):
     """Raises at one of the places where CPython looks for signals, and counts those it passes."""
     passed = 0
