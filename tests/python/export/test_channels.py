@@ -9,6 +9,7 @@ import os
 import pickle
 import queue
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -97,6 +98,19 @@ def from_stdin(take):
     return channel
 
 
+def from_system(path):
+    def take():
+        with open(path, "rb") as file:
+            return 1 + file.read(1)[0]
+
+    return lambda stack, _: take
+
+
+def from_program(take):
+    """It says the same for as long as a test takes."""
+    return lambda stack, path: lambda: int(take(["date", "+%Y"]))
+
+
 CHANNELS = {
     "queue": from_queue(queue.Queue, lambda items: items.get(timeout=5)),
     "stack": from_queue(queue.LifoQueue, lambda items: items.get_nowait()),
@@ -117,6 +131,15 @@ CHANNELS = {
     "pickle": from_file(lambda file: pickle.load(file), pickle.dumps(2)),
     "input": from_stdin(lambda: int(input())),
     "stdin": from_stdin(lambda: int(sys.stdin.readline())),
+    "device": from_system("/dev/urandom"),
+    "system file": from_system("/proc/uptime"),
+    "check_output": from_program(lambda command: subprocess.check_output(command)),
+    "getoutput": from_program(lambda command: subprocess.getoutput(" ".join(command))),
+    "run": from_program(lambda command: subprocess.run(command, capture_output=True).stdout),
+    "popen": from_program(lambda command: os.popen(" ".join(command)).read()),
+    "communicate": from_program(
+        lambda command: subprocess.Popen(command, stdout=subprocess.PIPE).communicate()[0]
+    ),
 }
 
 
@@ -156,6 +179,20 @@ def test_a_model_that_only_waits_for_an_item():
     assert_same(
         export(Call(forward), torch.ones(3)).module()(torch.arange(3.0)), torch.arange(3.0) * 2
     )
+
+
+def test_program_that_is_only_started_or_asked_once(tmp_path):
+    log, known = tmp_path / "log", {}
+
+    def forward(x):
+        subprocess.run(["sh", "-c", 'echo called >> "$0"', log])
+        if not known:
+            known["factor"] = int(subprocess.check_output(["echo", "3"]))
+        return x * known["factor"]
+
+    x = torch.randn(3)
+    assert_same(export(Call(forward), torch.ones(3)).module()(x), x * 3)
+    assert log.read_text() == "called\n"
 
 
 def test_files_and_queues_that_the_call_makes(tmp_path):

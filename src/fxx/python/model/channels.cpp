@@ -1,5 +1,7 @@
 #include "fxx/python/model/channels.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 
 #include "fxx/ir/words.h"
@@ -17,6 +19,7 @@ constexpr Words kReadingMethods(
 /// They read the stream that they are given.
 constexpr Words kReadingFunctions(
     "load loadtxt fromfile reader next iter list tuple map zip enumerate islice");
+constexpr Words kRunningFunctions("run call check_output getoutput getstatusoutput communicate");
 
 bool is_channel_class(py::handle type) {
   if (!kChannels.contains(as_type(type)->tp_name)) return false;
@@ -26,12 +29,21 @@ bool is_channel_class(py::handle type) {
 
 bool is_stream(py::handle value) { return PyIter_Check(value.ptr()) != 0 && is_channel(value); }
 
+/// Whether the system makes up its contents, as for `/dev/urandom` or `/proc/uptime`.
+bool is_generated(py::handle stream) {
+  const int descriptor = PyObject_AsFileDescriptor(stream.ptr());
+  if (descriptor < 0) PyErr_Clear();  // It is in memory.
+  struct stat status = {};
+  return descriptor >= 0 && fstat(descriptor, &status) == 0 &&
+         (!S_ISREG(status.st_mode) || status.st_size == 0);
+}
+
 /// A socket, a proxy or a pipe's stream may be new, and its other end is still someone else's.
 py::handle identity_of(py::handle channel) {
   const bool is_connected =
-      is_stream(channel)
-          ? !py::bool_(channel.attr("closed")) && !py::bool_(channel.attr("seekable")())
-          : py::hasattr(channel, "recv") || py::hasattr(channel, "_callmethod");
+      is_stream(channel) ? !py::bool_(channel.attr("closed")) &&
+                               (!py::bool_(channel.attr("seekable")()) || is_generated(channel))
+                         : py::hasattr(channel, "recv") || py::hasattr(channel, "_callmethod");
   return is_connected ? Py_None : channel;
 }
 
@@ -52,6 +64,13 @@ bool is_channel(py::handle value) {
   return std::ranges::any_of(items_of(Py_TYPE(value.ptr())->tp_mro), is_channel_class);
 }
 
+bool runs_program(py::handle function) {
+  if (!PyFunction_Check(function.ptr())) return false;
+  const py::handle module = PyFunction_GET_MODULE(function.ptr());
+  return module && module.equal(py::str("subprocess")) &&
+         kRunningFunctions.contains(name_of_callee(function));
+}
+
 py::handle channel_read_by(const Step& step) {
   static const py::handle input = import_forever("builtins", "input");
   static const py::handle read = import_forever("posix", "read");
@@ -60,7 +79,9 @@ py::handle channel_read_by(const Step& step) {
   if (touch == Touch::Iterate) return is_stream(step.peek()) ? identity_of(step.peek()) : nullptr;
   if (touch != Touch::Call && touch != Touch::CallSpread) return nullptr;
   const Step::CallOperands call = step.call();
-  if (call.function.is(input) || call.function.is(read) || call.function.is(readv)) return Py_None;
+  if (call.function.is(input) || call.function.is(read) || call.function.is(readv) ||
+      runs_program(call.function))
+    return Py_None;
   const py::handle receiver = call.receiver();
   const std::string_view name = name_of_callee(call.function);
   if (receiver && kReadingMethods.contains(name) && is_channel(receiver))

@@ -7,6 +7,8 @@
 namespace fxx {
 
 bool is_channel(py::handle value);
+/// Whether it gives what another program has answered, as `subprocess.run` does.
+bool runs_program(py::handle function);
 
 /// The channel that a call or a loop reads from, or null. None stands for one that outlives any
 /// call, as that of `input()` or of a socket does.

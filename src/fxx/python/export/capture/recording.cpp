@@ -82,6 +82,7 @@ CallSequence replay_calls(ExportJob& job, const Scenario& scenario, TrialCalls& 
       in_session(job, scenario, Watcher::Run::Replay, &trials, [&](ExportSession& session) {
         try {
           while (prepare(sequence.calls.size())) {
+            trials.is_first_call = sequence.calls.empty();
             CallSequence::RecordedCall call;
             raising_refusals(job, [&] { call = session.record_next(); });
             sequence.calls.push_back(std::move(call));

@@ -22,6 +22,7 @@ size_t most_calls(const Recording& recording) {
 void audit_later_calls(ExportJob& job, const Scenario& scenario, const Recording& recording) {
   if (!recording.change && !job.outer_state.has_source()) return;
   TrialCalls trials;
+  trials.changes_state = recording.change.has_value();
   const auto require_same = [&](const CallSequence& sequence) {
     const std::optional<Difference> difference = find_difference(recording, sequence, scenario);
     if (!difference) return;

@@ -13,9 +13,10 @@
 namespace fxx {
 namespace {
 
-constexpr Words kImportedSources("random time datetime secrets uuid numpy.random");
+constexpr Words kImportedSources("random time datetime secrets uuid numpy.random subprocess");
 constexpr Words kSourceAttributes(
-    "random rng urandom times stdin read readv readline readlines get_nowait recv recv_into");
+    "random rng urandom times stdin read readv readline readlines get_nowait recv recv_into "
+    "communicate");
 
 void read_instructions(py::handle code, CodeFacts& facts) {
   const Bytecode bytecode(code);

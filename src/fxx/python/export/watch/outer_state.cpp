@@ -14,7 +14,7 @@ namespace {
 constexpr int kSearchDepth = 3;
 /// A larger container is a table, and what its values hold is not copied.
 constexpr size_t kMostSearchedItems = 16;
-constexpr Words kSourceModules("time random _random secrets uuid datetime numpy.random");
+constexpr Words kSourceModules("time random _random secrets uuid datetime numpy.random subprocess");
 
 std::string_view text_of(PyObject* name) {
   return name != nullptr && PyUnicode_Check(name) ? py::handle(name).cast<std::string_view>() : "";

@@ -39,6 +39,9 @@ class TrialCalls {
   /// For what has always come out one way and may not stay so. Call `age` first.
   std::vector<ForcedOutcome> untried_outcomes() const;
 
+  bool changes_state = false;  ///< Whether the model does, so that several calls are made.
+  bool is_first_call = false;
+
  private:
   enum class Mode : uint8_t { Observe, Rest, Age, Force };
   /// The two values on top of the stack. NaN stands for what is no number.

@@ -95,6 +95,13 @@ bool Watcher::watches(py::handle code) {
   return facts.is_users() && (run_ == Run::Replay || needs_steps(facts));
 }
 
+/// A first call may keep the answer of a program as a setting. The later calls tell.
+bool Watcher::may_ask_program(const Step& step) const {
+  return is_call(step) && runs_program(step.call().function) &&
+         step.code().after(step.instruction())->op != Op::Drop &&
+         (trials_ == nullptr || (trials_->changes_state && trials_->is_first_call));
+}
+
 /// No trial can stand in for what a channel gives, nor for the items that a loop or C code takes
 /// from an iterator. One that the call has made itself begins anew each time.
 void Watcher::refuse_consumption(Step& step) {
@@ -105,7 +112,8 @@ void Watcher::refuse_consumption(Step& step) {
     if (own_channels_.contains(channel.ptr())) return;
     const bool only_waits =
         is_call(step) && step.code().after(step.instruction())->op == Op::Drop &&
-        Words("get input readline").contains(function_name(step.call().function));
+        (Words("get input readline").contains(function_name(step.call().function)) ||
+         runs_program(step.call().function));
     if (!only_waits) refuse(Reason::ChangingNumber);
     return Callees::skip(step);
   }
@@ -138,6 +146,7 @@ void Watcher::before(Step& step) {
   if (is_call(step)) SizesAsInts::disguise_type(step);
   if (run_ != Run::Replay) return;
   sizes_.follow_text(step, *stepper_);
+  if (may_ask_program(step)) return;
   refuse_consumption(step);
   if (trials_ != nullptr) trials_->before(step, *stepper_, callees_);
   if (is_call(step) && !fills_own_queue(step.call().receiver())) callees_.mute(step);

@@ -34,6 +34,7 @@ class Watcher final : private CallObserver, private Observer {
   bool watches(py::handle code) override;
   void before(Step& step) override;
   void note_channel(const Frame& frame);
+  bool may_ask_program(const Step& step) const;
   void refuse_consumption(Step& step);
   bool fills_own_queue(py::handle receiver) const;
 
