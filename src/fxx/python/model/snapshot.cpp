@@ -216,17 +216,18 @@ void Snapshot::compare(
 std::vector<Snapshot::Change> Snapshot::changes() {
   note_filled();
   std::vector<Change> changes;
-  const auto add_changes = [&](const std::string& path, std::span<const Item> then,
+  // A path is as long as its container is deep, and most containers have not changed.
+  const auto add_changes = [&](c10::function_ref<std::string()> path, std::span<const Item> then,
                                py::handle now) {
     compare(then, now, [&](auto& name, py::handle before, py::handle after) {
       const bool has_moved = before && (!after || !PyDict_Check(now.ptr()));
       changes.push_back(
-          {dotted(path, name), borrow(before), borrow(after), has_moved ? then.size() : 0});
+          {dotted(path(), name), borrow(before), borrow(after), has_moved ? then.size() : 0});
     });
   };
   for (const Container& container : containers_) {
     if (!is_intact(container))
-      add_changes(path_at(container.place), items_of(container), container.object);
+      add_changes([&] { return path_at(container.place); }, items_of(container), container.object);
   }
   ska::flat_hash_set<const PyObject*> opened;
   // NOLINTNEXTLINE(modernize-loop-convert): the vector grows as it is walked.
@@ -238,7 +239,7 @@ std::vector<Snapshot::Change> Snapshot::changes() {
     if (!contents || (!replaces && !is_container(change.after)) ||
         !opened.insert(contents.ptr()).second)
       continue;
-    add_changes(change.path,
+    add_changes([&] { return change.path; },
                 replaces ? items_of(containers_[old->second]) : std::span<const Item>(), contents);
   }
   return changes;
