@@ -32,7 +32,7 @@ test-all: PYTEST_FLAGS = --whole-sweeps
 test-all: test
 
 # Besides the usual setup: the other supported Pythons, with the oldest and the newest torch.
-MATRIX ?= 3.12/2.13 3.13/2.16 3.14/2.15
+MATRIX ?= 3.12/2.11 3.12/2.13 3.13/2.16 3.14/2.15
 
 test-matrix: test $(addprefix test-on-,$(subst /,-torch-,$(MATRIX)))
 

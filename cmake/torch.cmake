@@ -14,8 +14,8 @@ endif()
 
 # The rest are the places to look: PyPI keeps everything in the package, conda in the prefix.
 list(POP_FRONT torch_facts TORCH_VERSION)
-if(TORCH_VERSION VERSION_LESS 2.13)
-  message(FATAL_ERROR "fxx needs torch 2.13 or later, and found ${TORCH_VERSION}.")
+if(TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "fxx needs torch 2.11 or later, and found ${TORCH_VERSION}.")
 endif()
 set(torch_search PATHS ${torch_facts} NO_DEFAULT_PATH NO_CACHE REQUIRED)
 

@@ -6,6 +6,16 @@ from typing import Any
 
 import torch
 
+# Their composite kernels ask for plain sizes, and their decompositions in Python do not.
+COMPOSITES_FOR_STATIC_SIZES = ("aten.matmul.default",) if torch.__version__ < "2.13" else ()
+
+# The attribute by which it tells Dynamo which sizes of a result vary.
+AOT_AUTOGRADS_MARK = (
+    "_dynamo_weak_dynamic_indices"
+    if torch.__version__ < "2.13"
+    else "_dynamo_propagated_dynamic_indices"
+)
+
 
 @contextlib.contextmanager
 def compiler_flags() -> Iterator[None]:

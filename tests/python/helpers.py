@@ -14,6 +14,15 @@ import fxx
 from fxx.export import ExportError
 
 
+def is_torch_before(version):
+    return torch.__version__ < version
+
+
+def peer_fails_before(version, reason):
+    """For a case that PyTorch's own tool could not do yet."""
+    return pytest.mark.xfail(is_torch_before(version), reason=reason, strict=True)
+
+
 class Call(nn.Module):
     """A module whose forward is `fn`."""
 

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fxx import _C
+from helpers import is_torch_before
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -83,7 +84,8 @@ def test_every_name_is_an_operator():
     }
     names = _C.operator_table()
     assert len(names) > 200
-    assert [name for name in names if name not in operators] == []
+    in_some_versions = {"dim", "numel"} if is_torch_before("2.13") else {"align_tensors"}
+    assert set(names) - operators <= in_some_versions
 
 
 @pytest.mark.parametrize("entry", op_db, ids=lambda entry: entry.full_name)

@@ -27,6 +27,7 @@ from torch.fx.experimental.symbolic_shapes import (
     StatelessSymbolicContext,
 )
 
+from fxx._torch_versions import AOT_AUTOGRADS_MARK
 from fxx.compiler._calls import example_of
 from fxx.compiler._errors import NeedsRealTensors
 
@@ -125,7 +126,7 @@ def _without_marks(compiled: Callable[..., Any]) -> Callable[..., Any]:
         results = compiled(*inputs)
         for result in results:
             if notes := getattr(result, "__dict__", None):
-                notes.pop("_dynamo_propagated_dynamic_indices", None)
+                notes.pop(AOT_AUTOGRADS_MARK, None)
         return results
 
     return run

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from fxx._torch_versions import COMPOSITES_FOR_STATIC_SIZES
+
 Table = Mapping[Any, Callable[..., Any]]
 
 
@@ -61,7 +63,11 @@ def finder(table: Table | None) -> Callable[[str], Callable[..., Any] | bool | N
             function == op.decompose
             or getattr(inner, "__name__", "") == "_special_op_to_decompose_cia"
         ):
-            return True
+            return (
+                functools.partial(_try, op.decompose)
+                if path in COMPOSITES_FOR_STATIC_SIZES
+                else True
+            )
         if not getattr(inner, "__module__", "").startswith("torch."):
             return function
         return None if op is torch.ops.aten.detach.default else functools.partial(_try, function)

@@ -29,7 +29,7 @@ constexpr auto kTraits = std::to_array<Row>({
      "dropout feature_dropout alpha_dropout feature_alpha_dropout type_as einsum meshgrid data "
      "broadcast_tensors atleast_1d atleast_2d atleast_3d sum_to_size cartesian_prod to_dense "
      "dequantize unsafe_chunk unsafe_split unsafe_split_with_sizes _unsafe_view conj_physical "
-     "lift flatten_dense_tensors unflatten_dense_tensors histogramdd"},
+     "lift flatten_dense_tensors unflatten_dense_tensors histogramdd align_tensors"},
     {Trait::ViewsOrCopies,
      "contiguous reshape reshape_as flatten ravel sum_to_size flatten_dense_tensors"},
     {Trait::SeesMemory,

@@ -210,8 +210,8 @@ TEST(Capture, RefusalsGiveAWayOut) {
   });
   refuses("memory of a tensor", [](const Tensor& x) { return x * *x.sum().data_ptr<float>(); });
   refuses("sym_size()", [](const Tensor& x) { return torch::ones(x.sizes()); });
-  // In torch 2.13, `size` goes through `sizes`.
-  refuses(TORCH_VERSION_MINOR == 13 ? "as a plain integer" : "'batch' is 3",
+  // Up to torch 2.13, `size` goes through `sizes`.
+  refuses(TORCH_VERSION_MINOR <= 13 ? "as a plain integer" : "'batch' is 3",
           [](const Tensor& x) { return x.view({x.size(0), 1}); });
   EXPECT_TRUE(torch::ones({2}).add(1).equal(torch::full({2}, 2.0)));
 }

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import fxx
 from export_helpers import FORMS, export_dynamic
 from fxx.export import AdditionalInputs, Dim, ExportError, InputError, ShapesCollection, dims
-from helpers import Call, operators, run_python
+from helpers import Call, operators, peer_fails_before, run_python
 
 N = ({0: Dim("n")},)
 
@@ -58,7 +58,9 @@ def test_other_sizes_equal_eager(name, example):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", SIZED)
-def test_every_form_stays_dynamic(name, form):
+def test_every_form_stays_dynamic(name, form, request):
+    if (name, form) == ("floats", "read_by_torch"):
+        request.applymarker(peer_fails_before("2.13", "torch.export.load knows no math.ceil"))
     module = FORMS[form](export_dynamic(SIZED[name], torch.randn(6, 4), shapes=N))
     for size in (3, 7, 40):
         x = torch.randn(size, 4)

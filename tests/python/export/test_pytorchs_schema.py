@@ -11,7 +11,9 @@ from torch.testing import assert_close
 import fxx
 from export_helpers import FORMS, reloaded, saved
 from fxx.export import ExportError, InputError, load
-from helpers import Call, Stateful, assert_same, export
+from helpers import Call, Stateful, assert_same, export, peer_fails_before
+
+TORCH_CANNOT_EXPORT = peer_fails_before("2.13", "torch.export fails on such expressions")
 
 
 def by_torch(function, x, dim=torch.export.Dim.AUTO):
@@ -60,7 +62,9 @@ def as_arguments(x):
     ]
 
 
-@pytest.mark.parametrize("function", [on_numbers, as_arguments])
+@pytest.mark.parametrize(
+    "function", [pytest.param(on_numbers, marks=TORCH_CANNOT_EXPORT), as_arguments]
+)
 def test_a_file_of_pytorchs(function):
     program = by_torch(function, torch.randn(6))
     modules = {
@@ -78,7 +82,7 @@ def test_a_file_of_pytorchs(function):
         lambda n: n & 3 == 2,
         lambda n: n | 1 == 7,
         lambda n: n >> 1 == 3,
-        lambda n: 1 << n > 40,
+        pytest.param(lambda n: 1 << n > 40, marks=TORCH_CANNOT_EXPORT),
         lambda n: torch.sym_not(n < 5),
         lambda n: (n > 4) & (n % 2 == 0),
     ],

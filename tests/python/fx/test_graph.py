@@ -12,6 +12,7 @@ import torch.fx
 
 import fxx
 from fx_helpers import repickled, rows
+from helpers import is_torch_before
 
 FUNCTIONS = [operator.add, operator.getitem, torch.cat, torch.ops.aten.add.Tensor, getattr, abs]
 NAMES = [None] * 6 + ["a", "a_3", "a_0", "sum", "if", "two words", "0", "CamelCase", "x_1"]
@@ -101,6 +102,9 @@ def test_random_edits_act_as_in_torch_fx(seed):
         graph.output((graph.placeholder("x"), graph.placeholder("input", int, 3)))
     for step in range(80):
         ours, theirs = map(random_edit, generators, graphs)
+        if is_torch_before("2.13"):  # It numbers a repeated name in another way.
+            for mine, other in zip(*(graph.nodes for graph in graphs), strict=True):
+                other.name = mine.name
         assert ours == theirs
         assert everything(graphs[0]) == everything(graphs[1])
         if step % 30 == 29:

@@ -53,5 +53,6 @@ def test_sample_calls_equal_eager(entry):
     if getattr(entry, "is_lazy", False) or entry.name.startswith("jiterator"):
         pytest.skip("export refuses lazy layers, and jiterator needs CUDA")
     found = lowered_samples.outcomes(entry, 2, dynamic=False)
-    assert set(found) <= set(HARMLESS)
+    # Without a momentum, a batch norm that trains takes its count of batches into Python.
+    assert set(found) <= {*HARMLESS, *["refused"] * ("BatchNorm" in entry.name)}
     assert found[EQUAL] > 0

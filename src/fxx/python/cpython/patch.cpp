@@ -14,6 +14,7 @@ size_t patch_count = 0;
 
 struct EntryPoints {
   PyCFunction one_or_no_argument;
+  PyCFunction positional_arguments;
   PyCFunctionWithKeywords any_arguments;
   objobjargproc assign_item;
   vectorcallfunc vector;
@@ -44,6 +45,9 @@ PyObject* divert_vector(const Patch& patch, PyObject* const* values, size_t flag
 template <size_t kIndex>
 constexpr EntryPoints kEntryPoints = {
     [](PyObject* self, PyObject* arg) { return patches[kIndex]->divert(self, pack(arg), {}); },
+    [](PyObject* self, PyObject* args) {
+      return patches[kIndex]->divert(self, borrow<py::tuple>(args), {});
+    },
     [](PyObject* self, PyObject* args, PyObject* kwargs) {
       return patches[kIndex]->divert(self, borrow<py::tuple>(args), kwargs);
     },
@@ -177,8 +181,13 @@ Patch* patch_method(PyMethodDef* method, const EntryPoints& entries) {
                               return own(f(self, item_or_null(args, 0)));
                             });
   }
-  if ((method->ml_flags & METH_VARARGS) == 0 || (method->ml_flags & METH_KEYWORDS) == 0) {
+  if ((method->ml_flags & METH_VARARGS) == 0)
     throw std::logic_error(std::string("fxx cannot intercept this torch's ") + method->ml_name);
+  if ((method->ml_flags & METH_KEYWORDS) == 0) {
+    return new PointerPatch(&method->ml_meth, entries.positional_arguments,
+                            [](PyCFunction f, PyObject* self, const py::tuple& args, PyObject*) {
+                              return own(f(self, args.ptr()));
+                            });
   }
   return new PointerPatch(
       &method->ml_meth, function_cast<PyCFunction>(entries.any_arguments),
