@@ -99,3 +99,8 @@ class _DisabledModule(ModuleView):
 
     def _fxx_wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return disable(function)
+
+    @disable
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Its hooks are not captured either."""
+        return super().__call__(*args, **kwargs)

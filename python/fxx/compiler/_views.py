@@ -58,9 +58,8 @@ class ModuleView(nn.Module):
         module = self._orig_mod
         if type(module) is not self._fxx_base:  # A lazy layer and sharding change it.
             _set_class(self, _view_class(self._fxx_kind, type(module)))
-        function = module.forward if _has_forward(module) else module.__call__
         seen, target = self._fxx_latest
-        if function != seen:
+        if module.forward != seen and (function := _entry_of(module)) != seen:
             target = self._fxx_wrap(function)
             object.__setattr__(self, "_fxx_latest", (function, target))
         return target
@@ -104,8 +103,16 @@ class ModuleView(nn.Module):
 _set_class = vars(object)["__class__"].__set__
 
 
-def _has_forward(module: nn.Module) -> bool:
-    return "forward" in vars(module) or _class_forward(type(module)) is not nn.Module.forward
+def _entry_of(module: nn.Module) -> Callable[..., Any]:
+    """What a call of the module runs, as an object that is equal each time."""
+    if "forward" not in vars(module) and _class_forward(type(module)) is nn.Module.forward:
+        return module.__call__
+    forward, again = module.forward, module.forward  # A descriptor may make one for each use.
+    return forward if forward == again else types.MethodType(_look_up_and_call, module)
+
+
+def _look_up_and_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module.forward(*args, **kwargs)
 
 
 def _class_forward(cls: type) -> Any:

@@ -1,6 +1,7 @@
 """To any library, a compiled module is the model."""
 
 import copy
+import functools
 import inspect
 import pickle
 import types
@@ -160,3 +161,30 @@ def test_another_capture_takes_it_in(capture):
     }[capture]()
     assert_close(thrice(captured, -x), [net(-x).tanh()] * 3)
     assert captured.state_dict().keys() == parent.state_dict().keys()
+
+
+def test_forward_that_is_made_anew_for_each_use():
+    class Scaled(nn.Module):
+        factor = 2
+
+        @property
+        def forward(self):
+            return functools.partial(torch.mul, other=self.factor)
+
+    model, x = Scaled(), torch.randn(3)
+    compiled = fxx.compile(model, fullgraph=True)
+    for factor in (2, 2, 3, 3):
+        model.factor = factor
+        assert torch.equal(compiled(x), x * factor)
+    assert cached_calls(compiled) == 2
+
+
+def test_hooks_of_a_disabled_module_are_not_captured():
+    layer, seen = nn.Linear(3, 3), []
+    layer.register_forward_hook(lambda *_: seen.append(fxx.is_compiling()))
+    disabled, x = fxx.disable(layer), torch.randn(3)
+    compiled = fxx.compile(lambda x: disabled(x + 1) * 2)
+    for _ in range(3):
+        assert torch.equal(compiled(x), layer(x + 1) * 2)
+    assert seen == [False] * 6
+    assert cached_calls(compiled) == 2

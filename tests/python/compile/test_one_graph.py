@@ -61,6 +61,7 @@ def test_an_index_out_of_range_raises_eagers_error():
     compiled, x = fxx.compile(fn), torch.ones(3)
     for i in map(torch.tensor, (0, 1, 5, 2)):
         assert str(outcome(compiled, x, i)) == str(outcome(fn, x, i))
+    assert cached_calls(compiled) == 2
 
 
 def asserts(x):
@@ -149,6 +150,7 @@ def test_branches_of_different_sizes():
     compiled = fxx.compile(fn)
     for x in (torch.ones(3), -torch.ones(3)) * 2:
         assert_close(compiled(x), x * (1 if x.sum() > 0 else 3))
+    assert cached_calls(compiled) > 0
 
 
 def test_a_branch_that_the_capture_did_not_take_sees_an_earlier_write():
@@ -161,6 +163,7 @@ def test_a_branch_that_the_capture_did_not_take_sees_an_earlier_write():
     compiled = fxx.compile(fn)
     for x in (torch.ones(3), torch.ones(3), -torch.ones(3), -torch.rand(3)):
         assert_close(compiled(x), x.sin() if x.sum() > 0 else x * 3)
+    assert cached_calls(compiled) > 0
 
 
 def test_gradients_through_a_branch():
@@ -168,6 +171,7 @@ def test_gradients_through_a_branch():
     for value, slope in ((1.0, torch.cos), (-1.0, torch.exp), (2.0, torch.cos)):
         x = torch.tensor(value, requires_grad=True)
         assert_close(torch.autograd.grad(compiled(x), x)[0], slope(x))
+    assert cached_calls(compiled) == 2
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -186,3 +190,4 @@ def test_flex_attention_sees_an_earlier_write():
     compiled, q = fxx.compile(fn), torch.randn(1, 2, 16, 16)
     for other in samples(2):
         assert_close(compiled(q, other), fn(q, other))
+    assert cached_calls(compiled) > 0
