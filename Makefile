@@ -11,8 +11,8 @@ CXX_FILES = $(shell find examples include src tests -name '*.cpp' -o -name '*.h'
 INSTALL = $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 INSTALL_FXX = $(INSTALL) --no-build-isolation --no-deps -C build-dir=$(BUILD) --editable .
 
-.PHONY: build build-tests test test-all test-matrix test-packages demo bench sanitize fuzz lint \
-  lint-all format clean
+.PHONY: build build-tests test test-all test-cuda test-matrix test-packages demo bench sanitize \
+  fuzz lint lint-all format clean
 
 build: $(VENV)/.requirements
 	@echo "Compiling fxx; the first time takes a few minutes."
@@ -46,9 +46,17 @@ test-packages: $(VENV)/.requirements
 demo: build
 	$(VENV)/bin/python examples/demo.py
 
-bench: build
-	$(INSTALL) --requirement benchmarks/requirements.txt
-	$(VENV)/bin/python benchmarks/run.py
+# INSTALLED names a Python that has fxx already. Nothing is then built or downloaded.
+RUN = $(or $(INSTALLED),$(VENV)/bin/python)
+
+test-cuda: $(if $(INSTALLED),,build)
+	@$(RUN) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
+	$(RUN) -m pytest -q tests/python/cuda tests/python/test_devices.py --numprocesses $(JOBS) \
+	  --dist worksteal $(PYTEST_FLAGS)
+
+bench: $(if $(INSTALLED),,build)
+	$(if $(INSTALLED),,$(INSTALL) --requirement benchmarks/requirements.txt)
+	$(RUN) benchmarks/run.py $(SECTIONS)
 
 SANITIZE = $(abspath $(BUILD))/sanitize
 OWNERSHIP_TESTS = $(addprefix tests/python/,stress fx/test_graph.py fx/test_graph_module.py \

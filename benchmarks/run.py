@@ -21,6 +21,7 @@ import fxx
 import large_graph
 import zoo
 from full_size import full_size
+from gpu import cuda
 from lowering import cold, fusion, lowered
 from measure import (
     Capture,
@@ -244,7 +245,7 @@ SECTIONS: dict[str, Callable[[], None]] = {
     for f in (
         *(export, dynamic, programs, run, scaling, startup, trace, edit),
         *(compile, steady, decoding, training, breaks),
-        *(full_size, shapes, memory, lowered, cold, fusion, int8),
+        *(full_size, shapes, memory, lowered, cold, fusion, int8, cuda),
     )
 }
 

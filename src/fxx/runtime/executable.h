@@ -8,6 +8,7 @@ namespace fxx {
 
 class FrozenPlans;
 class RegionPlans;
+class Stretches;
 
 /// Any number of threads may run one at once.
 class Executable {
@@ -20,6 +21,8 @@ class Executable {
     /// Planned and fused, in the pure regions of any graph from a `RealRecorder`. Only rounding
     /// tells the results from eager's.
     Regions,
+    /// The same, and what it does on a GPU is replayed as CUDA graphs.
+    Replays,
   };
 
   /// It runs the program itself, and none of its alternatives.
@@ -35,12 +38,18 @@ class Executable {
     return executor_.run(inputs, environment);
   }
 
-  /// Each is null with any other kernels.
+  bool may_replay() const { return stretches_ != nullptr; }
+  /// The results, if one CUDA graph stands ready to give them all. No node of it can fail.
+  std::optional<Stack> replay(const Stack& inputs) const;
+
+  /// Null with any other kernels.
   const FrozenPlans* frozen_plans() const { return frozen_.get(); }
-  const RegionPlans* region_plans() const { return regions_.get(); }
+  /// How its regions and stretches ran last, if it has any.
+  std::string describe() const;
 
  private:
   std::shared_ptr<const FrozenPlans> frozen_;
+  std::shared_ptr<const Stretches> stretches_;
   std::shared_ptr<const RegionPlans> regions_;
   Executor executor_;
   std::vector<Program::Update> updates_;

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "fxx/python/objects/graph_object.h"
-#include "fxx/runtime/region_plans.h"
 
 namespace fxx::compile {
 
@@ -65,10 +64,9 @@ py::tuple Cache::report() const {
   std::ranges::sort(entries, {}, &CacheEntry::number);
   py::list rows;
   for (const auto& entry : entries) {
-    const RegionPlans* plans = entry->executable ? entry->executable->region_plans() : nullptr;
     rows.append(py::make_tuple(entry->graph ? graph_object(*entry->graph) : py::none(),
                                entry->guards.describe_all(), entry->refusal, entry->break_cause,
-                               plans != nullptr ? plans->describe() : ""));
+                               entry->executable ? entry->executable->describe() : ""));
   }
   py::list breaks;
   for (const LateBreak& late : late_breaks_) breaks.append(late.cause.what());
