@@ -13,6 +13,7 @@ from fxx._tracing.errors import refusal as trace_refusal
 from fxx._tracing.state import line_of_change
 from fxx.compiler import _support as compile_support
 from fxx.compiler._backends import on_first_call
+from fxx.compiler._cached import cache_agrees, confirm_cache, only_calculates
 from fxx.compiler._calls import run_python
 from fxx.compiler._errors import Abort, CompileError, FailedSpeculation
 from fxx.compiler._logs import log_break, log_recompile

@@ -45,6 +45,8 @@ def as_torch_module(graph: Graph) -> torch.fx.GraphModule:
     plain_calls = {
         torch.ops.fxx.enter_grad_mode.default: torch._C._set_grad_enabled,
         torch.ops.fxx.enter_autocast.default: set_autocast,
+        torch.ops.fxx.push_setting.default: push_setting,
+        torch.ops.fxx.pop_setting.default: pop_setting,
         torch.ops.fxx.expect.default: expect,
         torch.ops.fxx.expect_rank.default: expect_rank,
         torch.ops.fxx.expect_count.default: expect_count,
@@ -64,6 +66,8 @@ def as_torch_module(graph: Graph) -> torch.fx.GraphModule:
         run_python,
         set_autocast,
         set_requires_grad,
+        push_setting,
+        pop_setting,
         check_result,
         *SPECULATIONS,
     ]
@@ -128,6 +132,16 @@ def set_requires_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
     if is_traced(tensor):
         raise NeedsRealTensors("a trace would lose the leaf that this makes")
     return tensor.requires_grad_(requires_grad)
+
+
+def push_setting(name: str, value: int) -> None:
+    if is_traced():
+        raise NeedsRealTensors("a trace would lose this change of a setting")
+    torch.ops.fxx.push_setting(name, value)
+
+
+def pop_setting(name: str) -> None:
+    torch.ops.fxx.pop_setting(name)
 
 
 def expect(holds: bool) -> None:

@@ -30,6 +30,8 @@ def known_obstacles(gm: fx.GraphModule, inputs: Sequence[Any]) -> set[fx.Node]:
         _calls.run_python,
         _calls.calculate,
         _calls.set_requires_grad,
+        _calls.push_setting,
+        _calls.pop_setting,
         torch.ops.aten.item.default,
         torch.ops.aten.is_nonzero.default,
     )

@@ -57,7 +57,6 @@ GLOBAL_HOOKS = tuple(f"_global{name}" for name in MODULE_HOOKS)
 
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical", "log")
 
-_TRANSFORMS = ("_vjp_with_argnums", "_jvp_with_argnums")
 _DRAWS = [
     vars(random.Random)[name]
     for name in ("randint", "randrange", "uniform", "normalvariate", "expovariate")
@@ -72,6 +71,7 @@ ROLES: dict[str, list[Any]] = {
         torch.utils.checkpoint.checkpoint_sequential,
         _substitutes._drawn,
         torch._functorch.eager_transforms.grad_and_value_impl,
+        torch._functorch.eager_transforms._jvp_with_argnums,
         torch._functorch.vmap.vmap_impl,
     ],
     # Our own two are as PyTorch's: they change nothing in Python, and a capture sees only one way.
@@ -83,6 +83,7 @@ ROLES: dict[str, list[Any]] = {
     ],
     "substituted": [f"torch._higher_order_ops.{name}.{name}" for name in ("cond", "while_loop")],
     "draw": _DRAWS,
+    "calls_modes": [torch.overrides.handle_torch_function],
     "initializes": [nn.modules.lazy.LazyModuleMixin._infer_parameters],
     "graph_break": ["torch._dynamo.decorators.graph_break"],
     "tensor_hook": [Tensor.register_hook],
@@ -111,7 +112,7 @@ ROLES: dict[str, list[Any]] = {
         torch.autograd.backward,
         torch.autograd.grad,
         torch.manual_seed,
-        *(vars(torch._functorch.eager_transforms)[name] for name in _TRANSFORMS),
+        torch._functorch.eager_transforms._vjp_with_argnums,
         *(f for f in vars(random.Random).values() if isinstance(f, types.FunctionType)),
     ],
     "numpy": [getattr(_NUMPY, name, None) for name in ("ones", "full", "eye", "identity")],

@@ -50,6 +50,10 @@ RealRecorder::RealRecorder(Graph& graph, Host& host, Undo* undo)
   listen();
 }
 
+RealRecorder::~RealRecorder() {
+  if (settings_) settings_->release();
+}
+
 RealRecorder::CallPolicy RealRecorder::set_policy(CallPolicy policy) {
   if (policy_ == CallPolicy::Record && policy == CallPolicy::Observe) catch_up();
   return std::exchange(policy_, policy);
@@ -85,6 +89,12 @@ void RealRecorder::on_call(const c10::OperatorHandle& handle, c10::DispatchKeySe
   auto known = facts_.find(&handle.schema());
   if (known == facts_.end()) known = facts_.emplace(&handle.schema(), Operator::of(handle)).first;
   const OperatorFacts& facts = known->second;
+  if (at::Tensor* wanted = std::exchange(parsed_scalar, nullptr);
+      wanted != nullptr && facts.op->path() == "aten.item.default" &&
+      knows(stack.back().toTensor()) && !is_literal(stack.back().toTensor())) {
+    *wanted = stack.back().toTensor();
+    throw std::runtime_error("a tensor stands for a number");
+  }
   ++call_count_;
   const Boxes boxes = accepts_boxes_ ? unbox(facts, stack) : Boxes();
   if (is_idle) return run_whole();
@@ -301,6 +311,14 @@ void RealRecorder::record_opaque(Target target, const Stack& arguments, const c1
   note_values(result, /*literal=*/false);
   check_results(result, sizing);
   fallible_ = false;
+}
+
+void RealRecorder::record_settings(c10::function_ref<void()> change) {
+  catch_up();
+  if (!settings_)
+    settings_.emplace([this](const Operator& op, Arguments args) { append(&op, std::move(args)); });
+  change();
+  settings_->sync();
 }
 
 void RealRecorder::follow_requires_grad(const at::Tensor& tensor) {

@@ -15,6 +15,7 @@
 #include "fxx/record/graph_builder.h"
 #include "fxx/record/modes.h"
 #include "fxx/record/operator_facts.h"
+#include "fxx/record/settings.h"
 #include "fxx/record/undo.h"
 
 namespace fxx {
@@ -95,6 +96,7 @@ class RealRecorder final : public GraphBuilder {
 
   /// If there is an `undo`, everything is saved there before it changes.
   RealRecorder(Graph& graph, Host& host, Undo* undo);
+  ~RealRecorder() override;
 
   /// Pays another policy for as long as it lives.
   class CallPolicyGuard {
@@ -136,6 +138,8 @@ class RealRecorder final : public GraphBuilder {
   /// Records the node that stands for the calls just observed. The graph checks its results' sizes.
   void record_opaque(Target target, const Stack& arguments, const c10::IValue& result,
                      Sizing least = Sizing::Fixed);
+  /// Records what `change` does to the settings. The graph is right only if all are put back.
+  void record_settings(c10::function_ref<void()> change);
   /// Factories and `requires_grad_` set this flag without an operator.
   void follow_requires_grad(const at::Tensor& tensor);
   /// The opaque node being observed may fail from here on.
@@ -143,6 +147,10 @@ class RealRecorder final : public GraphBuilder {
   void note_irreversible() { mutations_.irreversible = true; }
   /// A call with these arguments may draw random numbers.
   void note_draw(c10::ArrayRef<c10::IValue> arguments);
+
+  /// While it is set, an `item` that comes before any other operator throws, and its tensor is put
+  /// there. That is how PyTorch's parser reads a tensor that stands where a number should.
+  at::Tensor* parsed_scalar = nullptr;
 
   /// While it is set, arguments may be boxes for `Host::unbox`. Returns what it was.
   bool accept_boxes(bool accept) { return std::exchange(accepts_boxes_, accept); }
@@ -257,6 +265,7 @@ class RealRecorder final : public GraphBuilder {
   Arguments outputs_;
   Mutations mutations_;
   std::vector<const Node*> sized_by_data_;
+  std::optional<SettingTracker> settings_;
   std::vector<const Node*> gpu_calls_;
   std::optional<c10::Device> gpu_;            ///< The first that a call has used.
   ska::flat_hash_set<const Node*> optional_;  ///< They are left out unless something reads them.

@@ -72,6 +72,7 @@ constexpr auto kSettings = std::to_array<Setting>({
         "mem_efficient_sdp"),
     flag<&Context::userEnabledMathSDP, &Context::setSDPUseMath>("math_sdp"),
     flag<&Context::userEnabledCuDNNSDP, &Context::setSDPUseCuDNN>("cudnn_sdp"),
+    flag<&Context::userEnabledOverrideableSDP, &Context::setSDPUseOverrideable>("overrideable_sdp"),
     flag<&Context::userEnabledMkldnn, &Context::setUserEnabledMkldnn>("mkldnn"),
     flag<&Context::userEnabledNNPACK, &Context::setUserEnabledNNPACK>("nnpack"),
     flag<&Context::userEnabledCuDNN, &Context::setUserEnabledCuDNN>("cudnn"),
@@ -159,6 +160,10 @@ void SettingTracker::sync() {
   for (const Setting& setting : kSettings) {
     if (setting.read() != state_of(setting).value) note(setting);
   }
+}
+
+void SettingTracker::release() {
+  for (State& state : states_) state.earlier.clear();
 }
 
 void SettingTracker::finish() {

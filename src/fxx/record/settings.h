@@ -43,6 +43,8 @@ class SettingTracker {
   void note(const Setting& setting);
   /// Catches up with changes that nobody announced.
   void sync();
+  /// Leaves the settings as the program has them, also when this goes.
+  void release();
   /// Pops whatever is still pushed.
   void finish();
 

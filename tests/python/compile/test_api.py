@@ -287,7 +287,10 @@ def test_modes_and_transforms_see_the_calls():
         return plain, on_meta, torch.vmap(fn)(x), torch.func.grad(fn)(x)
 
     check_story(story, captured=False)
-    with torch.device("meta"), pytest.raises(CompileError, match="default device"):
+    with (
+        torch.overrides.BaseTorchFunctionMode(),
+        pytest.raises(CompileError, match="function mode"),
+    ):
         fxx.compile(abs, fullgraph=True)(1)
 
 

@@ -3,18 +3,22 @@
 PYTEST_DONT_REWRITE, since captured functions have asserts of their own.
 """
 
+import contextvars
 import copy
 import random
-import sys
+import weakref
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan
 from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 
 import fxx
 from compile_helpers import cached_calls, outcome, refusal
@@ -53,6 +57,21 @@ def store(x, i):
     ],
 )
 def test_a_tensor_as_an_index(fn):
+    check(fn, [(torch.randn(4, 5), torch.tensor(i)) for i in (2, 0, 1, 3)])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, n: x.narrow(0, 1, n) * 2,
+        lambda x, n: x.new_zeros(n, 2) + torch.ones((1, n)).sum(),
+        lambda x, n: torch.arange(n) * torch.full((1,), x.sum()),
+        lambda x, n: torch.add(x, n, alpha=n + 1).topk(n).values,
+        lambda x, n: F.leaky_relu(x, x[0, 0]).roll(n),
+        lambda x, n: x.mul_(2).expand(n + 1, *x.shape).sum(0),
+    ],
+)
+def test_a_tensor_as_a_number(fn):
     check(fn, [(torch.randn(4, 5), torch.tensor(i)) for i in (2, 0, 1, 3)])
 
 
@@ -131,16 +150,64 @@ def test_pythons_random_numbers(draw):
         lambda x: scan(lambda total, row: (total + row, total * row), x[0].clone(), x)[1],
         lambda x: torch.vmap(torch.dot)(x, x + 1),
         lambda x: torch.func.grad(lambda t: (t * x).sin().sum())(x),
-        pytest.param(
-            lambda x: pytree.tree_map_only(torch.Tensor, lambda t: t / 2, {"a": x, "b": 3}),
-            marks=pytest.mark.xfail(sys.version_info >= (3, 12), reason="TypeVar is written in C"),
-        ),
+        lambda x: torch.func.jvp(torch.sin, (x,), (x + 1,)),
+        lambda x: torch.func.jacfwd(torch.sin)(x),
+        lambda x: torch.autograd.Variable(x + 1) * 2,
+        lambda x: torch.return_types.max((x + 1, x.argmax())),
+        lambda x: weakref.ref(x)() + 1,
+        lambda x: pytree.tree_map_only(torch.Tensor, lambda t: t / 2, {"a": x, "b": 3}),
         lambda x: x / np.iinfo(np.int16).max + np.finfo(np.float32).eps,
     ],
 )
 def test_operators_of_higher_order_and_helpers(fn):
     fn(torch.ones(3, 4))  # It may fill a cache.
     check(fn, [torch.rand(3, 4) * sign for sign in (1, -1, -3)])
+
+
+def test_a_new_parameter():
+    def fn(x):
+        weight = nn.Parameter(x * 2)
+        return weight, (weight * x).sum(), isinstance(weight, nn.Parameter)
+
+    compiled = fxx.compile(fn, fullgraph=True)
+    for x in samples(3):
+        weight, total, is_parameter = compiled(x)
+        total.backward()
+        assert (type(weight), is_parameter) == (nn.Parameter, True)
+        assert_close((weight, weight.grad), (x * 2, x))
+    assert cached_calls(compiled) == 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [iter, enumerate, lambda items: map(torch.sin, items), lambda items: (t * 2 for t in items)],
+)
+def test_a_returned_iterator(make):
+    compiled = fxx.compile(lambda x: make([x + 1, x]), fullgraph=True)
+    inputs = samples(3)
+    iterators = [compiled(x) for x in inputs]
+    assert_close([*map(list, iterators)], [list(make([x + 1, x])) for x in inputs])
+    assert cached_calls(compiled) == 2
+
+
+def test_a_checkpointed_block_that_sets_a_context_variable():
+    scale = contextvars.ContextVar("scale", default=1)
+
+    def block(x):
+        token = scale.set(scale.get() + 1)
+        try:
+            return (x * scale.get()).sin()
+        finally:
+            scale.reset(token)
+
+    def fn(x, index):
+        return checkpoint(block, x, use_reentrant=False).index_select(0, index)
+
+    compiled = fxx.compile(fn, fullgraph=True)
+    for i in (0, 1, 2, 5):
+        inputs = torch.randn(3, requires_grad=True), torch.tensor([i])
+        assert str(outcome(compiled, *inputs)) == str(outcome(fn, *inputs))
+    assert (scale.get(), cached_calls(compiled)) == (1, 2)
 
 
 def test_branches_of_different_sizes():

@@ -43,6 +43,7 @@ namespace fxx {
   X(function, sum_of) X(function, warn_of_debugger) \
   X(function, warn_of_full_cache) \
   X(function, log_break) X(function, log_recompile) \
+  X(function, only_calculates) X(function, cache_agrees) X(function, confirm_cache) \
   X(function, draw) X(function, substitute_for) \
   X(type, ArchiveError) X(type, ExportError) \
   X(type, InputError) X(function, add_context) \

@@ -165,6 +165,37 @@ py::object query(RuleContext& context, Call& call, const Rule& /*rule*/) {
   return result;
 }
 
+/// See compiler/_cached.py.
+py::object call_cached(RuleContext& context, Call& call, const Rule& rule) {
+  const auto varies = [&](py::handle value) { return holds_tracked(context, value); };
+  const py::object function = py::getattr(call.callee, "__wrapped__", py::none());
+  bool calculates = false;
+  context.attempt([&] {
+    calculates = context.heap.phase() == Phase::Program &&
+                 std::ranges::any_of(call.values, varies) &&
+                 hooks().only_calculates(function).cast<bool>();
+    if (calculates) context.heap.pin(call.callee);
+  });
+  if (!calculates) return query(context, call, rule);
+
+  const size_t writes = context.side_effects.size();
+  Call direct = call;
+  direct.values.erase(direct.values.begin());
+  context.note_progress();
+  py::object result = context.perform_with(function, direct);
+  if (writes != context.side_effects.size())
+    context.refuse(Reason::UnknownCall, describe_callee(call));
+  Call check = call.to(hooks().cache_agrees);
+  check.has_bound_self = false;
+  check.prepend(result);
+  if (!check.run().cast<bool>()) return query(context, call, rule);
+  context.attempt([&] {
+    context.heap.adopt_known(hooks().confirm_cache);
+    context.reconstructor.emit_call(actions::call, check.to(hooks().confirm_cache));
+  });
+  return result;
+}
+
 py::object unwatched(RuleContext& context, Call& call, const Rule& rule) {
   // Operators of higher order know no dispatch key of ours.
   static const py::handle call_unwatched =
@@ -258,6 +289,7 @@ py::object repeat_in_graph(RuleContext& context, const Call& call,
   });
   py::object result = context.run_in(Phase::Opaque, RealRecorder::CallPolicy::Observe, call);
   context.attempt([&] {
+    if (!std::exchange(context.notes.tokens, {}).empty()) context.recorder.note_irreversible();
     if (examine) examine(result);
     record_opaque(context, call, result, inside, result_register);
   });

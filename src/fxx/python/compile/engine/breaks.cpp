@@ -164,10 +164,13 @@ void Engine::note_result(py::handle result) {
   if (heap.phase() != Phase::Program || is_atom(result)) return;
   attempt([&] {
     heap.note_if_fresh(result);
-    if (options_.fullgraph || !heap.is_doubtful(result)) return;
-    if (const ResumePoint* place = segmenter_.last_chance())
-      doubtful_.emplace_back(borrow(result), place);
+    if (!options_.fullgraph && heap.is_doubtful(result)) note_doubt(result);
   });
+}
+
+void Engine::note_doubt(py::handle result) {
+  if (const ResumePoint* place = options_.fullgraph ? nullptr : segmenter_.last_chance())
+    doubtful_.emplace_back(borrow(result), place);
 }
 
 void Engine::stop() {

@@ -208,6 +208,9 @@ py::object Engine::perform_function(Call& call) {
     case Role::Eager: return unknown(*this, call, kNoRule);
     case Role::UsesDynamo: return unwatched(*this, call, kNoRule);
     case Role::Draw: return draw(*this, call, kNoRule);
+    case Role::CallsModes:
+      if (py::object result = call_past_modes(*this, call)) return result;
+      break;
     case Role::ConstantResult: return constant_result(*this, call, kNoRule);
     case Role::Substituted: return perform_with(hooks().substitute_for(call.callee), call);
     case Role::Initializes: refuse(Reason::Initializing, {}); break;

@@ -103,14 +103,13 @@ void Engine::finish(Continuation& end, Registers& registers) {
   }
   side_effects.flush(/*all=*/true);
   const size_t first_step_for_result = reconstructor.epilogue().size();
-  if (end.place != nullptr) reconstructor.allow_iterators();
+  reconstructor.allow_iterators();
   for (Reg slot = 0; slot < end.slots.size(); ++slot) {
     const bool is_handed_on = end.place != nullptr && segmenter_.is_handed_on(slot);
     entry_.results.push_back(is_handed_on ? Operand::in(slot)
                                           : reconstructor.operand(end.slots[slot]));
   }
   const size_t end_of_result = reconstructor.epilogue().size();
-  reconstructor.allow_iterators();
   reconstructor.catch_up(/*all=*/true);
   recorder.finish();
 

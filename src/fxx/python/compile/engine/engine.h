@@ -48,6 +48,7 @@ class Engine final : public RuleContext, private Observer {
   void attempt_within_call(c10::function_ref<void()> analysis) override;
   void refuse(Reason reason, std::string_view subject) override;
   void note_progress() override { can_break_ = is_direct_ = false; }
+  void note_doubt(py::handle result) override;
   void substitute(Step& step, int depth, py::object deputy) override;
   void replace_operand(Step& step, int depth, py::object value) override;
   void replace_result(const Step& step, py::object result) override;

@@ -69,14 +69,15 @@ std::string describe_instruction(const Instruction& instruction) {
 }  // namespace
 
 /// Once Dynamo has run in a process, it notes the birth and the death of each module in a table.
-/// And only a box is ever a `SymInt` here.
+/// Only a box is ever a `SymInt` here, and `TorchState` answers for the default device.
 bool Engine::watches(py::handle code) {
   const auto* raw = as_code(code);
   if (!PyUnicode_IS_ASCII(raw->co_qualname)) return true;
   const std::string_view name = text_of(raw->co_qualname);
-  const bool is_bookkeeping = name == "GenerationTracker.tag" || name.starts_with("SymInt.") ||
-                              name.starts_with("SymFloat.") ||
-                              name.starts_with("ExactWeakKeyDictionary.");
+  const bool is_bookkeeping =
+      name == "GenerationTracker.tag" || name.starts_with("SymInt.") ||
+      name.starts_with("SymFloat.") || name.starts_with("ExactWeakKeyDictionary.") ||
+      name == "DeviceContext.__torch_function__" || name == "_device_constructors";
   return !is_bookkeeping || !is_machinery(author_of(code));
 }
 

@@ -24,8 +24,8 @@ class Auditor final : public Observer {
     const Rule* rule = is_native(callee) ? native_rule(callee) : nullptr;
     Rule::Handler* handler = rule != nullptr ? rule->handler : unknown;
     // The engine does not look into these either.
-    if (role == Role::Log || role == Role::Query || handler == query || handler == effect ||
-        handler == located_effect)
+    if (role == Role::Log || role == Role::Query || handler == query || handler == call_cached ||
+        handler == effect || handler == located_effect)
       return step.set_callee(unwatched(step.callee()));
     if (is_native(callee) && handler == unknown && !hooks().is_excused(callee).cast<bool>())
       refuse(Reason::UnknownCall, describe_callee(Call(callee, {})));

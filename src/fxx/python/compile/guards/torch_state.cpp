@@ -10,10 +10,28 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/forward_grad.h>
 
+#include "fxx/python/cpython/python.h"
 #include "fxx/record/listener.h"
 #include "fxx/shape/infer.h"
 
 namespace fxx::compile {
+namespace {
+
+/// Those that the torch function modes set. Nothing if any mode is of another kind.
+std::optional<std::string> default_devices() {
+  using Modes = at::impl::PythonTorchFunctionTLS;
+  std::string names;
+  for (int64_t i = 0; i < Modes::stack_len(); ++i) {
+    static const py::handle device_context = import_forever("torch.utils._device", "DeviceContext");
+    const c10::SafePyObject& held = *Modes::get_stack_at(i);
+    const py::handle mode = held.ptr(&held.pyinterpreter());
+    if (!py::type::handle_of(mode).is(device_context)) return std::nullopt;
+    names += py::repr(mode.attr("device"));
+  }
+  return names;
+}
+
+}  // namespace
 
 TorchState::TorchState()
     : inference_(c10::InferenceMode::is_enabled()),
@@ -21,13 +39,17 @@ TorchState::TorchState()
       has_tangents_(has_dual_level()),
       default_dtype_(c10::get_default_dtype_as_scalartype()),
       excluded_(c10::impl::tls_local_dispatch_key_set().excluded_ | c10::autocast_dispatch_keyset),
-      kernels_{at::globalContext().userEnabledMkldnn(), at::globalContext().userEnabledCuDNN(),
-               at::globalContext().userEnabledFlashSDP(),
-               at::globalContext().userEnabledMemEfficientSDP()} {}
+      default_devices_(default_devices().value_or("")) {
+  const at::Context& context = at::globalContext();
+  kernels_ = {context.userEnabledMkldnn(),         context.userEnabledCuDNN(),
+              context.userEnabledFlashSDP(),       context.userEnabledMemEfficientSDP(),
+              context.userEnabledMathSDP(),        context.userEnabledCuDNNSDP(),
+              context.userEnabledOverrideableSDP()};
+}
 
 std::string_view TorchState::observer() {
   using Function = at::impl::PythonTorchFunctionTLS;
-  if (Function::stack_len() > 0) return "a torch function mode or a default device";
+  if (!default_devices()) return "a torch function mode";
   if (Function::get_disabled_state() != at::impl::ENABLED) return "a __torch_function__";
   if (c10::impl::TorchDispatchModeTLS::stack_len() > 0) return "a torch dispatch mode";
   const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
@@ -63,6 +85,7 @@ std::string_view TorchState::difference(const TorchState& other, bool modes) con
   if (modes && autocast_cache_ != other.autocast_cache_) return "the cache of autocast";
   if (has_tangents_ != other.has_tangents_) return "forward-mode AD";
   if (default_dtype_ != other.default_dtype_) return "the default dtype";
+  if (default_devices_ != other.default_devices_) return "the default device";
   if (excluded_ != other.excluded_) return "the set of dispatch keys";
   return kernels_ != other.kernels_ ? "the choice of kernels in torch.backends" : "";
 }
@@ -86,15 +109,14 @@ BackendSettings::BackendSettings() : threads_(at::get_num_threads()) {
                 static_cast<int>(context.allowFP16ReductionCuBLAS()),
                 static_cast<int>(context.allowBF16ReductionCuBLAS()),
                 static_cast<int>(context.allowFP16BF16ReductionMathSDP())};
-  kernels_ = {context.userEnabledMathSDP(), context.userEnabledCuDNNSDP(),
-              context.userEnabledOverrideableSDP(), context.userEnabledNNPACK()};
+  uses_nnpack_ = context.userEnabledNNPACK();
 }
 
 std::string_view BackendSettings::difference(const BackendSettings& other) const {
   if (threads_ != other.threads_) return "the number of threads";
   if (determinism_ != other.determinism_) return "the use of deterministic algorithms";
   if (precision_ != other.precision_) return "the precision of matrix products";
-  return kernels_ != other.kernels_ ? "the choice of kernels in torch.backends" : "";
+  return uses_nnpack_ != other.uses_nnpack_ ? "the choice of kernels in torch.backends" : "";
 }
 
 }  // namespace fxx::compile

@@ -3,6 +3,7 @@
 
 #include <c10/core/DispatchKeySet.h>
 
+#include <string>
 #include <string_view>
 
 #include "fxx/record/modes.h"
@@ -14,6 +15,7 @@ class TorchState {
   TorchState();
 
   /// What must see each call as the program makes it, such as a torch function mode. Or nothing.
+  /// A default device is such a mode too, but the operators show all that it does.
   static std::string_view observer();
 
   /// A guard of PyTorch's that began during a capture puts the recorder's key back when it ends.
@@ -38,7 +40,8 @@ class TorchState {
   c10::ScalarType default_dtype_;
   c10::DispatchKeySet excluded_;
   /// They choose between kernels whose results have different strides.
-  std::array<bool, 4> kernels_;
+  std::array<bool, 7> kernels_;
+  std::string default_devices_;
 };
 
 /// Further settings, which operators read as they run and a backend may build into its code.
@@ -53,7 +56,7 @@ class BackendSettings {
   int threads_;
   std::array<bool, 5> determinism_;
   std::array<int, 9> precision_;
-  std::array<bool, 4> kernels_;
+  bool uses_nnpack_;
 };
 
 }  // namespace fxx::compile

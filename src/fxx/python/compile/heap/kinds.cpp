@@ -18,7 +18,7 @@ constexpr auto kKinds = std::to_array<std::pair<Kind, Words>>({
     {Kind::Value,
      Words("NoneType bool int float complex str bytes range ellipsis NotImplementedType code "
            "re.Pattern torch.dtype torch.device torch.layout torch.memory_format torch.qscheme "
-           "torch.finfo torch.iinfo")},
+           "torch.finfo torch.iinfo SDPBackend")},
     {Kind::List, Words("list")},
     {Kind::Dict, Words("dict collections.OrderedDict collections.defaultdict")},
     {Kind::Set, Words("set")},
@@ -35,7 +35,7 @@ constexpr auto kKinds = std::to_array<std::pair<Kind, Words>>({
      Words("builtin_function_or_method builtin_method method_descriptor classmethod_descriptor "
            "wrapper_descriptor getset_descriptor member_descriptor _collections._tuplegetter "
            "collections._tuplegetter operator.itemgetter operator.attrgetter "
-           "torch._C._VariableFunctionsClass")},
+           "torch._C._VariableFunctionsClass typing.TypeVar typing.ParamSpec")},
     {Kind::ThreadLocal, Words("_thread._local")},
     {Kind::ContextVar, Words("_contextvars.ContextVar")},
     {Kind::Tensor, Words("torch._C.TensorBase")},

@@ -45,6 +45,9 @@ class RuleContext : protected RealRecorder::Host {
   /// The instruction under way has had effects, so it is too late to break before it.
   virtual void note_progress() = 0;
 
+  /// If the segment cannot end well, a later capture breaks before the instruction under way.
+  virtual void note_doubt(py::handle result) = 0;
+
   /// Puts an object on the stack that will call `perform` before anything else happens.
   virtual void substitute(Step& step, int depth, py::object deputy) = 0;
   /// A break before the instruction puts the old operand back.
@@ -86,6 +89,8 @@ class RuleContext : protected RealRecorder::Host {
     std::unordered_map<const PyObject*, Choice> choices;  ///< By their stand-ins.
     bool needs_no_handler = false;
     int autocast_nesting = 0;
+    /// Of the context variables that the opaque call under way has set, and not reset.
+    std::vector<py::object> tokens;
     std::vector<OpaqueCall> opaque_calls;
   } notes;
 

@@ -388,6 +388,13 @@ py::object write_context(RuleContext& context, Call& call, const Rule& /*rule*/)
   context.attempt([&] { read_context(context, call); });
   py::object token = context.run(call);
   context.attempt([&] {
+    // A block that resets what it has set can run twice.
+    const auto is_given = [&](const py::object& open) { return open.is(call[1]); };
+    if (context.heap.phase() == Phase::Opaque &&
+        (!token.is_none() || std::erase_if(context.notes.tokens, is_given) > 0)) {
+      if (!token.is_none()) context.notes.tokens.push_back(token);
+      return context.heap.taint(call[0]);
+    }
     context.side_effects.changed(unbound_method(call), {call.values.begin(), call.values.end()},
                                  token);
   });
@@ -399,6 +406,12 @@ py::object handled_exception(RuleContext& context, Call& call, const Rule& rule)
   if (context.notes.began_in_handler) return unknown(context, call, rule);
   context.notes.needs_no_handler = true;
   return context.run(call);
+}
+
+/// One to an object of the call's own would have to die with it.
+py::object make_weak_reference(RuleContext& context, Call& call, const Rule& rule) {
+  const bool is_lasting = call.values.size() == 1 && context.heap.find(call[0]) != nullptr;
+  return is_lasting ? query(context, call, rule) : unknown(context, call, rule);
 }
 
 /// A C context manager that a library uses for its own bookkeeping.
@@ -578,7 +591,9 @@ constexpr auto kRules = std::to_array<Rule>({
     Rule{"_abc", "_abc_instancecheck _abc_subclasscheck", check_abstract_class}.needs(2),
     {"_contextvars.ContextVar", "get", after<read_context>},
     Rule{"_contextvars.ContextVar", "set reset", write_context}.needs(2),
-    {"functools._lru_cache_wrapper weakref.ReferenceType", "__call__", query},
+    {"functools._lru_cache_wrapper", "__call__", call_cached},
+    {"weakref.ReferenceType", "__call__", query},
+    Rule{"new", "weakref.ReferenceType", make_weak_reference}.needs(1),
     {"_thread.RLock torch._C.DisableTorchFunctionSubclass", "__enter__ __exit__", harmless_context},
     {"new", "torch._C.DisableTorchFunctionSubclass", harmless_context},
     {"sys", "exc_info exception", handled_exception},

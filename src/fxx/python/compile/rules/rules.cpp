@@ -132,6 +132,13 @@ py::object inspecting(RuleContext& context, py::handle iterable) {
   return is_lazy ? as_object(&PyMap_Type)(inspect, iterable) : borrow(iterable);
 }
 
+bool holds_tracked(const RuleContext& context, py::handle data) {
+  if (!PyList_Check(data.ptr()) && !PyTuple_Check(data.ptr())) return context.numbers.find(data);
+  const Nesting nesting;
+  return std::ranges::any_of(items_of(data),
+                             [&](py::handle i) { return holds_tracked(context, i); });
+}
+
 std::string describe_callee(const Call& call) {
   return py::str(hooks().describe_callee(call.callee));
 }

@@ -67,6 +67,8 @@ std::string describe_callee(const Call& call);
 Rule::Handler pure;
 /// It gives something about the process, which a guard asks again.
 Rule::Handler query;
+/// It has an `lru_cache`.
+Rule::Handler call_cached;
 /// It gives nothing, and must happen on every call.
 Rule::Handler effect;
 /// Likewise, and it looks at the frames of its callers.
@@ -91,6 +93,13 @@ py::object repeat_in_graph(RuleContext& context, const Call& call,
 
 /// `copy` or `deepcopy` of a tensor as operators. Null if that would not be the same.
 py::object copy_tensor(RuleContext& context, const Call& call);
+
+/// `handle_torch_function` under default devices, which leave a function of Python as it is. Null
+/// if there are none.
+py::object call_past_modes(RuleContext& context, const Call& call);
+
+/// Whether a number that varies is among these, or in their lists and tuples.
+bool holds_tracked(const RuleContext& context, py::handle data);
 
 // numpy.cpp
 

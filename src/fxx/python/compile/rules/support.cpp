@@ -74,6 +74,7 @@ Role role_of(py::handle function) {
       {"check", Role::Check},
       {"substituted", Role::Substituted},
       {"uses_dynamo", Role::UsesDynamo},
+      {"calls_modes", Role::CallsModes},
       {"draw", Role::Draw},
       {"initializes", Role::Initializes},
       {"graph_break", Role::GraphBreak},
@@ -193,7 +194,7 @@ bool is_plain_factory(py::handle factory) {
 }
 
 bool has_plain_getters(const PyTypeObject* type) {
-  return Words("re.Match typing.TypeVar").contains(type->tp_name);
+  return Words("re.Match").contains(type->tp_name);
 }
 
 bool holds_tensor(py::handle object) {

@@ -33,6 +33,7 @@ enum class Role : uint8_t {
   NumPy,
   Substituted,
   UsesDynamo,
+  CallsModes,
   Draw,
   Initializes,
   GraphBreak,

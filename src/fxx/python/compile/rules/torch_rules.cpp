@@ -1,4 +1,7 @@
 // The rules for PyTorch's C functions, and the builtins that become operators on tensors.
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/util/ScopeExit.h>
+
 #include "fxx/python/compile/numbers/arithmetic.h"
 #include "fxx/python/compile/numbers/boxes.h"
 #include "fxx/python/compile/rules/rules.h"
@@ -110,10 +113,61 @@ py::object run_with_numbers(RuleContext& context, Call& call, const Rule& rule) 
   return result;
 }
 
+bool holds_scalar_tensor(py::handle value) {
+  if (PyList_CheckExact(value.ptr()) || PyTuple_CheckExact(value.ptr())) {
+    return std::ranges::any_of(items_of(value), [](py::handle item) {
+      return is_tensor(item) && as_tensor(item).dim() == 0;
+    });
+  }
+  return is_tensor(value) && as_tensor(value).dim() == 0;
+}
+
+/// The only place where a call has `tensor`, now with its value as a tracked number.
+bool put_number(RuleContext& context, Call& call, const at::Tensor& tensor) {
+  const py::object object = to_python(tensor);
+  py::object* place = nullptr;
+  int64_t uses = 0;
+  for (py::object& value : call.values) {
+    const bool is_list = !is_tensor(value) && holds_scalar_tensor(value);
+    const int64_t count =
+        is_list ? std::ranges::count(items_of(value), object.ptr()) : value.is(object);
+    if (count > 0) place = &value;
+    uses += count;
+  }
+  py::object number;
+  if (uses == 1) context.attempt([&] { number = read_number(context, object); });
+  if (!number) return false;
+  if (place->is(object)) {
+    *place = number;
+    return true;
+  }
+  py::list items;
+  for (const py::handle item : items_of(*place)) items.append(item.is(object) ? number : item);
+  *place = py::tuple(items);
+  return true;
+}
+
+/// Where PyTorch would take the value of a tensor, the call is cut short and made again.
+py::object run_with_scalars(RuleContext& context, Call& call, const Rule& rule) {
+  while (context.heap.phase() == Phase::Program && RuleContext::current() != nullptr &&
+         std::ranges::any_of(call.values, holds_scalar_tensor)) {
+    at::Tensor scalar;
+    try {
+      const auto done = c10::make_scope_exit([&] { context.recorder.parsed_scalar = nullptr; });
+      context.recorder.parsed_scalar = &scalar;
+      return run_with_numbers(context, call, rule);
+    } catch (const py::error_already_set&) {
+      if (!scalar.defined()) throw;
+    }
+    if (!put_number(context, call, scalar)) break;
+  }
+  return run_with_numbers(context, call, rule);
+}
+
 /// All that it does must pass through the dispatcher, so one that calls no operator is unknown.
 py::object tensor_operation(RuleContext& context, Call& call, const Rule& rule) {
   const size_t before = context.recorder.call_count();
-  py::object result = run_with_numbers(context, call, rule);
+  py::object result = run_with_scalars(context, call, rule);
   if (context.heap.phase() != Phase::Program) return result;
   context.attempt([&] {
     const bool dispatched = context.recorder.call_count() > before;
@@ -144,13 +198,6 @@ py::object to_list(RuleContext& context, Call& call, const Rule& rule) {
   return takes_items ? context.perform_with(hooks().tolist, call) : reads_data(context, call, rule);
 }
 
-bool holds_tracked(const RuleContext& context, py::handle data) {
-  if (!PyList_Check(data.ptr()) && !PyTuple_Check(data.ptr())) return context.numbers.find(data);
-  const Nesting nesting;
-  return std::ranges::any_of(items_of(data),
-                             [&](py::handle i) { return holds_tracked(context, i); });
-}
-
 /// `torch.tensor` and its like read the tensors in a list where the dispatcher does not see it.
 py::object from_data(RuleContext& context, Call& call, const Rule& rule) {
   const py::handle from_parts = hooks().tensor_from_parts;
@@ -176,6 +223,11 @@ py::object new_tensor(RuleContext& context, Call& call, const Rule& rule) {
   return call[1].is(tensor_type()) ? from_data(context, call, rule) : unknown(context, call, rule);
 }
 
+py::object make_parameter(RuleContext& context, Call& call, const Rule& rule) {
+  static const py::handle parameter = import_forever("torch.nn", "Parameter");
+  return call[0].is(parameter) ? opaque(context, call, rule) : unknown(context, call, rule);
+}
+
 void note_all_fresh(Heap& heap, py::handle object) {
   const Kind kind = heap.kind_of(object);
   if (!is_container(kind)) return;
@@ -194,6 +246,15 @@ template <int kChange>
 py::object nest_autocast(RuleContext& context, Call& call, const Rule& /*rule*/) {
   if (context.heap.phase() == Phase::Program) context.notes.autocast_nesting += kChange;
   return context.run(call);
+}
+
+/// `TorchState` guards these flags, and refuses a segment that leaves one changed.
+py::object choose_attention(RuleContext& context, Call& call, const Rule& rule) {
+  if (context.heap.phase() != Phase::Program) return unknown(context, call, rule);
+  py::object result;
+  context.attempt([&] { context.note_doubt(py::none()); });
+  context.recorder.record_settings([&] { result = pure(context, call, rule); });
+  return result;
 }
 
 /// The graph cannot enter inference mode, but Python can for it. pybind11 calls the C functions of
@@ -224,10 +285,12 @@ constexpr auto kTorchRules = std::to_array<Rule>({
     {kTensorOrTorch, "__bool__ __complex__ equal allclose is_nonzero", reads_data},
     {kTensorOrTorch, "numpy from_numpy", call_numpy},
     {kTensorOrTorch,
-     "apply_ map_ map2_ as_subclass _make_subclass _make_wrapper_subclass backward frombuffer "
+     "apply_ map_ map2_ as_subclass _make_wrapper_subclass backward frombuffer "
      "from_file set_ pin_memory record_stream data_ptr untyped_storage storage_offset",
      unknown},
     Rule{kTensorOrTorch, "__new__", new_tensor}.needs(2),
+    Rule{kTensorOrTorch, "_make_subclass", make_parameter}.needs(1),
+    {"torch._C._LegacyVariableBase", "__new__", opaque},
     {kTensorOrTorch, "retain_grad", opaque_change},
     {kTensorOrTorch,
      "__add__ __sub__ __mul__ __truediv__ __floordiv__ __mod__ __pow__ __and__ __or__ __xor__ "
@@ -243,6 +306,7 @@ constexpr auto kTorchRules = std::to_array<Rule>({
      "torch.BoolTensor",
      from_data},
     {"new", "torch.device torch.finfo torch.iinfo", pure, DeepItems},
+    {"new", "torch.return_types.*", pure, Iterated},
     {"new", "torch.Size", numeric, DeepItems},
     {"torch.Size", "numel", numeric},
 
@@ -258,6 +322,11 @@ constexpr auto kTorchRules = std::to_array<Rule>({
      "_are_functorch_transforms_active _has_torch_function_unary _has_torch_function_variadic "
      "_peek_should_skip_torch_function _log_api_usage_once",
      pure, Stored},
+    {"torch._C",
+     "_get_flash_sdp_enabled _get_mem_efficient_sdp_enabled _get_math_sdp_enabled "
+     "_get_cudnn_sdp_enabled _get_overrideable_sdp_enabled",
+     pure},
+    {"torch._C", "_set_sdp_use_*", choose_attention},
     {"torch._C", "_has_torch_function", pure, Iterated},
     {"torch._C", "_group_tensors_by_device_and_dtype", group_tensors},
     {"torch._C", "autocast_increment_nesting", nest_autocast<1>},
@@ -272,12 +341,27 @@ constexpr auto kTorchRules = std::to_array<Rule>({
     {"torch._C._FunctionBase", "apply", opaque},
     {"new", "torch._C._InferenceMode", opaque},
     Rule{"torch._C", "__enter__ __exit__", context_method}.needs(1),
+    {"fxx._C", "call_module", opaque},
     {"ScriptFunction torch._C.ScriptMethod", "__call__", opaque},
 });
 
 }  // namespace
 
 std::span<const Rule> torch_rules() { return kTorchRules; }
+
+py::object call_past_modes(RuleContext& context, const Call& call) {
+  using Modes = at::impl::PythonTorchFunctionTLS;
+  if (Modes::stack_len() == 0 || !TorchState::observer().empty() || call.count() < 2) return {};
+  std::vector<std::shared_ptr<c10::SafePyObject>> modes;
+  while (Modes::stack_len() > 0) modes.push_back(Modes::pop_stack());
+  const auto restore = c10::make_scope_exit([&] {
+    for (const auto& mode : std::views::reverse(modes)) Modes::push_onto_stack(mode);
+  });
+  context.note_progress();  // No segment may begin while they are gone.
+  Call inner = call.to(call[0]);
+  inner.values.erase(inner.values.begin(), inner.values.begin() + 2);
+  return context.perform(std::move(inner));
+}
 
 py::object copy_tensor(RuleContext& context, const Call& call) {
   if (!call[0] || !py::type::handle_of(call[0]).is(tensor_type())) return {};
