@@ -55,13 +55,12 @@ set(common_headers <ATen/core/dispatch/Dispatcher.h> <torch/library.h> <algorith
                    <ranges> <set> <span>)
 
 # An object library, because an archive would drop the objects that only register operators.
-fxx_sources(core_sources ir ops shape shape/rules record interpreter passes targets targets/cuda plan plan/rules
+fxx_sources(core_sources ir ops shape shape/rules record interpreter passes targets plan plan/rules
             runtime archive)
 include(cmake/kernels.cmake)
 add_library(fxx_core OBJECT ${core_sources})
 target_include_directories(fxx_core PUBLIC src)
 target_link_libraries(fxx_core PUBLIC torch::cpu PRIVATE json::headers ZLIB::ZLIB)
-target_link_libraries(fxx_core PUBLIC ${CMAKE_DL_LIBS})
 target_precompile_headers(fxx_core PRIVATE ${common_headers})
 
 fxx_sources(python_sources python/cpython python/convert python/model python/objects python/codegen

@@ -95,7 +95,7 @@ def measure_model(name: str, alone: Any, few: Any, all_ready: Any) -> list[float
             all_ready.abort()
             raise
         assert_close(tree_leaves(steps[1]()), tree_leaves(steps[0]()), rtol=1e-2, atol=1e-2)
-        assert any(": a CUDA graph" in row[-1] for row in compiled[0]._fxx_target()._report()[0])
+        assert compiled[0]._fxx_target()._hits() > 0
         with alone:
             calls = interleaved([partial(seconds, step) for step in steps], ROUNDS)
     return [*calls, *(warm_ups[i] - WARM_UP_CALLS * calls[i] for i in (1, 2))]

@@ -312,17 +312,12 @@ def subgraphs(graph: Graph, /) -> list[tuple[str, Graph, bool]]: ...
 def flatten(tree: Any, /) -> tuple[list[Any], Tree]: ...
 def unknown_size(low: float, high: float, /) -> SymInt: ...
 
-class Kernels:
-    Eager: Kernels
-    Regions: Kernels
-    Replays: Kernels
-
 class Compiled:
     def __init__(
         self,
         function: Callable[..., Any],
         backend: Callable[[Graph, list[Any], list[int | None]], Callable[..., Any]] | None,
-        kernels: Kernels,
+        fuses: bool,
         fullgraph: bool,
         dynamic: bool | None,
         capture_limit: int | None,

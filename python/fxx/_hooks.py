@@ -5,7 +5,6 @@ from fxx import _C
 from fxx._attributes import place as place_attribute
 from fxx._authors import AUTHORS
 from fxx._C import Compiled, Proxy
-from fxx._cuda_graphs import CudaGraph
 from fxx._names import describe_function, tensor_method_name, type_name
 from fxx._symbolic_trace import Tracer
 from fxx._tracing import UNWATCHED_PATHS

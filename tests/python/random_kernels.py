@@ -90,17 +90,17 @@ def scattered(rng, tensor):
     """The same values in another layout, perhaps with gaps."""
     order = rng.sample(range(tensor.dim()), tensor.dim())
     gap = rng.choice([1, 1, 2])
-    room = tensor.new_empty([*(tensor.shape[d] for d in order), gap])[..., -1]
+    room = torch.empty([*(tensor.shape[d] for d in order), gap], dtype=tensor.dtype)[..., -1]
     return room.permute([order.index(d) for d in range(tensor.dim())]).copy_(tensor)
 
 
-def numbers(rng, shape, dtype, special, device="cpu"):
+def numbers(rng, shape, dtype, special):
     tensor = torch.randn(shape) * 2
     if dtype.is_floating_point:
         odd = torch.tensor(SPECIAL)[torch.randint(len(SPECIAL), shape)]
         tensor = torch.where(torch.rand(shape) < special, odd, tensor)
-    tensor = (tensor.abs() if dtype == torch.uint8 else tensor).to(device, dtype)
-    return scattered(rng, tensor) if rng.random() < 0.4 else tensor
+    tensor = tensor.abs() if dtype == torch.uint8 else tensor
+    return scattered(rng, tensor.to(dtype)) if rng.random() < 0.4 else tensor.to(dtype)
 
 
 def random_shape(rng):
@@ -136,7 +136,7 @@ def compare(model, make_inputs, agree, native=True):
     return lowered.plan()
 
 
-def chain(rng, device="cpu"):
+def chain(rng):
     shape = random_shape(rng)
     shapes = [shape] + [
         [rng.choice([n, n, 1]) for n in shape[rng.choice([0, 0, 1, 9]) :]] for _ in range(3)
@@ -155,22 +155,19 @@ def chain(rng, device="cpu"):
         return [values[-1], *(values[4 + i] for i in kept)]
 
     def make():
-        return tuple(numbers(rng, s, d, 0.2, device) for s, d in zip(shapes, dtypes, strict=True))
+        return tuple(numbers(rng, s, d, 0.2) for s, d in zip(shapes, dtypes, strict=True))
 
     return compare(run, make, assert_identical, native=False)
 
 
-def rows(rng, device="cpu"):
+def rows(rng):
     shape, dtype = random_shape(rng), rng.choice(FLOATS[:5])
     function, dim = rng.choice(ROWS), rng.choice([-1, -1, rng.randrange(len(shape))])
     shape[-1] = shape[-1] or 2
     special = rng.choice([0, 0.01])
     plan = compare(
         lambda a, b: function(a * 0.5 + b, dim),
-        lambda: (
-            numbers(rng, shape, dtype, special, device),
-            numbers(rng, shape[-1:], dtype, 0, device),
-        ),
+        lambda: (numbers(rng, shape, dtype, special), numbers(rng, shape[-1:], dtype, 0)),
         lambda *pair: assert_near(*pair, factor=10),
         native=False,
     )
@@ -287,12 +284,12 @@ def attention(rng):
     return plan
 
 
-def every_operator(device="cpu"):
+def every_operator():
     """On every pair of special values."""
     pairs = torch.tensor(list(itertools.product([*SPECIAL, 1e-3, 0.4, -7.3], repeat=2)))
     for dtype in FLOATS[3:]:
         # With gaps eager takes its scalar kernels. Its vector ones differ from them here and there.
-        a, b = pairs.to(device, dtype).t()
+        a, b = pairs.to(dtype).t()
         lowered = fxx.lower(Call(lambda a, b: [f(a, b) for f in POINTWISE.values()]), (b, a))
         assert ": fused" in lowered.plan(), lowered.plan()
         # Powers and scaled sums of 16 bits are left to ATen.

@@ -108,6 +108,29 @@ def test_another_device_is_captured_anew_or_refused(device):
         program.module()(x)
 
 
+@pytest.mark.parametrize("name", ["resnet18", "swin_t", "vit", "lstm_tagger"])
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_nothing_reads_the_values_on_a_device(name, needs_gradients):
+    """On a GPU that would make the host wait, and on the meta device it raises."""
+    case = zoo.MODELS[name]()
+    model, (args, _) = case.module.to("meta").train(), moved(case.inputs(2, 16), "meta")
+    with torch.set_grad_enabled(needs_gradients):
+        expected = model(*args)
+        for module in both_ways(model, *args):
+            assert_close(module(*args), expected, check_stride=True)
+
+
+def test_writes_on_a_device_are_taken_back_without_reading_it():
+    def grow(state, x):
+        state.add_(1)
+        return x * 2 if len(x + 1) > 3 else x
+
+    compiled, state = fxx.compile(grow, dynamic=True), torch.zeros(2, device="meta")
+    for size in (2, 3, 5, 6):
+        assert compiled(state, torch.ones(size, device="meta")).shape == (size,)
+    assert (state._version, cached_calls(compiled)) == (4, 2)
+
+
 @needs_gpu
 def test_graphs_run_on_the_callers_stream():
     model, x = Net().cuda(), torch.zeros(3, 4, device="cuda")

@@ -21,7 +21,6 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
 )
 
-from fxx._C import Kernels
 from fxx.compiler import _examples, _floats, _pieces
 from fxx.compiler._calls import as_torch_module, set_autocast
 from fxx.compiler._errors import EagerWarning, FailedSpeculation, NeedsRealTensors
@@ -44,19 +43,6 @@ _CANNOT_TRACE = (
 
 
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_REPLAYING_MODES = ("reduce-overhead", "max-autotune")
-# Pickles have these names.
-_OWN_BACKENDS = {
-    "fxx": Kernels.Regions,
-    "fxx-cudagraphs": Kernels.Replays,
-    "exact": Kernels.Eager,
-}
-
-
-def own_kernels(backend: Backend) -> Kernels | None:
-    """What fxx's own runtime runs the graphs on, unless they go to another backend."""
-    name = "fxx" if backend is None else backend
-    return _OWN_BACKENDS.get(name) if isinstance(name, str) else None
 
 
 def configure(backend: Backend, mode: str | None, options: dict[str, Any] | None) -> Backend:
@@ -65,14 +51,11 @@ def configure(backend: Backend, mode: str | None, options: dict[str, Any] | None
         raise RuntimeError("compile takes either mode or options, and not both")
     if options is not None and not isinstance(options, dict):
         raise TypeError(f"options must be a dict, but got {options!r}")
-    kernels = own_kernels(backend)
-    if (kernels or backend == "inductor") and mode is not None and mode not in _MODES:
+    is_own = backend is None or backend in ("fxx", "exact")
+    if (is_own or backend == "inductor") and mode is not None and mode not in _MODES:
         raise ValueError(f"there is no mode {mode!r}. There are {', '.join(_MODES)}")
-    wants_replays = mode in _REPLAYING_MODES or (options or {}).get("triton.cudagraphs")
-    if kernels == Kernels.Regions and wants_replays:
-        return "fxx-cudagraphs"
     settings = {"options": options} if options else {"mode": mode}
-    if backend is None or kernels or settings.get("mode", "options") in (None, "default"):
+    if backend is None or is_own or settings.get("mode", "options") in (None, "default"):
         return backend
     return functools.partial(_with_settings, backend, settings)
 
@@ -89,7 +72,7 @@ def _with_settings(
 
 def adapt(backend: Backend) -> Callable[..., Callable[..., Any]] | None:
     """What the engine calls for each graph, or None for its own runtime."""
-    if own_kernels(backend):
+    if backend is None or backend in ("fxx", "exact"):
         return None
     compiler = _look_up(backend) if isinstance(backend, str) else backend
     if not callable(compiler):

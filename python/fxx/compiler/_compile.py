@@ -15,7 +15,7 @@ from torch import nn
 
 from fxx import _C
 from fxx._dynamo import hidden_from_dynamo
-from fxx.compiler._backends import Backend, adapt, configure, own_kernels
+from fxx.compiler._backends import Backend, adapt, configure
 from fxx.compiler._errors import EagerWarning
 from fxx.compiler._views import ModuleView
 
@@ -47,10 +47,10 @@ class CompiledFunction(_C.Compiled):
         recompile_limit: int | None = None,
         name: str | None = None,
     ) -> None:
-        kernels = own_kernels(backend) or _C.Kernels.Eager
+        fuses = backend in (None, "fxx")
         label = name or getattr(function, "__qualname__", type(function).__qualname__)
         super().__init__(
-            function, adapt(backend), kernels, fullgraph, dynamic, recompile_limit, str(label)
+            function, adapt(backend), fuses, fullgraph, dynamic, recompile_limit, str(label)
         )
         if not isinstance(function, nn.Module):
             functools.update_wrapper(self, function, updated=())
@@ -143,8 +143,7 @@ def compile(
             call is split into several.
         dynamic: Whether one graph serves all sizes and numbers. With None, each becomes dynamic
             when it first changes. With True, those of the arguments are from the start.
-        mode, options: For the backend. With fxx's own kernels, the mode "reduce-overhead" replays
-            the work on a GPU as CUDA graphs.
+        mode, options: For the backend. fxx's own kernels need neither.
         name: What the logs call it.
         disable: Return `model` as it is.
         recompile_limit: How often a segment may be captured, if not 32 times.
@@ -189,11 +188,9 @@ def _compile(model: Any, settings: tuple[Any, ...], is_off: bool) -> Any:
     return compiled
 
 
-def dynamo_backend(
-    graph: Callable[..., Any], example_inputs: list[Any], **settings: Unpack[_Options]
-) -> Callable[..., Any]:
+def dynamo_backend(graph: Callable[..., Any], example_inputs: list[Any]) -> Callable[..., Any]:
     """What `torch.compile(backend="fxx")` calls for each graph that Dynamo has captured."""
-    return compile(graph, **settings)
+    return compile(graph)
 
 
 def reset() -> None:

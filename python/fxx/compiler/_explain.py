@@ -60,10 +60,8 @@ class Explanation:
                 lines += ["", f"... and {len(texts) - _SHOWN} more in .{where}"]
         steps = [line for plan in self.plans for line in plan.splitlines()]
         planned = sum(" steps on " in line for line in steps)
-        unplanned = dict.fromkeys(s.partition(": ")[2] for s in steps if ": no " in s)
-        kernels = [f"regions with a plan: {planned}"] * bool(planned)
-        replayed = sum(": a CUDA graph" in line for line in steps)
-        kernels += [f"CUDA graphs: {replayed}"] * bool(replayed) + [*unplanned][:_SHOWN]
+        unplanned = dict.fromkeys(s.partition(": ")[2] for s in steps if ": no plan" in s)
+        kernels = [f"regions with a plan: {planned}"] * bool(planned) + [*unplanned][:_SHOWN]
         if kernels:
             lines += _section("Kernels", "\n".join(kernels))
         return "\n".join(

@@ -41,7 +41,6 @@ NodeError::NodeError(const Node& node)
     : std::runtime_error(
           c10::str("in node '", node.name().str(), "' (", qualified_name(node.target()), ')')),
       node_id(node.id()),
-      op(operator_of(node)),
       origin(node.origin) {}
 
 std::string NodeError::describe() const {

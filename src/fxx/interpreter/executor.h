@@ -21,7 +21,6 @@ class NodeError : public std::runtime_error {
   std::string describe() const;
 
   uint32_t node_id;
-  const Operator* op;  ///< Null if the node calls none.
   Origin origin;
 };
 

@@ -87,10 +87,6 @@ constexpr auto kTraits = std::to_array<Row>({
      "new_full new_empty scalar_tensor uniform mse_loss l1_loss rsub floor_divide __and__ __or__ "
      "__xor__ __iand__ __ior__ requires_grad_ data lift_fresh_copy add sub mul div"},
     {Trait::Divides, "div divide floor_divide remainder fmod pow"},
-    {Trait::ChecksInKernel,
-     "embedding index index_select index_copy index_add index_fill gather scatter scatter_add "
-     "take_along_dim nll_loss_nd cross_entropy_loss"},
-    {Trait::Transfers, "to _to_copy copy type_as"},
 });
 
 /// Arguments that switch off the update of statistics, and random draws, by being false or zero.

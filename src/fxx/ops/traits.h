@@ -32,10 +32,8 @@ enum class Trait : uint8_t {
   IndexesByNumber,    ///< None of its integers has.
   RankedBySize,       ///< The number of its dimensions depends on sizes.
   FixedCount,         ///< It gives a list, whose length does not depend on sizes.
-  Infallible,      ///< If it accepts some values, it accepts all. Leaving one out costs only time.
-  Divides,         ///< Except that it fails on an integer zero or a negative power.
-  ChecksInKernel,  ///< Only its kernel looks at the values on which it may fail.
-  Transfers,       ///< It may copy from one device to another.
+  Infallible,  ///< If it accepts some values, it accepts all. Leaving one out costs only time.
+  Divides,     ///< Except that it fails on an integer zero or a negative power.
 };
 
 bool has_trait(const Operator& op, Trait trait);

@@ -5,14 +5,14 @@
 namespace fxx::plan {
 
 at::Tensor Buffers::add(const Layout& layout, Buffer::Kind kind) {
-  const c10::Storage storage = fake_storage(static_cast<int64_t>(layout.bytes()), device);
+  const c10::Storage storage = fake_storage(static_cast<int64_t>(layout.bytes()), at::kCPU);
   ids_.emplace(storage.unsafeGetStorageImpl(), std::pair(all_.size(), storage));
   all_.push_back({kind, layout.bytes()});
   return layout.on(storage);
 }
 
 bool Buffers::is_stand_in(const at::Tensor& tensor) {
-  return tensor.has_storage() && !tensor.is_meta() && tensor.numel() > 0 &&
+  return tensor.has_storage() && tensor.is_cpu() && tensor.numel() > 0 &&
          tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get() == nullptr;
 }
 

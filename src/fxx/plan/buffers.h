@@ -13,7 +13,7 @@ namespace fxx::plan {
 
 class Buffers {
  public:
-  Buffers(const Weights& weights, c10::Device device) : device(device), weights_(weights) {}
+  explicit Buffers(const Weights& weights) : weights_(weights) {}
 
   /// A stand-in that spans a new buffer.
   at::Tensor add(const Layout& layout, Buffer::Kind kind = Buffer::Kind::Arena);
@@ -27,8 +27,6 @@ class Buffers {
 
   size_t size() const { return all_.size(); }
   std::vector<Buffer> take() { return std::move(all_); }
-
-  const c10::Device device;
 
  private:
   const Weights& weights_;

@@ -49,19 +49,6 @@ void link_products(std::vector<Step>& steps) {
   }
 }
 
-void compile_for_gpu(std::vector<Step>& steps) {
-  std::vector<Step*> fused;
-  std::vector<kernels::Elementwise> tasks;
-  for (Step& step : steps) {
-    if (auto* task = std::get_if<kernels::Elementwise>(&step.task)) {
-      fused.push_back(&step);
-      tasks.push_back(std::move(*task));
-    }
-  }
-  std::vector<cuda::Kernel> made = cuda::make_kernels(std::move(tasks));
-  for (size_t i = 0; i < fused.size(); ++i) fused[i]->task = std::move(made[i]);
-}
-
 }  // namespace
 
 Builder::Open Builder::producer(const at::Tensor& tensor) {
@@ -140,7 +127,7 @@ void Builder::overwrite(const at::Tensor& from, const at::Tensor& to) {
 
 at::Tensor Builder::conform(const at::Tensor& tensor, const Layout& layout) {
   if (layout.fits(tensor)) return layout.on(tensor.storage(), tensor.storage_offset());
-  if (!Buffers::is_stand_in(tensor)) return layout.allocate(buffers.device).copy_(tensor);
+  if (!Buffers::is_stand_in(tensor)) return layout.allocate().copy_(tensor);
   at::Tensor result = buffers.add(layout);
   copy(tensor, result);
   return result;
@@ -176,12 +163,7 @@ void Builder::finish(Plan& plan) {
     plan.steps.push_back(std::move(*step));
   }
   std::ranges::reverse(plan.steps);
-  plan.device = buffers.device;
-  if (is_on_gpu()) {
-    compile_for_gpu(plan.steps);
-  } else {
-    link_products(plan.steps);
-  }
+  link_products(plan.steps);
   plan.buffers = buffers.take();
   assign_memory(plan);
 }

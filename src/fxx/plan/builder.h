@@ -7,7 +7,6 @@
 #pragma once
 
 #include <list>
-#include <map>
 
 #include "fxx/plan/fusion.h"
 
@@ -15,9 +14,7 @@ namespace fxx::plan {
 
 class Builder {
  public:
-  Builder(const Weights& weights, c10::Device device) : buffers(weights, device) {}
-
-  bool is_on_gpu() const { return buffers.device.is_cuda(); }
+  explicit Builder(const Weights& weights) : buffers(weights) {}
 
   /// The fusion for a result of these sizes, or for a reduction of them along `axis`.
   Fusion& fuse(c10::IntArrayRef sizes, std::optional<int64_t> axis, bool is_double,
@@ -46,8 +43,6 @@ class Builder {
 
   Buffers buffers;
   const Node* node = nullptr;  ///< That is being planned.
-  /// What boolean masks have been turned into, by their node and the dtype of their attention.
-  std::map<std::pair<const Node*, c10::ScalarType>, at::Tensor> masks;
 
  private:
   using Open = std::list<Fusion>::iterator;

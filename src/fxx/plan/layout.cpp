@@ -2,27 +2,11 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
-#include <ATen/ops/empty_strided.h>
 #include <c10/util/strides.h>
 
 #include "fxx/shape/fake_tensor.h"
 
 namespace fxx::plan {
-namespace {
-
-bool suits(c10::ScalarType dtype, c10::IntArrayRef sizes, c10::IntArrayRef strides,
-           c10::Device target) {
-  constexpr size_t kMaxRank = 8;
-  constexpr int64_t kMostOnGpu = int64_t{1} << 30;  // Its kernels count in 32 bits.
-  constexpr std::array kTypes = {at::kFloat, at::kLong,  at::kBool, at::kDouble, at::kBFloat16,
-                                 at::kHalf,  at::kShort, at::kInt,  at::kByte,   at::kChar};
-  return std::ranges::count(kTypes, dtype) > 0 && sizes.size() <= kMaxRank &&
-         std::ranges::all_of(sizes, [](int64_t size) { return size > 0; }) &&
-         (target.is_cpu() || (c10::multiply_integers(sizes) <= kMostOnGpu &&
-                              at::detail::computeStorageNbytes(sizes, strides, 1) <= kMostOnGpu));
-}
-
-}  // namespace
 
 Layout Layout::of(const at::Tensor& tensor) {
   return {tensor.scalar_type(), Dims(tensor.sizes()), Dims(tensor.strides())};
@@ -68,28 +52,27 @@ size_t Layout::bytes() const {
   return at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype));
 }
 
-at::Tensor Layout::allocate(c10::Device device) const {
-  if (device.is_cpu()) return at::detail::empty_strided_cpu(sizes, strides, dtype);
-  return at::empty_strided(sizes, strides, at::TensorOptions(device).dtype(dtype));
-}
+at::Tensor Layout::allocate() const { return at::detail::empty_strided_cpu(sizes, strides, dtype); }
 
 at::Tensor Layout::on(c10::Storage storage, int64_t offset) const {
-  const c10::DispatchKey key =
-      storage.device().is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(key), c10::scalarTypeToTypeMeta(dtype));
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
+      c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return tensor;
 }
 
-bool is_plannable(const Layout& layout, c10::Device target) {
-  return suits(layout.dtype, layout.sizes, layout.strides, target);
+bool is_plannable(c10::ScalarType dtype, c10::IntArrayRef sizes, c10::Device device) {
+  constexpr size_t kMaxRank = 8;
+  constexpr std::array kTypes = {at::kFloat, at::kLong,  at::kBool, at::kDouble, at::kBFloat16,
+                                 at::kHalf,  at::kShort, at::kInt,  at::kByte,   at::kChar};
+  return device.is_cpu() && std::ranges::count(kTypes, dtype) > 0 && sizes.size() <= kMaxRank &&
+         std::ranges::all_of(sizes, [](int64_t size) { return size > 0; });
 }
 
-bool is_plannable(const at::Tensor& tensor, c10::Device target) {
+bool is_plannable(const at::Tensor& tensor) {
   return is_plain(tensor) && !tensor.is_neg() && !tensor._is_zerotensor() &&
-         (target.is_cpu() ? tensor.is_cpu() : tensor.device() == target) &&
-         suits(tensor.scalar_type(), tensor.sizes(), tensor.strides(), target);
+         is_plannable(tensor.scalar_type(), tensor.sizes(), tensor.device());
 }
 
 bool same_view(const at::Tensor& a, const at::Tensor& b) {

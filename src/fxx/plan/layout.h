@@ -29,15 +29,15 @@ struct Layout {
   /// From its first element to its last.
   size_t bytes() const;
 
-  /// A new tensor, and one on the given memory.
-  at::Tensor allocate(c10::Device device = c10::kCPU) const;
+  /// A new tensor on the CPU, and one on the given memory.
+  at::Tensor allocate() const;
   at::Tensor on(c10::Storage storage, int64_t offset = 0) const;
 };
 
-/// Whether a plan for the `target` keeps such a tensor in memory of its own: it is real, not empty
-/// and on that device. Any other value is *boxed*, and is passed from call to call as eager would.
-bool is_plannable(const Layout& layout, c10::Device target);
-bool is_plannable(const at::Tensor& tensor, c10::Device target = c10::kCPU);
+/// Whether a plan keeps such a tensor in memory of its own: it is real, not empty and on the CPU.
+/// Any other value is *boxed*, and is passed from call to call as eager would.
+bool is_plannable(c10::ScalarType dtype, c10::IntArrayRef sizes, c10::Device device);
+bool is_plannable(const at::Tensor& tensor);
 
 /// Whether two tensors are the same elements in the same arrangement.
 bool same_view(const at::Tensor& a, const at::Tensor& b);

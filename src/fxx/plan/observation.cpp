@@ -45,8 +45,8 @@ Observation::Observation(const Graph& region, const Stack& inputs)
 void Observation::note_value(const Node& node, const c10::IValue& value) {
   for_each_tensor(value, [&](const at::Tensor& tensor) {
     seen_[node.id()].storages.push_back(tensor.storage().getWeakStorageImpl());
-    if (!(tensor.is_cpu() || tensor.is_cuda()) || tensor.is_neg() || tensor._is_zerotensor())
-      obstacle_ = c10::str("'", node.name().str(), "' is no plain tensor on the CPU or a GPU");
+    if (!tensor.is_cpu() || tensor.is_neg() || tensor._is_zerotensor())
+      obstacle_ = c10::str("'", node.name().str(), "' is no plain tensor on the CPU");
   });
 }
 

@@ -18,6 +18,11 @@ constexpr Words kLayoutQueries("sym_size sym_numel sym_stride sym_is_contiguous"
 constexpr Words kLayoutChecks(
     "fxx.expect.default fxx.expect_rank.default aten._assert_tensor_metadata.default");
 
+const OperatorFacts& facts_of(const Operator& op) {
+  thread_local std::unordered_map<const Operator*, OperatorFacts> known;
+  return known.try_emplace(&op, op).first->second;
+}
+
 bool has_kernel(const Node& node) {
   const Operator* op = pure_operator_of(node);
   return op != nullptr && !may_alias(*op) && Rules::find(*op) != nullptr;
@@ -88,12 +93,25 @@ class Partitioner {
   }
 
   Obstacle find_obstacle(const Node& node) const {
+    const auto unless = [](bool is_harmless) { return is_harmless ? Obstacle() : Obstacle(""); };
+    const auto first = [&] { return node.args().front().node(); };
     if (!node.is_call()) return "";
-    if (follows_from_layouts(node, [&](const Node* other) { return is_in_open_region(other); }))
-      return reads_free_number(node) ? Obstacle("") : std::nullopt;
+    if (const std::optional<Builtin> builtin = builtin_of(node)) {
+      return unless(builtin == Builtin::GetItem
+                        ? is_in_open_region(first())
+                        : is_arithmetic(*builtin) && !reads_free_number(node));
+    }
     const Operator* op = operator_of(node);
-    if (op == nullptr) return builtin_of(node) ? "" : "it runs Python";
-    return find_obstacle(node, OperatorFacts::of(*op));
+    if (op == nullptr) return "it runs Python";
+    if (kLayoutChecks.contains(op->path()) || kLayoutQueries.contains(operation_of(node)))
+      return unless(!reads_free_number(node));
+    if (op->path() == "fxx.expect_count.default") return unless(is_in_open_region(first()));
+    // Whether a call has returned its own argument. Any two others may be one in the next call.
+    if (op->path() == "fxx.expect_same.default") {
+      return unless(is_in_open_region(first()) &&
+                    std::ranges::count(first()->inputs(), node.args()[1].node(), &Use::value) > 0);
+    }
+    return find_obstacle(node, facts_of(*op));
   }
 
   Obstacle find_obstacle(const Node& node, const OperatorFacts& facts) const {
@@ -118,28 +136,13 @@ class Partitioner {
 
 std::vector<Part> partition(const Program& program) { return Partitioner(program).take(); }
 
-bool follows_from_layouts(const Node& node, c10::function_ref<bool(const Node*)> is_inside) {
-  const auto first = [&] { return node.args().front().node(); };
-  if (const std::optional<Builtin> builtin = builtin_of(node))
-    return builtin == Builtin::GetItem ? is_inside(first()) : is_arithmetic(*builtin);
-  const Operator* op = operator_of(node);
-  if (op == nullptr) return false;
-  if (op->path() == "fxx.expect_count.default") return is_inside(first());
-  // Whether a call has returned its own argument. Any two others may be one in the next call.
-  if (op->path() == "fxx.expect_same.default") {
-    return is_inside(first()) &&
-           std::ranges::count(first()->inputs(), node.args()[1].node(), &Use::value) > 0;
-  }
-  return kLayoutChecks.contains(op->path()) || kLayoutQueries.contains(operation_of(node));
-}
-
 const Operator* pure_operator_of(const Node& node) {
   const Operator* op = operator_of(node);
   if (op == nullptr) return op;
   if (!op->schema().is_mutable()) return written_arguments(node).empty() ? op : nullptr;
   thread_local ska::flat_hash_map<const Operator*, const Operator*> twins;
   const auto [found, is_new] = twins.emplace(op, nullptr);
-  if (is_new && op->schema().name().ends_with('_') && !OperatorFacts::of(*op).changes_shape) {
+  if (is_new && op->schema().name().ends_with('_') && !facts_of(*op).changes_shape) {
     const Operator* twin = functional_twin(*op);
     if (twin != nullptr && Rules::find(*twin) != nullptr) found->second = twin;
   }

@@ -20,10 +20,6 @@ struct Part {
 /// All nodes but the placeholders, in order.
 std::vector<Part> partition(const Program& program);
 
-/// Whether a node only computes or checks what sizes, strides and numbers decide, or takes an item.
-/// `is_inside` tells the nodes that would run together with it.
-bool follows_from_layouts(const Node& node, c10::function_ref<bool(const Node*)> is_inside);
-
 /// The operator that a region's call amounts to. One that writes to a tensor which nothing else
 /// reads has the result of its twin. Null for a builtin, and for a write that no rule could take.
 const Operator* pure_operator_of(const Node& node);

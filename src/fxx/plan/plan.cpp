@@ -2,7 +2,6 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
-#include <c10/core/DeviceGuard.h>
 #include <c10/util/overloaded.h>
 
 #include <sstream>
@@ -20,19 +19,14 @@ namespace {
 class Run {
  public:
   Run(const Plan& plan, Workspace& space) : plan_(plan), space_(space) {
-    if (plan.device.is_cuda()) {
-      enter_gpu();
-    } else {
-      if (!space.arena || space.arena.nbytes() < plan.arena_bytes) {
-        space.arena = {};
-        space.arena = allocate_pages(plan.arena_bytes);
-      }
-      arena_ = space.arena;
+    if (!space.arena || space.arena.nbytes() < plan.arena_bytes) {
+      space.arena = {};
+      space.arena = allocate_pages(plan.arena_bytes);
     }
     space.addresses.resize(plan.buffers.size());
     space.storages.resize(std::max(space.storages.size(), plan.buffers.size()));
     space.slots.resize(std::max(space.slots.size(), plan.slot_count));
-    auto* arena = static_cast<std::byte*>(arena_.mutable_data());
+    auto* arena = static_cast<std::byte*>(space.arena.mutable_data());
     for (size_t i = 0; i < plan.buffers.size(); ++i) {
       const Buffer& buffer = plan.buffers[i];
       space.addresses[i] = buffer.storage ? address_of(buffer.storage) : arena + buffer.offset;
@@ -42,16 +36,13 @@ class Run {
   void take_input(const c10::IValue& value, uint32_t slot) { space_.slots[slot] = value; }
   void take_input(const c10::IValue& value, const View& view) {
     const at::Tensor& tensor = value.toTensor();
-    hold(view.buffer, view.layout.fits(tensor) && is_plannable(tensor, plan_.device)
-                          ? tensor
-                          : copy(tensor, view));
+    hold(view.buffer,
+         view.layout.fits(tensor) && is_plannable(tensor) ? tensor : copy(tensor, view));
   }
 
   void run(const Step& step) {
     for (const BufferId id : step.allocates) {
-      const size_t bytes = plan_.buffers[id].bytes;
-      space_.storages[id] =
-          plan_.device.is_cuda() ? cuda::allocate(bytes) : space_.pages.allocate(bytes);
+      space_.storages[id] = space_.pages.allocate(plan_.buffers[id].bytes);
       space_.addresses[id] = address_of(space_.storages[id]);
     }
     const kernels::Buffers buffers = space_.addresses.data();
@@ -61,7 +52,6 @@ class Run {
                         [&](const kernels::Attention& task) { best_.attention(task, buffers); },
                         [&](const kernels::Window& task) { best_.window(task, buffers); },
                         [&](const kernels::Moments& task) { best_.moments(task, buffers); },
-                        [&](const cuda::Kernel& kernel) { kernel.launch(buffers, stream_); },
                         [&](const auto& call) { run(call); }),
         step.task);
     for (const BufferId id : step.releases) space_.storages[id] = {};
@@ -78,21 +68,12 @@ class Run {
     return static_cast<std::byte*>(const_cast<void*>(storage.data()));
   }
 
-  /// Torch's allocator knows when a stream is done with memory, so it serves as the workspace.
-  void enter_gpu() {
-    on_device_.reset_device(plan_.device);
-    stream_ = cuda::driver_stream(plan_.device);
-    arena_ = cuda::allocate(plan_.arena_bytes);
-    if (stream_ == plan_.stream || cuda::is_capturing(plan_.device)) return;
-    for (const c10::Storage& constant : plan_.constants) cuda::use_on_current_stream(constant);
-  }
-
-  at::Tensor copy(const at::Tensor& tensor, const View& view) const {
+  static at::Tensor copy(const at::Tensor& tensor, const View& view) {
     TORCH_CHECK(tensor.sizes().equals(view.layout.sizes) && tensor.dtype() == view.layout.dtype,
                 "it gave a ", dtype_name(tensor.scalar_type()), " tensor of shape ", tensor.sizes(),
                 ", but the program was exported with ", dtype_name(view.layout.dtype), " and ",
                 view.layout.sizes);
-    return view.layout.allocate(plan_.device).copy_(tensor);
+    return view.layout.allocate().copy_(tensor);
   }
 
   void hold(BufferId id, const at::Tensor& tensor) {
@@ -103,7 +84,7 @@ class Run {
 
   at::Tensor tensor_for(const View& view) const {
     const Buffer& buffer = plan_.buffers[view.buffer];
-    const c10::Storage& storage = buffer.kind == Buffer::Kind::Arena ? arena_
+    const c10::Storage& storage = buffer.kind == Buffer::Kind::Arena ? space_.arena
                                   : buffer.storage                   ? buffer.storage
                                                                      : space_.storages[view.buffer];
     const auto width = static_cast<int64_t>(c10::elementSize(view.layout.dtype));
@@ -113,8 +94,8 @@ class Run {
 
   void take_result(const at::Tensor& tensor, const View& view) {
     // An operator may give back a view of its input, which the arena will soon write over.
-    const bool serves = view.layout.fits(tensor) && is_plannable(tensor, plan_.device) &&
-                        !tensor.storage().is_alias_of(arena_);
+    const bool serves = view.layout.fits(tensor) && is_plannable(tensor) &&
+                        !tensor.storage().is_alias_of(space_.arena);
     hold(view.buffer, serves ? tensor : copy(tensor, view));
   }
 
@@ -150,9 +131,6 @@ class Run {
 
   const Plan& plan_;
   Workspace& space_;
-  c10::OptionalDeviceGuard on_device_;
-  cuda::Handle stream_ = nullptr;
-  c10::Storage arena_;
   const kernels::Kernels& best_ = kernels::best();
 };
 
@@ -203,8 +181,6 @@ std::string describe(const kernels::Moments& task) {
   return c10::str("moments ", task.pixels, " x ", task.channels, ", in ", task.groups, " groups");
 }
 
-std::string describe(const cuda::Kernel& kernel) { return describe(kernel.task); }
-
 std::string describe(const Int8Call& call) {
   return call.residual ? "int8 layer, packed, residual" : "int8 layer, packed";
 }
@@ -222,8 +198,8 @@ void prefetch(const Step& step) {
 
 /// A call of ATen shows in a profile by itself.
 void run_profiled(Run& run, const Step& step) {
-  constexpr std::array kNames = {"fxx::fused",   "fxx::product",    "fxx::attention", "fxx::window",
-                                 "fxx::moments", "fxx::int8_layer", "fxx::fused"};
+  constexpr std::array kNames = {"fxx::fused",  "fxx::product", "fxx::attention",
+                                 "fxx::window", "fxx::moments", "fxx::int8_layer"};
   if (std::holds_alternative<FallbackCall>(step.task)) return run.run(step);
   RECORD_FUNCTION(kNames.at(step.task.index()), c10::ArrayRef<const c10::IValue>());
   run.run(step);
@@ -257,8 +233,8 @@ Stack Plan::run(const Stack& values, Workspace& workspace) const {
 
 std::string Plan::str() const {
   std::ostringstream text;
-  text << steps.size() - 1 << " steps on " << (device.is_cuda() ? "CUDA" : kernels::best().name)
-       << " kernels, in an arena of " << arena_bytes << " bytes";
+  text << steps.size() - 1 << " steps on " << kernels::best().name << " kernels, in an arena of "
+       << arena_bytes << " bytes";
   for (const Step& step : std::span(steps).first(steps.size() - 1)) {
     text << '\n'
          << step.node->name().str() << ": "

@@ -8,7 +8,7 @@
 #include "fxx/interpreter/storage.h"
 #include "fxx/plan/layout.h"
 #include "fxx/targets/cpu/int8/layer.h"
-#include "fxx/targets/cuda/kernel.h"
+#include "fxx/targets/cpu/tasks.h"
 
 namespace fxx::plan {
 
@@ -65,7 +65,7 @@ struct Int8Call {
 struct Step {
   const Node* node;
   std::variant<kernels::Elementwise, kernels::Gemm, kernels::Attention, kernels::Window,
-               kernels::Moments, Int8Call, cuda::Kernel, FallbackCall>
+               kernels::Moments, Int8Call, FallbackCall>
       task;
   std::vector<BufferId> reads;
   std::vector<BufferId> writes;
@@ -92,10 +92,6 @@ struct Plan {
   std::string str() const;
 
   std::shared_ptr<const Graph> graph;
-  c10::Device device = c10::kCPU;
-  /// On a GPU: the memory that it has computed ahead of time, and the stream that this belongs to.
-  std::vector<c10::Storage> constants;
-  cuda::Handle stream = nullptr;
   /// For each input that is read: its position, and its view or its slot.
   std::vector<std::pair<size_t, std::variant<View, uint32_t>>> inputs;
   std::vector<Buffer> buffers;

@@ -5,7 +5,6 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
@@ -31,10 +30,8 @@ bool holds_stand_in(const c10::IValue& value) {
 
 class Planner final : public Interpreter {
  public:
-  Planner(const Program& program, const Stack& inputs, Weights& weights, StridePolicy strides,
-          c10::Device device)
+  Planner(const Program& program, const Stack& inputs, Weights& weights, StridePolicy strides)
       : graph_(*program.graph),
-        device_(device),
         strides_(strides),
         last_readers_(last_readers(graph_)),
         sizes_(program.dimensions, false),
@@ -75,7 +72,6 @@ class Planner final : public Interpreter {
     plan_.own_bytes = graph_.node_count() * kBytesPerNode;
     for (const auto& [address, folded] : folded_)
       plan_.own_bytes += folded.expired() ? 0 : address->nbytes();
-    if (device_.is_cuda()) list_constants();
     return std::move(plan_);
   }
 
@@ -107,11 +103,9 @@ class Planner final : public Interpreter {
       sizes.push_back(size->expect_int());
       strides.push_back(stride->expect_int());
     }
-    const Layout exact{spec->dtype, sizes, strides};
-    if ((device_.is_cpu() ? !spec->device.is_cpu() : spec->device != device_) ||
-        !is_plannable(exact, device_))
-      return std::nullopt;
-    return kind == StridePolicy::Exact ? exact : Layout::dense(spec->dtype, sizes, strides);
+    if (!is_plannable(spec->dtype, sizes, spec->device)) return std::nullopt;
+    return kind == StridePolicy::Exact ? Layout{spec->dtype, sizes, strides}
+                                       : Layout::dense(spec->dtype, sizes, strides);
   }
 
   /// Whether the value is a plannable tensor, or several.
@@ -151,7 +145,7 @@ class Planner final : public Interpreter {
       const Stack args = operands(node);
       if (runs_now(node, name, args)) return run_now(node, args);
       const Operator* op = operator_of(node);
-      const Rule* rule = op != nullptr ? Rules::find(*op, device_.type()) : nullptr;
+      const Rule* rule = op != nullptr ? Rules::find(*op) : nullptr;
       if (rule != nullptr && apply_rule(*rule, node, args)) return;
       reason = rule != nullptr ? "since its kernel does not suit these dtypes, sizes or options"
                                : "since fxx has no kernel for it";
@@ -202,7 +196,7 @@ class Planner final : public Interpreter {
   at::Tensor handed_over(const Node& input) {
     at::Tensor tensor = (*this)[input].toTensor();
     const std::optional<Layout> layout = recorded(input.value);
-    if (!layout || !is_plannable(tensor, device_)) return tensor;
+    if (!layout || !is_plannable(tensor)) return tensor;
     tensor =
         builder_.conform(tensor, Layout::dense(layout->dtype, tensor.sizes(), layout->strides));
     if (!Buffers::is_stand_in(tensor)) return tensor;
@@ -242,19 +236,11 @@ class Planner final : public Interpreter {
   at::Tensor in_accurate_order(const Node& input, const Node& reader) {
     at::Tensor tensor = (*this)[input].toTensor();
     std::optional<Layout> layout = recorded(input.value);
-    if (!layout || !is_plannable(tensor, device_) || !tensor.is_floating_point()) return tensor;
+    if (!layout || !is_plannable(tensor) || !tensor.is_floating_point()) return tensor;
     // Only the example may have had the channels last.
     if (operation_of(reader).ends_with("group_norm"))
       layout = Layout::contiguous(tensor.scalar_type(), tensor.sizes());
     return layout->has_order_of(tensor) ? tensor : builder_.conform(tensor, *layout);
-  }
-
-  /// The libraries behind a GPU's operators choose their kernels by the strides, and refuse some.
-  at::Tensor with_eager_strides(const Node& input) {
-    at::Tensor tensor = (*this)[input].toTensor();
-    const std::optional<Layout> exact = recorded(input.value, StridePolicy::Exact);
-    if (!exact || !is_plannable(tensor, device_) || exact->fits(tensor)) return tensor;
-    return builder_.conform(tensor, Layout::dense(exact->dtype, tensor.sizes(), exact->strides));
   }
 
   void pass(Step& step, FallbackCall& call, uint32_t slot, const c10::IValue& value) {
@@ -296,7 +282,7 @@ class Planner final : public Interpreter {
     const at::Tensor& model = (*this)[*first].toTensor();
     const bool follows =
         has_trait(*op, Trait::KeepsOrder) || op->handle().hasTag(at::Tag::pointwise);
-    return follows && is_plannable(model, device_) && model.dim() == std::ssize(eager.sizes)
+    return follows && is_plannable(model) && model.dim() == std::ssize(eager.sizes)
                ? Layout::dense(eager.dtype, eager.sizes, model.strides())
                : eager;
   }
@@ -312,12 +298,8 @@ class Planner final : public Interpreter {
       c10::IValue value = (*this)[input];
       if (value.isTensor() && node.opcode() == Opcode::Output && strides_ == StridePolicy::Exact) {
         value = made_new(input);
-      } else if (value.isTensor() && sensitive) {
-        value = handed_over(input);
-      } else if (value.isTensor() && device_.is_cuda()) {
-        value = with_eager_strides(input);
-      } else if (value.isTensor() && !takes_any_order(node)) {
-        value = in_accurate_order(input, node);
+      } else if (value.isTensor() && (sensitive || !takes_any_order(node))) {
+        value = sensitive ? handed_over(input) : in_accurate_order(input, node);
       }
       pass(step, call, input.id(), value);
     }
@@ -338,16 +320,6 @@ class Planner final : public Interpreter {
     builder_.emit(std::move(step));
   }
 
-  void list_constants() {
-    for (const Buffer& buffer : plan_.buffers) {
-      if (buffer.storage) plan_.constants.push_back(buffer.storage);
-    }
-    for (const auto& [address, folded] : folded_) {
-      if (auto storage = folded.lock(); storage && storage->device() == device_)
-        plan_.constants.emplace_back(std::move(storage));
-    }
-  }
-
   void mark_spent_slots() {
     std::vector<bool> read_later(graph_.id_limit());
     for (Step& step : std::views::reverse(plan_.steps)) {
@@ -363,7 +335,6 @@ class Planner final : public Interpreter {
   using Storage = const c10::StorageImpl*;
 
   const Graph& graph_;
-  c10::Device device_;
   StridePolicy strides_;
   std::vector<const Node*> last_readers_;
   InputCheck sizes_;
@@ -374,7 +345,7 @@ class Planner final : public Interpreter {
   ska::flat_hash_map<Storage, uint32_t> read_until_;  ///< The position of the last node to read it.
   ska::flat_hash_set<Storage> new_results_;           ///< Of calls, unless the plan returns them.
   std::unordered_map<Storage, c10::weak_intrusive_ptr<c10::StorageImpl>> folded_;
-  Builder builder_{weights_, device_};
+  Builder builder_{weights_};
   Plan plan_;
 };
 
@@ -382,10 +353,6 @@ class Planner::NodeSite final : public Site {
  public:
   NodeSite(Planner& planner, const Node& node, const Stack& args, const Layout& layout)
       : Site(planner.builder_, planner.weights_, args, layout), last(&node), planner_(planner) {}
-
-  at::Tensor with_eager_strides(size_t index) override {
-    return planner_.with_eager_strides(*given_argument(*builder.node, index)->node());
-  }
 
   bool is_last_reader(const at::Tensor& tensor) override {
     if (!Buffers::is_stand_in(tensor) || !tensor.is_non_overlapping_and_dense()) return false;
@@ -414,8 +381,7 @@ class Planner::NodeSite final : public Site {
   at::Tensor call(std::string_view name, const Stack& arguments, const Layout& layout) override {
     Step step{builder.node};
     FallbackCall call{.target = &Operator::named(name),
-                      .reason = builder.is_on_gpu() ? "with a mask made for it"
-                                                    : "which is quicker for these sizes"};
+                      .reason = "which is quicker for these sizes"};
     for (const c10::IValue& argument : arguments) {
       const auto slot = static_cast<uint32_t>(planner_.graph_.id_limit() + call.operands.size());
       planner_.plan_.slot_count = std::max<size_t>(planner_.plan_.slot_count, slot + 1);
@@ -436,10 +402,8 @@ class Planner::NodeSite final : public Site {
 
 bool Planner::apply_rule(const Rule& rule, const Node& node, const Stack& args) {
   const std::optional<Layout> layout = recorded(node.value);
-  const auto suits = [&](const at::Tensor& tensor) {
-    return is_plannable(tensor, is_wrapped_number(tensor) ? c10::kCPU : device_);
-  };
-  if (!layout || !std::ranges::all_of(tensors_in(args), suits)) return false;
+  if (!layout || !std::ranges::all_of(tensors_in(args), [](auto& t) { return is_plannable(t); }))
+    return false;
   NodeSite site(*this, node, args, *layout);
   const at::Tensor result = rule(site);
   if (result.defined()) (*this)[*site.last] = result;
@@ -454,29 +418,19 @@ Plan make_plan(const Program& program, const Stack& inputs, Weights& weights,
   const c10::NoGradGuard no_grad;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  const c10::Device device = device_of(inputs);
-  if (!cuda::is_gpu(device)) return Planner(program, inputs, weights, strides, c10::kCPU).finish();
-  const c10::DeviceGuard on_device(device);
-  Plan plan = Planner(program, inputs, weights, strides, device).finish();
-  // Calls on any stream read what has been computed here.
-  plan.stream = cuda::driver_stream(device);
-  cuda::driver().synchronize(plan.stream);
-  return plan;
+  return Planner(program, inputs, weights, strides).finish();
 }
 
-const Rule* Rules::find(const Operator& op, c10::DeviceType target) {
-  const auto collect = [](std::initializer_list<void (*)(Rules&)> families) {
+const Rule* Rules::find(const Operator& op) {
+  static const Rules all = [] {
     Rules rules;
-    for (const auto add : {add_pointwise_rules, add_row_rules, add_movement_rules, add_norm_rules})
+    for (const auto add : {add_pointwise_rules, add_row_rules, add_movement_rules,
+                           add_product_rules, add_image_rules, add_norm_rules})
       add(rules);
-    for (const auto add : families) add(rules);
     return rules;
-  };
-  static const Rules for_cpu = collect({add_product_rules, add_image_rules});
-  static const Rules for_gpu = collect({add_gpu_attention_rules});
-  const auto& rules = (target == c10::kCPU ? for_cpu : for_gpu).rules_;
-  const auto found = rules.find(op.path());
-  return found != rules.end() ? &found->second : nullptr;
+  }();
+  const auto found = all.rules_.find(op.path());
+  return found != all.rules_.end() ? &found->second : nullptr;
 }
 
 void Rules::add(std::initializer_list<std::string_view> names, const Rule& rule,

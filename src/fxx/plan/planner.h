@@ -14,7 +14,6 @@ enum class StridePolicy : uint8_t {
 
 /// The plan of a functional program for the sizes and numbers of `inputs`, one for each of its
 /// own. State that it does not update is taken as constant, and no other tensor is read.
-/// It is for the GPU of the first input that is on one, and otherwise for the CPU.
 /// Throws if the program would fail for these sizes.
 Plan make_plan(const Program& program, const Stack& inputs, Weights& weights,
                StridePolicy strides = StridePolicy::Dense);

@@ -27,8 +27,6 @@ class Site {
     return args[index].isTensor() ? args[index].toTensor() : at::Tensor();
   }
 
-  /// The tensor at an index, as a GPU's libraries would get it in eager.
-  virtual at::Tensor with_eager_strides(size_t index) = 0;
   /// Whether `tensor` fills a buffer of the arena that no later node reads.
   virtual bool is_last_reader(const at::Tensor& tensor) = 0;
 
@@ -55,7 +53,7 @@ using Rule = std::function<at::Tensor(Site&)>;
 /// Rules by operator. A name is as in `add.Tensor`, or `relu` for a default overload.
 class Rules {
  public:
-  static const Rule* find(const Operator& op, c10::DeviceType target = c10::kCPU);
+  static const Rule* find(const Operator& op);
   void add(std::initializer_list<std::string_view> names, const Rule& rule,
            std::string_view space = "aten");
 
@@ -69,6 +67,5 @@ void add_movement_rules(Rules& rules);
 void add_product_rules(Rules& rules);
 void add_image_rules(Rules& rules);
 void add_norm_rules(Rules& rules);
-void add_gpu_attention_rules(Rules& rules);
 
 }  // namespace fxx::plan

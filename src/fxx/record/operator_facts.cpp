@@ -3,7 +3,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <algorithm>
-#include <unordered_map>
 
 #include "fxx/shape/tensors.h"
 
@@ -48,11 +47,6 @@ OperatorFacts::OperatorFacts(const Operator& of) : op(&of) {
                  handle.hasTag(at::Tag::reduction) || has(Trait::Infallible));
 }
 
-const OperatorFacts& OperatorFacts::of(const Operator& op) {
-  thread_local std::unordered_map<const Operator*, OperatorFacts> known;
-  return known.try_emplace(&op, op).first->second;
-}
-
 bool OperatorFacts::is_sized_by_data(c10::ArrayRef<c10::IValue> arguments) const {
   static const Operator& one_hot = Operator::named("aten::one_hot");
   if (op == &one_hot) return arguments[1].toInt() < 0;
@@ -84,12 +78,6 @@ bool OperatorFacts::may_copy(c10::ArrayRef<c10::IValue> arguments) const {
 }
 
 bool OperatorFacts::may_fail(c10::ArrayRef<c10::IValue> arguments) const {
-  // A GPU reports a bad value later, and in a way that no handler recovers from.
-  if (has_trait(*op, Trait::ChecksInKernel) && !is_sized_by_data(arguments) &&
-      !any_tensor_in(arguments, [](const at::Tensor& tensor) {
-        return !tensor.is_cuda() && !is_wrapped_number(tensor);
-      }))
-    return false;
   return !infallible_ || (has_trait(*op, Trait::Divides) &&
                           !any_tensor_in(arguments, &at::Tensor::is_floating_point));
 }

@@ -11,7 +11,6 @@ namespace fxx {
 
 struct OperatorFacts {
   explicit OperatorFacts(const Operator& of);
-  static const OperatorFacts& of(const Operator& op);
 
   /// Whether the sizes of its results depend on the values of these arguments.
   bool is_sized_by_data(c10::ArrayRef<c10::IValue> arguments) const;

@@ -106,8 +106,6 @@ struct Program {
   std::vector<bool> measured;
   /// In a graph without shapes, the calls whose results' sizes depend on values.
   std::vector<const Node*> sized_by_data;
-  /// Likewise those that only launch kernels on one GPU, with tensors on the CPU as mere numbers.
-  std::vector<const Node*> gpu_calls;
   std::optional<bool> training;
 
   /// The program that takes each placeholder of a graph as an argument, and assumes nothing.

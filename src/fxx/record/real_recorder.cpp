@@ -171,9 +171,6 @@ void RealRecorder::record_call(const OperatorFacts& facts, Stack& stack, const B
   const bool may_copy = first != nullptr && may_copy_first(facts, arguments, sizing, boxes.any);
   const Storage first_storage = may_copy ? storage_of(arguments[0].toTensor()) : nullptr;
   const bool was_reversible = !mutations_.irreversible;
-  const bool may_stay = may_stay_on_gpu(facts, arguments);
-  const bool reads_cpu = may_stay && any_tensor_in(arguments, &at::Tensor::is_cpu);
-  const bool reads_gpu = may_stay && any_tensor_in(arguments, &at::Tensor::is_cuda);
   run_recorded(facts, fails_on_data, boxes.any ? Sizing::Varying : sizing, run);
 
   attempt([&] {
@@ -183,13 +180,7 @@ void RealRecorder::record_call(const OperatorFacts& facts, Stack& stack, const B
     if (!gave_first || may_copy) {
       const c10::IValue result = as_one_value(torch::jit::last(stack, schema.returns().size()));
       Node* original = call.args.empty() ? nullptr : call.args[0].node();
-      const Node* node = record_result(facts, std::move(call), result, sizing, may_copy);
-      const auto leaves = [&](const at::Tensor& made) {
-        return !suits_gpu(made) ||
-               (made.is_cpu() ? reads_gpu || facts.is_random
-                              : reads_cpu && has_trait(*facts.op, Trait::Transfers));
-      };
-      if (may_stay && !any_tensor_in(result, leaves)) gpu_calls_.push_back(node);
+      record_result(facts, std::move(call), result, sizing, may_copy);
       note_values(result, literal);
       if (may_copy) note_copy(result, first_storage, original);
     }
@@ -249,8 +240,8 @@ void RealRecorder::run_recorded(const OperatorFacts& facts, bool fails_on_data, 
   }
 }
 
-Node* RealRecorder::record_result(const OperatorFacts& facts, CallArguments call,
-                                  const c10::IValue& result, Sizing sizing, bool may_copy) {
+void RealRecorder::record_result(const OperatorFacts& facts, CallArguments call,
+                                 const c10::IValue& result, Sizing sizing, bool may_copy) {
   static const Operator& expect_count = Operator::named("fxx::expect_count");
   const bool count_varies = sizing != Sizing::Fixed && facts.counts_by_size;
   const bool rank_varies = sizing != Sizing::Fixed && facts.ranks_by_size;
@@ -263,25 +254,6 @@ Node* RealRecorder::record_result(const OperatorFacts& facts, CallArguments call
   bind(node, result, sizing,
        may_copy || (sizing != Sizing::Fixed && !facts.op->schema().is_mutable()));
   if (!facts.is_aten || rank_varies) check_results(result, sizing);
-  return node;
-}
-
-bool RealRecorder::suits_gpu(const at::Tensor& tensor) {
-  if (!tensor.is_cuda()) return tensor.is_cpu() && tensor.dim() == 0;
-  if (!gpu_) gpu_ = tensor.device();
-  return tensor.device() == gpu_;
-}
-
-bool RealRecorder::may_stay_on_gpu(const OperatorFacts& facts,
-                                   c10::ArrayRef<c10::IValue> arguments) {
-  if (any_tensor_in(arguments, [&](const at::Tensor& tensor) { return !suits_gpu(tensor); }))
-    return false;
-  const auto is_written_on_cpu = [&](size_t position) {
-    return any_tensor_in(arguments[position], &at::Tensor::is_cpu);
-  };
-  // A graph knows only the default generator.
-  return std::ranges::none_of(arguments, &c10::IValue::isGenerator) &&
-         std::ranges::none_of(facts.written(arguments), is_written_on_cpu);
 }
 
 /// `torch.tensor(...)` makes a new tensor each time, so the graph must not hand out its own.
@@ -289,9 +261,7 @@ void RealRecorder::record_literal(const at::Tensor& tensor) {
   static const Operator& copy = Operator::named("aten::lift_fresh_copy");
   const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
   catch_up();
-  Node* node = append(&copy, {add_input({tensor.clone()})});
-  bind(node, tensor, Sizing::Fixed);
-  if (suits_gpu(tensor)) gpu_calls_.push_back(node);
+  bind(append(&copy, {add_input({tensor.clone()})}), tensor, Sizing::Fixed);
   note_values({tensor}, /*literal=*/true);
 }
 

@@ -180,7 +180,6 @@ class RealRecorder final : public GraphBuilder {
   const std::vector<Input>& inputs() const { return inputs_; }
   const Mutations& mutations() const { return mutations_; }
   const std::vector<const Node*>& sized_by_data() const { return sized_by_data_; }
-  const std::vector<const Node*>& gpu_calls() const { return gpu_calls_; }
   uint32_t next_id() const { return graph_.id_limit(); }
 
  private:
@@ -218,12 +217,9 @@ class RealRecorder final : public GraphBuilder {
   void run_recorded(const OperatorFacts& facts, bool fails_on_data, Sizing sizing,
                     c10::function_ref<void()> run);
   void observe_call(const OperatorFacts& facts, const Stack& stack, c10::function_ref<void()> run);
-  Node* record_result(const OperatorFacts& facts, CallArguments call, const c10::IValue& result,
-                      Sizing sizing, bool may_copy);
+  void record_result(const OperatorFacts& facts, CallArguments call, const c10::IValue& result,
+                     Sizing sizing, bool may_copy);
   void record_literal(const at::Tensor& tensor);
-  /// Whether these arguments leave a call free to stay on the GPU. See `Program::gpu_calls`.
-  bool may_stay_on_gpu(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments);
-  bool suits_gpu(const at::Tensor& tensor);
   void attempt(c10::function_ref<void()> work);
 
   void note_effects(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments);
@@ -266,8 +262,6 @@ class RealRecorder final : public GraphBuilder {
   Mutations mutations_;
   std::vector<const Node*> sized_by_data_;
   std::optional<SettingTracker> settings_;
-  std::vector<const Node*> gpu_calls_;
-  std::optional<c10::Device> gpu_;            ///< The first that a call has used.
   ska::flat_hash_set<const Node*> optional_;  ///< They are left out unless something reads them.
 
   /// The declared tensors whose memory has not been written to yet.

@@ -5,20 +5,14 @@
 
 #include "fxx/record/modes.h"
 #include "fxx/runtime/frozen_plans.h"
-#include "fxx/runtime/stretches.h"
+#include "fxx/runtime/region_plans.h"
 
 namespace fxx {
 
 Executable::Executable(const Program& program, Kernels kernels)
     : frozen_(kernels == Kernels::Frozen ? std::make_shared<FrozenPlans>(program) : nullptr),
-      stretches_(kernels == Kernels::Replays && !program.gpu_calls.empty()
-                     ? std::make_shared<Stretches>(program)
-                     : nullptr),
-      regions_(kernels >= Kernels::Regions && !stretches_ ? std::make_shared<RegionPlans>(program)
-                                                          : nullptr),
-      executor_(stretches_ ? Executor(program.graph, stretches_->schedule())
-                : regions_ ? Executor(program.graph, regions_->schedule())
-                           : Executor(program.graph)),
+      regions_(kernels == Kernels::Regions ? std::make_shared<RegionPlans>(program) : nullptr),
+      executor_(regions_ ? Executor(program.graph, regions_->schedule()) : Executor(program.graph)),
       updates_(program.updates) {}
 
 Stack Executable::compute(const Stack& inputs, Environment* environment) const {
@@ -39,14 +33,6 @@ Stack Executable::run(const Stack& inputs, Environment* environment) const {
     target.copy_(results[i].toTensor());
   }
   return results;
-}
-
-std::optional<Stack> Executable::replay(const Stack& inputs) const {
-  return stretches_ ? stretches_->replay(inputs) : std::nullopt;
-}
-
-std::string Executable::describe() const {
-  return stretches_ ? stretches_->describe() : regions_ ? regions_->describe() : "";
 }
 
 }  // namespace fxx

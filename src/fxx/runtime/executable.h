@@ -8,7 +8,6 @@ namespace fxx {
 
 class FrozenPlans;
 class RegionPlans;
-class Stretches;
 
 /// Any number of threads may run one at once.
 class Executable {
@@ -21,8 +20,6 @@ class Executable {
     /// Planned and fused, in the pure regions of any graph from a `RealRecorder`. Only rounding
     /// tells the results from eager's.
     Regions,
-    /// The same, and what it does on a GPU is replayed as CUDA graphs.
-    Replays,
   };
 
   /// It runs the program itself, and none of its alternatives.
@@ -38,18 +35,12 @@ class Executable {
     return executor_.run(inputs, environment);
   }
 
-  bool may_replay() const { return stretches_ != nullptr; }
-  /// The results, if one CUDA graph stands ready to give them all. No node of it can fail.
-  std::optional<Stack> replay(const Stack& inputs) const;
-
-  /// Null with any other kernels.
+  /// Each is null with any other kernels.
   const FrozenPlans* frozen_plans() const { return frozen_.get(); }
-  /// How its regions and stretches ran last, if it has any.
-  std::string describe() const;
+  const RegionPlans* region_plans() const { return regions_.get(); }
 
  private:
   std::shared_ptr<const FrozenPlans> frozen_;
-  std::shared_ptr<const Stretches> stretches_;
   std::shared_ptr<const RegionPlans> regions_;
   Executor executor_;
   std::vector<Program::Update> updates_;

@@ -49,8 +49,6 @@ std::shared_ptr<const plan::Plan> FrozenPlans::find(const Stack& inputs) const {
   const c10::ArrayRef arguments = c10::ArrayRef(inputs).slice(state_count_);
   if (is_watched() || any_tensor_in(arguments, [](auto& t) { return !is_plain(t) || is_fake(t); }))
     return nullptr;
-  // The caller's CUDA graph would outlive the memory of a plan.
-  if (cuda::is_capturing(device_of(arguments))) return nullptr;
   const PlanCache::Key key = key_of(program_.updates.empty() ? arguments : c10::ArrayRef(inputs));
   if (const auto found = cache_.find(key)) return found->plan;
   // A kernel trusts its sizes, so nothing reaches a plan unchecked.

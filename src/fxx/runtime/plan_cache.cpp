@@ -3,14 +3,8 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <pthread.h>
-#include <torch/csrc/autograd/forward_grad.h>
 
-#include <bit>
-
-#include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/infer.h"
-#include "fxx/shape/tensors.h"
-#include "fxx/targets/cuda/graph.h"
 
 namespace fxx {
 namespace {
@@ -18,7 +12,6 @@ namespace {
 constexpr size_t kMostBytes = size_t{128} << 20;
 /// So that a small graph cannot have a million plans.
 constexpr size_t kLeastBytesEach = size_t{64} << 10;
-constexpr size_t kBytesOfReplay = size_t{2} << 20;
 constexpr size_t kMostCountedKeys = 8192;
 constexpr int kMostMissesToPlan = 64;
 
@@ -48,32 +41,6 @@ bool is_watched() {
          c10::impl::TorchDispatchModeTLS::any_modes_set();
 }
 
-const char* find_obstacle_to_kernels(const Stack& inputs) {
-  const auto is_usual = [](const c10::IValue& input) {
-    if (!input.isTensor()) return input.isInt() || input.isDouble() || input.isBool();
-    const at::Tensor& tensor = input.toTensor();
-    // Libraries free the memory of a weight while they have no use for it.
-    return is_plain(tensor) && (tensor.is_cpu() || tensor.is_cuda()) && !is_fake(tensor) &&
-           !tensor.is_neg() && !tensor.is_conj() && !tensor._is_zerotensor() &&
-           (tensor.storage().nbytes() > 0 || tensor.numel() == 0);
-  };
-  if (c10::GradMode::is_enabled() && any_tensor_in(inputs, &at::Tensor::requires_grad))
-    return "gradients are needed. Use torch.no_grad() for inference";
-  if (is_watched() || torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr)
-    return "a mode, a transform or forward-mode AD must see each operator";
-  if (!std::ranges::all_of(inputs, is_usual))
-    return "an input is no plain tensor on the CPU or a GPU";
-  // That graph would outlive the memory of a plan.
-  if (cuda::Lane::capturing() == nullptr && cuda::is_capturing(device_of(inputs)))
-    return "the caller is capturing a CUDA graph";
-  return nullptr;
-}
-
-std::string message_of(const std::exception& error) {
-  const auto* own = dynamic_cast<const c10::Error*>(&error);
-  return own != nullptr ? own->what_without_backtrace() : error.what();
-}
-
 Stack run_plan(const plan::Plan& plan, const Stack& inputs) {
   auto& [mutex, idle] = IdleWorkspaces::all();
   std::list<plan::Workspace> taken;
@@ -97,27 +64,6 @@ PlanCache::~PlanCache() {
 int64_t PlanCache::settings() {
   return (2 * static_cast<int64_t>(c10::get_default_dtype_as_scalartype())) +
          (kernels::may_round_to_bfloat16() ? 1 : 0);
-}
-
-PlanCache::Key PlanCache::layout_key(int64_t graph, const Stack& inputs) {
-  Key key;
-  key.reserve(2 + (8 * inputs.size()));
-  key = {graph, settings()};
-  for (const c10::IValue& input : inputs) {
-    if (!input.isTensor()) {
-      const c10::Scalar number = input.toScalar();
-      key.push_back(-1 - static_cast<int64_t>(number.type()));
-      key.push_back(input.isDouble() ? std::bit_cast<int64_t>(input.toDouble()) : number.toLong());
-      continue;
-    }
-    const at::Tensor& tensor = input.toTensor();
-    const int64_t device = tensor.is_cpu() ? 0 : 1 + tensor.get_device();
-    key.push_back((device << 16) + (tensor.dim() << 8) +
-                  static_cast<int64_t>(tensor.scalar_type()));
-    for (const c10::IntArrayRef numbers : {tensor.sizes(), tensor.strides()})
-      key.insert(key.end(), numbers.begin(), numbers.end());
-  }
-  return key;
 }
 
 std::string PlanCache::Entry::describe() const {
@@ -149,8 +95,7 @@ bool PlanCache::is_due(const Key& key) {
 }
 
 bool PlanCache::add(const Key& key, std::shared_ptr<const Entry> entry) {
-  const size_t bytes = std::max(entry->plan ? entry->plan->own_bytes : 0,
-                                entry->replay ? kBytesOfReplay : kLeastBytesEach);
+  const size_t bytes = std::max(entry->plan ? entry->plan->own_bytes : 0, kLeastBytesEach);
   std::list<Slot> dropped;
   const std::scoped_lock lock(mutex_);
   const auto drop = [&](std::list<Slot>::iterator slot) {

@@ -11,16 +11,8 @@
 
 namespace fxx {
 
-class Replay;
-
 /// Whether a recorder, a mode or a transform would miss the work of native kernels.
 bool is_watched();
-
-/// What keeps a call with these inputs from both a plan and a CUDA graph, if anything does.
-const char* find_obstacle_to_kernels(const Stack& inputs);
-
-/// Without the backtrace that libtorch adds.
-std::string message_of(const std::exception& error);
 
 /// In a workspace that no other call is using. All plans share those, so a model of many graphs
 /// needs the memory of the largest and not of them all.
@@ -38,7 +30,6 @@ class PlanCache {
     std::shared_ptr<const plan::Plan> plan;
     std::string obstacle;                      ///< If there is no plan.
     std::unique_ptr<const Executor> executor;  ///< Of a region: the plan, and then the views.
-    std::shared_ptr<const Replay> replay;      ///< Of a stretch, in place of a plan.
   };
 
   PlanCache() = default;
@@ -49,8 +40,6 @@ class PlanCache {
 
   /// The global settings that plans depend on, as a number for a key.
   static int64_t settings();
-  /// The key for those settings, and for the layouts and numbers of these tensors and numbers.
-  static Key layout_key(int64_t graph, const Stack& inputs);
 
   std::shared_ptr<const Entry> find(const Key& key);
   /// The entry of one graph that was used last.

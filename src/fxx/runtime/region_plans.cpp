@@ -13,7 +13,7 @@ Executor::Schedule RegionPlans::schedule() const {
   Executor::Schedule schedule;
   for (size_t i = 0; i < parts_.size(); ++i) {
     if (const RegionRunner* runner = runners_[i].get()) {
-      schedule.emplace_back(Executor::Stage{runner->excerpt.inputs, runner->excerpt.outputs,
+      schedule.emplace_back(Executor::Stage{runner->inputs, runner->outputs,
                                             [runner](Stack& stack) { runner->run(stack); }});
     } else {
       schedule.insert(schedule.end(), parts_[i].region.nodes.begin(), parts_[i].region.nodes.end());

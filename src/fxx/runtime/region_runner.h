@@ -8,7 +8,7 @@
 
 #include <atomic>
 
-#include "fxx/runtime/excerpt.h"
+#include "fxx/ir/regions.h"
 #include "fxx/runtime/plan_cache.h"
 
 namespace fxx {
@@ -25,11 +25,13 @@ class RegionRunner {
 
   RegionRunner(Region region, Caches& caches);
 
+  /// Replaces the values of the `inputs` by those of the `outputs`.
   void run(Stack& stack) const;
   /// How it ran last.
   std::string describe() const;
 
-  const Excerpt excerpt;
+  const std::vector<Node*> inputs;
+  const std::vector<Node*> outputs;
 
  private:
   Stack compute(const Stack& values) const;
@@ -38,8 +40,10 @@ class RegionRunner {
   Stack run_and_plan(const Stack& values, PlanCache& cache, const PlanCache::Key& key) const;
   const Executor& by_calls() const;
 
+  const Region region_;
   Caches& caches_;
   const int64_t number_ = caches_.runner_count++;
+  const std::shared_ptr<const Graph> graph_;
   const Executor executor_;
   mutable std::once_flag has_by_calls_;
   mutable std::unique_ptr<const Executor> by_calls_;

@@ -37,14 +37,6 @@ bool any_tensor_in(c10::ArrayRef<c10::IValue> values, const Test& test) {
   return found;
 }
 
-/// That of the first tensor which is not on the CPU, if there is one.
-inline c10::Device device_of(c10::ArrayRef<c10::IValue> values) {
-  const auto* found = std::ranges::find_if(values, [](const c10::IValue& value) {
-    return value.isTensor() && value.toTensor().defined() && !value.toTensor().is_cpu();
-  });
-  return found != values.end() ? found->toTensor().device() : c10::kCPU;
-}
-
 inline std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
   std::vector<at::Tensor> tensors;
   for_each_tensor(values, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });

@@ -12,7 +12,7 @@ import fxx
 import gpu
 import zoo
 from compile_helpers import cached_calls
-from cuda_helpers import on_gpu, replaying, replays, report
+from cuda_helpers import on_gpu
 from fxx.export import Dim
 from helpers import other_inputs
 
@@ -30,12 +30,11 @@ def assert_agrees(module, model, inputs):
 def test_compile(name):
     case = zoo.MODELS[name]()
     model = case.module.cuda()
-    for options in ({"backend": "exact"}, {}, {"mode": "reduce-overhead"}):
+    for options in ({"backend": "exact"}, {}):
         compiled = fxx.compile(model, fullgraph=name in WHOLE, **options)
         for _ in range(7):
             assert_agrees(compiled, model, other_inputs(case))
         assert cached_calls(compiled) > 0
-    assert replays(compiled) > 0, report(compiled)
     for _ in range(5):
         assert_agrees(compiled, model, case.inputs(3, 9))
 
@@ -49,9 +48,7 @@ def test_export(name, way):
     program = fxx.export.export(model, args, kwargs, dynamic_shapes=shapes)
     inputs = case.inputs(3, 9) if shapes else other_inputs(case)
     if way == "lower":
-        lowered = fxx.lower(program)
-        assert_agrees(lowered, model, inputs)
-        assert "CUDA kernels" in lowered.plan()
+        assert_agrees(fxx.lower(program), model, inputs)
         return
     file = io.BytesIO()
     fxx.export.save(program, file)
@@ -81,7 +78,7 @@ def test_training(name, uses_autocast):
         return step, [p.grad for p in model.parameters()]
 
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        step, actual = gradients(replaying)
+        step, actual = gradients(fxx.compile)
         assert_close(actual, gradients(lambda fn: fn)[1], rtol=1e-3, atol=1e-4)
     assert cached_calls(step) > 0
 
@@ -89,16 +86,16 @@ def test_training(name, uses_autocast):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_decoding_step_is_one_graph(dtype):
     model = zoo.MODELS["llama"]().module.to("cuda", dtype)
-    compiled = replaying(model, fullgraph=True)
+    compiled = fxx.compile(model, fullgraph=True)
     steps = [gpu.decoder(model, call) for call in (compiled, model)]
     tolerance = 1e-4 if dtype == torch.float32 else 3e-2
     assert_close(*([step() for _ in range(12)] for step in steps), rtol=tolerance, atol=tolerance)
-    assert replays(compiled) == 9, report(compiled)
+    assert cached_calls(compiled) == 11
 
 
 def test_generate_with_a_static_cache():
     model = zoo.MODELS["llama"]().module.cuda()
-    compiled = replaying(model)
+    compiled = fxx.compile(model)
     options = {"cache_implementation": "static", "disable_compile": True, "use_cache": True}
     for length in (5, 5, 9):
         prompt = torch.randint(3, zoo.VOCAB, (2, length), device="cuda")
@@ -107,4 +104,4 @@ def test_generate_with_a_static_cache():
             for each in (compiled, model)
         ]
         assert torch.equal(*results)
-    assert replays(compiled) > 30, report(compiled)
+    assert cached_calls(compiled) > 30

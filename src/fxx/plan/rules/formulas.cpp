@@ -41,13 +41,8 @@ bool Terms::has(size_t index) const {
          (!args_[index].isTensor() || args_[index].toTensor().defined());
 }
 
-std::optional<double> Terms::as_number(size_t index) const {
-  const std::optional<c10::Scalar> number = number_in(args_[index]);
-  return number ? std::optional(number->toDouble()) : std::nullopt;
-}
-
 Formula Terms::unrounded(size_t index) const {
-  if (const std::optional<double> number = as_number(index)) return constant(*number);
+  if (const auto number = number_in(args_[index])) return constant(number->toDouble());
   return Formula::load(fusion_, args_[index].toTensor(), per_row_);
 }
 

@@ -16,10 +16,7 @@ class Terms {
   /// among tensors of other dtypes, which eager rounds first or not, from case to case.
   static bool cover(c10::ScalarType dtype, const Stack& args);
 
-  bool is_on_gpu() const { return site_.builder.is_on_gpu(); }
   bool has(size_t index) const;
-  /// Nothing for a tensor, unless it only wraps a number.
-  std::optional<double> as_number(size_t index) const;
   double number(size_t index) const { return args_[index].toScalar().toDouble(); }
   /// A tensor, or a number, which is first rounded to the dtype.
   Formula operator[](size_t index) const;

@@ -8,7 +8,7 @@ namespace fxx::plan {
 namespace {
 
 bool is_float(const at::Tensor& tensor) {
-  return tensor.scalar_type() == at::kFloat && is_plannable(tensor, tensor.device());
+  return tensor.scalar_type() == at::kFloat && is_plannable(tensor);
 }
 
 at::Tensor dense(Builder& builder, const at::Tensor& tensor) {

@@ -32,20 +32,18 @@ at::Tensor rotate_half(Builder& builder, const at::Tensor& negated, const at::Te
   constexpr int64_t kLongestHalf = 512;
   const at::Tensor back = builder.negated_in(negated);
   const int64_t half = front.size(-1);
-  if (!back.defined() || !at::isFloatingType(front.scalar_type()) ||
-      front.scalar_type() == at::kDouble || half > kLongestHalf || front.stride(-1) != 1 ||
-      storage_of(back) != storage_of(front) || !Layout::of(front).fits(back) ||
-      back.storage_offset() != front.storage_offset() + half)
+  if (!back.defined() || front.scalar_type() != at::kFloat || half > kLongestHalf ||
+      front.stride(-1) != 1 || storage_of(back) != storage_of(front) ||
+      !Layout::of(front).fits(back) || back.storage_offset() != front.storage_offset() + half)
     return {};
   Dims sizes(front.sizes());
   sizes.back() *= 2;
   const at::Tensor whole = front.as_strided(sizes, front.strides());
-  const at::Tensor signs = at::ones({2 * half}, front.options().dtype(at::kFloat));
+  const at::Tensor signs = at::ones({2 * half}, at::kFloat);
   signs.narrow(0, 0, half).neg_();
   builder.read(whole);
   Fusion& fusion = builder.fuse(sizes, whole.dim() - 1, false, whole);
-  at::Tensor result =
-      builder.buffers.add(Layout::dense(front.scalar_type(), sizes, whole.strides()));
+  at::Tensor result = builder.buffers.add(Layout::dense(at::kFloat, sizes, whole.strides()));
   (Formula::load(fusion, whole, false)(Op::SwapHalves) * Formula::load(fusion, signs, false))
       .store(result);
   return result;

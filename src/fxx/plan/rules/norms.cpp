@@ -35,7 +35,7 @@ at::Tensor batch_norm(Site& site) {
 /// ATen's is quick if the channels come first, and inaccurate if they come last.
 at::Tensor group_norm(Site& site) {
   const at::Tensor input = site.tensor(0);
-  if (site.builder.is_on_gpu() || !is_float_layer(site) || input.dim() < 3 ||
+  if (!is_float_layer(site) || input.dim() < 3 ||
       !Layout::channels_last(at::kFloat, input.sizes()).fits(input))
     return {};
   Builder& builder = site.builder;

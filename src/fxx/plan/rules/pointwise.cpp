@@ -63,18 +63,10 @@ Write mirrored(Op op) {
 /// `a + alpha * b`, or the same with a minus.
 Write scaled_sum(size_t a, size_t b, Op op) {
   return [=](const Terms& x) -> std::optional<Formula> {
-    // Only the CPU rounds a number to 16 bits first.
-    if (x.number(2) == 1)
-      return x.is_on_gpu() ? x.unrounded(a)(op, x.unrounded(b)) : x[a](op, x[b]);
+    if (x.number(2) == 1) return x[a](op, x[b]);
     if (c10::isReducedFloatingType(x.dtype)) return std::nullopt;
     return x[b](Op::MultiplyAdd, op == Op::Add ? x.number(2) : -x.number(2), x[a]);
   };
-}
-
-/// On a GPU, eager multiplies by the inverse of a number.
-Formula divide(const Terms& x) {
-  const std::optional<double> divisor = x.is_on_gpu() ? x.as_number(1) : std::nullopt;
-  return divisor ? x[0] * (1 / *divisor) : x[0] / x.unrounded(1);
 }
 
 std::optional<Formula> power(const Terms& x) {
@@ -152,7 +144,8 @@ void add_pointwise_rules(Rules& rules) {
   rules.add({"rsub.Tensor", "rsub.Scalar"}, arithmetic(scaled_sum(1, 0, Op::Sub)));
   rules.add({"mul.Tensor", "mul.Scalar"},
             arithmetic([](const Terms& x) { return x[0] * x.unrounded(1); }));
-  rules.add({"div.Tensor", "div.Scalar", "true_divide.Tensor"}, arithmetic(divide));
+  rules.add({"div.Tensor", "div.Scalar", "true_divide.Tensor"},
+            arithmetic([](const Terms& x) { return x[0] / x.unrounded(1); }));
   rules.add({"reciprocal"}, arithmetic([](const Terms& x) { return x.constant(1) / x[0]; }));
   rules.add({"square"}, arithmetic([](const Terms& x) { return x[0] * x[0]; }));
   rules.add({"pow.Tensor_Scalar"}, arithmetic(power));

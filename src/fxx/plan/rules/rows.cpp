@@ -18,8 +18,7 @@ at::Tensor along(Site& site, const c10::IValue& axis, bool reduces, const WriteR
   if (dims.size() != 1 || input.dim() == 0 || !Terms::cover(dtype, site.args)) return {};
   const int64_t dim = c10::maybe_wrap_dim(dims[0], input.dim());
   const int64_t length = input.size(dim);
-  if (length == 1 || length > (site.builder.is_on_gpu() ? cuda::kLongestRow : kLongestRow))
-    return {};
+  if (length == 1 || length > kLongestRow) return {};
   if (input.stride(dim) != 1 && input.numel() > kWorthGathering) return {};
 
   const Terms terms(site, dtype, input.sizes(), dim);

@@ -13,6 +13,4 @@ void bind_program(py::module_& module);
 void bind_archive(py::module_& module);
 void bind_symbolic(py::module_& module);
 
-void provide_cuda_graphs();
-
 }  // namespace fxx

@@ -57,7 +57,6 @@ PYBIND11_MODULE(_C, module) {
   pybind11::register_local_exception_translator(translate);
   fxx::raise_if_interrupt = raise_unless_ordinary;
   fxx::handle_signals = run_signal_handlers;
-  fxx::provide_cuda_graphs();
   find_main_thread();
   fxx::import_forever("os", "register_at_fork")(pybind11::arg("after_in_child") =
                                                     pybind11::cpp_function(&after_fork_in_child));
@@ -67,7 +66,7 @@ PYBIND11_MODULE(_C, module) {
   fxx::bind_passes(module);
   fxx::bind_codegen(module);
   fxx::bind_tracing(module);
-  module.attr("Compiled") = fxx::compile::define_compiled(module);
+  module.attr("Compiled") = fxx::compile::define_compiled();
   module.def("call_strictly", fxx::compile::call_strictly);
   module.def("call_opaque", fxx::compile::call_opaque);
   fxx::bind_program(module);

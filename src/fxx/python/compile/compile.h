@@ -5,8 +5,8 @@
 
 namespace fxx::compile {
 
-/// Makes the class `fxx._C.Compiled`, and the choice of its kernels.
-py::handle define_compiled(py::module_& module);
+/// Makes the class `fxx._C.Compiled`.
+py::handle define_compiled();
 
 /// For the node `run_python` of the graph that is running.
 py::tuple call_opaque(size_t index, const py::tuple& tensors);

@@ -17,7 +17,7 @@ namespace fxx {
   X(tuple, UNWATCHED_PATHS) \
   X(function, trace_refusal) \
   X(function, line_of_change) \
-  X(function, on_first_call) X(type, CudaGraph) \
+  X(function, on_first_call) \
   X(function, run_python) \
   X(type, Abort) X(type, CompileError) \
   X(type, FailedSpeculation) \

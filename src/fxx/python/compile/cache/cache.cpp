@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "fxx/python/objects/graph_object.h"
+#include "fxx/runtime/region_plans.h"
 
 namespace fxx::compile {
 
@@ -64,9 +65,10 @@ py::tuple Cache::report() const {
   std::ranges::sort(entries, {}, &CacheEntry::number);
   py::list rows;
   for (const auto& entry : entries) {
+    const RegionPlans* plans = entry->executable ? entry->executable->region_plans() : nullptr;
     rows.append(py::make_tuple(entry->graph ? graph_object(*entry->graph) : py::none(),
                                entry->guards.describe_all(), entry->refusal, entry->break_cause,
-                               entry->executable ? entry->executable->describe() : ""));
+                               plans != nullptr ? plans->describe() : ""));
   }
   py::list breaks;
   for (const LateBreak& late : late_breaks_) breaks.append(late.cause.what());

@@ -201,17 +201,9 @@ CacheEntry::Outcome CacheEntry::run_natively(Registers& registers, Objects& valu
   stack.reserve(inputs.size());
   for (const Operand& input : inputs) stack.push_back(to_ivalue(input.get(registers, {})));
   Undo undo;
-  std::optional<Stack> replayed;
-  const auto run = keeps_gil ? run_with_gil : run_without_gil;
-  if (mutations.changes_before_failure > 0 && executable->may_replay())
-    run([&] { replayed = executable->replay(stack); });
-  if (!replayed) save(undo, registers, mutations.changes_before_failure);
+  save(undo, registers, mutations.changes_before_failure);
   try {
-    if (replayed) {
-      stack = std::move(*replayed);
-    } else {
-      run([&] { stack = executable->run(stack); });
-    }
+    (keeps_gil ? run_with_gil : run_without_gil)([&] { stack = executable->run(stack); });
   } catch (const NodeError& failure) {
     const std::exception_ptr cause =
         dynamic_cast<const std::nested_exception&>(failure).nested_ptr();

@@ -62,7 +62,6 @@ void make_executable(CacheEntry& entry, Engine& engine, bool grad_mode,
   remove_redundant_calls(engine.recorder.graph(), guarded);
   Program program = Program::of(entry.graph);
   program.sized_by_data = engine.recorder.sized_by_data();
-  program.gpu_calls = engine.recorder.gpu_calls();
   entry.executable.emplace(program, kernels);
 }
 
@@ -356,24 +355,24 @@ py::object Compiled::call(const py::args& args, const py::kwargs& kwargs) const 
 
 }  // namespace
 
-py::handle define_compiled(py::module_& module) {
-  py::enum_<Executable::Kernels>(module, "Kernels")
-      .value("Eager", Executable::Kernels::Eager)
-      .value("Regions", Executable::Kernels::Regions)
-      .value("Replays", Executable::Kernels::Replays);
+py::handle define_compiled() {
   using Type = NativeType<Compiled>;
   const py::handle type = Type::define("fxx._C.Compiled", "A function and its captured calls.");
   Members(type)
-      .method("__init__",
-              [](py::handle self, py::object function, py::object backend,
-                 Executable::Kernels kernels, bool fullgraph, std::optional<bool> dynamic,
-                 std::optional<size_t> capture_limit, std::string name) {
-                Compiled& compiled = Type::of(self);
-                compiled.function = std::move(function);
-                compiled.options = {std::move(backend), kernels,        fullgraph, dynamic,
-                                    capture_limit,      std::move(name)};
-                compiled.reset();
-              })
+      .method(
+          "__init__",
+          [](py::handle self, py::object function, py::object backend, bool fuses, bool fullgraph,
+             std::optional<bool> dynamic, std::optional<size_t> capture_limit, std::string name) {
+            Compiled& compiled = Type::of(self);
+            compiled.function = std::move(function);
+            compiled.options = {std::move(backend),
+                                fuses ? Executable::Kernels::Regions : Executable::Kernels::Eager,
+                                fullgraph,
+                                dynamic,
+                                capture_limit,
+                                std::move(name)};
+            compiled.reset();
+          })
       .method("__call__",
               [](py::handle self, const py::args& args, const py::kwargs& kwargs) {
                 return Type::of(self).call(args, kwargs);

@@ -333,10 +333,7 @@ constexpr auto kTorchRules = std::to_array<Rule>({
     {"torch._C", "autocast_decrement_nesting", nest_autocast<-1>},
     {"torch._C._functorch", "unwrap_if_dead is_functorch_wrapped_tensor is_batchedtensor", pure,
      Stored},
-    {"torch._C", "_get_* _is_* get_num_threads is_anomaly_enabled", query},
-    {"torch._C",
-     "_cuda_getDeviceCount _cuda_getDevice _cuda_isInBadFork _cuda_isCurrentStreamCapturing",
-     query},
+    {"torch._C", "_get_* _is_* get_num_threads is_anomaly_enabled _cuda_getDeviceCount", query},
 
     {"torch._C._FunctionBase", "apply", opaque},
     {"new", "torch._C._InferenceMode", opaque},
