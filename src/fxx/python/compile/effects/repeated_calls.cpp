@@ -178,13 +178,15 @@ py::object call_cached(RuleContext& context, Call& call, const Rule& rule) {
   });
   if (!calculates) return query(context, call, rule);
 
-  const size_t writes = context.side_effects.size();
+  const auto count_writes = [&] {
+    return context.side_effects.size() + context.recorder.mutations().changes.size();
+  };
+  const size_t writes = count_writes();
   Call direct = call;
   direct.values.erase(direct.values.begin());
   context.note_progress();
   py::object result = context.perform_with(function, direct);
-  if (writes != context.side_effects.size())
-    context.refuse(Reason::UnknownCall, describe_callee(call));
+  if (writes != count_writes()) context.refuse(Reason::UnknownCall, describe_callee(call));
   Call check = call.to(hooks().cache_agrees);
   check.has_bound_self = false;
   check.prepend(result);

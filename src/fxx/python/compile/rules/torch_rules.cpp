@@ -138,7 +138,7 @@ bool put_number(RuleContext& context, Call& call, const at::Tensor& tensor) {
   if (uses == 1) context.attempt([&] { number = read_number(context, object); });
   if (!number) return false;
   if (place->is(object)) {
-    *place = number;
+    *place = std::move(number);
     return true;
   }
   py::list items;
