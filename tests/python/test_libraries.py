@@ -58,6 +58,16 @@ def test_generate(way):
     assert_close(prepare(way, model).generate(ids, **options), model.generate(ids, **options))
 
 
+def test_checkpointed_layers_and_their_loss_are_one_graph():
+    model, ids = llama().train(), torch.randint(1, 64, (3, 2, 6))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    compiled = fxx.compile(model, fullgraph=True)
+    for batch in ids:
+        losses = [each(batch, labels=batch, use_cache=False).loss for each in (compiled, model)]
+        assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses))
+    assert cached_calls(compiled) == 2
+
+
 def test_trainer_with_peft(way, tmp_path):
     import peft
     import transformers

@@ -320,7 +320,7 @@ constexpr auto kTorchRules = std::to_array<Rule>({
      "is_autocast_cpu_enabled _is_tracing _get_tracing_state _len_torch_function_stack "
      "_len_torch_dispatch_stack _is_torch_function_mode_enabled _is_torch_function_enabled "
      "_are_functorch_transforms_active _has_torch_function_unary _has_torch_function_variadic "
-     "_peek_should_skip_torch_function _log_api_usage_once",
+     "_peek_should_skip_torch_function _log_api_usage_once _is_fake_tensor",
      pure, Stored},
     {"torch._C",
      "_get_flash_sdp_enabled _get_mem_efficient_sdp_enabled _get_math_sdp_enabled "
