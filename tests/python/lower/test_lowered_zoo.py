@@ -9,7 +9,7 @@ import fxx
 import lowered_samples
 import zoo
 from export_helpers import assert_leaves_close
-from helpers import other_inputs
+from helpers import is_torch_before, other_inputs
 from operator_samples import EQUAL, HARMLESS, name_of
 
 EXPORTABLE = [name for name in zoo.MODELS if name != "nn_transformer"]
@@ -53,6 +53,8 @@ def test_sample_calls_equal_eager(entry):
     if getattr(entry, "is_lazy", False) or entry.name.startswith("jiterator"):
         pytest.skip("export refuses lazy layers, and jiterator needs CUDA")
     found = lowered_samples.outcomes(entry, 2, dynamic=False)
-    # Without a momentum, a batch norm that trains takes its count of batches into Python.
-    assert set(found) <= {*HARMLESS, *["refused"] * ("BatchNorm" in entry.name)}
+    if is_torch_before("2.13") and name_of(entry) == "nn.BatchNorm3d":
+        # Only there is it among the entries. Its sample without a momentum reads a tensor's value.
+        assert found.pop("refused") == 1
+    assert set(found) <= set(HARMLESS)
     assert found[EQUAL] > 0
