@@ -63,6 +63,18 @@ def test_folding_frees_what_it_has_used():
     assert peak < 150
 
 
+def test_folding_a_write_leaves_the_old_table_to_its_other_readers():
+    def function(x):
+        table = torch.arange(6.0).view(2, 3) + 1
+        before, row = x + table, table[0].clone()
+        table[0] = 7
+        table[:, 1:] = table[:, :2] * 2
+        return before, x + row, x + table
+
+    x = torch.randn(3)
+    torch.testing.assert_close(fxx.lower(Call(function), (x * 2,))(x), function(x))
+
+
 def test_the_plans_of_64_lengths_do_not_keep_64_masks():
     kept = number_from("""
         shapes = (({2: fxx.export.Dim("n")},),)
