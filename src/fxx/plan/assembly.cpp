@@ -22,6 +22,7 @@ std::vector<bool> live_terms(const Fusion& fusion, const std::vector<bool>& want
   for (size_t i = live.size(); i-- > 0;) {
     const Fusion::Term& term = fusion.terms[i];
     if (term.op == Op::Store) live[i] = wanted[buffers.id_of(term.tensor)];
+    if (term.op == Op::Gather) live[i] = true;  // It checks its positions.
     if (!live[i]) continue;
     for (const int16_t operand : operands_of(term)) live[operand] = true;
   }
@@ -160,7 +161,7 @@ std::optional<Step> assemble(const Fusion& fusion, const std::vector<bool>& want
       instruction.access = static_cast<int16_t>(task.accesses.size());
       task.accesses.push_back({buffers.place_of(term.tensor), term.tensor.scalar_type(),
                                broadcast_strides(term.tensor, fusion.sizes.size())});
-      (term.op == Op::Load ? step.reads : step.writes).push_back(buffers.id_of(term.tensor));
+      (term.op == Op::Store ? step.writes : step.reads).push_back(buffers.id_of(term.tensor));
     }
     if (term.op == Op::Store) {
       if (!term.per_row) leads = instruction.access;
@@ -169,7 +170,7 @@ std::optional<Step> assemble(const Fusion& fusion, const std::vector<bool>& want
     }
     task.code.push_back(instruction);
   }
-  if (step.writes.empty()) return std::nullopt;
+  if (task.code.empty()) return std::nullopt;
 
   const bool has_whole_rows =
       std::ranges::any_of(task.code, [](const Task::Instruction& instruction) {

@@ -149,14 +149,17 @@ at::Tensor Builder::pad(const at::Tensor& tensor, const Dims& before, const Dims
 }
 
 void Builder::finish(Plan& plan) {
+  // Nothing reads these, but they may check positions. The output stays last.
+  for (Fusion& unread : open_) drafts_.emplace(std::prev(drafts_.end()), std::move(unread));
   std::vector<bool> wanted(buffers.size());
   for (auto& draft : std::views::reverse(drafts_)) {
     const Fusion* fusion = std::get_if<Fusion>(&draft);
     std::optional<Step> step =
         fusion != nullptr ? assemble(*fusion, wanted, buffers) : std::move(std::get<Step>(draft));
     if (!step) continue;
-    const bool is_wanted =
-        std::ranges::any_of(step->writes, [&](BufferId id) { return wanted[id]; });
+    const bool is_wanted = fusion != nullptr || std::ranges::any_of(step->writes, [&](BufferId id) {
+                             return wanted[id];
+                           });
     if (!is_wanted && !std::holds_alternative<FallbackCall>(step->task)) continue;
     wanted.resize(buffers.size());
     for (const BufferId id : step->reads) wanted[id] = true;

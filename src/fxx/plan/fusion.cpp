@@ -50,6 +50,14 @@ Formula Formula::spread() const {
   return term().per_row ? Formula(*fusion_, {.op = Op::Spread, .operands = {index_}}) : *this;
 }
 
+Formula Formula::gather(const at::Tensor& table) const {
+  return {*fusion_,
+          {.op = Op::Gather,
+           .operands = {index_},
+           .constant = static_cast<double>(table.size(0)),
+           .tensor = table.select(0, 0)}};
+}
+
 void Formula::store(const at::Tensor& tensor) const {
   const bool per_row = !tensor.sizes().equals(fusion_->sizes);
   const int16_t value = per_row ? index_ : spread().index_;

@@ -13,7 +13,7 @@ struct Fusion {
     bool per_row = false;
     std::array<int16_t, 3> operands{};
     double constant = 0;
-    at::Tensor tensor;  ///< That it loads or stores.
+    at::Tensor tensor;  ///< That it loads or stores, or the first row of a table.
   };
 
   /// The term that stores into the buffer of `tensor`, if any.
@@ -41,6 +41,8 @@ class Formula {
   static Formula load(Fusion& fusion, const at::Tensor& tensor, bool per_row);
   static Formula constant(Fusion& fusion, double number);
 
+  /// The rows of a dense `table` that this names, with its one number for each row.
+  Formula gather(const at::Tensor& table) const;
   void store(const at::Tensor& tensor) const;
   Formula number(double value) const { return constant(*fusion_, value); }
 

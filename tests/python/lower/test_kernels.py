@@ -76,3 +76,38 @@ def test_medium_precision_rounds_the_factors_to_bfloat16(shape):
                 torch.testing.assert_close([module(x) for _ in range(4)][-1], expected)
             finally:
                 torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("index", [torch.int64, torch.int32])
+@pytest.mark.parametrize("shape", [(), (1, 1), (3, 50), (2, 1, 700)])
+@pytest.mark.parametrize("width", [3, 32, 1500])
+def test_embeddings_join_the_norm_of_their_sum(dtype, index, shape, width):
+    words, kinds = torch.randn(40, width, dtype=dtype), torch.randn(3, width, dtype=dtype)
+
+    def embed(ids):
+        total = torch.embedding(words, ids[..., 0]) + torch.embedding(kinds, ids[..., 1])
+        return total, torch.layer_norm(total, [width])
+
+    first, second = (torch.randint(40, (*shape, 2)) % torch.tensor([40, 3]) for _ in range(2))
+    lowered = fxx.lower(Call(embed), (first.to(index),))
+    assert lowered.plan().startswith("1 steps")
+    torch.testing.assert_close(lowered(second.to(index)), embed(second.to(index)))
+
+
+@pytest.mark.parametrize("position", [-1, 40, 2**24 + 1, 2**40])
+@pytest.mark.parametrize("is_used", [True, False])
+def test_an_embedding_checks_its_positions(position, is_used):
+    table = torch.randn(40, 8)
+
+    def embed(ids, x):
+        rows = torch.embedding(table, ids) + 1
+        return (rows if is_used else x).sin() * 2
+
+    compiled, ids = fxx.compile(embed), torch.zeros(5000, dtype=torch.int64)
+    assert "gather" in [fxx.explain(compiled)(ids, table) for _ in range(3)][-1].plans[0]
+    lowered = fxx.lower(Call(embed), (ids, table))
+    ids[-1] = position
+    for version in (compiled, lowered) if is_used else (compiled,):
+        with pytest.raises(IndexError, match="index out of range in self"):
+            version(ids, table)

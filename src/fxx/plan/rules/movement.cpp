@@ -85,6 +85,27 @@ at::Tensor pad(Site& site, const c10::IValue& value) {
                           like(site, input));
 }
 
+/// It joins the fusion that adds other embeddings and normalizes their sum.
+at::Tensor embed(Site& site) {
+  // A float holds each position up to here exactly.
+  constexpr int64_t kMostRows = 1 << 24;
+  constexpr int64_t kLongestRow = 1 << 16;
+  const at::Tensor table = site.tensor(0);
+  const c10::ScalarType dtype = site.recorded.dtype;
+  if ((dtype != at::kFloat && dtype != at::kHalf && dtype != at::kBFloat16) || table.dim() != 2 ||
+      !table.is_contiguous() || table.size(0) > kMostRows || table.size(1) == 1 ||
+      table.size(1) > kLongestRow)
+    return {};
+  const at::Tensor positions = site.tensor(1).unsqueeze(-1);
+  Builder& builder = site.builder;
+  builder.read(table);
+  builder.read(positions);
+  Fusion& fusion = builder.fuse(site.recorded.sizes, positions.dim() - 1, false, {});
+  at::Tensor result = builder.buffers.add(Layout::contiguous(dtype, site.recorded.sizes));
+  Formula::load(fusion, positions, true).gather(table).store(result);
+  return result;
+}
+
 /// `tensor.copy_(source)`, once it is functional.
 at::Tensor overwrite(Site& site) {
   const at::Tensor source = site.tensor(1);
@@ -115,6 +136,7 @@ void add_movement_rules(Rules& rules) {
   rules.add({"view", "_unsafe_view", "reshape", "flatten.using_ints", "unflatten.int", "view_as",
              "reshape_as"},
             reshape);
+  rules.add({"embedding"}, embed);
   rules.add({"copy"}, overwrite);
   rules.add({"select_scatter"}, [](Site& site) {
     return scatter(site, [&](const at::Tensor& whole) {

@@ -76,7 +76,8 @@ struct BufferRef {
   X(Where, "where", 3)
 
 // `Spread` repeats one number for each row along that row, and the reductions do the opposite.
-// `SwapHalves` exchanges the two halves of each row.
+// `SwapHalves` exchanges the two halves of each row. `Gather` loads the row that such a number
+// names, from a dense table of `constant` rows.
 #define FXX_OPS(X)                \
   FXX_ARITHMETIC(X)               \
   X(Constant, "constant", 0)      \
@@ -84,6 +85,7 @@ struct BufferRef {
   X(Store, "store", 1)            \
   X(Spread, "spread", 1)          \
   X(SwapHalves, "swap_halves", 1) \
+  X(Gather, "gather", 1)          \
   X(RowSum, "row_sum", 1)         \
   X(RowMean, "row_mean", 1)       \
   X(RowMax, "row_max", 1)
@@ -124,8 +126,8 @@ struct Elementwise {
     Op op;
     bool per_row = false;               ///< Whether its value has one number for each row.
     std::array<int16_t, 3> operands{};  ///< Earlier instructions.
-    int16_t access = kNone;             ///< Of a load or a store. Any other may write there itself.
-    int16_t result = kNone;             ///< A register.
+    int16_t access = kNone;  ///< Of a load, a gather or a store. Any other may write there.
+    int16_t result = kNone;  ///< A register.
     double constant = 0;
   };
 

@@ -104,6 +104,7 @@ class Machine {
         break;
       case Op::Spread: spread(values_[a].data, result); break;
       case Op::SwapHalves: swap_halves(values_[a].data, result); break;
+      case Op::Gather: gather(instruction, values_[a].data, result); break;
       case Op::RowSum: for_rows<row_sum<T>>(values_[a].data, result); break;
       case Op::RowMean: for_rows<row_mean<T>>(values_[a].data, result); break;
       case Op::RowMax: for_rows<row_max<T>>(values_[a].data, result); break;
@@ -147,6 +148,18 @@ class Machine {
         convert_row(from, 1, to + offset, step, count);
         from += count;
       });
+    });
+  }
+
+  void gather(const Instruction& instruction, const T* positions, T* result) const {
+    const Access& access = task_.accesses[instruction.access];
+    with_element_type(access.dtype, [&]<class Element>(Element*) {
+      for (int64_t row = 0; row < rows_; ++row) {
+        TORCH_CHECK_INDEX(positions[row] >= 0 && positions[row] < instruction.constant,
+                          "index out of range in self");
+        const int64_t offset = static_cast<int64_t>(positions[row]) * length_;
+        convert_row(start<Element>(access) + offset, 1, result + (row * length_), 1, length_);
+      }
     });
   }
 
