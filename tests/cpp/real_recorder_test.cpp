@@ -19,6 +19,7 @@ class RealRecorderTest : public ::testing::Test, public RealRecorder::Host {
   void fix_sizes() override {}
   bool is_sized_by_data(const Operator& /*op*/) const override { return false; }
   bool would_notice_failure() override { return false; }
+  bool may_speculate_on_data() const override { return false; }
 
   std::vector<Reason> reasons;
   std::shared_ptr<Graph> graph = std::make_shared<Graph>();
@@ -58,6 +59,15 @@ TEST_F(RealRecorderTest, KnowsWhichChangesAFailureCanFollow) {
   undo.restore();
   EXPECT_TRUE(x.equal(at::ones({3})));
   EXPECT_TRUE(picked.equal(at::rand({2}).add(2)));
+}
+
+TEST(DataDimsGuess, FollowsASizeThatMovesOrMerges) {
+  DataDimsGuess guess;
+  guess.add_tensor({5, 3, 4}, 0b001);
+  EXPECT_EQ(guess.of_result({5, 5, 7}), 0b001);
+  EXPECT_EQ(guess.of_result({4, 5, 3}), 0b010);
+  EXPECT_EQ(guess.of_result({4, 15}), 0b10);
+  EXPECT_EQ(guess.of_result({3, 4}), 0);
 }
 
 }  // namespace

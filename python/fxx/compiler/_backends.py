@@ -22,7 +22,7 @@ from torch._subclasses.fake_tensor import (
 )
 
 from fxx.compiler import _examples, _floats, _pieces
-from fxx.compiler._calls import as_torch_module, set_autocast
+from fxx.compiler._calls import as_torch_module, is_wrapper, set_autocast
 from fxx.compiler._errors import EagerWarning, FailedSpeculation, NeedsRealTensors
 from fxx.graph import Graph
 
@@ -85,6 +85,8 @@ def adapt(backend: Backend) -> Callable[..., Callable[..., Any]] | None:
         gm = as_torch_module(graph)
         if not is_late:  # The engine takes back whatever the backend does to the inputs.
             return _compile(checked, gm, inputs, varying)
+        if any(map(is_wrapper, inputs)) and _examples.may_write(gm):
+            return gm  # A trial could write to the user's own tensors, which have no stand-ins.
         with _examples.trial(gm):
             examples = _examples.stand_ins(inputs, writes=True, private=True)
             return _compile(checked, gm, examples, varying)

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import torch.fx
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from fxx import _C
 from fxx._conversion import to_torch
@@ -110,6 +112,12 @@ def set_autocast(device_type: str, dtype: torch.dtype | None) -> None:
     torch.clear_autocast_cache()
 
 
+def is_wrapper(value: object) -> bool:
+    """Whether it is a tensor with a `__torch_dispatch__`."""
+    keys = torch._C._dispatch_keys
+    return isinstance(value, Tensor) and keys(value).has(torch._C.DispatchKey.Python)
+
+
 def is_traced(*values: object) -> bool:
     """Whether a backend is running the graph to record it."""
     return torch._C._len_torch_dispatch_stack() > 0 or not all(map(_is_real, values))
@@ -117,7 +125,7 @@ def is_traced(*values: object) -> bool:
 
 def _is_real(value: object) -> bool:
     if isinstance(value, Tensor):
-        return not torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python)
+        return not is_wrapper(value) or not (is_fake(value) or isinstance(value, FunctionalTensor))
     return isinstance(value, (int, float))
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from fxx.compiler import _floats
-from fxx.compiler._calls import in_trial
+from fxx.compiler._calls import in_trial, is_wrapper
 from fxx.compiler._marks import ALLOWED_IN_GRAPH
 
 
@@ -89,7 +89,7 @@ def stand_ins(inputs: Sequence[Any], writes: bool, private: bool = False) -> lis
 
 
 def _is_strided(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided
+    return isinstance(value, Tensor) and value.layout == torch.strided and not is_wrapper(value)
 
 
 def _copies(inputs: Sequence[Any]) -> list[Any]:

@@ -62,7 +62,8 @@ _DRAWS = [
     for name in ("randint", "randrange", "uniform", "normalvariate", "expovariate")
 ]
 
-# The first role that lists a function counts. A name stands for one that may not be imported yet.
+# The first role that lists a function counts. `module:name` stands for one that may not be imported
+# yet, or that is made anew each time.
 ROLES: dict[str, list[Any]] = {
     "module_call": [nn.Module.__call__] if _CALLS_AS_KNOWN else [],
     "is_compiling": [is_compiling, torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling],
@@ -72,20 +73,30 @@ ROLES: dict[str, list[Any]] = {
         _substitutes._drawn,
         torch._functorch.eager_transforms.grad_and_value_impl,
         torch._functorch.eager_transforms._jvp_with_argnums,
+        torch._functorch.eager_transforms._vjp_with_argnums,
+        "torch._functorch.eager_transforms:_vjp_with_argnums.<locals>.wrapper",
+        "torch._functorch.eager_transforms:jacrev.<locals>.wrapper_fn",
         torch._functorch.vmap.vmap_impl,
+        *(
+            f"torch.distributed.tensor._api:DTensor.{name}"
+            for name in ("from_local", "redistribute", "to_local", "full_tensor")
+        ),
     ],
     # Our own two are as PyTorch's: they change nothing in Python, and a capture sees only one way.
     "uses_dynamo": [
         _substitutes._branch,
         _substitutes.while_loop,
-        "torch.nn.attention.flex_attention.flex_attention",
-        *(f"torch._higher_order_ops.{name}.{name}" for name in ("map", "scan", "associative_scan")),
+        "torch.nn.attention.flex_attention:flex_attention",
+        *(f"torch._higher_order_ops.{name}:{name}" for name in ("map", "scan", "associative_scan")),
     ],
-    "substituted": [f"torch._higher_order_ops.{name}.{name}" for name in ("cond", "while_loop")],
+    "substituted": [
+        *(f"torch._higher_order_ops.{name}:{name}" for name in ("cond", "while_loop")),
+        torch._check_tensor_all_with,
+    ],
     "draw": _DRAWS,
     "calls_modes": [torch.overrides.handle_torch_function],
     "initializes": [nn.modules.lazy.LazyModuleMixin._infer_parameters],
-    "graph_break": ["torch._dynamo.decorators.graph_break"],
+    "graph_break": ["torch._dynamo.decorators:graph_break"],
     "tensor_hook": [Tensor.register_hook],
     "hook_removal": [torch.utils.hooks.RemovableHandle.remove],
     "log": [getattr(owner, name) for owner in (logging, logging.Logger) for name in _LOG_LEVELS],
@@ -107,7 +118,6 @@ ROLES: dict[str, list[Any]] = {
         torch.autograd.backward,
         torch.autograd.grad,
         torch.manual_seed,
-        torch._functorch.eager_transforms._vjp_with_argnums,
         *(f for f in vars(random.Random).values() if isinstance(f, types.FunctionType)),
     ],
     "numpy": [getattr(_NUMPY, name, None) for name in ("ones", "full", "eye", "identity")],
@@ -139,11 +149,8 @@ COPYREG_FUNCTIONS = tuple(
     for name in ("__newobj__", "__newobj_ex__", "_reconstructor", "_slotnames", "_reduce_ex")
 )
 
-# Before Python 3.12 the first takes a lock. The second hides the profiler from tensor subclasses.
-HARMLESS_CONTEXT_USERS = (
-    functools.cached_property.__get__.__code__,
-    torch.profiler.record_function.__exit__.__code__,
-)
+# Before Python 3.12 it takes a lock.
+HARMLESS_CONTEXT_USERS = (functools.cached_property.__get__.__code__,)
 
 # Leaving a `with` block through one of these only restores what an error in a graph restores too.
 MODE_EXITS = tuple(

@@ -101,7 +101,8 @@ constexpr auto kExplanations = std::to_array<Explanation>({
     {Reason::OpaqueObject, "fxx cannot check or repeat the state of {}",
      "Take what you need from it outside the compiled function, and pass that in."},
     {Reason::SpecialTensor, "{} is not an ordinary strided tensor",
-     "Convert it first, with to_dense(), dequantize() or as_subclass(torch.Tensor)."},
+     "Convert it first, with to_dense() or dequantize(). A class with a __torch_dispatch__\n"
+     "needs a __tensor_flatten__ whose metadata can be copied and compared."},
     {Reason::CannotRebuild, "{} outlives the call, and fxx cannot make it again",
      "Return or store a list, a dict or a plain object in its place."},
     {Reason::UnknownInstruction, "fxx cannot capture {}", "Move it out of the compiled function."},

@@ -66,6 +66,8 @@ constexpr auto kTraits = std::to_array<Row>({
      "where.default nonzero_numpy repeat_interleave.self_Tensor narrow.Tensor unique_consecutive "
      "tensor_split.tensor_indices_or_sections _pack_padded_sequence _pad_packed_sequence "
      "lstm.data gru.data rnn_tanh.data rnn_relu.data segment_reduce"},
+    {Trait::SizedAsFirst,
+     "index_add index_copy index_fill index_put index_reduce scatter scatter_add scatter_reduce"},
     {Trait::SizedByScalars, "arange range"},
     {Trait::IndexesByNumber, "select roll tril triu"},
     {Trait::RankedBySize, "squeeze squeeze_copy"},

@@ -28,6 +28,7 @@ enum class Trait : uint8_t {
   AsksType,           ///< It gives Python an answer that dtypes decide.
   AsksSize,           ///< Likewise, but sizes decide.
   SizedByData,        ///< The sizes of its results depend on values.
+  SizedAsFirst,       ///< Its result has the sizes of its first argument.
   SizedByScalars,     ///< Any number among its arguments has a say in those sizes.
   IndexesByNumber,    ///< None of its integers has.
   RankedBySize,       ///< The number of its dimensions depends on sizes.

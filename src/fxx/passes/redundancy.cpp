@@ -63,6 +63,8 @@ bool grad_mode_after(const Node& node, bool before) {
 }
 
 void follow_values(const Graph& graph, const Guarded& guarded, std::vector<Facts>& facts) {
+  const ska::flat_hash_set<const Node*> overridden(guarded.overridden.begin(),
+                                                   guarded.overridden.end());
   auto input = guarded.inputs.begin();
   bool grad_mode = guarded.grad_mode;
   // A write can make an old tensor require gradients, and its views with it.
@@ -74,7 +76,7 @@ void follow_values(const Graph& graph, const Guarded& guarded, std::vector<Facts
       ++input;
       continue;
     }
-    own.callee = callee_of(node);
+    if (overridden.count(&node) == 0) own.callee = callee_of(node);
     const bool is_number = node.value.number() != nullptr;
     bool reads_grad = all_require_grad;
     own.varies = is_number || own.callee.conduct == Conduct::Unknown;

@@ -13,6 +13,7 @@ struct Guarded {
   std::vector<Input> inputs;
   bool grad_mode;
   std::optional<uint32_t> last_fallible;  ///< As in `Mutations`.
+  std::vector<const Node*> overridden;    ///< As in `Program`.
 };
 
 /// Merges equal calls and erases unread ones, where nobody could tell: whatever values the inputs

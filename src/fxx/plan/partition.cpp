@@ -41,6 +41,7 @@ class Partitioner {
  public:
   explicit Partitioner(const Program& program)
       : sized_by_data_(program.sized_by_data.begin(), program.sized_by_data.end()),
+        overridden_(program.overridden.begin(), program.overridden.end()),
         part_of_(program.graph->id_limit(), kNoPart) {
     for (Node& node : program.graph->nodes()) {
       if (node.opcode() != Opcode::Placeholder) add(node);
@@ -103,6 +104,7 @@ class Partitioner {
     }
     const Operator* op = operator_of(node);
     if (op == nullptr) return "it runs Python";
+    if (overridden_.contains(&node)) return "a tensor subclass handles it";
     if (kLayoutChecks.contains(op->path()) || kLayoutQueries.contains(operation_of(node)))
       return unless(!reads_free_number(node));
     if (op->path() == "fxx.expect_count.default") return unless(is_in_open_region(first()));
@@ -128,6 +130,7 @@ class Partitioner {
   }
 
   std::unordered_set<const Node*> sized_by_data_;
+  std::unordered_set<const Node*> overridden_;
   std::vector<size_t> part_of_;  ///< By id, for the nodes of regions.
   std::vector<Part> parts_;
 };

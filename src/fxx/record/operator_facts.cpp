@@ -35,6 +35,7 @@ OperatorFacts::OperatorFacts(const Operator& of) : op(&of) {
   ranks_by_size = has(Trait::RankedBySize);
   reads_data = !is_query && !gives_only_tensors(schema);
   is_random = handle.hasTag(at::Tag::nondeterministic_seeded);
+  communicates = path.substr(0, path.find('.')).find("c10d") != std::string_view::npos;
   is_unset = has(Trait::GivesUnset);
   changes_shape = handle.hasTag(at::Tag::inplace_view) || path == "aten.requires_grad_.default";
   indexes_ = path.starts_with("aten.index.");
@@ -66,6 +67,18 @@ bool OperatorFacts::is_sized_by(size_t position) const {
   const bool scales = op->schema().arguments()[position].name() == "scale_factors";
   return has_trait(*op, Trait::SizedByScalars) || scales ||
          (type->kind() == c10::TypeKind::IntType && !has_trait(*op, Trait::IndexesByNumber));
+}
+
+c10::ArrayRef<c10::IValue> OperatorFacts::sizing_arguments(
+    c10::ArrayRef<c10::IValue> arguments) const {
+  static const Operator& masked_scatter = Operator::named("aten::masked_scatter");
+  if (op == &masked_scatter) return arguments.slice(0, 2);
+  const c10::FunctionSchema& schema = op->schema();
+  const bool gives_first =
+      is_aten && schema.name().ends_with('_') && schema.is_mutable() && !changes_shape;
+  return gives_first || (!schema.is_mutable() && has_trait(*op, Trait::SizedAsFirst))
+             ? arguments.slice(0, 1)
+             : arguments;
 }
 
 bool OperatorFacts::may_copy(c10::ArrayRef<c10::IValue> arguments) const {

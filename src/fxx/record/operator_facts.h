@@ -16,6 +16,8 @@ struct OperatorFacts {
   bool is_sized_by_data(c10::ArrayRef<c10::IValue> arguments) const;
   /// Whether a number at this position has a say in the sizes of its results.
   bool is_sized_by(size_t position) const;
+  /// Those among the arguments whose sizes have a say in them.
+  c10::ArrayRef<c10::IValue> sizing_arguments(c10::ArrayRef<c10::IValue> arguments) const;
   /// Whether sizes or strides decide if its result shares the memory of its first argument.
   bool may_copy(c10::ArrayRef<c10::IValue> arguments) const;
   /// Whether it may fail on other arguments with the same sizes, strides and dtypes.
@@ -34,6 +36,7 @@ struct OperatorFacts {
   bool ranks_by_size;   ///< Their number of dimensions does.
   bool is_random;       ///< It may draw from a generator.
   bool is_unset;        ///< Its result holds whatever the memory held.
+  bool communicates;    ///< With other processes.
   bool changes_shape;   ///< Of its first argument.
 
  private:

@@ -106,6 +106,8 @@ struct Program {
   std::vector<bool> measured;
   /// In a graph without shapes, the calls whose results' sizes depend on values.
   std::vector<const Node*> sized_by_data;
+  /// Likewise, those that the `__torch_dispatch__` of an argument handles.
+  std::vector<const Node*> overridden;
   std::optional<bool> training;
 
   /// The program that takes each placeholder of a graph as an argument, and assumes nothing.

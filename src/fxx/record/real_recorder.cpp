@@ -104,7 +104,8 @@ void RealRecorder::on_call(const c10::OperatorHandle& handle, c10::DispatchKeySe
     host_.run_operator(/*foreign=*/true, redispatch);
   };
   const auto run = [&] {
-    const bool foreign = !facts.is_aten && !facts.is_ignored && policy_ != CallPolicy::Display;
+    const bool foreign = (!facts.is_aten || keys.has(c10::DispatchKey::Python)) &&
+                         !facts.is_ignored && policy_ != CallPolicy::Display;
     if (foreign) {
       run_foreign();
     } else {
@@ -158,6 +159,9 @@ void RealRecorder::record_call(const OperatorFacts& facts, Stack& stack, const B
   }
   reads_sizes_from_data_ = is_sized_by_data(facts, arguments);
   if (reads_sizes_from_data_) sizing = std::max(sizing, sizing_by_values(literal, literals_vary_));
+  const auto decisive = facts.sizing_arguments(arguments);
+  const Sizing of_results = decisive.size() < arguments.size() ? sizing_of(decisive) : sizing;
+  is_overridden_ = any_tensor_in(arguments, has_python_dispatch);
 
   CallArguments call;
   bool fails_on_data = false;
@@ -170,6 +174,9 @@ void RealRecorder::record_call(const OperatorFacts& facts, Stack& stack, const B
   const c10::TensorImpl* first = first_tensor(arguments);
   const bool may_copy = first != nullptr && may_copy_first(facts, arguments, sizing, boxes.any);
   const Storage first_storage = may_copy ? storage_of(arguments[0].toTensor()) : nullptr;
+  std::optional<DataDimsGuess> guess;
+  if (of_results == Sizing::ByData) guess = follow_sizes(facts, arguments, boxes);
+  has_few_counts_ = guess && facts.counts_by_size && has_few_counts(facts, arguments);
   const bool was_reversible = !mutations_.irreversible;
   run_recorded(facts, fails_on_data, boxes.any ? Sizing::Varying : sizing, run);
 
@@ -177,10 +184,11 @@ void RealRecorder::record_call(const OperatorFacts& facts, Stack& stack, const B
     const bool gave_first = gives_back(facts, stack, first);
     if (was_reversible && mutations_.irreversible)  // A custom operator has had effects.
       prepare_for_failure(facts.op->path(), /*can_take_back=*/false);
-    if (!gave_first || may_copy) {
+    if (!gave_first || may_copy || is_overridden_) {
       const c10::IValue result = as_one_value(torch::jit::last(stack, schema.returns().size()));
       Node* original = call.args.empty() ? nullptr : call.args[0].node();
-      record_result(facts, std::move(call), result, sizing, may_copy);
+      record_result(facts, std::move(call), result, of_results, may_copy);
+      if (guess) note_data_dims(facts, *guess, result);
       note_values(result, literal);
       if (may_copy) note_copy(result, first_storage, original);
     }
@@ -193,7 +201,7 @@ bool RealRecorder::anticipate(const OperatorFacts& facts, c10::ArrayRef<c10::IVa
                               Sizing sizing, const Boxes& boxes) {
   const bool can_take_back = !mutations_.irreversible;
   note_effects(facts, arguments);
-  if (sizing == Sizing::ByData) note_fallible(facts.op->path());
+  if (sizing == Sizing::ByData) note_may_fail(facts.op->path());
   const bool fails_on_data = fallible_ || boxes.from_data;
   fallible_ |= sizing == Sizing::Varying && !mutations_.irreversible;
   if (boxes.any || !mutations_.is_empty()) prepare_for_failure(facts.op->path(), can_take_back);
@@ -245,15 +253,20 @@ void RealRecorder::record_result(const OperatorFacts& facts, CallArguments call,
   static const Operator& expect_count = Operator::named("fxx::expect_count");
   const bool count_varies = sizing != Sizing::Fixed && facts.counts_by_size;
   const bool rank_varies = sizing != Sizing::Fixed && facts.ranks_by_size;
-  if (sizing == Sizing::ByData && (count_varies || rank_varies))
-    throw Refusal(Reason::ReadsDataDependentSize, facts.op->path());
+  if (sizing == Sizing::ByData && (count_varies || rank_varies)) {
+    if (rank_varies || !has_few_counts_ || !host_.may_speculate_on_data())
+      throw Refusal(Reason::ReadsDataDependentSize, facts.op->path());
+    note_speculation_on_data(facts.op->path());
+  }
   Node* node = append(facts.op, std::move(call.args), std::move(call.kwargs));
   if (reads_sizes_from_data_) sized_by_data_.push_back(node);
+  if (is_overridden_) overridden_.push_back(node);
   if (count_varies && result.isList())
     speculate(expect_count, {node, c10::IValue(std::ssize(result.toListRef()))});
   bind(node, result, sizing,
        may_copy || (sizing != Sizing::Fixed && !facts.op->schema().is_mutable()));
-  if (!facts.is_aten || rank_varies) check_results(result, sizing);
+  if ((!facts.is_aten && !facts.communicates) || is_overridden_ || rank_varies)
+    check_results(result, sizing);
 }
 
 /// `torch.tensor(...)` makes a new tensor each time, so the graph must not hand out its own.
@@ -302,10 +315,18 @@ void RealRecorder::follow_requires_grad(const at::Tensor& tensor) {
 }
 
 void RealRecorder::note_effects(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments) {
-  if (facts.may_fail(arguments) && !facts.is_query) note_fallible(facts.op->path());
+  // A peer would wait for a second call in vain, and what a handler calls goes unseen.
+  const bool is_overridden = any_tensor_in(arguments, has_python_dispatch);
+  if (facts.communicates || is_overridden) is_committed_ = mutations_.irreversible = true;
+  if (facts.may_fail(arguments) && !facts.is_query) note_may_fail(facts.op->path());
   if (facts.is_random) note_draw(arguments);
   const auto written = facts.written(arguments);
   if (written.empty()) return;
+  if (is_overridden) {  // It may hold any other tensor.
+    if (!shown_.empty())
+      throw Refusal(Reason::OutOfOrder, "a tensor that print, min or max has seen");
+    return literals_.clear();
+  }
   // A write that autograd records cannot be taken out of its history again.
   bool in_history = c10::GradMode::is_enabled() && facts.op->schema().is_mutable() &&
                     any_tensor_in(arguments, &at::Tensor::requires_grad);
@@ -322,6 +343,11 @@ void RealRecorder::note_effects(const OperatorFacts& facts, c10::ArrayRef<c10::I
 void RealRecorder::note_fallible(std::string_view subject) {
   if (mutations_.irreversible) throw Refusal(Reason::CannotUndo, subject);
   fallible_ = true;
+}
+
+void RealRecorder::note_speculation_on_data(std::string_view subject) {
+  note_fallible(subject);
+  mutations_.speculates_on_data = true;
 }
 
 /// Any node can fail, if only for want of memory. Saving tensors for that is wasted unless the
@@ -480,8 +506,13 @@ void RealRecorder::bind(Node* node, const c10::IValue& result, Sizing sizing, bo
   }
   if (!result.isTensor() || !result.toTensor().defined()) return;
   const at::Tensor& tensor = result.toTensor();
-  if (!is_plain(tensor))
+  if (has_python_dispatch(tensor) && sizing != Sizing::ByData) {
+    // Its handler would be shown the nodes that read and check its sizes.
+    if (std::exchange(sizing, Sizing::Fixed) == Sizing::Varying) host_.fix_sizes();
+    may_copy = false;
+  } else if (!is_plain(tensor)) {
     throw Refusal(Reason::SpecialTensor, "the result of " + qualified_name(node->target()));
+  }
   // The program now has one object for both, so its uses cannot tell which of them they mean.
   if (may_copy && knows(tensor)) {
     mutations_.speculates_on_data |= sizing == Sizing::ByData;
@@ -493,6 +524,7 @@ void RealRecorder::bind(Node* node, const c10::IValue& result, Sizing sizing, bo
                          .first->second;
   binding.node = node;
   binding.sizing = tensor.dim() > 0 ? sizing : Sizing::Fixed;
+  binding.data_dims.set();
   binding.requires_grad = tensor.requires_grad();
 }
 

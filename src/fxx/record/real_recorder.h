@@ -12,6 +12,7 @@
 
 #include "fxx/ir/graph.h"
 #include "fxx/ir/refusal.h"
+#include "fxx/record/data_dims.h"
 #include "fxx/record/graph_builder.h"
 #include "fxx/record/modes.h"
 #include "fxx/record/operator_facts.h"
@@ -54,6 +55,7 @@ class RealRecorder final : public GraphBuilder {
     Node* node;  ///< Null once the host has given up.
     c10::Scalar value;
     bool from_data;
+    bool is_steady;  ///< Whether the data is unlikely to change it all the same.
   };
 
   class Host {
@@ -73,6 +75,8 @@ class RealRecorder final : public GraphBuilder {
     virtual bool is_sized_by_data(const Operator& op) const = 0;
     /// Whether an error at this point needs more than to be raised to the program's caller.
     virtual bool would_notice_failure() = 0;
+    /// Whether a graph for each outcome that the data may have beats a break.
+    virtual bool may_speculate_on_data() const = 0;
   };
 
   /// Whether the node of a number can fail on other inputs.
@@ -123,9 +127,14 @@ class RealRecorder final : public GraphBuilder {
   /// A tensor from outside the call, which becomes an input when a node first reads it.
   void declare(const at::Tensor& tensor, uint32_t source, Sizing sizing = Sizing::Fixed);
   bool knows(const at::Tensor& tensor) const;
+  /// Whether it is from outside, and a node has read it.
+  bool is_input(const at::Tensor& tensor) const;
   /// Whether it is from outside, and no node has changed it.
   bool is_as_declared(const at::Tensor& tensor) const;
   Sizing sizing_of(const at::Tensor& tensor) const;
+  /// Whether the data is unlikely to decide this size, whatever it does to the tensor's others.
+  bool is_steady(const at::Tensor& tensor, int64_t dim) const;
+  bool may_speculate_on_data() const { return host_.may_speculate_on_data(); }
   /// Whether no tensor from outside has a part in its values.
   bool is_literal(const at::Tensor& tensor) const;
   /// Whether a number that varies has a part in any such tensor.
@@ -142,8 +151,14 @@ class RealRecorder final : public GraphBuilder {
   void record_settings(c10::function_ref<void()> change);
   /// Factories and `requires_grad_` set this flag without an operator.
   void follow_requires_grad(const at::Tensor& tensor);
-  /// The opaque node being observed may fail from here on.
+  /// The next node, or the opaque one being observed, may fail. The run must then be taken back.
   void note_fallible(std::string_view subject);
+  /// Likewise, but if the run can never be taken back, the caller may get the error as it is.
+  void note_may_fail(std::string_view subject) {
+    if (!is_committed_) note_fallible(subject);
+  }
+  /// The next check may fail for inputs of the same sizes.
+  void note_speculation_on_data(std::string_view subject);
   void note_irreversible() { mutations_.irreversible = true; }
   /// A call with these arguments may draw random numbers.
   void note_draw(c10::ArrayRef<c10::IValue> arguments);
@@ -180,6 +195,7 @@ class RealRecorder final : public GraphBuilder {
   const std::vector<Input>& inputs() const { return inputs_; }
   const Mutations& mutations() const { return mutations_; }
   const std::vector<const Node*>& sized_by_data() const { return sized_by_data_; }
+  const std::vector<const Node*>& overridden() const { return overridden_; }
   uint32_t next_id() const { return graph_.id_limit(); }
 
  private:
@@ -188,6 +204,7 @@ class RealRecorder final : public GraphBuilder {
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> pin;
     Node* node = nullptr;
     Sizing sizing = Sizing::Fixed;
+    DataDims data_dims;  ///< A guess, if it is sized by data.
     bool requires_grad = false;
     std::optional<uint32_t> source;
   };
@@ -201,6 +218,7 @@ class RealRecorder final : public GraphBuilder {
     bool any = false;
     bool from_data = false;
     Sizing sizing = Sizing::Fixed;
+    c10::SmallVector<int64_t, 2> decided;  ///< The sizes among them that the data decides.
   };
   using Storage = const c10::StorageImpl*;
 
@@ -219,6 +237,12 @@ class RealRecorder final : public GraphBuilder {
   void observe_call(const OperatorFacts& facts, const Stack& stack, c10::function_ref<void()> run);
   void record_result(const OperatorFacts& facts, CallArguments call, const c10::IValue& result,
                      Sizing sizing, bool may_copy);
+  DataDims data_dims(const at::Tensor& tensor) const;
+  DataDimsGuess follow_sizes(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments,
+                             const Boxes& boxes) const;
+  void note_data_dims(const OperatorFacts& facts, const DataDimsGuess& guess,
+                      const c10::IValue& result);
+  bool has_few_counts(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments) const;
   void record_literal(const at::Tensor& tensor);
   void attempt(c10::function_ref<void()> work);
 
@@ -249,8 +273,13 @@ class RealRecorder final : public GraphBuilder {
   bool stopped_ = false;
   bool fallible_ = false;               ///< Of the node that comes next.
   bool reads_sizes_from_data_ = false;  ///< Likewise.
+  bool is_overridden_ = false;          ///< Likewise.
+  bool has_few_counts_ = false;         ///< Likewise.
   bool accepts_boxes_ = false;
   bool literals_vary_ = false;
+  /// Whether other processes, or a `__torch_dispatch__`, have seen a call. Such calls come in
+  /// numbers, so a break before each that may fail would leave no graph.
+  bool is_committed_ = false;
   size_t call_count_ = 0;
   std::optional<ModeTracker> modes_;
   std::unordered_map<const c10::FunctionSchema*, OperatorFacts> facts_;
@@ -261,6 +290,7 @@ class RealRecorder final : public GraphBuilder {
   Arguments outputs_;
   Mutations mutations_;
   std::vector<const Node*> sized_by_data_;
+  std::vector<const Node*> overridden_;
   std::optional<SettingTracker> settings_;
   ska::flat_hash_set<const Node*> optional_;  ///< They are left out unless something reads them.
 

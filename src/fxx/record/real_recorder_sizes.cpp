@@ -5,7 +5,9 @@
 
 #include <algorithm>
 
+#include "fxx/ir/words.h"
 #include "fxx/record/real_recorder.h"
+#include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/infer.h"
 #include "fxx/shape/tensors.h"
 
@@ -20,6 +22,61 @@ Sizing RealRecorder::sizing_of(c10::ArrayRef<c10::IValue> values) const {
 Sizing RealRecorder::sizing_of(const at::Tensor& tensor) const {
   const auto found = bindings_.find(tensor.unsafeGetTensorImpl());
   return found != bindings_.end() ? found->second.sizing : Sizing::Fixed;
+}
+
+DataDims RealRecorder::data_dims(const at::Tensor& tensor) const {
+  if (sizing_of(tensor) != Sizing::ByData) return {};
+  return bindings_.at(tensor.unsafeGetTensorImpl()).data_dims;
+}
+
+DataDimsGuess RealRecorder::follow_sizes(const OperatorFacts& facts,
+                                         c10::ArrayRef<c10::IValue> arguments,
+                                         const Boxes& boxes) const {
+  DataDimsGuess guess;
+  for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+    if (tensor.layout() == c10::kStrided) guess.add_tensor(tensor.sizes(), data_dims(tensor));
+  });
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!facts.is_sized_by(i) || !arguments[i].isIntList()) continue;
+    for (const int64_t size : arguments[i].toDimVector()) guess.add_size(size, false);
+  }
+  for (const int64_t size : boxes.decided) guess.add_size(size, true);
+  return guess;
+}
+
+void RealRecorder::note_data_dims(const OperatorFacts& facts, const DataDimsGuess& guess,
+                                  const c10::IValue& result) {
+  const bool lists_positions =
+      Words("aten.nonzero.default aten.argwhere.default").contains(facts.op->path());
+  for_each_tensor(result, [&](const at::Tensor& tensor) {
+    const auto found = bindings_.find(tensor.unsafeGetTensorImpl());
+    if (found == bindings_.end() || (reads_sizes_from_data_ && !facts.is_aten)) return;
+    DataDims& dims = found->second.data_dims;
+    dims = guess.of_result(tensor.sizes());
+    if (reads_sizes_from_data_) dims |= guess.of_selection(tensor.sizes());
+    if (lists_positions) dims = 1;
+  });
+}
+
+/// Whether the data is likely to leave only a few lengths for the list that the call gives.
+bool RealRecorder::has_few_counts(const OperatorFacts& facts,
+                                  c10::ArrayRef<c10::IValue> arguments) const {
+  const c10::FunctionSchema& schema = facts.op->schema();
+  if (schema.argumentIndexWithName("chunks")) return true;
+  if (facts.op->path() != "aten.unbind.int") return false;
+  const at::Tensor& self = arguments[0].toTensor();
+  const int64_t dim = arguments[1].toInt() + (arguments[1].toInt() < 0 ? self.dim() : 0);
+  return dim >= 0 && dim < self.dim() && is_steady(self, dim);
+}
+
+bool RealRecorder::is_steady(const at::Tensor& tensor, int64_t dim) const {
+  const DataDims dims = data_dims(tensor);
+  return dim < std::ssize(dims) && !dims[dim];
+}
+
+bool RealRecorder::is_input(const at::Tensor& tensor) const {
+  const auto found = bindings_.find(tensor.unsafeGetTensorImpl());
+  return found != bindings_.end() && found->second.source && found->second.node != nullptr;
 }
 
 bool RealRecorder::is_as_declared(const at::Tensor& tensor) const {
@@ -57,8 +114,7 @@ void RealRecorder::speculate(const Operator& check, Arguments args) {
 bool RealRecorder::speculate_truth(const at::Tensor& condition) {
   static const Operator& item = Operator::named("aten::item");
   static const Operator& expect = Operator::named("fxx::expect");
-  note_fallible("a comparison");
-  mutations_.speculates_on_data = true;
+  note_speculation_on_data("a comparison");
   const CallPolicyGuard unrecorded(*this, CallPolicy::Ignore);
   const bool truth = condition.item().toBool();
   Node* node = compute(&item, {node_of(condition)}, truth, Failure::Likely);
@@ -68,7 +124,9 @@ bool RealRecorder::speculate_truth(const at::Tensor& condition) {
 
 void RealRecorder::speculate_distinct(const at::Tensor& a, const at::Tensor& b) {
   static const Operator& expect_same = Operator::named("fxx::expect_same");
-  if (!knows(a) || !knows(b) || (is_as_declared(a) && is_as_declared(b))) return;
+  if (!knows(a) || !knows(b) || has_python_dispatch(a) || has_python_dispatch(b) ||
+      (is_as_declared(a) && is_as_declared(b)))
+    return;
   speculate(expect_same, {node_of(a), node_of(b), c10::IValue(false)});
 }
 
@@ -91,6 +149,7 @@ void RealRecorder::check_results(const c10::IValue& result, Sizing sizing) {
   static const Operator& expect_rank = Operator::named("fxx::expect_rank");
   if (sizing == Sizing::ByData) return;
   for_each_tensor(result, [&](const at::Tensor& tensor) {
+    if (has_python_dispatch(tensor)) return;
     if (sizing == Sizing::Fixed) {
       append(&check, {node_of(tensor), argument(tensor.sizes()), {}, tensor.scalar_type()});
     } else {
@@ -113,6 +172,8 @@ c10::IValue RealRecorder::unboxed(const c10::IValue& value, bool is_size, Boxes&
   boxes.from_data |= number->from_data;
   if (is_size)
     boxes.sizing = std::max(boxes.sizing, number->from_data ? Sizing::ByData : Sizing::Varying);
+  if (is_size && number->from_data && !number->is_steady && number->value.isIntegral(false))
+    boxes.decided.push_back(number->value.toLong());
   if (!value.isTensor()) return number->value;
   const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
   return at::native::wrapped_scalar_tensor(number->value);

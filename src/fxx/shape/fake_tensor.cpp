@@ -58,12 +58,22 @@ c10::SymInt bytes_spanned(const TensorSpec& spec) {
 
 }  // namespace
 
-bool is_plain(const at::TensorBase& tensor) {
+static bool is_strided(const at::TensorBase& tensor) {
   using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kSpecial({Key::Python, Key::Functionalize, Key::FuncTorchBatched,
-                                          Key::FuncTorchGradWrapper, Key::Batched});
+  constexpr c10::DispatchKeySet kSpecial(
+      {Key::Functionalize, Key::FuncTorchBatched, Key::FuncTorchGradWrapper, Key::Batched});
   return tensor.key_set().has(Key::Dense) && !tensor.key_set().has_any(kSpecial) &&
          tensor.has_storage();
+}
+
+bool is_plain(const at::TensorBase& tensor) {
+  return !tensor.key_set().has(c10::DispatchKey::Python) && is_strided(tensor);
+}
+
+bool has_python_dispatch(const at::TensorBase& tensor) {
+  // PyTorch's own fake tensors lie on the meta device, and claim another.
+  return tensor.key_set().has(c10::DispatchKey::Python) && is_strided(tensor) &&
+         !has_symbolic_shape(tensor) && !tensor.storage().device().is_meta();
 }
 
 c10::Storage fake_storage(const c10::SymInt& bytes, c10::Device device) {

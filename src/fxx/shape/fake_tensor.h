@@ -18,6 +18,8 @@ inline bool has_symbolic_shape(const at::TensorBase& tensor) {
 
 /// Whether a fake tensor can stand in for `tensor`: it is strided and has no behaviour of its own.
 bool is_plain(const at::TensorBase& tensor);
+/// Whether it would be plain, but for the `__torch_dispatch__` of its class.
+bool has_python_dispatch(const at::TensorBase& tensor);
 
 c10::Storage fake_storage(const c10::SymInt& bytes, c10::Device device);
 

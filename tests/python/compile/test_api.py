@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import fxx
 from compile_helpers import (
@@ -287,10 +288,7 @@ def test_modes_and_transforms_see_the_calls():
         return plain, on_meta, torch.vmap(fn)(x), torch.func.grad(fn)(x)
 
     check_story(story, captured=False)
-    with (
-        torch.overrides.BaseTorchFunctionMode(),
-        pytest.raises(CompileError, match="function mode"),
-    ):
+    with FlopCounterMode(display=False), pytest.raises(CompileError, match="dispatch mode"):
         fxx.compile(abs, fullgraph=True)(1)
 
 

@@ -398,12 +398,12 @@ def test_refused_call_changes_nothing():
 
 
 class Logged(torch.Tensor):
-    pass
+    __slots__ = ("log",)
 
 
 UNCAPTURED = {
     "branch": (lambda x, s: x + 1 if x.sum() > 0 else x - 1, "values of a tensor"),
-    "item": (lambda x, s: x * (x[0].item() > 0), "values of a tensor"),
+    "item": (lambda x, s: x + 1 if x[0].item() > 0 else x, "values of a tensor"),
     "tolist": (lambda x, s: x.repeat(400).tolist(), "values of a tensor"),
     "numpy": (lambda x, s: x.numpy().tolist(), "ndarray.tolist"),
     "size": (lambda x, s: [x] * len(x[x > 0]), "values of a tensor"),

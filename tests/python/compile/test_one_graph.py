@@ -13,8 +13,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops import associative_scan, scan
 from torch._higher_order_ops import map as map_rows
-from torch._higher_order_ops import scan
 from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
@@ -152,6 +152,12 @@ def test_pythons_random_numbers(draw):
         lambda x: torch.func.grad(lambda t: (t * x).sin().sum())(x),
         lambda x: torch.func.jvp(torch.sin, (x,), (x + 1,)),
         lambda x: torch.func.jacfwd(torch.sin)(x),
+        lambda x: torch.func.jacrev(lambda t: t.sin() * x)(x),
+        lambda x: torch.func.hessian(lambda t: t.sin().sum())(x),
+        lambda x: torch.func.vjp(torch.sin, x * 2)[1](x + 1)[0] * 2,
+        lambda x: torch._check_tensor_all(x < 5) or x + 1,
+        lambda x: x + torch.stack(tuple((x > x.min()).nonzero().t())).sum(),
+        lambda x: x + sum(x[x[:, 0] < 5].chunk(2, -1)).sum(),
         lambda x: torch.autograd.Variable(x + 1) * 2,
         lambda x: torch.return_types.max((x + 1, x.argmax())),
         lambda x: weakref.ref(x)() + 1,
@@ -257,4 +263,157 @@ def test_flex_attention_sees_an_earlier_write():
     compiled, q = fxx.compile(fn), torch.randn(1, 2, 16, 16)
     for other in samples(2):
         assert_close(compiled(q, other), fn(q, other))
+    assert cached_calls(compiled) > 0
+
+
+def test_a_scan_that_reads_only_its_arguments_may_follow_a_write():
+    latest = [torch.ones(5, 2)]
+
+    def fn(x):
+        latest[0] = x + 1
+        return associative_scan(lambda a, b: torch.add(a, b), x * 2, 0, combine_mode="generic")
+
+    check(fn, samples(5, 2), [None])
+
+
+def test_a_check_of_all_elements_raises_as_in_eager():
+    def fn(x):
+        torch._check_tensor_all(x > 0, lambda: "not positive")
+        return x + 1
+
+    compiled = fxx.compile(fn, fullgraph=True)
+    for x in (torch.ones(2), torch.ones(2) * 2, -torch.ones(2)):
+        assert str(outcome(compiled, x)) == str(outcome(fn, x))
+    assert cached_calls(compiled) == 1
+
+
+def test_a_comparison_of_data_as_an_argument():
+    def choose(is_many, x):
+        return x + 1 if is_many else x - 1
+
+    def fn(x):
+        return choose((x > 0).sum().item() > 1, x)
+
+    compiled = fxx.compile(fn, fullgraph=True)
+    for x in torch.tensor([[1.0, 2], [1, -2], [3, 2], [-1, -2], [5, 5]]):
+        assert_close(compiled(x), fn(x))
+    assert cached_calls(compiled) == 3
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda base, mask, picked: base.masked_scatter(mask, picked),
+        lambda base, mask, picked: base.index_add(0, mask.nonzero()[:, 0], picked),
+        lambda base, mask, picked: base.index_put_((mask,), picked),
+    ],
+)
+def test_a_tensor_keeps_its_size_when_selected_values_are_put_into_it(fill):
+    def fn(x):
+        filled = fill(torch.zeros_like(x), x > 0, x[x > 0] * 2)
+        return filled + 1 if len(filled) > 3 else filled
+
+    check(fn, samples(6), [None, "exact"])
+
+
+def test_the_other_sizes_of_selected_rows_may_be_decided_on():
+    def fn(x):
+        rows = (x[x[:, 0] > 0] @ x.T @ x).unflatten(1, (2, -1)).transpose(1, 2)
+        scale = torch.ones(len(rows), rows.shape[1]).shape[1]
+        return rows.sum(0) * (2 if rows.shape[2] > 1 else 3) + sum(range(scale))
+
+    calls = torch.randn(4, 9, 6)
+    calls[:, :, 0] = torch.arange(4, 8)[:, None] - torch.arange(9)
+    check(fn, calls)
+
+
+def test_a_size_that_only_seemed_free_of_the_data():
+    def fn(x):
+        columns = x[:, x[0] > 0]
+        return columns.sum() + (columns.shape[1] > 2) + sum(range(columns.shape[1]))
+
+    compiled = fxx.compile(fn)
+    for x in (torch.ones(3, 3), torch.ones(3, 3), *torch.randn(30, 3, 3)):
+        assert_close(compiled(x), fn(x))
+    assert cached_calls(compiled) > 0
+
+
+def test_a_loop_over_selected_rows_has_their_number():
+    def fn(x):
+        return [row + 1 for row in (x > 0).nonzero()]
+
+    compiled = fxx.compile(fn)
+    for x in torch.randn(20, 4):
+        assert_close(compiled(x), fn(x))
+    assert cached_calls(compiled) > 0
+
+
+class Owner:
+    factor = 2
+
+    def __call__(self, x):
+        return x + self.factor
+
+
+def test_a_weak_proxy():
+    owner = Owner()
+    proxy = weakref.proxy(owner)
+
+    def fn(x):
+        proxy.latest = x * proxy.factor
+        return proxy(x)
+
+    compiled = fxx.compile(fn, fullgraph=True)
+    for owner.factor, x in zip((2, 2, 3, 3), torch.randn(4, 3), strict=True):
+        assert_close((compiled(x), owner.latest), (x + owner.factor, x * owner.factor))
+    assert cached_calls(compiled) == 2
+    compiled = fxx.compile(fn)
+    compiled(x)
+    del owner
+    assert outcome(compiled, x)[0] == "ReferenceError"
+
+
+def test_a_weak_reference_to_a_new_object():
+    def alive(x):
+        owner = Owner()
+        return weakref.ref(owner)()(x)
+
+    def dead(x):
+        return x + 1 if weakref.ref(Owner())() is None else x
+
+    check(alive, samples(3))
+    compiled = fxx.compile(dead)
+    for x in samples(3):
+        assert_close(compiled(x), x + 1)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda log, x: x * len(log),
+        lambda log, x: log.append(x) or x / len(log) + log[-1] + log[-2] + log[0],
+        lambda log, x: log.extend([x, x + 1]) or (log[-3] if log else x) + (len(log) > 20),
+    ],
+)
+def test_a_list_that_grows_needs_no_graph_for_each_length(read):
+    ours, theirs = [torch.ones(2)], [torch.ones(2)]
+    compiled = fxx.compile(lambda x: read(ours, x), fullgraph=True)
+    for x in torch.randn(50, 2):
+        assert_close(compiled(x), read(theirs, x))
+        for log in (ours, theirs):
+            log.append(x * 3)
+    assert_close(ours, theirs)
+    assert cached_calls(compiled) >= 46
+
+
+def test_the_length_of_a_list_that_is_emptied():
+    def fn(log, x):
+        before = len(log)
+        log.clear()
+        log.append(x)
+        return x * before + len(log)
+
+    compiled = fxx.compile(fn, fullgraph=True)
+    for length in (1, 2, 3, 3, 2):
+        assert_close(compiled([0] * length, torch.ones(2)), torch.ones(2) * length + 1)
     assert cached_calls(compiled) > 0

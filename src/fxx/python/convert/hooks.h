@@ -44,6 +44,8 @@ namespace fxx {
   X(function, warn_of_full_cache) \
   X(function, log_break) X(function, log_recompile) \
   X(function, only_calculates) X(function, cache_agrees) X(function, confirm_cache) \
+  X(function, reads_only_arguments) \
+  X(function, wrapper_metadata) X(function, has_metadata) \
   X(function, draw) X(function, substitute_for) \
   X(type, ArchiveError) X(type, ExportError) \
   X(type, InputError) X(function, add_context) \

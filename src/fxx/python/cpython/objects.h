@@ -30,6 +30,12 @@ inline uint64_t dict_version([[maybe_unused]] py::handle dict) {
 #endif
 }
 
+/// What a weak reference or a weak proxy points to, or None.
+inline py::handle referent_of(py::handle weak) {
+  PyObject* object = reinterpret_cast<PyWeakReference*>(weak.ptr())->wr_object;
+  return Py_REFCNT(object) > 0 ? object : Py_None;
+}
+
 /// What a `functools.lru_cache` holds for a call, or null. Its contents, order and counts stay as
 /// they are. `keywords` names the last of the values, or is null.
 py::object peek_lru_cache(py::handle function, std::span<PyObject* const> values,

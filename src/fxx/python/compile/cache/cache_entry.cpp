@@ -85,7 +85,7 @@ void Pattern::match(py::handle object, Registers& registers, py::list& tensors) 
   const Objects contents = form == Form::Container && py::type::handle_of(object).is(expected)
                                ? contents_of(object, kind)
                                : Objects();
-  const bool fits = form == Form::Tensor  ? is_tensor(object)
+  const bool fits = form == Form::Tensor  ? py::type::handle_of(object).is(expected)
                     : form == Form::Equal ? same_value(object, expected)
                     : form == Form::Same
                         ? object.is(expected)
@@ -275,8 +275,11 @@ CacheEntry::Outcome CacheEntry::run_graph(Registers& registers, Objects& values,
                                           bool is_shared) const {
   constexpr size_t kMaxMisses = 1024;
   const bool must_commit = is_shared && guards.has_atomic_updates() && !can_run_twice();
-  const Outcome outcome =
-      compiled ? run_compiled(registers, values) : run_natively(registers, values, must_commit);
+  const Outcome outcome = [&] {
+    const FunctionStateGuard unseen(disabled_functions);
+    return compiled ? run_compiled(registers, values)
+                    : run_natively(registers, values, must_commit);
+  }();
   if (outcome == Outcome::FailedSpeculation && !mutations.speculates_on_data) {
     if (misses_.size() == kMaxMisses) misses_.clear();
     misses_.insert(signature(registers));
@@ -299,11 +302,13 @@ CacheEntry::Outcome CacheEntry::run(Continuation& at) const {
   if (outcome != Outcome::Done) return outcome;
   if (final_state) final_state->restore_modes();
   try {
+    const FunctionStateGuard unseen(disabled_functions);
     epilogue.run(registers, values);
   } catch (...) {
     state.restore_modes();  // The frames that hear of it stand where the segment began.
     throw;
   }
+  if (final_modes) set_function_state(items_of(final_modes->get(registers, values)));
   TorchState::nest_autocast(autocast_nesting);
   Slots slots;
   for (const Operand& result : results) slots.push_back(borrow(result.get(registers, values)));

@@ -14,6 +14,7 @@
 
 #include "fxx/python/compile/effects/python_steps.h"
 #include "fxx/python/compile/guards/guards.h"
+#include "fxx/python/compile/guards/torch_function.h"
 #include "fxx/python/compile/guards/torch_state.h"
 #include "fxx/record/real_recorder.h"
 #include "fxx/runtime/executable.h"
@@ -25,7 +26,7 @@ bool is_handling_exception();
 /// What the result of an opaque call must look like, and where its parts go.
 struct Pattern {
   enum class Form : uint8_t {
-    Tensor,     ///< It becomes a result of the node.
+    Tensor,     ///< Of the class `value`. It becomes a result of the node.
     Equal,      ///< To `value`.
     Same,       ///< As `value`.
     Container,  ///< Of the class `value`, with `parts`.
@@ -114,8 +115,11 @@ struct CacheEntry {
   std::vector<std::optional<Dimensions>> varying_inputs;
   Mutations mutations;
   std::vector<OpaqueCall> opaque_calls;
+  /// What the graph and the epilogue run under, since they hold what the handlers have done.
+  at::impl::TorchFunctionDisabledState disabled_functions = at::impl::ENABLED;
   std::optional<TorchState> final_state;
-  int autocast_nesting = 0;  ///< How many more blocks of autocast it begins than it ends.
+  std::optional<Operand> final_modes;  ///< For `set_function_state`, if it changes that.
+  int autocast_nesting = 0;            ///< How many more blocks of autocast it begins than it ends.
   PythonSteps epilogue;
   EarlyWrites early_writes;
 

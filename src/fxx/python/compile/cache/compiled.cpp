@@ -27,6 +27,7 @@ bool addresses_memory(const Node& node) {
 
 /// A backend may run the graph on its example inputs, which are the user's own tensors.
 void hand_to_backend(CacheEntry& entry, py::handle backend, Registers& registers) {
+  const FunctionStateGuard unseen(entry.disabled_functions);
   const py::object graph = graph_object(*entry.graph);
   entry.settings.emplace();
   for (const Node& node : entry.graph->nodes()) entry.uses_offsets |= addresses_memory(node);
@@ -50,7 +51,9 @@ void hand_to_backend(CacheEntry& entry, py::handle backend, Registers& registers
 /// Nodes keep their ids, by which a failed run is taken back.
 void make_executable(CacheEntry& entry, Engine& engine, bool grad_mode,
                      Executable::Kernels kernels) {
-  Guarded guarded{.grad_mode = grad_mode, .last_fallible = entry.mutations.last_fallible};
+  Guarded guarded{.grad_mode = grad_mode,
+                  .last_fallible = entry.mutations.last_fallible,
+                  .overridden = engine.recorder.overridden()};
   // Such a call may have left its inputs other than the guards find them.
   const bool unsure = entry.mutations.irreversible || !entry.opaque_calls.empty();
   for (size_t i = 0; i < entry.inputs.size(); ++i) {
@@ -62,6 +65,7 @@ void make_executable(CacheEntry& entry, Engine& engine, bool grad_mode,
   remove_redundant_calls(engine.recorder.graph(), guarded);
   Program program = Program::of(entry.graph);
   program.sized_by_data = engine.recorder.sized_by_data();
+  program.overridden = engine.recorder.overridden();
   entry.executable.emplace(program, kernels);
 }
 
@@ -227,7 +231,9 @@ class Run {
                    .undo = options_.fullgraph || has_backend ? &undo : nullptr,
                    .speculates_on_data = options_.fullgraph ||
                                          cache_->site_at(at_.place).captures < Site::kMaxGuesses});
+    const TorchFunctionTLS overrides = TorchFunctionTLS::get_state();
     const auto restore_modes = [&] {
+      TorchFunctionTLS::set_state(overrides);
       entry->state.restore_modes();
       TorchState::nest_autocast(-engine.notes.autocast_nesting);
     };

@@ -1,5 +1,6 @@
 #include "fxx/python/compile/effects/python_steps.h"
 
+#include "fxx/python/compile/guards/torch_function.h"
 #include "fxx/python/cpython/generators.h"
 #include "fxx/python/cpython/objects.h"
 
@@ -12,11 +13,18 @@ py::object actions::call(Values values) {
       PyObject_Vectorcall(values[1], values.data() + 2, values.size() - 2 - named, keywords));
 }
 
+py::object actions::call_under_modes(Values values) {
+  const FunctionStateGuard restore(at::impl::ENABLED);
+  set_function_state(items_of(values[0]));
+  return call(values.subspan(1));
+}
+
 /// Logging and warnings look at their callers' frames, so each gets a stand-in with its file, line
 /// and globals.
 py::object actions::call_from(Values values) {
   const size_t callers = PyLong_AsSize_t(values[0]);
-  py::object next = py::cpp_function([&] { return call(values.subspan(1 + (2 * callers))); });
+  py::object next =
+      py::cpp_function([&] { return call_under_modes(values.subspan(1 + (2 * callers))); });
   for (size_t i = 0; i < callers; ++i)
     next = own(PyMethod_New(function(values.subspan(1 + (2 * i))).ptr(), next.ptr()));
   return next();
@@ -41,6 +49,12 @@ py::object actions::generator(Values values) {
   generator.attr("__name__") = py::handle(values[1]);
   generator.attr("__qualname__") = py::handle(values[2]);
   return generator;
+}
+
+py::object actions::set_class(Values values) {
+  static const py::handle name = interned("__class__");
+  check(PyObject_GenericSetAttr(values[0], name.ptr(), values[1]));
+  return borrow(values[0]);
 }
 
 py::object actions::instance_dict(Values values) {

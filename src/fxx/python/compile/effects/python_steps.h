@@ -33,7 +33,9 @@ using Action = py::object (*)(Values);
 namespace actions {
 /// The keywords or null, a callee, and its arguments.
 py::object call(Values values);
-/// As for `call`, but first the number of callers to stand in for, and their code and globals.
+/// A tuple for `set_function_state`, and then as for `call`.
+py::object call_under_modes(Values values);
+/// The same, but first the number of callers to stand in for, and their code and globals.
 py::object call_from(Values values);
 /// A class, and the arguments for its C base's `__new__`.
 py::object allocate(Values values);
@@ -43,6 +45,8 @@ py::object tuple(Values values);
 py::object function(Values values);
 /// Its code, its name and its qualified name.
 py::object generator(Values values);
+/// A plain tensor, and the subclass that it is to have.
+py::object set_class(Values values);
 /// An object.
 py::object instance_dict(Values values);
 /// A container, its kind, and its new contents.

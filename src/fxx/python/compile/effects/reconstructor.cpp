@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "fxx/python/compile/guards/torch_function.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
@@ -58,7 +59,15 @@ Reg Reconstructor::emit(Action action, Operands operands) {
   return result;
 }
 
-Reg Reconstructor::emit_call(Action action, const Call& call, Operands first) {
+Operand Reconstructor::function_state() {
+  const py::int_ disabled(static_cast<int>(TorchFunctionTLS::get_disabled_state()));
+  const Objects modes = heap_.modes();
+  if (modes.empty()) return Operand::constant(py::make_tuple(disabled));
+  return Operand::in(emit(actions::tuple, operands(modes, {Operand::constant(disabled)})));
+}
+
+Reg Reconstructor::emit_call(const Call& call, Action action, Operands first) {
+  first.push_back(function_state());
   first.push_back(Operand::constant(call.keywords));
   first.push_back(call.is_helper ? Operand::constant(call.callee) : operand(call.callee));
   for (const py::object& value : call.arguments())
@@ -146,7 +155,10 @@ Operand Reconstructor::tensor_operand(py::handle tensor) {
   } else {
     where = Operand::tensor(known->second);
   }
-  if (outer == nullptr) follow_attributes(tensor, where);
+  if (outer != nullptr || heap_.is_new_wrapper(tensor)) return where;
+  if (subclassed_.count(tensor.ptr()) > 0)
+    emit(actions::set_class, {where, operand(py::type::handle_of(tensor))});
+  follow_attributes(tensor, where);
   return where;
 }
 
@@ -160,7 +172,7 @@ void Reconstructor::freeze_tensors_in(py::handle object, int depth) {
 
 Operand Reconstructor::operand_as_it_is(py::handle object) {
   if (!is_tensor(object) || !recorder_.knows(as_tensor(object)) ||
-      stand_ins_.contains(object.ptr())) {
+      stand_ins_.contains(object.ptr()) || subclassed_.count(object.ptr()) > 0) {
     freeze_tensors_in(object, 0);
     return operand(object);
   }

@@ -40,8 +40,11 @@ class Reconstructor {
   /// Computes `number` again, with what `present` holds in the place of `source`.
   Operand recomputed(py::handle number, py::handle source, Reg present);
   Reg emit(Action action, Operands operands);
-  /// Emits a call with its arguments as they are now. `first` goes before them.
-  Reg emit_call(Action action, const Call& call, Operands first = {});
+  /// Emits a call with its arguments and the torch function modes as they are now. `first` goes
+  /// before them.
+  Reg emit_call(const Call& call, Action action = actions::call_under_modes, Operands first = {});
+  /// The present state, as a tuple for `set_function_state`.
+  Operand function_state();
 
   /// Repeats changes to what was built, as far as the current script needs them or in all.
   void catch_up(bool all = false);
@@ -60,6 +63,8 @@ class Reconstructor {
   /// `stand_in` takes the place of what `callee(*arguments)` gives, and must not escape itself.
   void note_stand_in(py::handle stand_in, py::handle callee, Objects arguments);
   bool used_stand_in() const { return used_stand_in_; }
+  /// The graph has a plain tensor in its place.
+  void note_subclassed(py::handle tensor) { subclassed_.emplace(tensor.ptr()); }
   /// The address of a fresh object, which will be another on each call.
   void note_address(py::handle number) { addresses_.add(number); }
 
@@ -117,6 +122,8 @@ class Reconstructor {
   std::unordered_map<const PyObject*, StandIn> stand_ins_;
   bool used_stand_in_ = false;
   py::set addresses_;
+  /// A dead one's address may be another tensor's by now, which then gets the class that it has.
+  ska::flat_hash_set<const PyObject*> subclassed_;
 };
 
 }  // namespace fxx::compile

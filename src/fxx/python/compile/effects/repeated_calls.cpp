@@ -4,6 +4,7 @@
 
 #include <ranges>
 
+#include "fxx/python/compile/guards/torch_function.h"
 #include "fxx/python/compile/numbers/boxes.h"
 #include "fxx/python/compile/rules/rules.h"
 #include "fxx/python/compile/rules/support.h"
@@ -40,9 +41,9 @@ py::object repeat_afterwards(RuleContext& context, const Call& call, bool locate
     context.note_progress();
     context.side_effects.flush();
     if (located) {
-      context.reconstructor.emit_call(actions::call_from, call, caller_operands(context));
+      context.reconstructor.emit_call(call, actions::call_from, caller_operands(context));
     } else {
-      context.reconstructor.emit_call(actions::call, call);
+      context.reconstructor.emit_call(call);
     }
   });
   return context.run_in(
@@ -58,11 +59,19 @@ void settle_deeply(RuleContext& context, py::handle value) {
   for (const py::handle item : items_of(value)) settle_deeply(context, item);
 }
 
+/// Whether its class is written in Python, but all its state is that of an immutable C base.
+bool is_bare_value(RuleContext& context, py::handle object) {
+  if (!is_python_class(Py_TYPE(object.ptr())) || context.heap.kind_of(object) != Kind::Value)
+    return false;
+  PyObject* const* attributes = _PyObject_GetDictPtr(object.ptr());
+  return attributes == nullptr || *attributes == nullptr || PyDict_GET_SIZE(*attributes) == 0;
+}
+
 Pattern pattern_of(RuleContext& context, py::handle result, Stack& tensors) {
   using enum Pattern::Form;
   if (is_tensor(result)) {
     tensors.emplace_back(as_tensor(result));
-    return Pattern{Tensor};
+    return {Tensor, context.reconstructor.operand(py::type::handle_of(result))};
   }
   // The function may have computed it from any size or number.
   if (is_plain_number(result) ||
@@ -71,6 +80,10 @@ Pattern pattern_of(RuleContext& context, py::handle result, Stack& tensors) {
     context.numbers.pin(result);
   }
   if (context.heap.is_constant(result)) return {Equal, Operand::constant(result)};
+  if (is_bare_value(context, result)) {
+    context.heap.adopt_constant(result);
+    return {Equal, Operand::constant(result)};
+  }
   if (context.heap.find(result) != nullptr || context.reconstructor.built_register(result))
     return {Same, context.reconstructor.operand(result)};
   const Nesting nesting;
@@ -104,7 +117,8 @@ bool is_plain_call(RuleContext& context, const Call& call, py::handle result) {
       is_tensor(result) ||
       (PyTuple_CheckExact(result.ptr()) && std::ranges::all_of(items_of(result), is_tensor));
   return is_allowed_in_graph(call.callee) && context.heap.find(call.callee) != nullptr &&
-         !call.keywords && std::ranges::all_of(call.values, is_plain) && gives_tensors;
+         !call.keywords && std::ranges::all_of(call.values, is_plain) && gives_tensors &&
+         !context.heap.has_subclasses() && TorchFunctionTLS::stack_len() == 0;
 }
 
 void record_opaque(RuleContext& context, const Call& call, py::handle result,
@@ -131,6 +145,20 @@ void record_opaque(RuleContext& context, const Call& call, py::handle result,
   if (!target) target = std::make_shared<PythonFunction>(borrow(hooks().run_python));
   context.recorder.record_opaque(target, arguments, c10::ivalue::Tuple::create(std::move(tensors)),
                                  least);
+}
+
+/// Refuses a call unless its arguments are tensors, constants, and functions that read no state.
+void require_self_contained(RuleContext& context, const Call& call) {
+  const std::function<bool(py::handle)> is_self_contained = [&](py::handle value) {
+    const Nesting nesting;
+    if (PyTuple_CheckExact(value.ptr()))
+      return std::ranges::all_of(items_of(value), is_self_contained);
+    if (!PyFunction_Check(value.ptr())) return is_tensor(value) || is_atom(value);
+    context.heap.enter_function(value);
+    return hooks().reads_only_arguments(value).cast<bool>();
+  };
+  if (!std::ranges::all_of(call.values, is_self_contained))
+    throw Refusal(Reason::UnknownCall, describe_callee(call));
 }
 
 }  // namespace
@@ -193,7 +221,7 @@ py::object call_cached(RuleContext& context, Call& call, const Rule& rule) {
   if (!check.run().cast<bool>()) return query(context, call, rule);
   context.attempt([&] {
     context.heap.adopt_known(hooks().confirm_cache);
-    context.reconstructor.emit_call(actions::call, check.to(hooks().confirm_cache));
+    context.reconstructor.emit_call(check.to(hooks().confirm_cache));
   });
   return result;
 }
@@ -206,10 +234,10 @@ py::object unwatched(RuleContext& context, Call& call, const Rule& rule) {
         const Stepper::Switch off(false);
         return call_python(function, args, kwargs);
       }).release();
-  // What it reads goes unseen, and a cached call makes its writes only after the graph.
-  if (context.heap.phase() != Phase::Program || context.heap.has_writes())
-    return unknown(context, call, rule);
+  if (context.heap.phase() != Phase::Program) return unknown(context, call, rule);
   context.attempt([&] {
+    // What it reads goes unseen, and a cached call makes its writes only after the graph.
+    if (context.heap.has_writes()) require_self_contained(context, call);
     context.heap.adopt_known(call_unwatched);
     Stack tensors;
     for (const py::object& value : call.values) {
@@ -287,7 +315,7 @@ py::object repeat_in_graph(RuleContext& context, const Call& call,
   const auto done = c10::make_scope_exit([&] { context.reconstructor.write_to(nullptr); });
   context.attempt([&] {
     context.reconstructor.write_to(&inside);
-    result_register = context.reconstructor.emit_call(actions::call, call);
+    result_register = context.reconstructor.emit_call(call);
   });
   py::object result = context.run_in(Phase::Opaque, RealRecorder::CallPolicy::Observe, call);
   context.attempt([&] {

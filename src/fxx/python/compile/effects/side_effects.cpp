@@ -134,8 +134,10 @@ void SideEffects::change(py::handle method, Objects arguments) {
   const Kind kind = heap_.kind_of(object);
   if (heap_.find(object) != nullptr && may_drop_items(method, object, kind))
     heap_.drop_items(object);
-  if (announce(object, kind, {}) != nullptr)
-    add({actions::call, as_call(method, std::move(arguments))});
+  const Outer* outer = announce(object, kind, {});
+  if (outer == nullptr) return;
+  outer->writes->only_appends &= !may_drop_items(method, object, kind);
+  add({actions::call, as_call(method, std::move(arguments))});
 }
 
 void SideEffects::changed(py::handle method, Objects arguments, py::handle result) {
@@ -148,7 +150,7 @@ void SideEffects::rewrite(py::handle container, Kind kind) {
   if (heap_.phase() == Phase::Program) heap_.contents(container, kind);
   if (kind != Kind::Frame && rewritten_.count(container.ptr()) == 0) heap_.drop_items(container);
   if (Outer* outer = announce(container, kind, {})) {
-    is_early_ = false;
+    is_early_ = outer->writes->only_appends = false;
     if (heap_.is_shared() && kind != Kind::Frame)
       under_way_.emplace_back(outer, Frame::current().raw);
     rewritten_.insert(container.ptr());

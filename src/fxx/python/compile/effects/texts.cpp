@@ -115,7 +115,7 @@ py::object defer_text(RuleContext& context, const Call& call) {
     // Most are messages for errors that never arise, and so are not made unless they escape.
     if (!shown.has_data && shown.is_immutable) return context.heap.defer(text, {shown.parts, call});
     context.side_effects.flush();
-    context.reconstructor.note_built(text, context.reconstructor.emit_call(actions::call, call));
+    context.reconstructor.note_built(text, context.reconstructor.emit_call(call));
     context.heap.defer(text, {shown.has_data ? Objects() : shown.parts});
   });
   return text;

@@ -164,7 +164,7 @@ void Engine::note_result(py::handle result) {
   if (heap.phase() != Phase::Program || is_atom(result)) return;
   attempt([&] {
     heap.note_if_fresh(result);
-    if (!options_.fullgraph && heap.is_doubtful(result)) note_doubt(result);
+    if (may_break() && heap.is_doubtful(result)) note_doubt(result);
   });
 }
 

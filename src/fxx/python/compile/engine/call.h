@@ -20,6 +20,9 @@ struct Call {
     return position < count() ? py::handle(values[position]) : py::handle();
   }
   py::handle keyword_of(size_t position) const { return items_of(keywords)[position - count()]; }
+  std::span<PyObject* const> pointers() const {
+    return pointers_to({values.data(), values.size()});
+  }
   Objects arguments() const { return {values.begin() + (has_bound_self ? 1 : 0), values.end()}; }
 
   void prepend(py::handle value) { values.insert(values.begin(), borrow(value)); }
@@ -32,8 +35,8 @@ struct Call {
 
   py::object run() const {
     const size_t skipped = has_bound_self ? 1 : 0;
-    const auto* raw = reinterpret_cast<PyObject* const*>(values.data());
-    return own(PyObject_Vectorcall(callee.ptr(), raw + skipped, count() - skipped, keywords.ptr()));
+    return own(PyObject_Vectorcall(callee.ptr(), pointers().data() + skipped, count() - skipped,
+                                   keywords.ptr()));
   }
 
   py::object callee;

@@ -1,6 +1,7 @@
 // Finds what a callee really is, and the rule for it.
 #include "fxx/ir/words.h"
 #include "fxx/python/compile/engine/engine.h"
+#include "fxx/python/compile/rules/overrides.h"
 #include "fxx/python/compile/rules/rules.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"
@@ -155,7 +156,9 @@ py::object Engine::perform(Call call) {
   py::object next;
   attempt([&] {
     heap.kind_of(callee);
-    if (const py::handle method = overridden(callee, call_name)) {
+    if (PyWeakref_CheckProxy(raw)) {
+      next = borrow(heap.behind_proxy(callee));
+    } else if (const py::handle method = overridden(callee, call_name)) {
       if (role_of(method) == Role::ModuleCall) next = forward_of(callee);
       if (!next)
         next = bind(heap.class_attribute(py::type::handle_of(callee), call_name), callee,
@@ -230,6 +233,7 @@ py::object Engine::perform_function(Call& call) {
     refuse_if_disabled(call.callee);
   });
   if (is_direct_) segmenter_.link(Frame::current(), call.callee);
+  notes.returns_to_program = true;
   return run(call);
 }
 
@@ -282,6 +286,7 @@ py::object Engine::construct(const Call& call) {
     note_result(object);
     return object;
   }
+  if (heap.phase() == Phase::Program && is_wrapper_class(type)) return repeat_in_graph(*this, call);
   Call creation = call.to(bind(_PyType_Lookup(as_type(type), new_name.ptr()), {}, type));
   creation.prepend(type);
   py::object object = perform(std::move(creation));

@@ -59,6 +59,7 @@ Continuation Engine::watch(Registers& registers, c10::function_ref<py::object()>
       stepper_ = nullptr;
       recorder.close();
     });
+    attempt([&] { heap.adopt_modes(); });
     end.slots.push_back(program());
   } catch (const py::error_already_set&) {
     if (stage_ != Stage::Unwinding) throw;
@@ -110,10 +111,17 @@ void Engine::finish(Continuation& end, Registers& registers) {
                                           : reconstructor.operand(end.slots[slot]));
   }
   const size_t end_of_result = reconstructor.epilogue().size();
+  if (TorchFunctionTLS::get_disabled_state() != first_disabled_ ||
+      !std::ranges::equal(pointers_to(function_modes()), pointers_to(first_modes_)))
+    entry_.final_modes = reconstructor.function_state();
   reconstructor.catch_up(/*all=*/true);
   recorder.finish();
+  heap.guard_wrappers();
 
   entry_.exit = end.place;
+  entry_.disabled_functions = heap.has_subclasses()
+                                  ? std::max(first_disabled_, at::impl::SUBCLASSES_DISABLED)
+                                  : first_disabled_;
   entry_.mutations = recorder.mutations();
   if (entry_.mutations.changes_modes || !entry_.state.difference(state).empty())
     entry_.final_state = state;
@@ -129,6 +137,7 @@ void Engine::finish(Continuation& end, Registers& registers) {
   numbers.fill(registers);
   reconstructor.fill(registers);
   if (reconstructor.used_stand_in() && end.place == nullptr) {
+    const FunctionStateGuard unseen(entry_.disabled_functions);
     entry_.epilogue.run(registers, reconstructor.results(), first_step_for_result, end_of_result);
     end.slots[0] = borrow(entry_.results[0].get(registers, reconstructor.results()));
   }
@@ -176,7 +185,8 @@ std::optional<RealRecorder::Number> Engine::unbox(const c10::IValue& value) {
   if (term == nullptr) return std::nullopt;
   const py::gil_scoped_acquire gil;
   RealRecorder::Number number{nullptr, to_ivalue(term->value).toScalar(),
-                              term->source == Term::Source::Data};
+                              term->source >= Term::Source::Steady,
+                              term->source == Term::Source::Steady};
   attempt_within_call([&] { number.node = numbers.node_of(*term); });
   return number;
 }

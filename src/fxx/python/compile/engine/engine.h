@@ -2,7 +2,7 @@
 //
 //   instructions.cpp  sees each instruction before CPython runs it, and tells `Access`
 //   calls.cpp         takes over each call of something that is not Python code, under its `Rule`
-//   RealRecorder              sees each operator
+//   RealRecorder      sees each operator
 //   breaks.cpp        ends the segment where the engine meets something that it cannot account for
 #pragma once
 
@@ -100,6 +100,7 @@ class Engine final : public RuleContext, private Observer {
   void before(Step& step) override;
   bool is_muted(const Frame& frame);
   void start_frame(Step& step);
+  void start_override(const Frame& frame);
   void analyse(Step& step);
   bool needs_analysis(const Step& step) const;
   void analyse_drops(const Step& step);
@@ -109,6 +110,7 @@ class Engine final : public RuleContext, private Observer {
   void analyse_call(Step& step);
   void analyse_with(const Step& step);
   void analyse_return(const Step& step);
+  py::object import_unwatched(const Step& step);
   void analyse_import(const Step& step);
   void analyse_match(const Step& step);
 
@@ -122,6 +124,10 @@ class Engine final : public RuleContext, private Observer {
   Segmenter segmenter_;
   SourceLocator locator_;
   Options options_;
+  Objects first_modes_ = function_modes();
+  at::impl::TorchFunctionDisabledState first_disabled_ = TorchFunctionTLS::get_disabled_state();
+  /// The calls of a `__torch_function__` whose result C code looks at.
+  std::vector<const _PyInterpreterFrame*> converting_;
   Stage stage_ = Stage::Recording;
   bool must_abort_ = false;
   bool has_dropped_frames_ = false;

@@ -2,6 +2,7 @@
 #include "fxx/python/compile/effects/texts.h"
 #include "fxx/python/compile/heap/identity.h"
 #include "fxx/python/compile/numbers/arithmetic.h"
+#include "fxx/python/compile/rules/overrides.h"
 #include "fxx/python/compile/rules/rules.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"
@@ -69,7 +70,7 @@ std::string describe_instruction(const Instruction& instruction) {
 }  // namespace
 
 /// Once Dynamo has run in a process, it notes the birth and the death of each module in a table.
-/// Only a box is ever a `SymInt` here, and `TorchState` answers for the default device.
+/// Only a box is ever a `SymInt` here, and guards answer for the default device.
 bool Engine::watches(py::handle code) {
   const auto* raw = as_code(code);
   if (!PyUnicode_IS_ASCII(raw->co_qualname)) return true;
@@ -77,7 +78,8 @@ bool Engine::watches(py::handle code) {
   const bool is_bookkeeping =
       name == "GenerationTracker.tag" || name.starts_with("SymInt.") ||
       name.starts_with("SymFloat.") || name.starts_with("ExactWeakKeyDictionary.") ||
-      name == "DeviceContext.__torch_function__" || name == "_device_constructors";
+      name == "DeviceContext.__init__" || name == "DeviceContext.__torch_function__" ||
+      name == "_device_constructors";
   return !is_bookkeeping || !is_machinery(author_of(code));
 }
 
@@ -98,7 +100,10 @@ void Engine::before(Step& step) {
   segmenter_.forget_operands();
   if (!is_recording()) return carry_on(step);
   if (is_muted(step.frame())) return;
-  if (phase != Phase::Program && is_machinery(author_of(step.frame().code))) return;
+  if (phase != Phase::Program && is_machinery(author_of(step.frame().code))) {
+    if (instruction.touch == Touch::Import) attempt([&] { import_unwatched(step); });
+    return;
+  }
   if (phase != Phase::Repeated) note_fresh_results(heap, step);
   if (heap.is_shared()) side_effects.after_instruction(step.frame());
   if (instruction.op == Op::Catch) segmenter_.note_catch(step);
@@ -110,7 +115,7 @@ void Engine::before(Step& step) {
 
   if (phase == Phase::Program) break_if_known(step);
   can_break_ = true;
-  is_substituted_ = false;
+  is_substituted_ = notes.returns_to_program = false;
   if (!notes.choices.empty() && phase == Phase::Program)
     attempt([&] { resolve_choices(*this, step); });
   if (!defer_instruction(*this, step)) {
@@ -147,6 +152,9 @@ void Engine::start_frame(Step& step) {
     }
   });
 
+  if (heap.is_override(function)) start_override(frame);
+  notes.returns_to_program = false;
+
   // The call made these before its first instruction.
   const PyCodeObject* code = as_code(step.frame().code);
   if ((code->co_flags & CO_VARKEYWORDS) != 0) {
@@ -157,6 +165,22 @@ void Engine::start_frame(Step& step) {
   for (int i = 0; code->co_ncellvars > 0 && i < code->co_nlocalsplus - code->co_nfreevars; ++i) {
     if (const py::handle cell = frame.slot(i); cell && frame.counts(i)) heap.note_if_fresh(cell);
   }
+}
+
+void Engine::start_override(const Frame& frame) {
+  if (heap.phase() != Phase::Program) return;
+  ++notes.override_calls;
+  if (!notes.returns_to_program) converting_.push_back(frame.raw);
+  // The dict of keywords was made for this call. A decorator gets it among its `*args`.
+  const auto note_keywords = [&](py::handle value) {
+    if (PyDict_CheckExact(value.ptr()) && heap.find(value) == nullptr) heap.note_fresh(value);
+  };
+  const PyCodeObject* code = as_code(frame.code);
+  for (int i = 0; i < code->co_argcount + code->co_kwonlyargcount; ++i)
+    note_keywords(frame.local(i));
+  if ((code->co_flags & CO_VARARGS) != 0)
+    std::ranges::for_each(items_of(frame.local(code->co_argcount + code->co_kwonlyargcount)),
+                          note_keywords);
 }
 
 void Engine::analyse(Step& step) {
@@ -188,7 +212,9 @@ void Engine::analyse(Step& step) {
       return access.cell(frame.slot(instruction.arg),
                          items_of(as_code(step.frame().code)->co_localsplusnames)[instruction.arg]);
     case Touch::LoadAttr:
-      if (in_program && delegate_array_attribute(*this, step)) return;
+      if (in_program &&
+          (delegate_array_attribute(*this, step) || delegate_wrapper_attribute(*this, step)))
+        return;
       access.attribute(step.peek(), name_of(step));
       return;
     case Touch::LoadSuperAttr:
@@ -324,6 +350,7 @@ void Engine::analyse_call(Step& step) {
   segmenter_.link(step.frame(), resumes                     ? values[0]
                                 : is_plain && calls_at_once ? function
                                                             : py::handle());
+  notes.returns_to_program = is_plain;
   if (is_plain) return in_repeated ? void() : heap.enter_function(function);
 
   const auto [function_depth, self_depth] = step.call_depths();
@@ -346,6 +373,9 @@ void Engine::analyse_with(const Step& step) {
   };
   if (instruction.touch == Touch::Exit) {
     const py::handle method = step.peek(instruction.count - 1);
+    if (PyCFunction_Check(method.ptr()) &&
+        is_override_scope(heap, PyCFunction_GET_SELF(method.ptr())))
+      return;
     return require_python(
         PyMethod_Check(method.ptr()) ? PyMethod_GET_FUNCTION(method.ptr()) : method,
         "leaving a `with` block through ", method);
@@ -360,30 +390,35 @@ void Engine::analyse_with(const Step& step) {
     return;
   }
   heap.class_attribute(type, exit);  // It stays on the stack.
+  if (is_override_scope(heap, manager)) return;
   require_python(_PyType_Lookup(as_type(type), enter.ptr()), "entering ", manager);
 }
 
 void Engine::analyse_return(const Step& step) {
-  if (heap.is_conversion(step.frame().function())) heap.settle(step.peek());
+  if (heap.is_conversion(step.frame().function()) || std::erase(converting_, step.frame().raw) > 0)
+    heap.settle(step.peek());
   // C code may be the caller, and go through what `__iter__` or `keys` returns.
   if (PyIter_Check(step.peek().ptr()) || text_of(as_code(step.frame().code)->co_name) == "keys")
     access.iterate(step.peek());
 }
 
-void Engine::analyse_import(const Step& step) {
-  const py::handle name = name_of(step);
-  const py::handle globals = step.frame().globals();
-  const py::handle modules = PyImport_GetModuleDict();
-  py::object module;
-  {
-    const RealRecorder::CallPolicyGuard unrecorded(recorder, RealRecorder::CallPolicy::Ignore);
-    module = py::reinterpret_steal<py::object>(PyImport_ImportModuleLevelObject(
-        name.ptr(), globals.ptr(), nullptr, step.peek(0).ptr(), step.peek(1).cast<int>()));
-  }
+py::object Engine::import_unwatched(const Step& step) {
+  const RealRecorder::CallPolicyGuard unrecorded(recorder, RealRecorder::CallPolicy::Ignore);
+  const FunctionStateGuard unseen(at::impl::ENABLED);
+  auto module = py::reinterpret_steal<py::object>(
+      PyImport_ImportModuleLevelObject(name_of(step).ptr(), step.frame().globals().ptr(), nullptr,
+                                       step.peek(0).ptr(), step.peek(1).cast<int>()));
   if (!module && PyErr_ExceptionMatches(PyExc_ModuleNotFoundError) == 0)
     throw py::error_already_set();
   PyErr_Clear();
   muting_ = step.frame().raw;  // The instruction will now find the same, and change nothing.
+  return module;
+}
+
+void Engine::analyse_import(const Step& step) {
+  const py::handle name = name_of(step);
+  const py::handle modules = PyImport_GetModuleDict();
+  const py::object module = import_unwatched(step);
   if (heap.find(modules) == nullptr) heap.adopt(modules, entry_.guards.load_constant(modules));
   heap.entry(modules, name);
   if (module && !heap.entry(modules, module.attr("__name__")).is(module))

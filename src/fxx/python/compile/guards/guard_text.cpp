@@ -135,7 +135,7 @@ class GuardText {
 };
 
 std::string TensorGuard::describe() const {
-  if (!is_plain) return "tensor that is not an ordinary strided one";
+  if (!is_strided) return "tensor that is not an ordinary strided one";
   const char* history = !requires_grad ? ""
                         : is_leaf      ? ", a leaf that requires grad"
                                        : ", requires grad";

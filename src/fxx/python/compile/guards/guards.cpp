@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "fxx/python/compile/guards/torch_function.h"
 #include "fxx/python/compile/guards/torch_state.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/collector.h"
@@ -43,6 +44,11 @@ py::handle find_item(const Command& command, const py::object& dict) {
     command.version = version;
   }
   return static_cast<PyObject*>(command.found);
+}
+
+py::object get_unseen(const py::object& descriptor, const py::object& object) {
+  const FunctionStateGuard unseen(at::impl::ALL_DISABLED);
+  return own(Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), object.ptr(), nullptr));
 }
 
 void prefetch(const Command& command) {
@@ -86,9 +92,10 @@ TensorGuard::TensorGuard(py::handle tensor, std::optional<Dimensions> varying)
       device(as_tensor(tensor).device()),
       requires_grad(as_tensor(tensor).requires_grad()),
       is_leaf(as_tensor(tensor).is_leaf()),
-      is_plain(fxx::is_plain(as_tensor(tensor)) && !is_fake(as_tensor(tensor))),
+      is_strided((is_plain(as_tensor(tensor)) && !is_fake(as_tensor(tensor))) ||
+                 has_python_dispatch(as_tensor(tensor))),
       varying(varying) {
-  if (!is_plain) return;
+  if (!is_strided) return;
   if (TorchState::has_dual_level()) tangent = kind_of_tangent(as_tensor(tensor));
   sizes.append(as_tensor(tensor).sizes().begin(), as_tensor(tensor).sizes().end());
   strides.append(as_tensor(tensor).strides().begin(), as_tensor(tensor).strides().end());
@@ -97,7 +104,7 @@ TensorGuard::TensorGuard(py::handle tensor, std::optional<Dimensions> varying)
 bool TensorGuard::matches(py::handle tensor) const {
   const at::Tensor& given = as_tensor(tensor);
   if (given.key_set() != keys) return false;
-  if (!is_plain) return true;
+  if (!is_strided) return true;
   if (given.dtype() != dtype || given.device() != device ||
       given.requires_grad() != requires_grad || (requires_grad && given.is_leaf() != is_leaf)) {
     return false;
@@ -244,8 +251,7 @@ C10_ALWAYS_INLINE bool Guards::run(const Command& command, py::object* registers
     case Command::Index: return load(borrow(list_entry(a, command.number)));
     case Command::Contents: return load_contents(command, a, registers + command.out);
     case Command::Member: return load(borrow(member_at(a, command.number)));
-    case Command::Get:
-      return load(own(Py_TYPE(constant.ptr())->tp_descr_get(constant.ptr(), a.ptr(), nullptr)));
+    case Command::Get: return load(get_unseen(constant, a));
     case Command::Size:
       return load(py::int_(command.number == kAllDimensions ? as_tensor(a).numel()
                                                             : as_tensor(a).size(command.number)));

@@ -94,7 +94,7 @@ struct TensorGuard {
   c10::Device device;
   bool requires_grad;
   bool is_leaf;
-  bool is_plain;
+  bool is_strided;
   c10::DimVector sizes;
   c10::DimVector strides;
   std::optional<Dimensions> varying;

@@ -2,7 +2,6 @@
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
-#include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/DefaultDtype.h>
@@ -10,28 +9,11 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/forward_grad.h>
 
-#include "fxx/python/cpython/python.h"
+#include "fxx/python/compile/guards/torch_function.h"
 #include "fxx/record/listener.h"
 #include "fxx/shape/infer.h"
 
 namespace fxx::compile {
-namespace {
-
-/// Those that the torch function modes set. Nothing if any mode is of another kind.
-std::optional<std::string> default_devices() {
-  using Modes = at::impl::PythonTorchFunctionTLS;
-  std::string names;
-  for (int64_t i = 0; i < Modes::stack_len(); ++i) {
-    static const py::handle device_context = import_forever("torch.utils._device", "DeviceContext");
-    const c10::SafePyObject& held = *Modes::get_stack_at(i);
-    const py::handle mode = held.ptr(&held.pyinterpreter());
-    if (!py::type::handle_of(mode).is(device_context)) return std::nullopt;
-    names += py::repr(mode.attr("device"));
-  }
-  return names;
-}
-
-}  // namespace
 
 TorchState::TorchState()
     : inference_(c10::InferenceMode::is_enabled()),
@@ -39,7 +21,8 @@ TorchState::TorchState()
       has_tangents_(has_dual_level()),
       default_dtype_(c10::get_default_dtype_as_scalartype()),
       excluded_(c10::impl::tls_local_dispatch_key_set().excluded_ | c10::autocast_dispatch_keyset),
-      default_devices_(default_devices().value_or("")) {
+      function_modes_(TorchFunctionTLS::stack_len()),
+      disabled_functions_(TorchFunctionTLS::get_disabled_state()) {
   const at::Context& context = at::globalContext();
   kernels_ = {context.userEnabledMkldnn(),         context.userEnabledCuDNN(),
               context.userEnabledFlashSDP(),       context.userEnabledMemEfficientSDP(),
@@ -48,9 +31,6 @@ TorchState::TorchState()
 }
 
 std::string_view TorchState::observer() {
-  using Function = at::impl::PythonTorchFunctionTLS;
-  if (!default_devices()) return "a torch function mode";
-  if (Function::get_disabled_state() != at::impl::ENABLED) return "a __torch_function__";
   if (c10::impl::TorchDispatchModeTLS::stack_len() > 0) return "a torch dispatch mode";
   const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
   if (keys.excluded_.has(kRecordKey)) return "another capture";
@@ -85,7 +65,10 @@ std::string_view TorchState::difference(const TorchState& other, bool modes) con
   if (modes && autocast_cache_ != other.autocast_cache_) return "the cache of autocast";
   if (has_tangents_ != other.has_tangents_) return "forward-mode AD";
   if (default_dtype_ != other.default_dtype_) return "the default dtype";
-  if (default_devices_ != other.default_devices_) return "the default device";
+  if (modes && function_modes_ != other.function_modes_)
+    return "the default device or the stack of torch function modes";
+  if (modes && disabled_functions_ != other.disabled_functions_)
+    return "whether __torch_function__ is enabled";
   if (excluded_ != other.excluded_) return "the set of dispatch keys";
   return kernels_ != other.kernels_ ? "the choice of kernels in torch.backends" : "";
 }

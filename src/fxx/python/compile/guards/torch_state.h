@@ -3,7 +3,6 @@
 
 #include <c10/core/DispatchKeySet.h>
 
-#include <string>
 #include <string_view>
 
 #include "fxx/record/modes.h"
@@ -14,8 +13,7 @@ class TorchState {
  public:
   TorchState();
 
-  /// What must see each call as the program makes it, such as a torch function mode. Or nothing.
-  /// A default device is such a mode too, but the operators show all that it does.
+  /// What must see each call as the program makes it, such as a torch dispatch mode. Or nothing.
   static std::string_view observer();
 
   /// A guard of PyTorch's that began during a capture puts the recorder's key back when it ends.
@@ -28,8 +26,8 @@ class TorchState {
   static bool has_dual_level();
   /// Sets grad mode and autocast as they were.
   void restore_modes() const;
-  /// The name of a setting that differs, or nothing. Without `modes`, it overlooks grad mode and
-  /// autocast.
+  /// The name of a setting that differs, or nothing. Without `modes`, it overlooks grad mode,
+  /// autocast and torch function modes.
   std::string_view difference(const TorchState& other, bool modes = true) const;
 
  private:
@@ -39,9 +37,10 @@ class TorchState {
   bool has_tangents_;
   c10::ScalarType default_dtype_;
   c10::DispatchKeySet excluded_;
+  int64_t function_modes_;
+  int disabled_functions_;
   /// They choose between kernels whose results have different strides.
   std::array<bool, 7> kernels_;
-  std::string default_devices_;
 };
 
 /// Further settings, which operators read as they run and a backend may build into its code.

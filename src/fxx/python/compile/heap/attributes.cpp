@@ -4,6 +4,7 @@
 #include <structmember.h>
 
 #include "fxx/ir/words.h"
+#include "fxx/python/compile/guards/torch_function.h"
 #include "fxx/python/compile/heap/access.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/values.h"
@@ -61,6 +62,7 @@ py::handle overridden(py::handle object, py::handle name) {
 py::handle Access::attribute(py::handle object, py::handle name) {
   static const py::handle get_attribute = interned("__getattribute__");
   if (is_atom(object)) return {};
+  if (PyWeakref_CheckProxy(object.ptr())) return attribute(heap_.behind_proxy(object), name);
   if (Py_TYPE(object.ptr())->tp_getattro == PyObject_GenericGetAttr)
     return generic_attribute(object, heap_.kind_of(object), name);
   heap_.kind_of(object);
@@ -100,9 +102,11 @@ py::handle Access::generic_attribute(py::handle object, Kind kind, py::handle na
   const py::handle in_class = heap_.class_attribute(py::type::handle_of(object), name);
   if (!is_data_descriptor(in_class)) {
     // An opaque call may have changed it, but not its methods.
-    const py::handle dict = in_class && heap_.is_fresh(object) && heap_.is_tainted(object, {})
-                                ? py::handle()
-                                : heap_.instance_dict(object, kind, /*make=*/false);
+    const bool is_hidden = kind == Kind::Tensor && heap_.is_new_wrapper(object)
+                               ? !own_attribute(object, name)
+                               : heap_.is_fresh(object) && heap_.is_tainted(object, {});
+    const py::handle dict =
+        in_class && is_hidden ? py::handle() : heap_.instance_dict(object, kind, /*make=*/false);
     if (const py::handle value = dict ? heap_.entry(dict, name) : py::handle()) return value;
   }
   if (!in_class || Py_TYPE(in_class.ptr())->tp_descr_get == nullptr) return in_class;
@@ -203,6 +207,10 @@ void Access::tensor_getter(py::handle descriptor, py::handle tensor, py::handle 
   static const Operator& data = Operator::named("aten::data");
   const std::string_view text = text_of(PyDescr_NAME(descriptor.ptr()));
   require_tensor(tensor, text == "nbytes" ? ".nbytes" : "");
+  if (!kTensorFacts.contains(text) &&
+      !Words("shape grad is_leaf grad_fn data nbytes").contains(text))
+    refuse_attribute(tensor, name);
+  if (has_torch_function(tensor)) return;  // If the handler reads it, it comes here again.
   if (text == "shape") {
     if (heap_.phase() == Phase::Program && recorder_.sizing_of(as_tensor(tensor)) != Sizing::Fixed)
       await_result([this, held = borrow(tensor)](py::handle result) { track_shape(held, result); });
@@ -226,8 +234,6 @@ void Access::tensor_getter(py::handle descriptor, py::handle tensor, py::handle 
     await_result([this, source = borrow(tensor)](py::handle result) {
       if (is_tensor(result)) recorder_.record(data, {as_tensor(source)}, as_tensor(result));
     });
-  } else if (text != "nbytes" && !kTensorFacts.contains(text)) {
-    refuse_attribute(tensor, name);
   }
 }
 
@@ -235,6 +241,8 @@ void Access::set_attribute(py::handle object, py::handle name, py::handle value)
   static const py::handle set = interned("__setattr__");
   static const py::handle remove = interned("__delattr__");
   if (heap_.phase() != Phase::Repeated) heap_.kind_of(object);
+  if (heap_.phase() == Phase::Program && PyWeakref_CheckProxy(object.ptr()))
+    return set_attribute(heap_.behind_proxy(object), name, value);
   const py::handle own_store = overridden(object, value ? set : remove);
   if (!own_store ||
       own_store.ptr() == _PyType_Lookup(&PyBaseObject_Type, (value ? set : remove).ptr()))

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fxx/ir/words.h"
+#include "fxx/python/compile/guards/torch_function.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
@@ -19,15 +20,6 @@ constexpr Words kConversions(
 bool has_identity(Kind kind) {
   return kind != Kind::Tuple && kind != Kind::FrozenSet && kind != Kind::Holder &&
          kind != Kind::Builtin && kind != Kind::Type;
-}
-
-/// Whether operators treat it as they treat `torch.Tensor`.
-bool is_ordinary_tensor(py::handle tensor) {
-  static const py::handle name = interned("__torch_function__");
-  static const py::handle disabled = import_forever("torch._C", "_disabled_torch_function_impl");
-  PyTypeObject* type = Py_TYPE(tensor.ptr());
-  return is_plain(as_tensor(tensor)) && !is_fake(as_tensor(tensor)) &&
-         (type == as_type(tensor_type()) || _PyType_Lookup(type, name.ptr()) == disabled.ptr());
 }
 
 /// Whether what it leads to outlives calls, and mostly stays as it is.
@@ -49,6 +41,11 @@ void Outer::note_write(py::handle key) {
     if (can_refill(kind)) writes->before = contents_of(object, kind);
   }
   writes->parts.add(key);
+}
+
+std::optional<Py_ssize_t> Outer::growth() const {
+  if (kind != Kind::List || (writes && !writes->only_appends)) return std::nullopt;
+  return writes ? PyList_GET_SIZE(object.ptr()) - std::ssize(writes->before) : 0;
 }
 
 Heap::Heap(Guards& guards, RealRecorder& recorder, Numbers& numbers, Profile& profile)
@@ -103,8 +100,12 @@ Outer& Heap::adopt_known(py::handle object) {
         if (kConversions.contains(text_of(name))) conversions_.insert(method.ptr());
         const bool is_wrapped = Py_IS_TYPE(method.ptr(), &PyClassMethod_Type) ||
                                 Py_IS_TYPE(method.ptr(), &PyStaticMethod_Type);
-        specials_.insert(is_wrapped ? member_at(method, sizeof(PyObject)) : method.ptr());
+        const PyObject* function = is_wrapped ? member_at(method, sizeof(PyObject)) : method.ptr();
+        specials_.insert(function);
+        if (text_of(name) == "__torch_function__") overrides_.insert(function);
       }));
+  has_subclasses_ |=
+      classify(as_type(object)) == Kind::Tensor && overrides_functions(as_type(object));
   know_type(object);
   return outer;
 }
@@ -185,7 +186,12 @@ void Heap::adopt_parts(Outer& outer) {
 
 void Heap::adopt_tensor(const Outer& outer) {
   const py::handle tensor = outer.object;
-  if (!is_ordinary_tensor(tensor)) return guards_.check_tensor(outer.reg, TensorGuard(tensor));
+  if (!is_plain(as_tensor(tensor)) || is_fake(as_tensor(tensor))) {
+    guards_.check_tensor(outer.reg, TensorGuard(tensor));
+    if (has_python_dispatch(as_tensor(tensor)) && adopt_wrapper(outer))
+      recorder_.declare(as_tensor(tensor), outer.reg);
+    return;
+  }
   const std::optional<Dimensions> varying = profile_.varying_sizes(guards_.path(outer.reg), tensor);
   guards_.check_tensor(outer.reg, TensorGuard(tensor, varying));
   recorder_.declare(as_tensor(tensor), outer.reg, varying ? Sizing::Varying : Sizing::Fixed);

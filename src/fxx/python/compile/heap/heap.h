@@ -38,11 +38,14 @@ struct Outer {
   struct Writes {
     Objects before;  ///< A container's first contents.
     Parts parts;
+    bool only_appends = true;
     std::optional<Objects> latest;  ///< As the program left it, if other threads may change it.
   };
 
   /// Call this before the program writes to a place.
   void note_write(py::handle key);
+  /// How many items a list has gained. Nothing if it has changed in another way too.
+  std::optional<Py_ssize_t> growth() const;
 
   py::object object;
   Reg reg;
@@ -50,7 +53,8 @@ struct Outer {
   bool whole = false;  ///< Whether all its contents, or all that a function needs, are guarded.
   bool sized = false;
   bool pinned = false;
-  bool is_sealed = false;  ///< Whether its numbers must stay the objects that they are.
+  bool is_sealed = false;   ///< Whether its numbers must stay the objects that they are.
+  py::object first_length;  ///< Of a list, as a tracked number.
   Outer* attributes = nullptr;
   std::unique_ptr<Writes> writes;
   /// A dict of the parts that the program knows, if other threads may change them.
@@ -142,9 +146,13 @@ class Heap {
   void list_item(py::handle list, Py_ssize_t index);
   void contents(py::handle container, Kind kind);
   void length(py::handle container, Kind kind);
+  /// That of a list as a tracked number, if it has changed between calls. Otherwise null.
+  py::object varying_length(py::handle list);
   void truth(py::handle container, Kind kind);
   /// The result of a C getter, which must be free of effects.
   void probe(py::handle object, py::handle descriptor);
+  /// The object that a `weakref.proxy` stands for.
+  py::handle behind_proxy(py::handle proxy);
   /// The program looked at an object's address.
   void pin(py::handle object);
 
@@ -161,6 +169,21 @@ class Heap {
 
   /// Gives the user's objects their own numbers back.
   void untrack_numbers();
+
+  // heap_overrides.cpp
+
+  /// Guards the torch function modes under which the segment begins.
+  void adopt_modes();
+  /// Those that are on the stack now.
+  Objects modes();
+  /// Whether it is the `__torch_function__` of a class.
+  bool is_override(py::handle function) const { return overrides_.count(function.ptr()) > 0; }
+  /// Whether a subclass of `Tensor` with one has been seen.
+  bool has_subclasses() const { return has_subclasses_; }
+  /// Whether it is a tensor with a `__torch_dispatch__`, whose attributes the graph has made.
+  bool is_new_wrapper(py::handle object) const;
+  /// Guards the metadata of the outer ones that the graph takes.
+  void guard_wrappers();
 
   // heap_drops.cpp: writes that drop an object, whose finalizer must run at that moment.
 
@@ -201,6 +224,8 @@ class Heap {
   void adopt_builtin(Outer& outer);
   void adopt_parts(Outer& outer);
   void adopt_tensor(const Outer& outer);
+  /// Says whether guards can tell its metadata.
+  bool adopt_wrapper(const Outer& outer);
   Reg load_contents(Outer& outer, size_t count);
   void adopt_contents(Outer& outer, const Objects& contents);
   void take_contents(Outer& outer);
@@ -230,6 +255,9 @@ class Heap {
   /// The special methods of the classes seen so far, which C code may call.
   ska::flat_hash_set<const PyObject*> specials_;
   ska::flat_hash_set<const PyObject*> conversions_;
+  ska::flat_hash_set<const PyObject*> overrides_;
+  bool has_subclasses_ = false;
+  std::vector<std::pair<const Outer*, py::object>> wrappers_;  ///< With their first metadata.
   /// With the opaque call that each was born in. Deaths need no watching: an older object that is
   /// still alive never gave its address away.
   ska::flat_hash_map<const PyObject*, uint32_t> allocations_;

@@ -73,6 +73,26 @@ py::object Heap::take_tuple(py::handle tuple, Reg reg) {
   return copy;
 }
 
+py::object Heap::varying_length(py::handle list) {
+  static const py::handle length = import_forever("builtins", "len");
+  static const py::handle plus = import_forever("operator", "add");
+  Outer* outer =
+      phase_ == Phase::Program && PyList_CheckExact(list.ptr()) ? read(list, Kind::List) : nullptr;
+  const std::optional<Py_ssize_t> growth = outer && !outer->sized ? outer->growth() : std::nullopt;
+  if (!growth) return {};
+  if (!outer->first_length) {
+    // Most lists are read whole, so a length varies only once it has changed.
+    Path path = guards_.path(outer->reg).child(address_of(length.ptr()));
+    path.root = Path::Root::State;
+    const py::int_ first(PyList_GET_SIZE(list.ptr()) - *growth);
+    if (!holds_varying(first, path)) return {};
+    outer->first_length =
+        numbers_.track_input(first, guards_.load_call(register_of(length), {outer->reg}, {}));
+  }
+  return *growth == 0 ? outer->first_length
+                      : numbers_.apply(plus, {outer->first_length, py::int_(*growth)}, {});
+}
+
 void Heap::untrack_numbers() {
   if (!numbers_.any()) return;
   for (const Outer& outer : outers_) {

@@ -4,6 +4,7 @@
 #include "fxx/python/compile/heap/heap.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/values.h"
+#include "fxx/python/cpython/objects.h"
 #include "fxx/python/cpython/patch.h"
 
 namespace fxx::compile {
@@ -29,6 +30,8 @@ Outer* Heap::read(py::handle object, Kind kind, py::handle key) {
   if (outer == nullptr) {
     if (phase_ == Phase::Program && needs_known_birth(kind) && !is_fresh(object))
       throw Refusal(Reason::UnknownObject, describe_object(object));
+    if (phase_ == Phase::Program && kind == Kind::Tensor && is_new_wrapper(object))
+      throw Refusal(Reason::OpaqueObject, describe_object(object));
     return nullptr;
   }
   if (!outer->writes || !outer->writes->parts.overlap(key)) return outer;
@@ -157,11 +160,15 @@ py::handle Heap::take_member(py::handle object, Py_ssize_t offset, py::handle na
 void Heap::list_item(py::handle list, Py_ssize_t index) {
   const Outer* outer = read(list, Kind::List);
   if (outer == nullptr || outer->whole) return;
-  if (outer->writes) return contents(list, Kind::List);
+  const std::optional<Py_ssize_t> growth = outer->growth();
+  const Py_ssize_t size = PyList_GET_SIZE(list.ptr());
+  if (!growth || (*growth > 0 && index >= size - *growth)) return contents(list, Kind::List);
+  if (index < 0 && index >= -*growth) return;  // The call has put it there.
   const py::handle item = list_entry(list, index);
-  const Py_ssize_t at = index < 0 ? index + PyList_GET_SIZE(list.ptr()) : index;
-  py::object taken =
-      take(item, guards_.load({.code = Command::Index, .a = outer->reg, .number = index}));
+  const Py_ssize_t at = index < 0 ? index + size : index;
+  const Reg reg = guards_.load(
+      {.code = Command::Index, .a = outer->reg, .number = index < 0 ? index + *growth : index});
+  py::object taken = take(item, reg);
   if (!taken.is(item)) check(PyList_SetItem(list.ptr(), at, taken.release().ptr()));
 }
 
@@ -188,6 +195,7 @@ void Heap::length(py::handle container, Kind kind) {
 
 void Heap::truth(py::handle container, Kind kind) {
   const Outer* outer = read(container, kind);
+  if (outer != nullptr && outer->growth() > 0) return;
   if (outer == nullptr || outer->writes || outer->sized || size_of(container, kind) == 0)
     return length(container, kind);
   guards_.check({.code = Command::NotEmpty, .kind = kind, .a = outer->reg});
@@ -203,6 +211,17 @@ void Heap::probe(py::handle object, py::handle descriptor) {
   if (!value) return PyErr_Clear();  // The program is about to get the same error.
   adopt(value,
         guards_.load({.code = Command::Get, .a = outer->reg, .constant = borrow(descriptor)}));
+}
+
+py::handle Heap::behind_proxy(py::handle proxy) {
+  static const py::handle peek = py::cpp_function(referent_of, py::name("referent")).release();
+  const Outer* outer = find(proxy);
+  const py::handle referent = referent_of(proxy);
+  if (outer == nullptr || referent.is_none())
+    throw Refusal(Reason::OpaqueObject, describe_object(proxy));
+  if (slots_.emplace(SlotKey(proxy.ptr(), peek.ptr()), Slot()).second)
+    adopt(referent, guards_.load_call(guards_.load_constant(peek), {outer->reg}, {}));
+  return referent;
 }
 
 void Heap::pin(py::handle object) {

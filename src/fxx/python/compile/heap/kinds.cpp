@@ -18,7 +18,9 @@ constexpr auto kKinds = std::to_array<std::pair<Kind, Words>>({
     {Kind::Value,
      Words("NoneType bool int float complex str bytes range ellipsis NotImplementedType code "
            "re.Pattern torch.dtype torch.device torch.layout torch.memory_format torch.qscheme "
-           "torch.finfo torch.iinfo SDPBackend")},
+           "torch.finfo torch.iinfo SDPBackend torch._C._distributed.Shard "
+           "torch._C._distributed.StridedShard torch._C._distributed.Replicate "
+           "torch._C._distributed.Partial")},
     {Kind::List, Words("list")},
     {Kind::Dict, Words("dict collections.OrderedDict collections.defaultdict")},
     {Kind::Set, Words("set")},

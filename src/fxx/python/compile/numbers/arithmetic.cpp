@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "fxx/ir/words.h"
+#include "fxx/python/compile/rules/overrides.h"
 #include "fxx/python/compile/rules/rules.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"
@@ -100,6 +101,14 @@ std::optional<bool> asserted_truth(const Step& step) {
   return check && check->join < 0 ? std::optional(check->truth) : std::nullopt;
 }
 
+/// Whether the outcome of a comparison is an operand of what follows, such as a call.
+bool is_passed_on(const Step& step) {
+  const Instruction& next = *step.code().after(step.instruction());
+  return step.instruction().op == Op::Compare && next.depth > 1 &&
+         std::ranges::count(std::array{Op::JumpIf, Op::Keep, Op::Not, Op::StoreOther}, next.op) ==
+             0;
+}
+
 /// For `bool(...)`, whose result the function may test, or return for its caller to test.
 std::optional<Check> check_after_call(const RuleContext& context, const Step& step) {
   const Instruction& next = *step.code().after(step.instruction());
@@ -113,7 +122,7 @@ std::optional<Check> check_after_call(const RuleContext& context, const Step& st
 
 /// Where the truth of a tensor only decides whether the program raises, the graph checks it.
 bool defer_check(RuleContext& context, Step& step) {
-  if (!is_tensor(step.peek())) return false;
+  if (!is_tensor(step.peek()) || !is_unobserved(step.peek())) return false;
   const at::Tensor& tensor = as_tensor(step.peek());
   const std::optional<Check> check = step.instruction().op == Op::Call
                                          ? check_after_call(context, step)
@@ -140,7 +149,7 @@ class Computation {
         values_(call.values.begin(), call.values.end()),
         held_name_(call.callee.attr("__name__")),
         name_(text_of(held_name_)),
-        caution_{context.is_called_by_user(), std::exchange(context.notes.asserted, {})} {}
+        caution_{context.is_called_by_user(), std::exchange(context.notes.comparison, {})} {}
 
   py::object run() {
     const auto tensor = std::ranges::find_if(values_, is_tensor);
@@ -260,7 +269,7 @@ class Computation {
   py::object of_tensor() const {
     static const py::handle plain_length = py::object(tensor_type().attr("__len__")).release();
     static const py::handle length = interned("__len__");
-    if (values_.size() != 1) return {};
+    if (values_.size() != 1 || has_torch_function(values_[0])) return {};
     const py::handle tensor = values_[0];
     if (name_ == "len" && has_varying_sizes(context_, tensor) &&
         context_.heap.class_attribute(py::type::handle_of(tensor), length).is(plain_length)) {
@@ -306,7 +315,8 @@ py::object read_number(RuleContext& context, py::handle tensor) {
   context.access.require_tensor(tensor);
   const at::Tensor& given = as_tensor(tensor);
   const bool is_constant = context.recorder.is_literal(given) && !context.recorder.literals_vary();
-  if (is_constant || given.numel() != 1 || given.is_meta() || given.scalar_type() == at::kUInt64)
+  if (is_constant || !is_unobserved(tensor) || given.numel() != 1 || given.is_meta() ||
+      given.scalar_type() == at::kUInt64)
     return {};
   py::object value;
   {
@@ -324,7 +334,7 @@ bool delegate_instruction(RuleContext& context, Step& step) {
     return defer_check(context, step);
   const int depth = depth_of_subject(step.instruction());
   if (depth < 0 || !needs_computing(context, step, depth)) return false;
-  context.notes.asserted = asserted_truth(step);
+  context.notes.comparison = {asserted_truth(step), !context.may_break() && is_passed_on(step)};
   context.substitute(step, depth, deputy_class()(py::make_tuple(step.peek(depth))));
   return true;
 }

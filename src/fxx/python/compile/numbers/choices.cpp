@@ -4,6 +4,7 @@
 
 #include "fxx/ir/words.h"
 #include "fxx/python/compile/rules/context.h"
+#include "fxx/python/compile/rules/overrides.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
@@ -28,6 +29,7 @@ py::object speculate_winner(RuleContext& context, const Objects& candidates, boo
   if (!context.may_speculate_on_data())
     throw Refusal(Reason::ReadsData, largest ? "max()" : "min()");
   context.recorder.note_fallible(largest ? "max()" : "min()");
+  const FunctionStateGuard unseen(at::impl::ALL_DISABLED);
   py::object best = candidates.front();
   for (const py::object& other : std::span(candidates).subspan(1)) {
     const py::object beats =
@@ -88,7 +90,7 @@ bool takes_either(const RuleContext& context, const Step& step, int depth,
       (instruction.touch == Touch::Operands || instruction.touch == Touch::InPlace);
   if (!is_binary || depth > 1) return false;
   const py::handle other = step.peek(1 - depth);
-  if (!is_tensor(other) || !context.recorder.knows(as_tensor(other)) ||
+  if (!is_tensor(other) || !is_unobserved(other) || !context.recorder.knows(as_tensor(other)) ||
       context.notes.choices.contains(other.ptr()) || selected.dim() > 0 ||
       as_tensor(other).dtype() != selected.dtype() ||
       as_tensor(other).device() != selected.device() || selected.element_size() < 4) {
@@ -109,7 +111,9 @@ py::object choose(RuleContext& context, const Call& call, bool largest) {
       call.count() == 1 && (PyList_CheckExact(call[0].ptr()) || PyTuple_CheckExact(call[0].ptr()));
   const Objects candidates = in_sequence ? contents_of(call[0], Kind::List) : call.arguments();
   const auto first = std::ranges::find_if(candidates, is_tensor);
-  if (candidates.size() < 2 || first == candidates.end()) return {};
+  if (candidates.size() < 2 || first == candidates.end() ||
+      !std::ranges::all_of(candidates, is_unobserved))
+    return {};
   py::object chosen;
   context.attempt([&] {
     if (!are_alike(candidates, as_tensor(*first))) return;

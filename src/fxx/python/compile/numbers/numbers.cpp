@@ -138,7 +138,8 @@ py::object Numbers::size(py::handle tensor, int64_t dim) {
   static const Operator& sym_size = Operator::named("aten::sym_size.int");
   const int64_t value = as_tensor(tensor).size(dim);
   if (const Sized* input = as_input(tensor)) return measure_input(*input, dim, value);
-  return measure(sym_size, tensor, {c10::IValue(dim)}, py::int_(value));
+  return measure(sym_size, tensor, {c10::IValue(dim)}, py::int_(value),
+                 recorder_.is_steady(as_tensor(tensor), dim) ? Source::Steady : Source::Data);
 }
 
 void Numbers::track_sizes(py::handle tensor, py::handle shape) {
@@ -154,8 +155,8 @@ py::object Numbers::element_count(py::handle tensor) {
   return measure(sym_numel, tensor, {}, py::int_(value));
 }
 
-py::object Numbers::measure(const Operator& op, py::handle tensor, Arguments more,
-                            py::handle value) {
+py::object Numbers::measure(const Operator& op, py::handle tensor, Arguments more, py::handle value,
+                            Source if_by_data) {
   const Sizing sizing = recorder_.sizing_of(as_tensor(tensor));
   if (sizing == Sizing::Fixed) return borrow(value);
   Node* subject = recorder_.node_of(as_tensor(tensor));
@@ -169,8 +170,7 @@ py::object Numbers::measure(const Operator& op, py::handle tensor, Arguments mor
   if (!known) {
     more.insert(more.begin(), subject);
     Node* node = recorder_.compute(&op, std::move(more), scalar_of(value), Failure::Impossible);
-    known = conclude(node, value, sizing == Sizing::ByData ? Source::Data : Source::Graph,
-                     /*is_assertion=*/false);
+    known = conclude(node, value, sizing == Sizing::ByData ? if_by_data : Source::Graph);
   }
   return known;
 }
@@ -190,7 +190,7 @@ void Numbers::assert_truth(py::handle tensor, bool truth) {
   recorder_.note_fallible("an assertion");
   Node* node = recorder_.compute(&is_nonzero, {recorder_.node_of(as_tensor(tensor))}, truth,
                                  Failure::Likely);
-  conclude(node, py::bool_(truth), Source::Data, /*is_assertion=*/true);
+  conclude(node, py::bool_(truth), Source::Data, {.asserted = truth});
 }
 
 py::object Numbers::apply(py::handle function, const Objects& operands, Caution caution) {
@@ -323,19 +323,26 @@ py::object Numbers::in_graph(py::handle function, const Objects& operands, py::h
   const Target target =
       is_native ? Target(meaning->op) : Target(std::make_shared<PythonFunction>(borrow(function)));
   return conclude(recorder_.compute(target, std::move(arguments), scalar_of(result), failure),
-                  result, source, caution.asserted == (result.ptr() == Py_True));
+                  result, source, caution.comparison);
 }
 
 /// A truth cannot be followed by its address, so the program has decided on it.
 py::object Numbers::conclude(Node* node, py::handle result, Term::Source source,
-                             bool is_assertion) {
+                             Comparison comparison) {
   static const Operator& expect = Operator::named("fxx::expect");
   static const Operator& assert_scalar = Operator::named("aten::_assert_scalar");
   if (!PyBool_Check(result.ptr())) return add(result, {.source = source, .node = node});
-  if (source == Source::Data && !is_assertion) throw Refusal(Reason::DecidesOnData);
+  const bool is_assertion =
+      source >= Source::Steady && comparison.asserted == (result.ptr() == Py_True);
+  if (source >= Source::Steady && !is_assertion) {
+    const bool may_speculate =
+        comparison.may_speculate || (source == Source::Steady && recorder_.may_speculate_on_data());
+    if (!may_speculate || comparison.asserted) throw Refusal(Reason::DecidesOnData);
+    recorder_.note_speculation_on_data("a comparison");
+  }
   if (result.ptr() == Py_False)
     node = recorder_.compute(Builtin::Not, {node}, true, Failure::Impossible);
-  if (source == Source::Data) {
+  if (is_assertion) {
     recorder_.note_fallible("an assertion");
     recorder_.compute(&assert_scalar, {node, c10::IValue("an assertion failed")}, true,
                       Failure::Likely);
@@ -354,7 +361,7 @@ void Numbers::pin(py::handle number) {
     if (term->source == Source::Data) throw Refusal(Reason::DecidesOnData);
     Node* same =
         recorder_.compute(Builtin::Eq, {term->node, to_ivalue(number)}, true, Failure::Impossible);
-    conclude(same, Py_True, Source::Graph, /*is_assertion=*/false);
+    conclude(same, Py_True, term->source);
   }
   term->pinned = true;
 }

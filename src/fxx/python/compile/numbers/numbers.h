@@ -16,9 +16,10 @@ namespace fxx::compile {
 struct Term {
   /// Who can compute it, and so where a decision on it goes.
   enum class Source : uint8_t {
-    Guard,  ///< Into a guard.
-    Graph,  ///< Into a check inside the graph. The graph's sizes and numbers still decide it.
-    Data,   ///< Nowhere: the graph must end.
+    Guard,   ///< Into a guard.
+    Graph,   ///< Into a check inside the graph. The graph's sizes and numbers still decide it.
+    Steady,  ///< Likewise, but data could: it is a size beside one that the data decides.
+    Data,    ///< Nowhere: the graph must end.
   };
 
   py::object value;
@@ -55,7 +56,8 @@ class Numbers {
   py::object size(py::handle tensor, int64_t dim);
   py::object element_count(py::handle tensor);
   /// What an operator tells about a tensor's layout. A truth is a decision.
-  py::object measure(const Operator& op, py::handle tensor, Arguments more, py::handle value);
+  py::object measure(const Operator& op, py::handle tensor, Arguments more, py::handle value,
+                     Term::Source if_by_data = Term::Source::Data);
   py::object item(py::handle tensor, py::handle value);
   /// The graph fails unless a tensor of one element has this truth.
   void assert_truth(py::handle tensor, bool truth);
@@ -65,10 +67,15 @@ class Numbers {
   /// Of a tensor from outside. Nothing if its strides are fixed too.
   std::optional<Dimensions> varying_sizes(const at::Tensor& tensor) const;
 
+  /// What the program does with the outcome of one.
+  struct Comparison {
+    std::optional<bool> asserted;  ///< The outcome without which it raises.
+    bool may_speculate;            ///< Whether a graph for each outcome beats a break.
+  };
   /// How a call of `apply` treats what only the data decides.
   struct Caution {
-    bool may_be_caught = true;     ///< Whether the program could be ready for an arithmetic error.
-    std::optional<bool> asserted;  ///< The outcome of a comparison without which it raises.
+    bool may_be_caught = true;  ///< Whether the program could be ready for an arithmetic error.
+    Comparison comparison{};
   };
   /// Calls a pure function of numbers. Null if that raises or gives something else, and then the
   /// operands are pinned.
@@ -113,7 +120,8 @@ class Numbers {
   py::object in_guards(py::handle function, const Objects& operands, py::handle result);
   py::object in_graph(py::handle function, const Objects& operands, py::handle result,
                       Term::Source source, Caution caution);
-  py::object conclude(Node* node, py::handle result, Term::Source source, bool is_assertion);
+  py::object conclude(Node* node, py::handle result, Term::Source source,
+                      Comparison comparison = {});
   py::object measure_input(const Sized& input, int64_t dim, int64_t value);
   const Sized* as_input(py::handle tensor) const;
   Argument argument(py::handle number);

@@ -7,6 +7,7 @@
 
 #include "fxx/python/compile/numbers/arithmetic.h"
 #include "fxx/python/compile/numbers/boxes.h"
+#include "fxx/python/compile/rules/overrides.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/values.h"
 
@@ -176,6 +177,8 @@ py::object subscript_tensor(RuleContext& context, const Call& call) {
       overridden(call[0], kMethods.at(value ? 1 : 0))) {
     return {};
   }
+  if (has_torch_function(call.pointers())) return call_override(context, call);
+  if (!std::ranges::all_of(call.values, is_unobserved)) return {};
   const at::Tensor& tensor = as_tensor(call[0]);
   std::optional<std::vector<Part>> parts;
   context.attempt([&] {

@@ -60,7 +60,7 @@ class RuleContext : protected RealRecorder::Host {
   /// Whether the code of the running function is among `codes`.
   virtual bool is_called_from(py::handle codes) const = 0;
   virtual bool is_called_by_user() = 0;
-  virtual bool may_speculate_on_data() const = 0;
+  using Host::may_speculate_on_data;
   /// If so, a break beats a graph that calls Python for each number.
   virtual bool may_break() const = 0;
   /// Makes the call with a function of Python in the place of its callee.
@@ -82,7 +82,10 @@ class RuleContext : protected RealRecorder::Host {
   struct Notes {
     bool has_effects = false;
     bool began_in_handler = is_handling_exception();
-    std::optional<bool> asserted;  ///< See `Numbers::Caution`. It is for the next computation.
+    Numbers::Comparison comparison{};  ///< For the next computation.
+    size_t override_calls = 0;
+    /// Whether the program gets the result of the next frame, and not some C code in between.
+    bool returns_to_program = false;
     std::shared_ptr<const HostFunction> run_python;
     std::set<std::pair<const void*, const void*>> copied_memory;  ///< With the copy's memo.
     ska::flat_hash_set<const PyObject*> asked;

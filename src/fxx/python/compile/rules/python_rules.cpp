@@ -1,10 +1,14 @@
 // The rules for Python's builtins and its standard library.
+#include <ranges>
+
 #include "fxx/python/compile/effects/texts.h"
 #include "fxx/python/compile/heap/identity.h"
 #include "fxx/python/compile/numbers/arithmetic.h"
+#include "fxx/python/compile/rules/overrides.h"
 #include "fxx/python/compile/rules/rules.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"
+#include "fxx/python/cpython/objects.h"
 
 namespace fxx::compile {
 namespace {
@@ -26,6 +30,18 @@ py::object gathering(RuleContext& context, Call& call, const Rule& rule) {
     call.values[0] = context.perform(call.to(gather));
   }
   return kThen(context, call, rule);
+}
+
+/// They would ask a tensor for its length too, as a mere hint.
+py::object new_sequence(RuleContext& context, Call& call, const Rule& rule) {
+  static const py::handle iterate = import_forever("builtins", "iter");
+  if (call.values.size() == 1 && is_tensor(call[0]) && !has_torch_function(call[0]) &&
+      context.heap.phase() == Phase::Program &&
+      context.recorder.sizing_of(as_tensor(call[0])) == Sizing::ByData) {
+    context.attempt([&] { context.heap.adopt_known(iterate); });
+    call.values[0] = context.perform(call.to(iterate));
+  }
+  return pure(context, call, rule);
 }
 
 template <Rule::Handler* kOtherwise>
@@ -51,6 +67,13 @@ void get_attribute(RuleContext& context, Call& call) {
     return;
   }
   if (PyUnicode_Check(call[1].ptr())) throw Refusal(Reason::OpaqueObject, describe_object(call[1]));
+}
+
+py::object read_attribute(RuleContext& context, Call& call, const Rule& rule) {
+  bool is_for_graph = false;
+  context.attempt([&] { is_for_graph = is_wrapper_state(context, call[0], call[1]); });
+  return is_for_graph ? opaque(context, call, rule)
+                      : after<get_attribute<&Access::attribute>>(context, call, rule);
 }
 
 template <void (Access::*kSet)(py::handle, py::handle, py::handle), size_t kCount>
@@ -113,6 +136,13 @@ py::object blind_change(RuleContext& context, Call& call, const Rule& rule) {
     context.heap.read(call[0], context.heap.kind_of(call[0]));
   });
   return context.run(call);
+}
+
+py::object length(RuleContext& context, Call& call, const Rule& rule) {
+  py::object varying;
+  if (call.values.size() == 1)
+    context.attempt([&] { varying = context.heap.varying_length(call[0]); });
+  return varying ? varying : numeric(context, call, rule);
 }
 
 void extend(RuleContext& context, Call& call) {
@@ -408,10 +438,21 @@ py::object handled_exception(RuleContext& context, Call& call, const Rule& rule)
   return context.run(call);
 }
 
-/// One to an object of the call's own would have to die with it.
 py::object make_weak_reference(RuleContext& context, Call& call, const Rule& rule) {
-  const bool is_lasting = call.values.size() == 1 && context.heap.find(call[0]) != nullptr;
-  return is_lasting ? query(context, call, rule) : unknown(context, call, rule);
+  if (call.values.size() != 1) return unknown(context, call, rule);
+  return context.heap.find(call[0]) != nullptr ? query(context, call, rule) : context.run(call);
+}
+
+/// The engine may keep an object of the call's own alive for longer than eager would.
+py::object follow_weak_reference(RuleContext& context, Call& call, const Rule& rule) {
+  if (context.heap.find(call[0]) != nullptr) return query(context, call, rule);
+  const py::handle referent = referent_of(call[0]);
+  const bool is_held = std::ranges::any_of(context.frames(), [&](const Frame& frame) {
+    return std::ranges::any_of(std::views::iota(0, as_code(frame.code)->co_nlocalsplus),
+                               [&](int i) { return frame.local(i).is(referent); });
+  });
+  return is_held && !referent.is_none() ? context.run(call)
+                                        : unknown_computation(context, call, rule);
 }
 
 /// A C context manager that a library uses for its own bookkeeping.
@@ -441,7 +482,7 @@ constexpr auto kRules = std::to_array<Rule>({
     {"builtins", "format repr ascii", show, DeepAndAddresses},
     {"builtins", "all any sorted", pure, {DeepItems, Deep}},
     {"builtins", "sum", gathering<numeric>, {DeepItems, Deep}},
-    {"builtins", "len", numeric, Length},
+    {"builtins", "len", length, Length},
     {"builtins", "next", pure, {Iterated, Stored}},
     {"builtins", "globals", pure},
     {"builtins", "iter", after<start_iteration>},
@@ -449,7 +490,7 @@ constexpr auto kRules = std::to_array<Rule>({
     Rule{"builtins", "id", address}.needs(1),
     Rule{"builtins", "hash", after<hash>}.needs(1),
     Rule{"builtins", "callable isinstance issubclass", after<check_class>}.needs(1),
-    Rule{"builtins", "getattr hasattr", after<get_attribute<&A::attribute>>}.needs(2),
+    Rule{"builtins", "getattr hasattr", read_attribute}.needs(2),
     Rule{"builtins", "setattr", after<set_attribute<&A::set_attribute, 3>>}.needs(3),
     Rule{"builtins", "delattr", after<set_attribute<&A::set_attribute, 2>>}.needs(2),
     {"builtins", "vars", after<attributes_of>},
@@ -465,8 +506,10 @@ constexpr auto kRules = std::to_array<Rule>({
      "operator.attrgetter operator.methodcaller "
      "functools.KeyWrapper _thread._local _contextvars.ContextVar",
      pure, Stored},
+    {"new", "list tuple", new_sequence, Iterated},
+    {"new", "torch.Size", gathering<numeric>, DeepItems},
     {"new",
-     "list tuple collections.deque enumerate reversed itertools.islice "
+     "collections.deque enumerate reversed itertools.islice "
      "itertools.batched itertools.combinations itertools.combinations_with_replacement "
      "itertools.permutations itertools.cycle",
      pure,
@@ -493,8 +536,8 @@ constexpr auto kRules = std::to_array<Rule>({
     Rule{"slot", "__get__", after<get_through>}.needs(2),
     Rule{"slot", "__set__", after<set_through>}.needs(3),
     Rule{"slot", "__delete__", after<set_through>}.needs(2),
-    Rule{"slot", "__getitem__", after<with_key<&A::native_item>>}.needs(2),
-    Rule{"slot", "__setitem__", after<set_item<&A::set_native_item, 3>>}.needs(3),
+    Rule{"slot", "__getitem__", subscript<after<with_key<&A::native_item>>>}.needs(2),
+    Rule{"slot", "__setitem__", subscript<after<set_item<&A::set_native_item, 3>>>}.needs(3),
     Rule{"slot", "__delitem__", after<set_item<&A::set_native_item, 2>>}.needs(2),
     Rule{"slot", "__contains__", after<with_key<&A::contains>>}.needs(2),
     {"slot", "__len__", pure, Length},
@@ -592,10 +635,9 @@ constexpr auto kRules = std::to_array<Rule>({
     {"_contextvars.ContextVar", "get", after<read_context>},
     Rule{"_contextvars.ContextVar", "set reset", write_context}.needs(2),
     {"functools._lru_cache_wrapper", "__call__", call_cached},
-    {"weakref.ReferenceType", "__call__", query},
+    {"weakref.ReferenceType", "__call__", follow_weak_reference},
     Rule{"new", "weakref.ReferenceType", make_weak_reference}.needs(1),
-    {"_thread.RLock torch._C.DisableTorchFunctionSubclass", "__enter__ __exit__", harmless_context},
-    {"new", "torch._C.DisableTorchFunctionSubclass", harmless_context},
+    {"_thread.RLock", "__enter__ __exit__", harmless_context},
     {"sys", "exc_info exception", handled_exception},
     {"sys", "getrecursionlimit", query},
     {"_thread", "get_ident", query},

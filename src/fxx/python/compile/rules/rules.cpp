@@ -2,6 +2,7 @@
 
 #include <ranges>
 
+#include "fxx/python/compile/rules/overrides.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
@@ -20,7 +21,7 @@ Index make_index() {
     return std::views::split(text, ' ') |
            std::views::transform([](auto word) { return std::string(word.begin(), word.end()); });
   };
-  for (const std::span<const Rule> rules : {python_rules(), torch_rules()}) {
+  for (const std::span<const Rule> rules : {python_rules(), torch_rules(), override_rules()}) {
     for (const Rule& rule : rules) {
       for (const std::string& owner : words(rule.owners)) {
         for (const std::string& name : words(rule.names)) {
@@ -159,7 +160,7 @@ py::object unknown_computation(RuleContext& context, Call& call, const Rule& /*r
   context.attempt([&] {
     if (context.heap.phase() == Phase::Program)
       throw Refusal(Reason::UnknownCall, describe_callee(call));
-    context.recorder.note_fallible(describe_callee(call));
+    context.recorder.note_may_fail(describe_callee(call));
   });
   return context.run(call);
 }

@@ -94,10 +94,6 @@ py::object repeat_in_graph(RuleContext& context, const Call& call,
 /// `copy` or `deepcopy` of a tensor as operators. Null if that would not be the same.
 py::object copy_tensor(RuleContext& context, const Call& call);
 
-/// `handle_torch_function` under default devices, which leave a function of Python as it is. Null
-/// if there are none.
-py::object call_past_modes(RuleContext& context, const Call& call);
-
 /// Whether a number that varies is among these, or in their lists and tuples.
 bool holds_tracked(const RuleContext& context, py::handle data);
 

@@ -93,8 +93,8 @@ Role role_of(py::handle function) {
         roles.by_address.emplace(holder.ptr(), role);
         if (!PyUnicode_Check(holder.ptr())) continue;
         const std::string_view path = text_of(holder);
-        const size_t dot = path.rfind('.');
-        roles.by_name.emplace(path.substr(dot + 1), std::pair(path.substr(0, dot), role));
+        const size_t colon = path.find(':');
+        roles.by_name.emplace(path.substr(colon + 1), std::pair(path.substr(0, colon), role));
       }
     }
     return roles;
@@ -106,10 +106,10 @@ Role role_of(py::handle function) {
   const auto* raw = reinterpret_cast<PyFunctionObject*>(function.ptr());
   if (raw->func_dict != nullptr && dict_entry(raw->func_dict, constant_mark))
     return Role::ConstantResult;
-  const auto named = PyUnicode_IS_ASCII(raw->func_qualname)
-                         ? kRoles.by_name.find(text_of(raw->func_qualname))
-                         : kRoles.by_name.end();
-  // PyTorch changes the `__module__` of what it exposes elsewhere.
+  // `functools.wraps` changes a function's own names, and so does PyTorch for what it exposes.
+  const py::handle qualified = as_code(raw->func_code)->co_qualname;
+  const auto named = PyUnicode_IS_ASCII(qualified.ptr()) ? kRoles.by_name.find(text_of(qualified))
+                                                         : kRoles.by_name.end();
   static const py::handle name_key = interned("__name__");
   const py::handle module =
       named != kRoles.by_name.end() ? dict_entry(raw->func_globals, name_key) : nullptr;
@@ -194,7 +194,7 @@ bool is_plain_factory(py::handle factory) {
 }
 
 bool has_plain_getters(const PyTypeObject* type) {
-  return Words("re.Match").contains(type->tp_name);
+  return std::string_view(type->tp_name) == "re.Match";
 }
 
 bool holds_tensor(py::handle object) {

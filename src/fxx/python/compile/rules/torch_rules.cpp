@@ -1,9 +1,9 @@
 // The rules for PyTorch's C functions, and the builtins that become operators on tensors.
-#include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/util/ScopeExit.h>
 
 #include "fxx/python/compile/numbers/arithmetic.h"
 #include "fxx/python/compile/numbers/boxes.h"
+#include "fxx/python/compile/rules/overrides.h"
 #include "fxx/python/compile/rules/rules.h"
 #include "fxx/python/compile/rules/support.h"
 #include "fxx/python/convert/hooks.h"
@@ -218,14 +218,16 @@ py::object from_data(RuleContext& context, Call& call, const Rule& rule) {
   return context.perform(call.to(from_parts));
 }
 
-/// An instance of a subclass would come back from the graph as a plain tensor.
-py::object new_tensor(RuleContext& context, Call& call, const Rule& rule) {
-  return call[1].is(tensor_type()) ? from_data(context, call, rule) : unknown(context, call, rule);
+/// Modes are asked about these, but not the subclass of the data.
+py::object make_tensor(RuleContext& context, Call& call, const Rule& rule) {
+  return has_torch_function(Values()) ? overridable<from_data>(context, call, rule)
+                                      : from_data(context, call, rule);
 }
 
-py::object make_parameter(RuleContext& context, Call& call, const Rule& rule) {
-  static const py::handle parameter = import_forever("torch.nn", "Parameter");
-  return call[0].is(parameter) ? opaque(context, call, rule) : unknown(context, call, rule);
+/// An instance of a subclass would come back from the graph as a plain tensor.
+py::object new_tensor(RuleContext& context, Call& call, const Rule& rule) {
+  if (call[1].is(tensor_type())) return from_data(context, call, rule);
+  return is_plain_subclass(call[1]) ? opaque(context, call, rule) : unknown(context, call, rule);
 }
 
 void note_all_fresh(Heap& heap, py::handle object) {
@@ -271,44 +273,44 @@ constexpr std::string_view kTensorOrTorch = "torch._C.TensorBase torch._C._Varia
 using enum Read;
 
 constexpr auto kTorchRules = std::to_array<Rule>({
-    {kTensorOrTorch, "size numel nelement stride is_contiguous", tensor_size},
-    {kTensorOrTorch, "contiguous", make_contiguous},
+    {kTensorOrTorch, "size numel nelement stride is_contiguous", overridable<tensor_size>},
+    {kTensorOrTorch, "contiguous", overridable<make_contiguous>},
     {kTensorOrTorch,
      "dim ndimension element_size get_device has_names is_floating_point is_complex is_signed "
      "is_conj is_neg is_inference result_type promote_types can_cast is_same_size to type type_as "
      "cpu cuda xpu float double half bfloat16 int long short char byte bool cfloat cdouble "
      "requires_grad_ cudnn_is_acceptable",
-     tensor_fact},
-    {kTensorOrTorch, "tensor as_tensor asarray new_tensor new", from_data},
-    {kTensorOrTorch, "item __int__ __long__ __float__ __index__", to_number},
-    {kTensorOrTorch, "tolist", to_list},
-    {kTensorOrTorch, "__bool__ __complex__ equal allclose is_nonzero", reads_data},
+     overridable<tensor_fact>},
+    {kTensorOrTorch, "tensor as_tensor asarray", make_tensor},
+    {kTensorOrTorch, "new_tensor new", overridable<from_data>},
+    {kTensorOrTorch, "item __int__ __long__ __float__ __index__", overridable<to_number>},
+    {kTensorOrTorch, "tolist", overridable<to_list>},
+    {kTensorOrTorch, "__bool__ __complex__ equal allclose is_nonzero", overridable<reads_data>},
     {kTensorOrTorch, "numpy from_numpy", call_numpy},
     {kTensorOrTorch,
-     "apply_ map_ map2_ as_subclass _make_wrapper_subclass backward frombuffer "
+     "apply_ map_ map2_ backward frombuffer "
      "from_file set_ pin_memory record_stream data_ptr untyped_storage storage_offset",
      unknown},
     Rule{kTensorOrTorch, "__new__", new_tensor}.needs(2),
-    Rule{kTensorOrTorch, "_make_subclass", make_parameter}.needs(1),
     {"torch._C._LegacyVariableBase", "__new__", opaque},
     {kTensorOrTorch, "retain_grad", opaque_change},
     {kTensorOrTorch,
      "__add__ __sub__ __mul__ __truediv__ __floordiv__ __mod__ __pow__ __and__ __or__ __xor__ "
      "__lshift__ __rshift__ __radd__ __rmul__ __rand__ __ror__ __rxor__ __iadd__ __isub__ __imul__ "
      "__ior__ __iand__ __ixor__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ *",
-     tensor_operation},
-    {"torch._C._PyObjectDispatchFunc", "__call__", tensor_operation, {Stored, Deep}},
+     overridable<tensor_operation>},
+    {"torch._C._PyObjectDispatchFunc", "__call__", overridable<tensor_operation>, {Stored, Deep}},
     {"torch._C._nn", "_parse_to", pure},
     {"torch._C._nn torch._C._fft torch._C._linalg torch._C._special torch._ops", "*",
-     tensor_operation},
+     overridable<tensor_operation>},
     {"new",
      "torch.FloatTensor torch.DoubleTensor torch.LongTensor torch.IntTensor "
      "torch.BoolTensor",
      from_data},
     {"new", "torch.device torch.finfo torch.iinfo", pure, DeepItems},
     {"new", "torch.return_types.*", pure, Iterated},
-    {"new", "torch.Size", numeric, DeepItems},
     {"torch.Size", "numel", numeric},
+    {"torch._C._distributed", "is_shard is_replicate is_partial", pure},
 
     // `TorchState` guards these, and the recorder sees the changes.
     {"torch._C",
@@ -317,17 +319,15 @@ constexpr auto kTorchRules = std::to_array<Rule>({
      "is_autocast_cache_enabled set_autocast_cache_enabled clear_autocast_cache "
      "_is_any_autocast_enabled _is_autocast_available get_autocast_cpu_dtype "
      "get_autocast_gpu_dtype "
-     "is_autocast_cpu_enabled _is_tracing _get_tracing_state _len_torch_function_stack "
-     "_len_torch_dispatch_stack _is_torch_function_mode_enabled _is_torch_function_enabled "
-     "_are_functorch_transforms_active _has_torch_function_unary _has_torch_function_variadic "
-     "_peek_should_skip_torch_function _log_api_usage_once _is_fake_tensor",
+     "is_autocast_cpu_enabled _is_tracing _get_tracing_state _len_torch_dispatch_stack "
+     "_are_functorch_transforms_active _log_api_usage_once _is_fake_tensor "
+     "_dispatch_tls_is_dispatch_key_included",
      pure, Stored},
     {"torch._C",
      "_get_flash_sdp_enabled _get_mem_efficient_sdp_enabled _get_math_sdp_enabled "
      "_get_cudnn_sdp_enabled _get_overrideable_sdp_enabled",
      pure},
     {"torch._C", "_set_sdp_use_*", choose_attention},
-    {"torch._C", "_has_torch_function", pure, Iterated},
     {"torch._C", "_group_tensors_by_device_and_dtype", group_tensors},
     {"torch._C", "autocast_increment_nesting", nest_autocast<1>},
     {"torch._C", "autocast_decrement_nesting", nest_autocast<-1>},
@@ -346,22 +346,9 @@ constexpr auto kTorchRules = std::to_array<Rule>({
 
 std::span<const Rule> torch_rules() { return kTorchRules; }
 
-py::object call_past_modes(RuleContext& context, const Call& call) {
-  using Modes = at::impl::PythonTorchFunctionTLS;
-  if (Modes::stack_len() == 0 || !TorchState::observer().empty() || call.count() < 2) return {};
-  std::vector<std::shared_ptr<c10::SafePyObject>> modes;
-  while (Modes::stack_len() > 0) modes.push_back(Modes::pop_stack());
-  const auto restore = c10::make_scope_exit([&] {
-    for (const auto& mode : std::views::reverse(modes)) Modes::push_onto_stack(mode);
-  });
-  context.note_progress();  // No segment may begin while they are gone.
-  Call inner = call.to(call[0]);
-  inner.values.erase(inner.values.begin(), inner.values.begin() + 2);
-  return context.perform(std::move(inner));
-}
-
 py::object copy_tensor(RuleContext& context, const Call& call) {
-  if (!call[0] || !py::type::handle_of(call[0]).is(tensor_type())) return {};
+  if (!call[0] || !py::type::handle_of(call[0]).is(tensor_type()) || has_torch_function(call[0]))
+    return {};
   const at::Tensor& tensor = as_tensor(call[0]);
   const bool is_deep = call.count() == 2;
   py::object copy;
