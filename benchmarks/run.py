@@ -37,6 +37,7 @@ from measure import (
 )
 from quantized import int8
 from serving import memory, shapes
+from toolkit import partition
 from whole_programs import breaks, decoding, training
 
 # It branches on the values of its mask, so it fits no single graph.
@@ -243,7 +244,7 @@ def startup() -> None:
 SECTIONS: dict[str, Callable[[], None]] = {
     f.__name__: f
     for f in (
-        *(export, dynamic, programs, run, scaling, startup, trace, edit),
+        *(export, dynamic, programs, run, scaling, startup, trace, edit, partition),
         *(compile, steady, decoding, training, breaks),
         *(full_size, shapes, memory, lowered, cold, fusion, int8, cuda),
     )

@@ -19,7 +19,7 @@ target_compile_definitions(fxx PRIVATE FXX_VERSION="${FXX_VERSION}")
 fxx_sources(cli_sources cli)
 add_executable(fxx-run ${cli_sources} src/fxx/archive/atomic_file.cpp)
 target_include_directories(fxx-run PRIVATE src)
-target_link_libraries(fxx-run PRIVATE fxx json::headers)
+target_link_libraries(fxx-run PRIVATE fxx json::headers ${CMAKE_DL_LIBS})
 
 if(SKBUILD)
   # The package is site-packages/fxx, beside torch. Conda has libtorch in the prefix instead.

@@ -6,7 +6,7 @@ import fxx._torch_check
 # isort: split
 import fxx._hooks
 import fxx._viewer  # noqa: F401
-from fxx import compiler, export, passes, quantization
+from fxx import compiler, export, operator_schemas, passes, quantization, traceback
 from fxx._cmake import cmake_prefix_path
 from fxx._conversion import from_torch, to_torch
 from fxx._lower import LoweredModule, lower
@@ -56,12 +56,14 @@ __all__ = [
     "map_arg",
     "mark_dynamic",
     "mark_static",
+    "operator_schemas",
     "passes",
     "quantization",
     "replace_pattern",
     "reset",
     "symbolic_trace",
     "to_torch",
+    "traceback",
     "uninstall",
     "wrap",
 ]

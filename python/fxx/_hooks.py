@@ -6,6 +6,7 @@ from fxx._attributes import place as place_attribute
 from fxx._authors import AUTHORS
 from fxx._C import Compiled, Proxy
 from fxx._names import describe_function, tensor_method_name, type_name
+from fxx._provenance import describe_source, dump_annotations
 from fxx._symbolic_trace import Tracer
 from fxx._tracing import UNWATCHED_PATHS
 from fxx._tracing.errors import refusal as trace_refusal

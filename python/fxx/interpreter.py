@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
-from fxx import _C
+from fxx import _C, traceback
 from fxx._assumptions import as_assigned, check
 from fxx._attributes import attribute_at, has_attribute, hooks_of
 from fxx._settings import change_setting, restored_on_failure
@@ -100,7 +100,11 @@ class Interpreter:
         return self.run(initial_env=env)
 
     def run_node(self, n: Node) -> Any:
-        return getattr(self, n.op)(n.target, *self.fetch_args_kwargs_from_env(n))
+        run, (args, kwargs) = getattr(self, n.op), self.fetch_args_kwargs_from_env(n)
+        if not traceback.has_preserved_node_meta():
+            return run(n.target, args, kwargs)
+        with traceback.set_current_meta(cast(Any, n), f"Interpreter_{type(self).__name__}"):
+            return run(n.target, args, kwargs)
 
     def placeholder(self, target: str, args: _Args, kwargs: _Kwargs) -> Any:
         if target.startswith("*"):

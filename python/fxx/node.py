@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 from torch import nn
 
 from fxx import _C
+from fxx import operator_schemas as schemas
 from fxx._C import Node, map_aggregate, map_arg
 
 __all__ = ["Argument", "Node", "Target", "has_side_effect", "map_aggregate", "map_arg"]
@@ -39,9 +40,6 @@ def _normalized_arguments(
     normalize_to_only_use_kwargs: bool = False,
 ) -> Any:
     """The arguments bound to the signature of the target, or None if that is ambiguous."""
-    # PyTorch keeps what it knows of its own signatures here.
-    from torch.fx import operator_schemas as schemas
-
     args, kwargs, by_name = self.args, self.kwargs, normalize_to_only_use_kwargs
     if self.op == "call_function":
         return schemas.normalize_function(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import enum
 import sys
@@ -18,6 +19,7 @@ from fxx._C import Attribute, Proxy
 from fxx._tracing.errors import TraceError, refusal
 from fxx.graph import Graph
 from fxx.node import Argument, Node, Target
+from fxx.traceback import get_current_meta, has_preserved_node_meta
 
 if TYPE_CHECKING:
     from fxx._tracing.decisions import Decisions
@@ -134,7 +136,9 @@ class TracerBase:
     def _apply_options(self, node: Node) -> None:
         if self.check_mutable_operations and _C.Effects(self.graph, None).writes(node):
             raise refusal("mutation", node.name)
-        if self.record_stack_traces:
+        inherited = get_current_meta() if has_preserved_node_meta() else {}
+        node.meta.update({key: copy.copy(inherited[key]) for key in _INHERITED if key in inherited})
+        if self.record_stack_traces and "stack_trace" not in inherited:
             frames = traceback.extract_stack()
             names = [frame.name for frame in frames]
             start = len(names) - names[::-1].index("_run_root") if "_run_root" in names else 0
@@ -153,6 +157,14 @@ def _hash(proxy: Proxy) -> int:
     return _C.unwatched(decisions.address_of, proxy) if is_asked_by_user else id(proxy)
 
 
+_INHERITED = (
+    "custom",
+    "from_node",
+    "nn_module_stack",
+    "source_fn_stack",
+    "stack_trace",
+    "torch_fn",
+)
 _KEYS = (int, bool, float, str, torch.dtype, torch.device, torch.Size)
 Proxy.__hash__ = _hash  # type: ignore[assignment]
 

@@ -1,5 +1,6 @@
 """Captures a model as a graph of ATen operators, as `torch.export` does."""
 
+from fxx.export import passes
 from fxx.export._decompositions import CustomDecompTable, default_decompositions
 from fxx.export._errors import ArchiveError, DroppedEffectWarning, ExportError, InputError
 from fxx.export._export import draft_export, export, register_dataclass
@@ -33,6 +34,7 @@ __all__ = [
     "draft_export",
     "export",
     "load",
+    "passes",
     "register_dataclass",
     "save",
     "unflatten",

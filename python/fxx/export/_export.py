@@ -11,6 +11,7 @@ from torch import nn
 
 from fxx import _C
 from fxx._dynamo import compiled_code_as_written, hidden_from_dynamo
+from fxx.export._draft import DraftExportReport, FailureReport, FailureType
 from fxx.export._errors import DroppedEffectWarning, ExportError
 from fxx.export._recording import exclusive
 from fxx.export.dynamic_shapes import AdditionalInputs, by_argument
@@ -57,7 +58,8 @@ def draft_export(
 ) -> ExportedProgram:
     """As `export`, but where the model decides on tensor data, it gets the example's.
 
-    The graph keeps that path, and checks on every call that the data would lead there too.
+    The graph keeps that path, and checks on every call that the data would lead there too. The
+    program's `_report` lists these places, and all else that `export` would have refused.
     """
     preserved = preserve_module_call_signature
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
@@ -89,7 +91,7 @@ def _capture(
     paths = _first_paths(mod, preserved)
 
     with exclusive(), compiled_code_as_written():
-        program, state_dict, constants, dropped = _C.capture(
+        program, state_dict, constants, dropped, excused = _C.capture(
             mod, args, kwargs, shapes, paths, draft, _C.call_strictly if strict else None
         )
     if dropped:
@@ -103,6 +105,9 @@ def _capture(
             raise ExportError(message)
         warnings.warn(message, DroppedEffectWarning, stacklevel=3)
     exported = ExportedProgram(program, state_dict, constants, (args, kwargs))
+    if draft:
+        failures = [FailureReport(FailureType[kind], message) for kind, message in excused]
+        exported._report = DraftExportReport(failures)
     if isinstance(dynamic_shapes, AdditionalInputs):
         dynamic_shapes.verify(exported)
     return exported

@@ -61,7 +61,12 @@ class LiftedModule(_NativeModule):
 
     def _is_edited(self) -> bool:
         graph = vars(self).get("_graph")
-        return graph is not None and versions_of(graph, self) != vars(self).get("_fxx_original")
+        if graph is None:
+            return False
+        versions = versions_of(graph, self)
+        if sum(_C.store_annotations(each) for each, _ in versions):
+            self._fxx_is_annotated = True
+        return "_fxx_is_annotated" in vars(self) or versions != vars(self).get("_fxx_original")
 
     def forward(self, *inputs: Any) -> Any:
         if self._has_edited_subgraph():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from fxx._C import Unit
-from fxx.export._errors import InputError
+from fxx.export._errors import InputError, add_context
 from fxx.export._modules import add_subgraphs, require_mode, versions_of, with_subgraphs
 from fxx.export._support import Holder
 from fxx.export.exported_program import ExportedProgram
@@ -116,6 +116,10 @@ class FlatArgsAdapter(abc.ABC):
         obj: Any | None = None,
     ) -> list[Any]: ...
 
+    def get_flat_arg_paths(self) -> list[str]:
+        """What errors should call the leaves that `adapt` gives. Empty for the model's names."""
+        return []
+
 
 class UnflattenedModule(InterpreterModule):
     """Has the model's submodules and `state_dict` keys, and takes its arguments."""
@@ -136,18 +140,31 @@ class UnflattenedModule(InterpreterModule):
         self._fxx_program = exported._program
         self._fxx_in_spec = exported.call_spec.in_spec if flat_args_adapter else None
         self.flat_args_adapter = flat_args_adapter
+        self.adapted = False
+        """Whether the adapter has been used."""
+        self.meta: dict[str, Any] = {}
+        """The adapter gets it as its `metadata`."""
         self.training = bool(exported._program.training())
         exported._program.unflatten(self, _with_own_buffers(exported))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.flat_args_adapter is not None and self._fxx_in_spec is not None:
-            leaves, spec = pytree.tree_flatten((args, kwargs))
-            if spec != self._fxx_in_spec:
-                leaves = self.flat_args_adapter.adapt(self._fxx_in_spec, spec, leaves)
-                if len(leaves) != self._fxx_in_spec.num_leaves:
-                    raise InputError(f"the adapter gave {len(leaves)} leaves, which do not fit")
-                args, kwargs = pytree.tree_unflatten(leaves, self._fxx_in_spec)
-        return super().forward(*args, **kwargs)
+        adapter, wanted = self.flat_args_adapter, self._fxx_in_spec
+        if adapter is None or wanted is None:
+            return super().forward(*args, **kwargs)
+        leaves, spec = pytree.tree_flatten((args, kwargs))
+        if spec == wanted:
+            return super().forward(*args, **kwargs)
+        leaves = adapter.adapt(wanted, spec, leaves, metadata=self.meta, obj=args)
+        if len(leaves) != wanted.num_leaves:
+            raise InputError(f"the adapter gave {len(leaves)} leaves, which do not fit")
+        self.adapted = True
+        args, kwargs = pytree.tree_unflatten(leaves, wanted)
+        try:
+            return super().forward(*args, **kwargs)
+        except InputError as error:
+            if paths := adapter.get_flat_arg_paths():
+                add_context(error, f"The adapter took the arguments from {', '.join(paths)}.")
+            raise
 
     def train(self, mode: bool = True) -> Self:
         require_mode(self._fxx_program, mode)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from fxx import _C
 from fxx.export._errors import InputError
@@ -18,7 +20,14 @@ if TYPE_CHECKING:
     from fxx.export._trees import Tree
     from fxx.export.exported_program import ExportedProgram
 
-__all__ = ["AdditionalInputs", "Dim", "ShapesCollection", "ValueRange", "dims"]
+__all__ = [
+    "AdditionalInputs",
+    "Dim",
+    "ShapesCollection",
+    "ValueRange",
+    "dims",
+    "refine_dynamic_shapes_from_suggested_fixes",
+]
 
 Call = tuple[tuple[Any, ...], Mapping[str, Any]]
 
@@ -123,6 +132,23 @@ class Dim:
 def dims(*names: str, min: int | None = None, max: int | None = None) -> tuple[Dim, ...]:
     """A `Dim` for each name, all with the same bounds."""
     return tuple(Dim(name, min=min, max=max) for name in names)
+
+
+def refine_dynamic_shapes_from_suggested_fixes(msg: str, dynamic_shapes: Any) -> Any:
+    """A copy of `dynamic_shapes` with the fixes that end the message of an `ExportError`."""
+    fixes: dict[str, Dim | int] = {}
+    for name, fix in re.findall(r"^ *(\w+) = (.+)$", msg.partition("Suggested fixes:")[2], re.M):
+        bounds = {key: int(value) for key, value in re.findall(r"(min|max)=(\d+)", fix)}
+        if not fix.isdigit() and not fix.startswith("Dim("):
+            raise ValueError(f"the fix {name} = {fix} is neither a size nor a Dim")
+        fixes[name] = int(fix) if fix.isdigit() else Dim(name, **bounds)
+    if not fixes:
+        raise ValueError("this message suggests no fixes. Only a Dim with a name can get one")
+
+    def refine(dim: Dim) -> Dim | int:
+        return fixes[dim._name] * dim._scale + dim._offset if dim._name in fixes else dim
+
+    return tree_map_only(Dim, refine, dynamic_shapes)
 
 
 def _annotate(module: nn.Module, call: Call, annotations: Iterator[Any]) -> dict[str, Any]:

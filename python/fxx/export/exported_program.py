@@ -15,6 +15,7 @@ from fxx._C import Program
 from fxx._dynamo import hidden_from_dynamo
 from fxx.export import _trees
 from fxx.export._decompositions import finder
+from fxx.export._draft import DraftExportReport
 from fxx.export._modules import ExportedModule, LiftedModule, with_subgraphs
 from fxx.export._recording import exclusive
 from fxx.export.dynamic_shapes import ValueRange
@@ -45,6 +46,8 @@ class ExportedProgram:
 
     _repr_html_: ClassVar[Callable[[Any], str]]
     """Notebooks draw the graph. The viewer sets this."""
+    _report: DraftExportReport
+    """Only a program from `draft_export` has one."""
 
     def __init__(
         self,

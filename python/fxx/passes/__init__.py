@@ -1,6 +1,13 @@
 """Transformations and analyses of graphs. They work on traced and on exported ones."""
 
-from fxx.passes import graph_manipulation, pass_manager, shape_prop, split_module
+from fxx.passes import (
+    graph_manipulation,
+    operator_support,
+    pass_manager,
+    shape_prop,
+    split_module,
+    tools_common,
+)
 from fxx.passes.constant_folding import fold_constants
 from fxx.passes.conv_batch_norm import fold_batch_norm
 from fxx.passes.dialect.common.cse_pass import eliminate_common_subexpressions
@@ -15,7 +22,9 @@ __all__ = [
     "fold_batch_norm",
     "fold_constants",
     "graph_manipulation",
+    "operator_support",
     "pass_manager",
     "shape_prop",
     "split_module",
+    "tools_common",
 ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,10 +14,10 @@ from fxx._attributes import attribute_at, hooks_of
 from fxx.graph import Graph
 from fxx.graph_module import GraphModule
 from fxx.node import Node, map_arg
+from fxx.passes.tools_common import CALLABLE_NODE_OPS
+from fxx.passes.utils.fuser_utils import ONLY_AT_THE_SOURCE
 
 __all__ = ["split_module"]
-
-_CALLS = ("call_function", "call_method", "call_module")
 
 
 @dataclass(eq=False)
@@ -54,7 +53,7 @@ def split_module(
     parts: dict[str, _Part] = {}
     part_of: dict[Node, _Part] = {}
     for node in m.graph.nodes:
-        if node.op in _CALLS:
+        if node.op in CALLABLE_NODE_OPS:
             name = "_".join(filter(None, ("submod", partition_affix, str(split_callback(node)))))
             part_of[node] = parts.setdefault(name, _Part(name))
             part_of[node].nodes.append(node)
@@ -96,37 +95,9 @@ def _connect(m: GraphModule, part_of: dict[Node, _Part]) -> None:
             if user is not None and source is not user:
                 user.inputs[value] = None
                 user.after.update(filter(None, [source]))
-    for earlier, later in _ordered_pairs(m, list(part_of)):
+    for earlier, later in _C.Effects(m.graph, m).ordered_pairs():
         if part_of[earlier] is not part_of[later]:
             part_of[later].after.add(part_of[earlier])
-
-
-def _ordered_pairs(m: GraphModule, calls: list[Node]) -> Iterator[tuple[Node, Node]]:
-    """Calls whose order matters although no value flows between them."""
-    effects = _C.Effects(m.graph, m)
-    written = effects.written(False)
-    memory: dict[Node, Any] = {}  # A value that is written to, and those that alias it.
-    last_writer: dict[Any, Node] = {}
-    readers: dict[Any, list[Node]] = defaultdict(list)
-    for node in calls:
-        touched = {
-            memory.setdefault(value, value) for value in node.all_input_nodes if value in written
-        }
-        changed = set(touched) if effects.writes(node) else set()
-        if node in written:
-            memory[node] = next(iter(touched), node) if effects.may_alias(node) else node
-        if effects.changes_mode(node):
-            changed.add("mode")
-        if effects.is_impure(node, True) and not effects.is_impure(node, False):
-            changed.add("generator")
-        for state in touched | changed | {"mode"}:
-            if state in last_writer:
-                yield last_writer[state], node
-            if state in changed:
-                yield from ((reader, node) for reader in readers.pop(state, ()))
-                last_writer[state] = node
-            else:
-                readers[state].append(node)
 
 
 def _in_order(waiting: list[_Part]) -> Iterator[_Part]:
@@ -153,11 +124,7 @@ def _build(
         values[node] = graph.placeholder(
             node.name if keep_input_names else f"arg_{index}", node.type
         )
-        values[node].meta = {
-            k: v
-            for k, v in node.meta.items()
-            if k not in ("assumptions", "augmented", "keyword_only")
-        }
+        values[node].meta = {k: v for k, v in node.meta.items() if k not in ONLY_AT_THE_SOURCE}
     paths: dict[str, str] = {}
     for node in part.nodes:
         target = node.target

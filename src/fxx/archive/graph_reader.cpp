@@ -297,11 +297,7 @@ void GraphReader::bind_items(Node& node, const Json::array_t& outputs, bool are_
 }
 
 void GraphReader::add_node(const Json& json) {
-  const Json& metadata = field(json, "metadata");
-  const Json* trace = optional_field(metadata, "stack_trace");
-  const Json* modules = optional_field(metadata, "nn_module_stack");
-  origin_ = {trace ? origins_.site(text(*trace)) : nullptr,
-             modules ? origins_.call(text(*modules)) : nullptr};
+  origin_ = origins_.origin(field(json, "metadata"));
 
   const Json* exact = optional_field(json, "fxx");
   if (const Json* original = exact != nullptr ? optional_field(*exact, "same_as") : nullptr)

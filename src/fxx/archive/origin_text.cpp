@@ -46,6 +46,36 @@ class SavedLine final : public Code {
   SourceLine line_;
 };
 
+class SavedAnnotations final : public Annotations {
+ public:
+  explicit SavedAnnotations(std::string text) : text_(std::move(text)) {}
+  std::string json() const override { return text_; }
+
+ private:
+  std::string text_;
+};
+
+std::string sources(const Provenance* from) {
+  if (from == nullptr) return "[]";
+  return join(R"([{"name":)", quote(from->name), R"(,"target":)", quote(from->target),
+              R"(,"graph_id":0,"action":"create","pass_name":)", quote(from->pass),
+              R"(,"from_node":)", sources(from->earlier.get()), "}]");
+}
+
+/// Of a node that was made from several, only the first is kept.
+std::shared_ptr<const Provenance> first_source(const Json& list, size_t level) {
+  if (!list.is_array() || list.empty() || !list[0].is_object() || level == kMaxLevels)
+    return nullptr;
+  const auto word = [&](const char* key) {
+    const Json* value = optional_field(list[0], key);
+    return value != nullptr && value->is_string() ? text(*value) : std::string();
+  };
+  const Json* earlier = optional_field(list[0], "from_node");
+  return std::make_shared<Provenance>(
+      Provenance{earlier ? first_source(*earlier, level + 1) : nullptr, word("name"),
+                 word("target"), word("pass_name")});
+}
+
 }  // namespace
 
 std::string OriginPrinter::metadata(const Origin& origin) {
@@ -56,7 +86,9 @@ std::string OriginPrinter::metadata(const Origin& origin) {
     if (!frame->second.empty()) trace = join(frame->second, trace.empty() ? "" : "\\n  ", trace);
   }
   return join(R"({"stack_trace":")", trace, R"(","nn_module_stack":)",
-              module_stack(origin.module ? origin.module.get() : root), "}");
+              module_stack(origin.module ? origin.module.get() : root),
+              origin.custom ? join(R"(,"custom":)", quote(origin.custom->json())) : "",
+              origin.from ? join(R"(,"from_node":)", quote(sources(origin.from.get()))) : "", "}");
 }
 
 const std::string& OriginPrinter::module_stack(const ModuleCall* call) {
@@ -69,6 +101,20 @@ const std::string& OriginPrinter::module_stack(const ModuleCall* call) {
     stack.insert(stack.size() - 1, join(stack == quote("") ? "" : ";", unquoted(level)));
   }
   return stacks_[call] = std::move(stack);
+}
+
+Origin OriginParser::origin(const Json& metadata) {
+  Origin origin;
+  if (const Json* trace = optional_field(metadata, "stack_trace")) origin.site = site(text(*trace));
+  if (const Json* stack = optional_field(metadata, "nn_module_stack"))
+    origin.module = call(text(*stack));
+  if (const Json* custom = optional_field(metadata, "custom")) {
+    parse_json(text(*custom));
+    origin.custom = std::make_shared<SavedAnnotations>(text(*custom));
+  }
+  if (const Json* from = optional_field(metadata, "from_node"))
+    origin.from = first_source(parse_json(text(*from)), 0);
+  return origin;
 }
 
 std::shared_ptr<const CallSite> OriginParser::site(const std::string& stack_trace) {

@@ -1,4 +1,4 @@
-// A node's `stack_trace` and `nn_module_stack`, as a file has them. Nodes share most of both.
+// A node's origin, as a file has it. Nodes share most of their stack traces and module stacks.
 #pragma once
 
 #include <map>
@@ -6,6 +6,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "fxx/archive/json.h"
 #include "fxx/ir/origin.h"
 
 namespace fxx::archive {
@@ -31,12 +32,14 @@ class OriginParser {
   explicit OriginParser(std::set<std::string, std::less<>> modules)
       : modules_(std::move(modules)) {}
 
-  std::shared_ptr<const CallSite> site(const std::string& stack_trace);
+  Origin origin(const Json& metadata);
   std::shared_ptr<const ModuleCall> call(std::string_view module_stack);
   /// The call whose `key()` this is, or null.
   std::shared_ptr<const ModuleCall> find(const std::string& key) const;
 
  private:
+  std::shared_ptr<const CallSite> site(const std::string& stack_trace);
+
   std::set<std::string, std::less<>> modules_;
   std::unordered_map<std::string, std::shared_ptr<const CallSite>> sites_;
   std::map<std::string, std::shared_ptr<const ModuleCall>, std::less<>> calls_;

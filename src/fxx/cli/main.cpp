@@ -1,6 +1,7 @@
 // fxx-run. It sees the library as any user does, through fxx.h.
 #include <ATen/Parallel.h>
 #include <ATen/core/Formatting.h>
+#include <dlfcn.h>
 #include <torch/headeronly/version.h>
 
 #include <algorithm>
@@ -79,7 +80,18 @@ void time_calls(const Model& model, const Inputs& inputs, std::optional<int> run
   std::cout << times.size() << " calls after the first, " << at::get_num_threads() << " threads\n";
 }
 
+/// A library registers its operators as it is loaded, so it stays for good.
+void load_library(const std::filesystem::path& file) {
+  // It may need all of libtorch, and does not know where that is.
+  if (dlopen("libtorch.so", RTLD_LAZY) != nullptr &&
+      dlopen(std::filesystem::absolute(file).c_str(), RTLD_LAZY) != nullptr)
+    return;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has started
+  throw Error(Error::Kind::File, "cannot load the library: ", dlerror());
+}
+
 void run(const Options& options) {
+  for (const std::string& file : options.libraries) load_library(file);
   if (options.threads) at::set_num_threads(*options.threads);
   Stopwatch watch;
   Model model = Model::load(options.model, {.mmap = options.mmap});

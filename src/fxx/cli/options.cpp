@@ -50,6 +50,8 @@ constexpr auto kOptions = std::to_array<Option>({
     {"-o", "--output", "FILE",
      "a .safetensors file for all outputs, a .npy file for each, or NAME=FILE for one",
      [](Options& options, const std::string& file) { options.outputs.push_back(file); }},
+    {"-l", "--library", "FILE", "first load a shared library that defines custom operators",
+     [](Options& options, const std::string& file) { options.libraries.push_back(file); }},
     {"", "--lower", "", "freeze the weights and lower the program for speed first",
      set<&Options::lower>},
     {"", "--mmap", "", "map the weights, and neither read them first nor verify them",

@@ -23,6 +23,7 @@ struct Options {
   std::string model;
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
+  std::vector<std::string> libraries;
   std::optional<int> threads;
   std::optional<int> runs;
   bool lower = false;

@@ -44,9 +44,27 @@ struct ModuleCall {
   std::string key() const;
 };
 
+/// What the user has tagged nodes with.
+class Annotations {
+ public:
+  virtual ~Annotations() = default;
+  /// Throws if JSON cannot hold them.
+  virtual std::string json() const = 0;
+};
+
+/// The node that a pass has made another from.
+struct Provenance {
+  std::shared_ptr<const Provenance> earlier;
+  std::string name;
+  std::string target;
+  std::string pass;
+};
+
 struct Origin {
   std::shared_ptr<const CallSite> site;
   std::shared_ptr<const ModuleCall> module;
+  std::shared_ptr<const Annotations> custom;
+  std::shared_ptr<const Provenance> from;
 
   /// The user's frames and every `forward`, outermost first, in the form of a Python traceback.
   std::string stack_trace() const;

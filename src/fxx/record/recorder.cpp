@@ -134,6 +134,7 @@ Recorder::Recorder(Graph& graph, Host& host, std::shared_ptr<ExprPool> pool)
 
 Recorder::~Recorder() {
   if (is_listening()) suspend();
+  if (!from_real_values_.empty()) pool_->on_decision = nullptr;
   pool_->on_assumption = std::move(outer_on_assumption_);
   pool_->asserted_truth = std::move(outer_asserted_truth_);
 }
@@ -282,6 +283,7 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
 /// For a custom operator that does not describe its results. Only their ranks are taken on trust.
 Stack Recorder::record_untyped(const Operator& op, const Stack& arguments, CallArguments call) {
   Node* node = append(&op, std::move(call.args), std::move(call.kwargs));
+  host_.note_excused(Reason::NoShapeRule, op.path());
   const c10::IValue real = host_.real_value(*node).value_or(c10::IValue());
   const size_t count = op.schema().returns().size();
   Stack results = count == 1 ? Stack{real} : count == 0 ? Stack() : elements_of(real).vec();
@@ -403,6 +405,13 @@ void Recorder::on_assumption() {
   origin_ = host_.origin();
   numbers_.check_assumptions();
   host_.review_assumptions(/*by_program=*/true);
+}
+
+void Recorder::on_decision(const Expr& expr) {
+  std::vector<const Expr*> symbols;
+  expr.collect_symbols(symbols);
+  const bool is_on_data = std::ranges::find_first_of(symbols, from_real_values_) != symbols.end();
+  if (is_on_data && !host_.asserted_truth()) host_.note_excused(Reason::BranchOnData, {});
 }
 
 void Recorder::touch(const Stack& values) {

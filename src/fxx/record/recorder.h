@@ -17,6 +17,7 @@
 #include "fxx/record/number_nodes.h"
 #include "fxx/record/program.h"
 #include "fxx/record/settings.h"
+#include "fxx/ir/refusal.h"
 #include "fxx/shape/memo.h"
 
 namespace fxx {
@@ -47,6 +48,8 @@ class Host {
   /// What a node gives for the example, if the host runs the graph as it grows.
   virtual std::optional<c10::IValue> real_value(const Node& /*node*/) { return {}; }
   virtual bool has_real_values() const { return false; }
+  /// Without real values, the program would have been refused here.
+  virtual void note_excused(Reason /*reason*/, std::string_view /*subject*/) {}
   /// May make other calls in the place of this one, and give their results.
   virtual std::optional<Stack> expand(const Operator& /*op*/, c10::DispatchKeySet /*keys*/,
                                       const Stack& /*arguments*/) {
@@ -175,6 +178,7 @@ class Recorder final : public GraphBuilder {
   void require(const c10::SymBool& condition);
 
   void on_assumption();
+  void on_decision(const Expr& expr);
 
   std::optional<c10::Scalar> symbolic_number(const at::Tensor& wrapped);
   std::optional<Argument> leaf_argument(const c10::IValue& value) override;
@@ -212,6 +216,7 @@ class Recorder final : public GraphBuilder {
   /// By storage, the tensors for which a change of layout happened to make no copy.
   std::unordered_multimap<const c10::StorageImpl*, at::Tensor> uncopied_;
   std::vector<at::Generator> unseeded_;
+  std::vector<const Expr*> from_real_values_;  ///< The symbols whose examples are.
 };
 
 }  // namespace fxx

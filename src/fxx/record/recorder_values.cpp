@@ -187,8 +187,11 @@ void Recorder::take_examples(const Node& node, const c10::IValue& result) {
   if (!host_.has_real_values() || subgraph_depth_ > 0) return;
   const auto take = [&](const Expr* expr, const auto& read) {
     if (expr == nullptr || !expr->is_symbol() || expr->example) return;
-    if (const std::optional<c10::IValue> real = host_.real_value(node))
-      pool_->set_example(expr, read(*real));
+    const std::optional<c10::IValue> real = host_.real_value(node);
+    if (!real) return;
+    pool_->set_example(expr, read(*real));
+    from_real_values_.push_back(expr);
+    pool_->on_decision = [this](const Expr& decided) { on_decision(decided); };
   };
   if (!result.isTensor())
     return take(Symbolic::of(result.toScalar()).expr(), [](auto& real) { return real.toScalar(); });

@@ -94,6 +94,8 @@ class ExprPool {
   std::function<void()> on_assumption;
   /// For a condition without an example: the answer without which the program would only raise.
   std::function<std::optional<bool>()> asserted_truth;
+  /// The example of a number is about to stand for it.
+  std::function<void(const Expr&)> on_decision;
   void set_example(const Expr* symbol, const c10::Scalar& value);
 
   size_t symbol_count() const { return symbols_; }

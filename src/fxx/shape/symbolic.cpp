@@ -90,6 +90,7 @@ c10::Scalar Symbolic::fix() const {
   const Expr* now = expr();
   if (now->constant) return *now->constant;
   std::optional<c10::Scalar> example = now->example;
+  if (example && pool_->on_decision) pool_->on_decision(*now);
   if (!example && now->kind == NumberKind::Bool && Inference::current() == nullptr &&
       pool_->asserted_truth) {
     example = pool_->asserted_truth();

@@ -246,3 +246,10 @@ def test_an_output_is_as_private_as_the_file_that_it_replaces():
     np.save("x.npy", np.zeros(2, "f4"))
     succeed(path, "x.npy", "-o", output)
     assert (output.stat().st_mode & 0o777, np.load(output).tolist()) == (0o600, [0, 0])
+
+
+def test_a_library_that_cannot_be_loaded():
+    Path("operators.so").write_text("no library")
+    fail(
+        FILE, "cannot load the library", save_model(nn.Tanh(), torch.ones(2)), "-l", "operators.so"
+    )

@@ -23,6 +23,8 @@ class InternalMatch:
     """From the nodes of the pattern to what they matched."""
     placeholder_nodes: list[Any] = field(default_factory=list)
     returning_nodes: list[Node] = field(default_factory=list)
+    name_node_map: dict[str, Node] = field(default_factory=dict)
+    """Filled in by `SubgraphMatcherWithNameNodeMap`."""
 
 
 @dataclass

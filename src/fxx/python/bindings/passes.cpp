@@ -3,6 +3,7 @@
 #include <ATen/core/function_schema.h>
 
 #include "fxx/ops/traits.h"
+#include "fxx/passes/capability.h"
 #include "fxx/passes/constants.h"
 #include "fxx/passes/elimination.h"
 #include "fxx/passes/rewrite.h"
@@ -68,7 +69,48 @@ class GraphEffects {
     return nodes;
   }
 
+  /// Each node that must follow another although it does not read it, after that other.
+  py::list ordered_pairs() {
+    const Dependencies dependencies = find_dependencies(graph_.graph, analysis_);
+    py::list pairs;
+    for (const Node& node : graph_.graph.nodes()) {
+      const auto& needs = dependencies[node.id()];
+      for (const Node* needed : c10::ArrayRef<Node*>(needs).slice(node.inputs().size()))
+        pairs.append(py::make_tuple(graph_.wrap(*needed), graph_.wrap(node)));
+    }
+    return pairs;
+  }
+
+  py::list group(const py::list& nodes, bool only_connected) {
+    graph_.graph.verify();
+    std::vector<bool> supported(graph_.graph.id_limit());
+    for (const Node* node : members(nodes)) supported[node->id()] = true;
+    py::list groups;
+    for (const std::vector<Node*>& group :
+         group_supported(graph_.graph, find_dependencies(graph_.graph, analysis_), supported,
+                         only_connected ? Grouping::Connected : Grouping::Fewest)) {
+      py::list wrapped;
+      for (const Node* node : group) wrapped.append(graph_.wrap(*node));
+      groups.append(wrapped);
+    }
+    return groups;
+  }
+
+  void gather(const py::list& lists) {
+    graph_.graph.verify();
+    std::vector<std::vector<Node*>> groups;
+    for (const py::handle nodes : lists) groups.push_back(members(nodes));
+    fxx::gather(graph_.graph, find_dependencies(graph_.graph, analysis_), groups);
+  }
+
  private:
+  std::vector<Node*> members(py::handle nodes) const {
+    std::vector<Node*> found;
+    for (const py::handle node : nodes)
+      graph_.graph.require_member(*found.emplace_back(NodeObject::of(node).node));
+    return found;
+  }
+
   py::object object_;
   GraphObject& graph_;
   EffectAnalysis analysis_;
@@ -189,8 +231,9 @@ void bind_passes(py::module_& module) {
            [member](GraphEffects& self, py::handle node) {
              return self.analysis().of(member(node)).result == Effects::Result::Alias;
            })
-      .def("changes_mode",
-           [member](GraphEffects& /*self*/, py::handle node) { return changes_mode(member(node)); })
+      .def("ordered_pairs", &GraphEffects::ordered_pairs)
+      .def("group", &GraphEffects::group)
+      .def("gather", &GraphEffects::gather)
       .def("constant_results", &GraphEffects::constant_results)
       .def("written", &GraphEffects::written);
   module.def("operation_effects", [](std::string_view name) {

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "fxx/ir/regions.h"
+#include "fxx/passes/relabel.h"
 #include "fxx/python/bindings/bindings.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/export/capture/capture.h"
@@ -22,8 +23,15 @@ py::tuple capture_program(py::handle model, const py::tuple& args, const py::dic
   Capture result =
       capture(model, args, kwargs,
               {std::move(dynamic_shapes), std::move(preserved), draft, std::move(caller)});
+  py::list excused;
+  for (const Refusal& refusal : result.excused) {
+    const char* kind = refusal.reason() == Reason::NoShapeRule    ? "MISSING_FAKE_KERNEL"
+                       : refusal.reason() == Reason::BranchOnData ? "DATA_DEPENDENT_ERROR"
+                                                                  : "GUARD_ADDED";
+    excused.append(py::make_tuple(kind, refusal.what()));
+  }
   return py::make_tuple(std::move(result.program), result.state_dict, result.constants,
-                        result.dropped_effects);
+                        result.dropped_effects, excused);
 }
 
 py::object python_graph(const Graph& source) {
@@ -213,6 +221,13 @@ void bind_program(py::module_& module) {
            [](const PythonProgram& self, const py::dict& tensors, py::handle find) {
              return with_constants(decomposed(self, tensors, find));
            })
+      .def("on_devices",
+           [](PythonProgram self, const py::function& move) {
+             self.set_flat(on_devices(self.flat, [&](c10::Device device) {
+               return c10::Device(move(device.str()).cast<std::string>());
+             }));
+             return self;
+           })
       .def("populate", populate)
       .def("unflatten", Unit::populate)
       .def("call_module", call_module)
@@ -230,6 +245,8 @@ void bind_program(py::module_& module) {
   make_shareable(unit);
 
   module.def("capture", capture_program);
+  module.def("store_annotations",
+             [](py::handle graph) { return GraphObject::of(graph).store_annotations(); });
   module.def("subgraphs", subgraphs);
   module.def("set_subgraph", set_subgraph);
   module.def("flatten", [](py::handle tree) {

@@ -13,6 +13,7 @@ namespace fxx {
   X(tuple, AUTHORS) \
   X(function, describe_function) X(function, tensor_method_name) \
   X(function, type_name) \
+  X(function, describe_source) X(function, dump_annotations) \
   X(type, Tracer) \
   X(tuple, UNWATCHED_PATHS) \
   X(function, trace_refusal) \

@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/overloaded.h>
 
+#include "fxx/python/convert/annotations.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/collector.h"
@@ -72,6 +73,13 @@ py::dict initial_meta(const Node& node) {
   if (node.origin.site || node.origin.module)
     meta["nn_module_stack"] = module_stack(node.origin.module.get());
   if (node.origin.site) meta["stack_trace"] = node.origin.stack_trace();
+  if (node.origin.custom) meta["custom"] = to_python(*node.origin.custom);
+  const Operator* op = node.origin.site ? operator_of(node) : nullptr;
+  if (op == nullptr && !node.origin.from) return meta;
+  py::list steps;
+  for (const Provenance* from = node.origin.from.get(); from != nullptr; from = from->earlier.get())
+    steps.insert(0, py::make_tuple(from->name, from->target, from->pass));
+  hooks().describe_source(meta, node.name().str(), op != nullptr ? op->path() : "", steps);
   return meta;
 }
 
@@ -94,6 +102,21 @@ py::dict GraphObject::meta(const Node& node) {
 py::handle GraphObject::meta_entry(const Node& node, py::handle key) const {
   const py::handle meta = metas_.get(node);
   return meta ? PyDict_GetItem(meta.ptr(), key.ptr()) : nullptr;
+}
+
+bool GraphObject::store_annotations() {
+  static const py::handle key = interned("custom");
+  bool has_changed = false;
+  for (Node& node : graph.nodes()) {
+    if (!metas_.get(node)) continue;
+    const py::handle custom = meta_entry(node, key);
+    const bool is_same = custom && node.origin.custom ? custom.equal(to_python(*node.origin.custom))
+                                                      : !custom && !node.origin.custom;
+    if (is_same) continue;
+    node.origin.custom = custom ? to_annotations(custom) : nullptr;
+    has_changed = true;
+  }
+  return has_changed;
 }
 
 py::object GraphObject::type(const Node& node) const {

@@ -19,6 +19,8 @@ class GraphObject {
   /// An entry that a user or the tracer put into `meta`, or null. This does not make the dict.
   py::handle meta_entry(const Node& node, py::handle key) const;
   void set_meta(const Node& node, py::object meta) { metas_.set(node, std::move(meta)); }
+  /// Puts each `meta["custom"]` into its node, where passes and files find it. Says if any is new.
+  bool store_annotations();
   /// The node's annotation, or None.
   py::object type(const Node& node) const;
   void set_type(const Node& node, py::handle type);

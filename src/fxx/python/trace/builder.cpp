@@ -1,6 +1,7 @@
 #include "fxx/python/trace/builder.h"
 
 #include "fxx/ir/refusal.h"
+#include "fxx/python/convert/annotations.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/model/module_tree.h"
@@ -106,7 +107,8 @@ py::object defaults::create_node(py::handle tracer, const NodeRequest& request) 
   Node* node = GraphObject::of(graph).create(opcode, target, args, kwargs, name, type);
   if (session != nullptr) node->origin.module = session->module_call();
   py::object made = GraphObject::of(graph).wrap(*node);
-  if (is_set(tracer, checks) || is_set(tracer, traces)) tracer.attr("_apply_options")(made);
+  if (is_set(tracer, checks) || is_set(tracer, traces) || preserves_node_meta())
+    tracer.attr("_apply_options")(made);
   return made;
 }
 

@@ -52,8 +52,9 @@ c10::SymInt Dimensions::declare_one(py::handle axis, int64_t example, const std:
     const Expr* symbol = pool_->symbol(NumberKind::Int, range, root, name);
     declared.symbol = Symbolic::scalar(pool_, symbol).toSymInt();
     const Range promised{min ? range.low : Range::kInfinity, max ? range.high : -Range::kInfinity};
-    entry = entries_.insert(entry, {declared, symbol, where,
-                                    must_vary && range.high > std::max(range.low, 1.0), promised});
+    entry = entries_.insert(
+        entry, {declared, symbol, where, must_vary && range.high > std::max(range.low, 1.0),
+                promised, !name.empty()});
   } else if (const int64_t earlier = entry->symbol->example.value_or(0).toLong(); earlier != root) {
     throw misfit(entry->where, " has the same Dim, and makes ", name, ' ', earlier);
   } else if (entry->declared.max != declared.max ||
@@ -63,26 +64,37 @@ c10::SymInt Dimensions::declare_one(py::handle axis, int64_t example, const std:
   return (entry->declared.symbol * scale) + offset;
 }
 
-void Dimensions::review(bool by_program) {
+void Dimensions::review(bool by_program, c10::function_ref<void(Reason, std::string_view)> object) {
   for (Entry& entry : entries_) {
     const Range now = pool_->simplest(entry.symbol)->range;
     const std::string& name = entry.symbol->symbol;
-    if (entry.must_vary && (now.low == now.high || now.high <= 1))
-      refuse(Reason::FixedDimension,
-             c10::str(entry.where, ": ", name, " == ", entry.symbol->example.value_or(0).toLong()));
+    const bool is_new = entry.fix.empty();
     // Sizes of 0 and 1 are often special, and a check at run time serves for them.
     const bool is_narrower =
         now.low > std::max(entry.promised.low, 2.0) || now.high < entry.promised.high;
-    if (by_program && entry.must_vary && is_narrower) {
-      refuse(
-          Reason::NarrowedDimension,
+    if (entry.must_vary && (now.low == now.high || now.high <= 1)) {
+      entry.fix = std::to_string(entry.symbol->example.value_or(0).toLong());
+      if (is_new)
+        object(Reason::FixedDimension, c10::str(entry.where, ": ", name, " == ", entry.fix));
+    } else if (entry.must_vary && (!is_new || (by_program && is_narrower))) {
+      entry.fix =
           c10::str("Dim('", name, "', min=", static_cast<int64_t>(now.low),
-                   now.is_finite() ? c10::str(", max=", static_cast<int64_t>(now.high)) : "", ')'));
+                   now.is_finite() ? c10::str(", max=", static_cast<int64_t>(now.high)) : "", ')');
+      if (is_new) object(Reason::NarrowedDimension, entry.fix);
     }
     if (!by_program)
       entry.promised = {std::max(entry.promised.low, now.low),
                         std::min(entry.promised.high, now.high)};
   }
+}
+
+std::string Dimensions::suggested_fixes() const {
+  std::string lines;
+  for (const Entry& entry : entries_) {
+    if (entry.is_named && !entry.fix.empty())
+      lines += c10::str("\n  ", entry.symbol->symbol, " = ", entry.fix);
+  }
+  return lines;
 }
 
 std::vector<Program::Dimension> Dimensions::declared() const {

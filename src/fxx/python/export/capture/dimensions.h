@@ -1,6 +1,7 @@
 // The symbols for what `dynamic_shapes` lets vary, and whether the model keeps to its word.
 #pragma once
 
+#include "fxx/ir/refusal.h"
 #include "fxx/python/cpython/python.h"
 #include "fxx/record/program.h"
 #include "fxx/shape/expr.h"
@@ -13,9 +14,11 @@ class Dimensions {
 
   /// The sizes of a tensor, or the one value of an integer. None if `annotation` keeps all static.
   Sizes declare(py::handle annotation, py::handle leaf, const std::string& path);
-  /// Refuses if what has been assumed goes against a declaration. An operator may narrow a range
-  /// in silence, since it would reject the same sizes in the model.
-  void review(bool by_program);
+  /// Objects, once for each, if what has been assumed goes against a declaration. An operator may
+  /// narrow a range in silence, since it would reject the same sizes in the model.
+  void review(bool by_program, c10::function_ref<void(Reason, std::string_view)> object);
+  /// A line of code for each `Dim` with a name that it has objected to.
+  std::string suggested_fixes() const;
 
   std::vector<Program::Dimension> declared() const;
 
@@ -26,6 +29,8 @@ class Dimensions {
     std::string where;
     bool must_vary;
     Range promised;  ///< The bounds that the user wrote.
+    bool is_named;
+    std::string fix;  ///< What to write instead, as far as it is known by now.
   };
   c10::SymInt declare_one(py::handle axis, int64_t example, const std::string& where);
 

@@ -4,6 +4,7 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 
+#include "fxx/python/convert/annotations.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/export/capture/session.h"
 #include "fxx/shape/fake_tensor.h"
@@ -14,22 +15,31 @@ namespace {
 /// The first refusal stands, even if the model has caught it.
 void raising_refusals(ExportJob& job, c10::function_ref<void()> work) {
   const RefusalLog log([&] { return job.origin(); });
+  const auto with_fixes = [&](const Refusal& refusal) {
+    const bool applies =
+        !job.suggested_fixes.empty() && (refusal.reason() == Reason::FixedDimension ||
+                                         refusal.reason() == Reason::NarrowedDimension);
+    return applies ? "\nSuggested fixes:" + job.suggested_fixes : "";
+  };
+  const auto fail = [&](const Refusal& refusal, const py::error_already_set* cause = nullptr) {
+    raise_refusal(refusal, cause, with_fixes(refusal));
+  };
   try {
     work();
   } catch (const Refusal& refusal) {
-    raise_refusal(log.first().value_or(refusal));
+    fail(log.first().value_or(refusal));
   } catch (const InputError&) {
     throw;
   } catch (...) {
     const py::error_already_set error = as_python_error(std::current_exception());
     if (!error.matches(PyExc_Exception)) throw error;  // An interrupt outranks any refusal.
-    if (log.first()) raise_refusal(*log.first(), &error);
+    if (log.first()) fail(*log.first(), &error);
     if (touched_fake_memory(error))
       raise_refusal(Refusal(Reason::StrayTensor, {}, {job.locator.site_of(frames_of(error))}),
                     &error);
     throw error;
   }
-  if (log.first()) raise_refusal(*log.first());
+  if (log.first()) fail(*log.first());
 }
 
 Recording in_session(ExportJob& job, const Scenario& scenario, Watcher::Run run, TrialCalls* trials,
@@ -60,7 +70,9 @@ Recording in_session(ExportJob& job, const Scenario& scenario, Watcher::Run run,
 
 Origin ExportJob::origin() {
   const py::gil_scoped_acquire gil;
-  return pinned_origin ? *pinned_origin : Origin{locator.now(), ModuleCalls::current()};
+  if (pinned_origin) return *pinned_origin;
+  annotations = current_annotations(annotations);
+  return {locator.now(), ModuleCalls::current(), annotations};
 }
 
 Recording record_first(ExportJob& job, const Scenario& scenario) {
@@ -99,8 +111,9 @@ bool is_interrupt(const py::error_already_set& error) {
   return !error.matches(PyExc_Exception) && !error.matches(PyExc_SystemExit);
 }
 
-void raise_refusal(const Refusal& refusal, const py::error_already_set* cause) {
-  const py::object error = hooks().ExportError(refusal.what());
+void raise_refusal(const Refusal& refusal, const py::error_already_set* cause,
+                   const std::string& more) {
+  const py::object error = hooks().ExportError(refusal.what() + more);
   error.attr("_is_branch_on_data") = refusal.reason() == Reason::BranchOnData;
   // A refusal passes the model as a RuntimeError. That is no cause, but its traceback is the
   // user's.

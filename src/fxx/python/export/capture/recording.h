@@ -17,7 +17,9 @@ struct ExportJob {
   const CaptureOptions& options;
   SourceLocator locator;
   OuterState outer_state;
-  std::optional<Origin> pinned_origin;  ///< While it is set, `origin` gives it.
+  std::optional<Origin> pinned_origin;             ///< While it is set, `origin` gives it.
+  std::shared_ptr<const Annotations> annotations;  ///< The latest, which nodes share.
+  std::string suggested_fixes;                     ///< For `dynamic_shapes`.
 
   /// Where the model is. It takes the GIL.
   Origin origin();
@@ -43,6 +45,7 @@ struct Recording {
   std::vector<at::Tensor>
       arguments;  ///< The example's leaves. Undefined for those that are no tensors.
   std::vector<std::string> dropped_effects;
+  std::vector<Refusal> excused;  ///< By a draft.
   /// The name of some Python state that the call has changed.
   std::optional<std::string> change;
   /// Of the lists and deques whose items it has moved or taken. Each may get its turn later.
@@ -75,7 +78,8 @@ CallSequence replay_calls(ExportJob& job, const Scenario& scenario, TrialCalls& 
                           c10::function_ref<bool(size_t)> prepare);
 
 [[noreturn]] void raise_refusal(const Refusal& refusal,
-                                const py::error_already_set* cause = nullptr);
+                                const py::error_already_set* cause = nullptr,
+                                const std::string& more = {});
 /// Whether an error has nothing to do with the model, as Ctrl-C has not.
 bool is_interrupt(const py::error_already_set& error);
 

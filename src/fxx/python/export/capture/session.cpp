@@ -113,7 +113,18 @@ CallSequence::RecordedCall ExportSession::record_next() {
 }
 
 void ExportSession::review_assumptions(bool by_program) {
-  if (!recorder_.is_in_subgraph()) dimensions_.review(by_program);
+  if (recorder_.is_in_subgraph()) return;
+  // The model goes on, so that the error can tell of all its dimensions.
+  dimensions_.review(by_program, [&](Reason reason, std::string_view subject) {
+    job_.options.draft ? note_excused(reason, subject) : void(RefusalLog::note(reason, subject));
+  });
+  job_.suggested_fixes = dimensions_.suggested_fixes();
+}
+
+void ExportSession::note_excused(Reason reason, std::string_view subject) {
+  const Refusal refusal(reason, subject, origin());
+  const auto is_same = [&](const Refusal& other) { return std::string_view(other.what()) == refusal.what(); };
+  if (std::ranges::none_of(recording_.excused, is_same)) recording_.excused.push_back(refusal);
 }
 
 std::optional<c10::IValue> ExportSession::real_value(const Node& node) {

@@ -63,6 +63,7 @@ class ExportSession final : public PythonHost {
   Node* lift_constant(const at::Tensor& real, bool literal, const AddInput& add_input) override;
   void note_failure(const Stack& values) override { failures_.push_back({values, origin()}); }
   void note_condition(const Condition& condition, const Stack& inputs) override;
+  void note_excused(Reason reason, std::string_view subject) override;
   void note_measure(const Node& node) override;
 
   bool is_taken(const std::string& path) const;

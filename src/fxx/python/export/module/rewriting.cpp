@@ -8,6 +8,7 @@
 #include "fxx/ir/regions.h"
 #include "fxx/passes/alternatives.h"
 #include "fxx/passes/functionalize.h"
+#include "fxx/passes/relabel.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/export/handlers/interceptors.h"
 #include "fxx/shape/fake_tensor.h"
@@ -238,7 +239,7 @@ Rewritten decomposed(const PythonProgram& program, const py::dict& tensors, py::
   const std::vector<at::Tensor> state = state_in(program, tensors);
   PythonTable table(find);
   Rewriter rewriter(program);
-  rewriter.apply(program.flat, [&](const Program& variant) {
+  rewriter.apply(with_provenance(program.flat, "run_decompositions"), [&](const Program& variant) {
     return make_functional(variant, state, table, rewriter.host);
   });
   return rewriter.finish();
