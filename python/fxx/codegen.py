@@ -12,6 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
+from torch.utils import _pytree as pytree
+
 from fxx import _C
 from fxx._names import Globals
 
@@ -81,7 +83,10 @@ class FlatInputs(CodeGen):
         return f"{head}\n    {unpacking(free_vars)} = flatten_inputs({', '.join(self.parameters)})"
 
     def process_inputs(self, *args: Any) -> Any:
-        return self.spec.flatten_up_to(args)
+        if not any(isinstance(arg, _C.Proxy) for arg in args):
+            return self.spec.flatten_up_to(args)
+        blank = self.spec.unflatten(range(self.spec.num_leaves))
+        return [pytree.key_get(args, path) for path, _ in pytree.tree_leaves_with_path(blank)]
 
     def additional_globals(self) -> list[tuple[str, Any]]:
         return [("flatten_inputs", self.process_inputs)]

@@ -1,8 +1,12 @@
 import huggingface_hub
 import pytest
+import torch
+import torchvision
 
 import bert_features
+import detector
 import generate
+import partition
 import sentiment
 from compile_helpers import cached_calls
 
@@ -33,3 +37,17 @@ def test_pretrained_language_model_gives_eagers_text():
         len(text) > len(prompt) for text, prompt in zip(texts, generate.PROMPTS, strict=True)
     )
     assert cached_calls(forward) == 2 * 24 - 2
+
+
+def test_detector_gives_eagers_boxes_from_python_and_from_fxx_run():
+    small, large = detector.main()
+    assert 0 < small < large
+
+
+def test_resnet_on_a_made_up_backend():
+    model, image = torchvision.models.resnet18().eval(), torch.randn(1, 3, 32, 32)
+    expected = model(image)
+    module = partition.offload(model, torch.randn(1, 3, 32, 32))
+    assert sum(isinstance(child, partition.OnBackend) for child in module.children()) == 2
+    assert not module.graph.find_nodes(op="call_function", target=torch.ops.aten.conv2d.default)
+    torch.testing.assert_close((module(image), model(image)), (expected, expected))

@@ -72,9 +72,9 @@ class Decisions:
         return self._fix(proxy, value)
 
     def _value_of(self, proxy: Proxy, convert: Callable[[Any], Any]) -> Any:
-        """Code for inference often keeps a cache for each device, so a second trace guesses it."""
+        """Code for inference often keeps a cache for each device, so that is guessed."""
         value = self.values.of(proxy.node, convert)
-        if value is UNKNOWN and self._tracer._is_second_opinion:
+        if value is UNKNOWN:
             devices = (tensor.device for tensor in self._tracer.root.parameters())
             guess = _on_device(proxy.node, next(devices, torch.device("cpu")))
             return guess if guess is UNKNOWN else convert(guess)

@@ -62,7 +62,7 @@ class Inputs:
     ) -> tuple[Callable[..., Any], list[Any]]:
         """A function to trace and its arguments. `values` gets the example of each placeholder."""
         parameters = self._signature.parameters
-        concrete = self._by_name(concrete)
+        is_spread, concrete = isinstance(concrete, tuple), self._by_name(concrete)
         given = self._bind(examples, concrete) if examples else None
         # Only a function's own code can be made to take its stars as plain parameters.
         is_plain = isinstance(self._function, types.FunctionType) and not hasattr(
@@ -86,12 +86,16 @@ class Inputs:
             else:
                 has_gap = True
         if any(not pytree.tree_is_leaf(value) for value in concrete.values()):
-            self._flatten_inputs(arguments)
+            self._flatten_inputs(arguments, is_spread)
         return self._caller(arguments), [*self._receiver, *arguments.values()]
 
     def _by_name(self, concrete: Any) -> dict[str, Any]:
         names = [name for name, p in self._signature.parameters.items() if p.kind not in _STARS]
         if isinstance(concrete, tuple):
+            for position, (name, parameter) in enumerate(self._signature.parameters.items()):
+                if parameter.kind is Parameter.VAR_POSITIONAL and len(concrete) > len(names):
+                    first = dict(zip(names[:position], concrete, strict=False))
+                    return first | {name: concrete[position:]}
             if len(concrete) != len(names):
                 raise RuntimeError(
                     f"Tracing expected {len(names)} concrete arguments but got {len(concrete)}"
@@ -165,14 +169,15 @@ class Inputs:
             return {name: one(name, value, True) for name, value in example.items()}
         return one(parameter.name, example, by_name)
 
-    def _flatten_inputs(self, arguments: dict[str, Any]) -> None:
+    def _flatten_inputs(self, arguments: dict[str, Any], is_spread: bool) -> None:
         """With a container among the concrete arguments, each of its leaves is a placeholder."""
-        parameters = self._signature.parameters
-        kept = {
-            n: v
-            for n, v in arguments.items()
-            if parameters[n].kind not in _STARS or isinstance(v, Proxy) or v
-        }
+        kept: dict[str, Any] = {}
+        for name, value in arguments.items():
+            kind = self._signature.parameters[name].kind
+            if is_spread and kind is Parameter.VAR_POSITIONAL and isinstance(value, tuple):
+                kept |= {f"{name}_{i}": item for i, item in enumerate(value, 1)}
+            elif kind not in _STARS or isinstance(value, Proxy) or value:
+                kept[name] = value
         spec = pytree.tree_structure(tuple(kept.values()))
         if not all(child.is_leaf() for child in spec.children()):
             self._tracer.graph.set_codegen(FlatInputs(list(kept), spec))

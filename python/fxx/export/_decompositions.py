@@ -17,19 +17,29 @@ def _operator_at(path: str) -> Any:
     return functools.reduce(getattr, path.split("."), torch.ops)
 
 
-@functools.cache
-def _defaults() -> Table:
-    from torch._decomp import _core_aten_decompositions_post_autograd
-
-    table: dict[Any, Callable[..., Any]] = dict(_core_aten_decompositions_post_autograd())
+def _composites(is_wanted: Callable[[str], bool]) -> Table:
+    """Of the namespaces that are wanted."""
+    table = {}
     for name in torch._C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd"):
         space, _, rest = name.partition("::")
-        if space == "aten":
-            op = _operator_at(f"aten.{rest if '.' in rest else rest + '.default'}")
+        if is_wanted(space):
+            op = _operator_at(f"{space}.{rest if '.' in rest else rest + '.default'}")
             if torch.Tag.core not in op.tags:
                 table[op] = op.decompose
+    return table
+
+
+@functools.cache
+def _aten_defaults() -> Table:
+    from torch._decomp import _core_aten_decompositions_post_autograd
+
+    table = {**_core_aten_decompositions_post_autograd(), **_composites("aten".__eq__)}
     table.pop(torch.ops.aten.detach.default, None)  # It stands for `no_grad`.
     return table
+
+
+def _defaults() -> Table:
+    return {**_aten_defaults(), **_composites(lambda space: space not in ("aten", "fxx"))}
 
 
 class CustomDecompTable(dict[Any, Callable[..., Any]]):

@@ -7,6 +7,8 @@ import os
 import threading
 from collections.abc import Iterator
 
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
 from fxx._torch_versions import compiler_flags
 from fxx.export._errors import ExportError
 
@@ -29,7 +31,7 @@ def exclusive() -> Iterator[None]:
             raise ExportError("export was called by a model that is itself being exported")
         _running = True
         try:
-            with compiler_flags():
+            with compiler_flags(), unset_fake_temporarily():
                 yield
         finally:
             _running = False

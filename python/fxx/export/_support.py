@@ -101,8 +101,10 @@ def parts_of(tree: Any, context: tuple[Any, ...], is_object: bool) -> list[Any] 
         return [vars(tree)[key] for key in keys] if fits else None
     if isinstance(tree, (list, tuple)):
         return list(tree)
-    parts = tree if isinstance(tree, Mapping) else getattr(tree, "__dict__", {})
-    return [parts[key] for key in keys] if all(key in parts for key in keys) else None
+    for parts in (tree if isinstance(tree, Mapping) else {}, getattr(tree, "__dict__", {})):
+        if all(key in parts for key in keys):
+            return [parts[key] for key in keys]
+    return None
 
 
 def build_object(cls: Any, context: ObjectContext, children: list[Any]) -> Any:
@@ -139,6 +141,8 @@ class FakeContext:
 
     def new_dynamic_size(self, *, min: int = 0, max: int | None = None) -> torch.SymInt:
         return _C.unknown_size(min, math.inf if max is None else max)
+
+    create_unbacked_symint = new_dynamic_size
 
 
 class Expression(str):
@@ -265,7 +269,7 @@ def retain_grad(tensor: Tensor) -> None:
 def script_graph(
     call: tuple[Any, ...], kwargs: Mapping[str, Any] | None
 ) -> tuple[torch.Graph, tuple[Any, ...]]:
-    """The graph that a call `(function_or_method, *args)` runs, and a value for each input."""
+    """The graph that a call `(function_or_method, *args)` runs, and its inputs."""
     script, *args = call
     if isinstance(script, torch._C.ScriptMethod):
         args.insert(0, script.owner)
@@ -276,10 +280,29 @@ def script_graph(
         args.append(named.pop(formal.name, formal.default_value))
     if named or len(args) > len(formals):
         raise TypeError(f"{script.name}() got arguments that it does not take")
-    return script.inlined_graph, tuple(
+    values = tuple(
         float(arg) if type(arg) is int and str(formal.type) in ("float", "Optional[float]") else arg
         for arg, formal in zip(args, formals, strict=True)
     )
+    return _for_bare_interpreter(script.inlined_graph), (values,)
+
+
+def _for_bare_interpreter(graph: Any) -> Any:
+    """It would fix the sizes of a tensor that is an input by itself, or is in a returned tuple."""
+    inputs, whole = list(graph.inputs()), graph.addInput()
+    whole.setType(torch._C.TupleType([each.type() for each in inputs]))
+    items = graph.prependNode(graph.create("prim::TupleUnpack", [whole], len(inputs))).outputs()
+    for old, new in zip(inputs, items, strict=True):
+        old.replaceAllUsesWith(new.setType(old.type()))
+        graph.eraseInput(0)
+    (result,) = graph.outputs()
+    is_plain_tuple = result.type().annotation_str.startswith("Tuple[")
+    if is_plain_tuple and len(kinds := result.type().elements()) > 1:
+        graph.eraseOutput(0)
+        items = graph.appendNode(graph.create("prim::TupleUnpack", [result], len(kinds))).outputs()
+        for item, kind in zip(items, kinds, strict=True):
+            graph.registerOutput(item.setType(kind))
+    return graph
 
 
 def round_integer(number: Any, ndigits: int | None = None) -> Any:

@@ -52,7 +52,7 @@ def to_spec(tree: Tree) -> pytree.TreeSpec:
     cls, context, children = tree
     if _is_named_tuple(cls):
         cls, context = collections.namedtuple, cls
-    elif cls is torch.Size:
+    elif cls is torch.Size and cls not in pytree.SUPPORTED_NODES:
         cls = tuple
     elif cls is Record or cls not in pytree.SUPPORTED_NODES:
         cls, context = dict, list(context[0])
@@ -76,7 +76,8 @@ def _encode(tree: Tree) -> dict[str, Any]:
     name = known.serialized_type_name if known else pytree.NO_SERIALIZED_TYPE_NAME_FOUND
     is_named = name != pytree.NO_SERIALIZED_TYPE_NAME_FOUND
     if cls is torch.Size or _is_named_tuple(cls):
-        kind = (_NAMED_TUPLE, name) if is_named else ("builtins.tuple", "null")
+        named = (name, "null") if cls is torch.Size else (_NAMED_TUPLE, name)
+        kind = named if is_named else ("builtins.tuple", "null")
         node["fxx"] = {"name": cls.__name__, "fields": getattr(cls, "_fields", None)}
     elif cls is Record and len(context) > 1:
         kind = context[1]  # As the file had it.

@@ -46,7 +46,8 @@ Operand plan_operand(const Argument& argument, const c10::TypePtr& declared) {
         if (value.isNone() && declared->kind() == c10::TypeKind::TensorType) {
           return {.constant = at::Tensor()};
         }
-        return {.constant = takes_tensor && value.isScalar() ? wrapped(value) : value};
+        const bool is_number = value.isScalar() || value.isUnsigned();
+        return {.constant = takes_tensor && is_number ? wrapped(value) : value};
       },
       [&](Node* node) -> Operand {
         return {.kind = Operand::Kind::Copy,

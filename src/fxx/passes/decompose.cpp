@@ -24,6 +24,8 @@ constexpr auto kComposite = c10::DispatchKey::CompositeImplicitAutograd;
 constexpr Words kPrimitive(
     "aten.set_data.default aten.requires_grad_.default aten.retain_grad.default");
 
+constexpr Words kSeesConjugates("aten.real.default aten.imag.default aten.resolve_conj.default");
+
 bool hides_effects(const Operator& op, const Stack& arguments, bool graph_writes) {
   if (op.schema().hasAnyAliasInfo() || op.handle().hasTag(at::Tag::maybe_aliasing_or_mutating) ||
       !written_arguments(op, arguments).empty())
@@ -167,6 +169,9 @@ class Decomposer final : public Retracer {
     // Its strides would be those of the example.
     if (path == "aten._reshape_alias.default")
       return Stack{call_operator("aten::view", {arguments[0], arguments[1]})};
+    if (!graph_writes_ && kSeesConjugates.contains(path) &&
+        is_input_or_view(arguments[0].toTensor()))
+      return std::nullopt;
     if (path == "aten.scaled_dot_product_attention.default" && may_mishandle_empty_query(arguments))
       return std::nullopt;
     const Entry entry =
@@ -184,6 +189,14 @@ class Decomposer final : public Retracer {
     return entry != Entry::None ? attempt(op, keys, entry, arguments) : std::nullopt;
   }
 
+  /// Only a call tells whether such a tensor is a lazy conjugate.
+  bool is_input_or_view(const at::Tensor& tensor) {
+    const Node* node = tensor.is_complex() ? recorder().node_of(tensor) : nullptr;
+    while (node != nullptr && operator_of(*node) != nullptr && may_alias(*operator_of(*node)))
+      node = node->args()[0].node();
+    return node != nullptr && node->opcode() == Opcode::Placeholder;
+  }
+
   Entry entry_for(const Operator& op, const Stack& arguments) {
     if (entries_.count(&op) == 0) entries_[&op] = table_.find(op);
     Entry entry = converts_into_out(op, arguments) ? Entry::None : entries_[&op];
@@ -199,6 +212,13 @@ class Decomposer final : public Retracer {
     underway_.push_back(&op);
     const auto done = c10::make_scope_exit([this] { underway_.pop_back(); });
     const size_t lost = lost_freedom();
+    // The operator itself has taken either outcome.
+    bool has_decided = false;
+    auto& on_decision = recorder().pool()->on_decision;
+    const auto unhook =
+        c10::make_scope_exit([&, outer = std::exchange(on_decision, [&](const Expr&) {
+                                   has_decided |= Inference::current() == nullptr;
+                                 })] { on_decision = outer; });
     const Sensitivity sensitivity = recorder().sensitivity();
     Region abandoned;
     {
@@ -206,8 +226,8 @@ class Decomposer final : public Retracer {
       Recorder::Subgraph subgraph(recorder());
       const std::optional<Stack> results =
           entry == Entry::Function ? table_.call(op, arguments) : run_composite(op, arguments);
-      if (results && !unheard.first() && lost_freedom() == lost && are_recorded(*results) &&
-          keeps_aliases(op, keys, entry, arguments, *results) &&
+      if (results && !unheard.first() && !has_decided && lost_freedom() == lost &&
+          are_recorded(*results) && keeps_aliases(op, keys, entry, arguments, *results) &&
           (entry != Entry::Function || keeps_layouts(op, keys, arguments, *results))) {
         subgraph.keep();
         return results;

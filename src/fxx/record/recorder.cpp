@@ -98,6 +98,23 @@ bool is_query(const Operator& op, const Stack& results) {
          });
 }
 
+/// For `batch_sizes[0]` of packed sequences, which PyTorch's layers pass to `int`: their number.
+std::optional<c10::SymInt> count_of_packed(const Node* node) {
+  const auto source = [](const Node* item, int64_t wanted) -> const Node* {
+    const c10::IValue* index = item->args().back().constant();
+    return index != nullptr && *index == wanted ? item->args()[0].node() : nullptr;
+  };
+  const auto calls = [](const Node* call, std::string_view path) {
+    return call != nullptr && operator_of(*call) != nullptr && operator_of(*call)->path() == path;
+  };
+  if (!calls(node, "aten.select.int")) return std::nullopt;
+  const Node* steps = source(node, 0);
+  if (steps == nullptr || builtin_of(*steps) != Builtin::GetItem) return std::nullopt;
+  const Node* pack = source(steps, 1);
+  if (!calls(pack, "aten._pack_padded_sequence.default")) return std::nullopt;
+  return pack->args()[1].node()->value.tensor()->sizes[0];
+}
+
 bool sets_memory_format(const Operator& op, const Stack& arguments) {
   const std::optional<int> index = op.schema().argumentIndexWithName("memory_format");
   return index && !arguments[*index].isNone();
@@ -224,6 +241,7 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
   if (special == Special::Number || special == Special::Truth) {
     if (literals_.all_known(arguments)) return literals_.evaluate(op, arguments);
     if (special == Special::Truth) return {ask_data(op, arguments)};
+    if (const auto count = count_of_packed(node_of(arguments[0].toTensor()))) return {*count};
   }
 
   // Unknown tensors are refused before any kernel sees them.
@@ -261,7 +279,7 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
     }
   }
 
-  if (!uncopied_.empty())
+  if (!uncopied_.empty() || !chosen_.empty())
     for_each_written(op, arguments, [this](const at::Tensor& tensor) { note_sharing(tensor); });
   if (!uncopied_.empty() && has_trait(op, Trait::SeesMemory)) note_sharing(arguments[0].toTensor());
   Node* node = append(&op, std::move(call.args), std::move(call.kwargs));
@@ -389,8 +407,15 @@ void Recorder::require(const c10::SymBool& condition) {
                       "tell. Use view() or clone(), or export with these sizes")});
 }
 
+void Recorder::note_chosen(const at::Tensor& tensor) {
+  const at::Tensor fake = stand_in(tensor);
+  chosen_.emplace(storage_of(fake), fake);
+}
+
 void Recorder::note_sharing(const at::Tensor& fake) {
   static const Operator& contiguous = Operator::named("aten::contiguous");
+  if (chosen_.count(storage_of(fake)) > 0)
+    refuse(Reason::UnsupportedCall, "a write to an argument or the result of min or max");
   const auto [first, last] = uncopied_.equal_range(storage_of(fake));
   for (const auto& [storage, tensor] : std::ranges::subrange(first, last)) {
     sensitivity_.strides = true;

@@ -9,6 +9,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "fxx/ir/graph.h"
+#include "fxx/ir/refusal.h"
 #include "fxx/ir/regions.h"
 #include "fxx/record/bindings.h"
 #include "fxx/record/graph_builder.h"
@@ -17,7 +18,6 @@
 #include "fxx/record/number_nodes.h"
 #include "fxx/record/program.h"
 #include "fxx/record/settings.h"
-#include "fxx/ir/refusal.h"
 #include "fxx/shape/memo.h"
 
 namespace fxx {
@@ -113,6 +113,8 @@ class Recorder final : public GraphBuilder {
   void keep_view_or_copy(const Operator& op, const at::Tensor& source, const at::Tensor& result);
   /// The program has relied on the identity of a tensor, or on what it shares its memory with.
   void note_sharing(const at::Tensor& fake);
+  /// The data decides whether it is one tensor with another, so it may not be written to.
+  void note_chosen(const at::Tensor& tensor);
   /// Lifts the constants among `values` now, as using them would.
   void touch(const Stack& values);
   /// Keeps the nodes that read the sizes of inputs, even if no other node reads them.
@@ -215,6 +217,7 @@ class Recorder final : public GraphBuilder {
   Sensitivity sensitivity_;
   /// By storage, the tensors for which a change of layout happened to make no copy.
   std::unordered_multimap<const c10::StorageImpl*, at::Tensor> uncopied_;
+  ska::flat_hash_map<const c10::StorageImpl*, at::Tensor> chosen_;
   std::vector<at::Generator> unseeded_;
   std::vector<const Expr*> from_real_values_;  ///< The symbols whose examples are.
 };

@@ -70,10 +70,19 @@ bool is_plain(const at::TensorBase& tensor) {
   return !tensor.key_set().has(c10::DispatchKey::Python) && is_strided(tensor);
 }
 
-bool has_python_dispatch(const at::TensorBase& tensor) {
-  // PyTorch's own fake tensors lie on the meta device, and claim another.
+static bool is_python_subclass(const at::TensorBase& tensor) {
   return tensor.key_set().has(c10::DispatchKey::Python) && is_strided(tensor) &&
-         !has_symbolic_shape(tensor) && !tensor.storage().device().is_meta();
+         !has_symbolic_shape(tensor);
+}
+
+bool has_python_dispatch(const at::TensorBase& tensor) {
+  return is_python_subclass(tensor) && !tensor.storage().device().is_meta();
+}
+
+bool is_pytorchs_fake(const at::TensorBase& tensor) {
+  // It lies on the meta device, and claims another.
+  return is_python_subclass(tensor) && tensor.storage().device().is_meta() &&
+         !tensor.device().is_meta();
 }
 
 c10::Storage fake_storage(const c10::SymInt& bytes, c10::Device device) {

@@ -20,6 +20,8 @@ inline bool has_symbolic_shape(const at::TensorBase& tensor) {
 bool is_plain(const at::TensorBase& tensor);
 /// Whether it would be plain, but for the `__torch_dispatch__` of its class.
 bool has_python_dispatch(const at::TensorBase& tensor);
+/// Whether it comes from a `FakeTensorMode`, and has plain sizes.
+bool is_pytorchs_fake(const at::TensorBase& tensor);
 
 c10::Storage fake_storage(const c10::SymInt& bytes, c10::Device device);
 

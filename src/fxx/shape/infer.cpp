@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "fxx/ir/refusal.h"
+#include "fxx/ir/words.h"
 #include "fxx/ops/torch_versions.h"
 #include "fxx/shape/probe.h"
 #include "fxx/shape/rule.h"
@@ -158,6 +159,29 @@ Stack infer_directly(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   return joined_to_autograd(run_meta_kernel(op, arguments), arguments);
 }
 
+/// Whether a -1 among the sizes of a view is ambiguous depends on the others. A kernel that asks
+/// gets no answer, so the call is given the size itself.
+std::optional<Stack> without_minus_one(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  static constexpr Words kReshapes(
+      "aten.view.default aten.reshape.default aten._unsafe_view.default aten.view_copy.default");
+  if (!kReshapes.contains(op.path())) return std::nullopt;
+  Sizes sizes = BoundCall(op.schema(), arguments).sizes(op.schema().arguments()[1].name());
+  c10::SymInt* open = nullptr;
+  c10::SymInt others = 1;
+  for (c10::SymInt& size : sizes) {
+    if (open == nullptr && size.maybe_as_int() == -1) {
+      open = &size;
+    } else {
+      others *= size;
+    }
+  }
+  const c10::SymInt count = arguments[0].toTensor().sym_numel();
+  if (open == nullptr || !expect(others.sym_gt(0)) || !expect((count % others).sym_eq(0)))
+    return std::nullopt;
+  *open = count / others;
+  return Stack{arguments[0], c10::SymIntArrayRef(sizes)};
+}
+
 }  // namespace
 
 Inference::Inference(std::shared_ptr<ExprPool> pool, bool has_out_arguments)
@@ -220,6 +244,8 @@ Inferred infer(const Operator& op, c10::DispatchKeySet keys, c10::ArrayRef<c10::
   } catch (const std::exception& error) {
     if (!wanted_plain_sizes(error)) throw;
   }
+  if (const std::optional<Stack> explicit_sizes = without_minus_one(op, arguments))
+    return infer(op, keys, *explicit_sizes, pool);
   return {joined_to_autograd(probe(op, arguments, pool, directly), arguments), true};
 }
 

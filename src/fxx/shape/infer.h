@@ -2,7 +2,7 @@
 //
 //   1. a native rule (rule.h);
 //   2. the operator's composite kernel, or the C++ shape function of a structured operator;
-//   3. its meta kernel (meta_kernel.cpp).
+//   3. its meta kernel, or a trial on the CPU (meta_kernel.cpp).
 //
 // Those may fail on symbolic sizes. Such a call is probed with static ones (probe.h), and a size
 // rule spares the guessing where an operator is common.

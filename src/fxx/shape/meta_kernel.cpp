@@ -1,6 +1,11 @@
-// The last resort of shape inference: PyTorch's own kernels for the meta device.
+// The last resort of shape inference: PyTorch's own kernels for the meta device. An operator that
+// has none is tried on the CPU, with made-up data.
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+#include <array>
 
 #include "fxx/ir/refusal.h"
 #include "fxx/shape/fake_tensor.h"
@@ -13,13 +18,18 @@ namespace {
 /// Pairs fake tensors with meta ones for one call, and keeps which of them share a storage.
 class Mirror {
  public:
+  explicit Mirror(bool has_data) : has_data_(has_data) {}
+
   at::Tensor to_meta(const at::Tensor& tensor) {
     if (!is_fake(tensor)) return tensor;
     if (!device_ || (device_->is_cpu() && tensor.dim() > 0)) device_ = tensor.device();
     at::Tensor meta = at::detail::make_tensor<c10::TensorImpl>(
-        meta_storage(tensor.storage()), c10::DispatchKeySet(c10::DispatchKey::Meta),
+        meta_storage(tensor.storage()),
+        c10::DispatchKeySet(has_data_ ? c10::DispatchKey::CPU : c10::DispatchKey::Meta),
         tensor.dtype());
     copy_geometry(tensor, meta);
+    // 0 is a valid index, and 1 a valid scale or probability.
+    if (has_data_) meta.fill_(meta.is_floating_point() ? 1 : 0);
     tensors_.push_back({tensor, meta});
     return meta;
   }
@@ -66,7 +76,7 @@ class Mirror {
       if (same(pair.fake, fake)) return pair.meta;
     }
     c10::Storage meta(c10::Storage::use_byte_size_t(), fake.sym_nbytes(),
-                      c10::GetAllocator(c10::kMeta), /*resizable=*/true);
+                      c10::GetAllocator(has_data_ ? c10::kCPU : c10::kMeta), /*resizable=*/true);
     storages_.push_back({fake, meta});
     return meta;
   }
@@ -81,13 +91,30 @@ class Mirror {
     return storages_.back().fake;
   }
 
+  bool has_data_;
   std::vector<Pair<at::Tensor>> tensors_;
   std::vector<Pair<c10::Storage>> storages_;
   std::optional<c10::Device> device_;
 };
 
-bool is_device(const c10::Argument& formal) {
-  return formal.type()->isSubtypeOf(*c10::OptionalType::create(c10::DeviceObjType::get()));
+template <class Type>
+bool accepts(const c10::Argument& formal) {
+  return formal.type()->isSubtypeOf(*c10::OptionalType::create(Type::get()));
+}
+
+/// ATen tags an operator if the sizes of its results depend on data. Other libraries need not.
+bool needs_trial(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  using Key = c10::DispatchKey;
+  constexpr std::array kServeMeta = {Key::Meta, Key::CompositeImplicitAutograd,
+                                     Key::CompositeExplicitAutograd,
+                                     Key::CompositeExplicitAutogradNonFunctional};
+  const auto is_tensor = [](const c10::Argument& result) {
+    return result.type()->kind() == c10::TypeKind::TensorType;
+  };
+  return op.operator_name().name.starts_with("aten::") && op.hasKernelForDispatchKey(Key::CPU) &&
+         std::ranges::none_of(kServeMeta, [&](Key k) { return op.hasKernelForDispatchKey(k); }) &&
+         !op.hasTag(at::Tag::dynamic_output_shape) &&
+         std::ranges::all_of(op.schema().returns(), is_tensor) && any_tensor_in(arguments, is_fake);
 }
 
 }  // namespace
@@ -96,20 +123,24 @@ Stack run_meta_kernel(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> 
   const std::string& name = Operator::of(op).path();
   if (has_symbols(arguments)) throw Refusal(Reason::NumberFromData);
 
-  Mirror mirror;
+  const bool is_trial = needs_trial(op, arguments);
+  Mirror mirror(is_trial);
   Stack stack;
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (is_device(op.schema().arguments()[i])) {
-      if (arguments[i].isDevice()) mirror.place_results_on(arguments[i].toDevice());
-      stack.emplace_back(c10::Device(c10::kMeta));
-    } else {
-      stack.push_back(map_tensors(arguments[i], [&](auto& t) { return mirror.to_meta(t); }));
-    }
-  }
   try {
     const c10::impl::ExcludeDispatchKeyGuard unrecorded(
         c10::autocast_dispatch_keyset.add(kRecordKey));
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      const c10::Argument& formal = op.schema().arguments()[i];
+      if (accepts<c10::DeviceObjType>(formal)) {
+        if (arguments[i].isDevice()) mirror.place_results_on(arguments[i].toDevice());
+        stack.emplace_back(c10::Device(is_trial ? c10::kCPU : c10::kMeta));
+      } else if (is_trial && accepts<c10::GeneratorType>(formal)) {
+        stack.emplace_back(at::detail::createCPUGenerator());
+      } else {
+        stack.push_back(map_tensors(arguments[i], [&](auto& t) { return mirror.to_meta(t); }));
+      }
+    }
     if (any_tensor_in(arguments, &at::Tensor::defined)) {
       op.callBoxed(stack);
     } else {

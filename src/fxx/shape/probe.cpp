@@ -3,6 +3,7 @@
 #include <ATen/core/function_schema.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "fxx/ir/interrupts.h"
 #include "fxx/ir/refusal.h"
@@ -68,7 +69,13 @@ class Prober {
     if (has_example_) {
       run(samples_[0]);
     } else if (!try_to_run(samples_[0])) {
-      refuse(Reason::SizeFromData, op.path());
+      // An index from data may be out of range at its typical value.
+      for (const Expr* symbol : symbols_) {
+        if (!symbol->example)
+          samples_[0].moved[symbol] = std::llround(std::max(symbol->range.low, 0.0));
+      }
+      samples_[0].arguments.clear();
+      if (!try_to_run(samples_[0])) refuse(Reason::SizeFromData, op.path());
     }
   }
 
@@ -141,8 +148,8 @@ class Prober {
   }
 
   bool vary(std::span<const Expr* const> symbols, int64_t value) {
-    Sample sample;
-    for (const Expr* symbol : symbols) sample.moved.emplace(symbol, value);
+    Sample sample{.moved = samples_[0].moved};
+    for (const Expr* symbol : symbols) sample.moved[symbol] = value;
     if (!try_to_run(sample)) return false;
     if (sample.tensors.size() != samples_[0].tensors.size()) {
       fix(symbols);

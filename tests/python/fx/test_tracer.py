@@ -289,3 +289,39 @@ def test_long_function_with_wide_instructions():
         scope,
     )
     assert len(rows(check(scope["fn"], X).graph)) == 1202
+
+
+def test_a_module_with_concrete_containers_traces_again():
+    def pick(use_left, pair):
+        return pair["left"][1] if use_left else pair["right"]
+
+    fixed = {"use_left": True, "pair": {"left": [fxx.PH, fxx.PH], "right": fxx.PH}}
+    again = fxx.symbolic_trace(fxx.symbolic_trace(pick, concrete_args=fixed))
+    assert again(True, {"left": [0, 1], "right": 2}) == 1
+
+
+def test_concrete_args_give_the_number_of_star_args():
+    def total(first, *others):
+        return sum(others, first) * len(others)
+
+    assert fxx.symbolic_trace(total, concrete_args=(fxx.PH,) * 3)(1, 2, 3) == 12
+    assert fxx.symbolic_trace(total, concrete_args=(fxx.PH, 5, fxx.PH))(1, 5, 3) == 18
+
+
+def test_a_cache_that_is_keyed_by_device():
+    class Biased(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bias, self.cache = torch.nn.Parameter(torch.randn(3)), {}
+
+        def forward(self, x):
+            if (key := str(x.device)) not in self.cache:
+                self.cache[key] = self.bias.detach() * 2
+            return x + self.cache[key]
+
+    model, x = Biased(), torch.randn(3)
+    expected = model(x)
+    traced = fxx.symbolic_trace(model)
+    assert torch.equal(traced(x), expected)
+    with pytest.raises(AssertionError, match=r"[Tt]race"):
+        traced(x.to("meta"))

@@ -15,6 +15,16 @@ using archive::Package;
 /// By the index of a preserved call, and under None for the root.
 using Formats = std::map<std::optional<size_t>, std::pair<std::string, std::string>>;
 
+void spell_enums(Program& program, const Signature& signature) {
+  const auto arguments = std::span(program.inputs).subspan(program.state_count());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const py::object& constant = signature.leaves.at(i).constant;
+    if (constant && is_enum(constant))
+      arguments[i].fixed = c10::IValue(std::string(py::repr(constant)));
+  }
+  for (Program& alternative : program.alternatives) spell_enums(alternative, signature);
+}
+
 Package pack(const PythonProgram& program, const py::dict& tensors, const Formats& formats,
              std::vector<std::string> names) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -23,6 +33,7 @@ Package pack(const PythonProgram& program, const py::dict& tensors, const Format
   Package package{.program = program.flat,
                   .state = state_in(program, tensors),
                   .argument_names = std::move(names)};
+  spell_enums(package.program, program.signature);
   for (const auto& [index, format] : formats)
     (index ? package.preserved[*index] : package.format) = {format.first, format.second};
   return package;

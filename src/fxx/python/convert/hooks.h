@@ -70,6 +70,7 @@ namespace fxx {
   X(function, retain_grad) X(function, round_integer) \
   X(function, script_graph) X(function, select_numbers) \
   X(function, tensor_from_parts) X(function, tolist) \
+  X(function, kernel_of_higher_order) \
   X(type, InterpreterModule) \
   X(tuple, OWN_DETOURS) X(function, require_unchanged) \
   X(function, axes_of) \

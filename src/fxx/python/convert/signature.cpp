@@ -14,7 +14,10 @@ namespace {
 /// A subclass may change what operators do, and the graph holds what the example's class did.
 bool behaves_alike(py::handle type, py::handle exported) {
   static const py::handle parameter = import_forever("torch.nn", "Parameter");
-  const auto ordinary = [](py::handle t) { return t.is(tensor_type()) || t.is(parameter); };
+  static const py::handle fake = import_forever("torch._subclasses.fake_tensor", "FakeTensor");
+  const auto ordinary = [](py::handle t) {
+    return t.is(tensor_type()) || t.is(parameter) || t.is(fake);
+  };
   return type.is(exported) || (ordinary(type) && ordinary(exported));
 }
 
@@ -25,6 +28,9 @@ std::optional<std::string> unlike(py::handle value, const Signature::Leaf& leaf)
     // `repr` tells -0.0 from 0.0, and finds NaN equal to itself.
     if (value.is(leaf.constant) ||
         (type.is(leaf.type) && py::repr(value).equal(py::repr(leaf.constant))))
+      return {};
+    if (is_enum(value) && leaf.type.is(py::type::of(py::str())) &&
+        py::repr(value).equal(leaf.constant))
       return {};
     return describe_value(leaf.constant) +
            ". Only tensors, and integers named in dynamic_shapes, may vary between calls";
@@ -38,6 +44,11 @@ std::optional<std::string> unlike(py::handle value, const Signature::Leaf& leaf)
 }
 
 }  // namespace
+
+bool is_enum(py::handle value) {
+  static const py::handle enumeration = import_forever("enum", "Enum");
+  return is_instance(value, enumeration);
+}
 
 std::string describe_value(py::handle value) {
   if (is_constant(value)) return py::repr(value);
@@ -76,6 +87,12 @@ Leaves Signature::learn(py::handle module, const py::tuple& args, const py::dict
 }
 
 Leaves Signature::bind(const py::tuple& args, const py::dict& kwargs) const {
+  Leaves values = match(args, kwargs);
+  check(values);
+  return values;
+}
+
+Leaves Signature::match(const py::tuple& args, const py::dict& kwargs) const {
   std::vector<py::handle> given(arguments.size());
   const auto give = [&](const std::string& name, py::handle value) {
     const auto argument = std::ranges::find(arguments, name, &TreeSpec::path);
@@ -94,12 +111,12 @@ Leaves Signature::bind(const py::tuple& args, const py::dict& kwargs) const {
     if (!given[i]) throw InputError("the argument '" + arguments[i].path() + "' is missing");
     arguments[i].match(given[i], values);
   }
-  check(values);
   return values;
 }
 
 void Signature::check(std::span<const py::object> values) const {
   for (size_t i = 0; i < values.size(); ++i) {
+    if (!values[i]) continue;
     if (const std::optional<std::string> exported = unlike(values[i], leaves[i])) {
       throw InputError("the argument '" + leaves[i].path + "' is " + describe_value(values[i]) +
                        ", but the program was exported with " + *exported);

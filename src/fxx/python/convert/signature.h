@@ -31,6 +31,8 @@ struct Signature {
   /// The leaves of a call, or an InputError. Any argument may come by position or by name.
   /// Constants are checked, and tensors are left to the caller.
   Leaves bind(const py::tuple& args, const py::dict& kwargs) const;
+  Leaves match(const py::tuple& args, const py::dict& kwargs) const;
+  /// It passes over a null value.
   void check(std::span<const py::object> values) const;
   std::pair<py::tuple, py::dict> unbind(std::span<const py::object> values) const;
 
@@ -46,6 +48,8 @@ struct Signature {
   TreeSpec output;
 };
 
+/// A file has the `repr` of such an argument.
+bool is_enum(py::handle value);
 /// As in `3` or `a list`.
 std::string describe_value(py::handle value);
 [[noreturn]] void refuse_leaf(py::handle leaf, const std::string& path);

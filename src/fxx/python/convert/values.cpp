@@ -11,6 +11,7 @@
 #include <torch/csrc/utils/python_symnode.h>
 
 #include "fxx/python/convert/hooks.h"
+#include "fxx/shape/fake_tensor.h"
 
 namespace fxx {
 namespace {
@@ -172,6 +173,9 @@ Argument to_constant(py::handle object) {
 }
 
 py::object python_twin(const at::Tensor& fake, py::handle real) {
+  static const py::handle parameter = import_forever("torch.nn", "Parameter");
+  if (is_pytorchs_fake(as_tensor(real)))
+    return to_python(fake, py::isinstance(real, parameter) ? parameter : tensor_type());
   py::object twin = to_python(fake, py::type::handle_of(real));
   PyObject* const* attributes = _PyObject_GetDictPtr(real.ptr());
   if (attributes != nullptr && *attributes != nullptr && PyDict_GET_SIZE(*attributes) > 0) {

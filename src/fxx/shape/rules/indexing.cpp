@@ -165,9 +165,24 @@ Results unique(const BoundCall& call) {
   const auto unasked = [&] {
     return call.schema().name() == "aten::_unique2" ? 0 : unknown_size();
   };
-  return {fresh(self, sizes),
-          fresh(self, call.flag("return_inverse") ? inverse : Sizes{unknown_size()}, c10::kLong),
-          fresh(self, {call.flag("return_counts") ? count : unasked()}, c10::kLong)};
+  Results results = {
+      fresh(self, sizes),
+      fresh(self, call.flag("return_inverse") ? inverse : Sizes{unknown_size()}, c10::kLong),
+      fresh(self, {call.flag("return_counts") ? count : unasked()}, c10::kLong)};
+  results.resize(call.schema().returns().size());
+  return results;
+}
+
+/// The first two dimensions of padded sequences become one, which holds only their elements.
+Results pack(const BoundCall& call) {
+  TORCH_CHECK(call.self().dim() >= 2, "padded sequences have at least two dimensions");
+  Sizes sizes(call.self().sym_sizes().slice(1));
+  const std::optional<c10::SymInt> stated = call.get<c10::SymInt>("total_L");
+  sizes[0] = stated ? *stated : unknown_size();
+  Results results = {fresh(call.self(), sizes)};
+  if (call.schema().returns().size() == 2)
+    results.emplace_back(fresh(call.tensor("lengths"), {unknown_size()}));
+  return results;
 }
 
 Results bincount(const BoundCall& call) {
@@ -191,7 +206,8 @@ constexpr auto kIndexingRules = std::to_array<RuleEntry>({
     {item, "_local_scalar_dense"},
     {nonzero, "nonzero"},
     {selection, "masked_select repeat_interleave.Tensor"},
-    {unique, "_unique2 unique_dim unique_consecutive unique_dim_consecutive"},
+    {unique, "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive"},
+    {pack, "_pack_padded_sequence _padded_dense_to_jagged_forward"},
     {bincount, "bincount"},
 });
 

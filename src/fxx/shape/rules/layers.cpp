@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "fxx/shape/infer.h"
 #include "fxx/shape/rule.h"
 #include "fxx/shape/tensors.h"
 
@@ -236,6 +237,31 @@ Results lstm_layer(const BoundCall& call) {
           fresh(input, call.tensor("cx_").sym_sizes()), fresh(input, {0}, c10::kByte)};
 }
 
+/// Over packed sequences. The states keep their sizes.
+Results packed_recurrent(const BoundCall& call) {
+  const std::vector<at::Tensor> states = tensors_in(call["hx"]);
+  TORCH_CHECK(call.self().dim() == 2 && !states.empty() && states[0].dim() == 3,
+              "packed data has 2 dimensions, and a hidden state 3");
+  const c10::SymInt width = states[0].sym_size(2) * (call.flag("bidirectional") ? 2 : 1);
+  Results results = {fresh(call.self(), {call.self().sym_size(0), width})};
+  for (const at::Tensor& state : states) results.emplace_back(fresh(state, state.sym_sizes()));
+  return results;
+}
+
+Results unpack(const BoundCall& call) {
+  const at::Tensor& steps = call.tensor("batch_sizes");
+  const int64_t stated = call["total_length"].toInt();
+  const c10::SymInt count = Inference::current()->unknown_size();
+  Sizes sizes = {stated > 0 ? c10::SymInt(stated) : steps.sym_size(0), count};
+  sizes.append(call.self().sym_sizes().begin() + 1, call.self().sym_sizes().end());
+  Sizes strides = dense_strides(sizes);
+  if (call.flag("batch_first")) {
+    std::swap(sizes[0], sizes[1]);
+    std::swap(strides[0], strides[1]);
+  }
+  return {fresh_strided(call.self(), sizes, strides), fresh(steps, {count})};
+}
+
 constexpr auto kLayerRules = std::to_array<RuleEntry>({
     {batch_norm, "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats"},
     {batch_norm_with_reserve<true>, "_batch_norm_with_update"},
@@ -259,6 +285,8 @@ constexpr auto kLayerRules = std::to_array<RuleEntry>({
     {max_unpool, "max_unpool2d"},
     {eig, "linalg_eig"},
     {lstm_layer, "mkldnn_rnn_layer"},
+    {packed_recurrent, "lstm.data gru.data rnn_tanh.data rnn_relu.data"},
+    {unpack, "_pad_packed_sequence"},
 });
 
 }  // namespace

@@ -18,12 +18,14 @@
 namespace fxx {
 namespace {
 
+bool has_twin(const at::Tensor& tensor) { return is_plain(tensor) || is_pytorchs_fake(tensor); }
+
 void require_plain(py::handle tensor, const std::string& path) {
   static const py::handle lazy = import_forever("torch.nn.parameter", "UninitializedTensorMixin");
   if (is_instance(tensor, lazy))
     refuse(Reason::UnsupportedTensor, "the uninitialized tensor '" + path + "'");
   if (is_fake(as_tensor(tensor))) refuse(Reason::StrayTensor);
-  if (!is_plain(as_tensor(tensor))) refuse(Reason::UnsupportedTensor, "the tensor '" + path + "'");
+  if (!has_twin(as_tensor(tensor))) refuse(Reason::UnsupportedTensor, "the tensor '" + path + "'");
 }
 
 /// `layers.0.weight` gives `p_layers_0_weight`, and `batch['ids']` gives `batch_ids`.
@@ -123,7 +125,9 @@ void ExportSession::review_assumptions(bool by_program) {
 
 void ExportSession::note_excused(Reason reason, std::string_view subject) {
   const Refusal refusal(reason, subject, origin());
-  const auto is_same = [&](const Refusal& other) { return std::string_view(other.what()) == refusal.what(); };
+  const auto is_same = [&](const Refusal& other) {
+    return std::string_view(other.what()) == refusal.what();
+  };
   if (std::ranges::none_of(recording_.excused, is_same)) recording_.excused.push_back(refusal);
 }
 
@@ -181,7 +185,7 @@ void ExportSession::lift_state() {
   }
   snapshot_.swap_tensors([&](py::handle real) {
     const at::Tensor& tensor = as_tensor(real);
-    return is_plain(tensor) && !is_fake(tensor) ? python_twin(recorder_.stand_in(tensor), real)
+    return has_twin(tensor) && !is_fake(tensor) ? python_twin(recorder_.stand_in(tensor), real)
                                                 : py::object();
   });
 }

@@ -1,5 +1,6 @@
-// `torch.cond`, `torch.while_loop` and `map`, whose functions take and give containers.
+// The operators that take functions: `cond`, `while_loop` and `map` get subgraphs.
 #include "fxx/ir/refusal.h"
+#include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/export/handlers/handlers.h"
 #include "fxx/python/export/module/exported_module.h"
@@ -93,6 +94,14 @@ py::object map(Recorder& /*recorder*/, const Intercepted& call) {
     return results.flatten(call.args[0](mapped.unflatten(rows), *operands));
   };
   return results.unflatten(map_rows(body, mapped.flatten(call.args[1])));
+}
+
+py::object higher_order(Recorder& /*recorder*/, const Intercepted& call) {
+  if (is_in_transform()) return call.proceed();
+  const py::object kernel = hooks().kernel_of_higher_order(call.args[0]);
+  if (kernel.is_none())
+    refuse(Reason::UnsupportedCall, "the operator '" + std::string(py::str(call.args[0])) + "'");
+  return call_python(kernel, call.args[py::slice(1, std::nullopt, std::nullopt)], call.kwargs);
 }
 
 }  // namespace fxx::handlers

@@ -28,6 +28,7 @@ Handler on_real_prototype;
 Handler check_legacy_type;
 Handler reads_layout;
 Handler reads_dtype;
+Handler pad_packed;
 Handler show;
 
 // program_handlers.cpp
@@ -45,6 +46,8 @@ Handler check_condition;
 Handler assert_condition;
 Handler float_power;
 Handler extreme;
+Handler math_power;
+Handler compile_function;
 Handler disabled;
 Handler unsupported;
 
@@ -73,7 +76,10 @@ Handler branch_operator;
 Handler loop;
 Handler loop_operator;
 Handler map;
+Handler higher_order;
 
+/// Whether a transform of `torch.func` is running.
+bool is_in_transform();
 /// Calls an operator through the dispatcher, where the recorder will see it.
 py::object dispatch(std::string_view name, Stack arguments);
 

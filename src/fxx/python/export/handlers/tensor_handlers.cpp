@@ -6,9 +6,11 @@
 #include "fxx/ir/refusal.h"
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
+#include "fxx/python/cpython/frames.h"
 #include "fxx/python/export/capture/module_calls.h"
 #include "fxx/python/export/handlers/handlers.h"
 #include "fxx/shape/fake_tensor.h"
+#include "fxx/shape/symbolic.h"
 
 namespace fxx::handlers {
 namespace {
@@ -32,6 +34,14 @@ bool has_traced_number(py::handle index) {
   if (PySlice_Check(index.ptr())) return std::ranges::any_of(bounds_of(index), is_tensor);
   if (!is_tensor(index)) return is_symbolic_number(index);
   return as_tensor(index).dim() == 0 && is_plain(as_tensor(index));
+}
+
+/// For all but the simplest indices, an assignment reads a single value straight from its memory.
+bool is_read_directly(const at::Tensor& value, py::handle target, py::handle index) {
+  const bool is_simple =
+      PyLong_CheckExact(index.ptr()) || PySlice_Check(index.ptr()) || index.ptr() == Py_Ellipsis;
+  return !is_simple && is_fake(value) && value.dim() == 0 && value.is_cpu() &&
+         as_tensor(target).is_cpu();
 }
 
 /// The legacy constructors tell a tensor's type by its dispatch keys, and a fake has one too many.
@@ -149,10 +159,14 @@ py::object needs_data(Recorder& /*recorder*/, const Intercepted& call) {
 
 py::object subscript(Recorder& recorder, const Intercepted& call) {
   const py::handle index = call.argument(0, "");
+  const py::handle value = call.argument(1, "");
+  if (value && is_tensor(value) && is_read_directly(as_tensor(value), call.self, index)) {
+    const py::object vector = dispatch("aten::unsqueeze", {as_tensor(value), 0});
+    return subscript(recorder, {call.patch, call.self, py::make_tuple(index, vector), {}});
+  }
   // PyTorch leaves out a slice that happens to take all.
   if (!has_traced_number(index)) return reads_sizes(recorder, call);
   const py::tuple simpler = hooks().select_numbers(call.self, index);
-  const py::handle value = call.argument(1, "");
   return call.proceed(simpler[0], value ? py::tuple(py::make_tuple(simpler[1], value))
                                         : py::tuple(py::make_tuple(simpler[1])));
 }
@@ -178,6 +192,11 @@ py::object check_legacy_type(Recorder& recorder, const Intercepted& call) {
 }
 
 py::object reads_layout(Recorder& recorder, const Intercepted& call) {
+  // PyTorch's search for symbols reads every number of a tensor, and decides nothing on them.
+  const Frame caller = Frame::current();
+  if (caller.raw != nullptr &&
+      py::str(caller.code.attr("co_name")).equal(py::str("_iterate_exprs")))
+    return call.proceed();
   const at::Tensor& self = as_tensor(call.self);
   const bool offset = call.patch.name() == "storage_offset";
   // Views leave symbolic amounts out of their offset.
@@ -196,6 +215,15 @@ py::object reads_layout(Recorder& recorder, const Intercepted& call) {
 py::object reads_dtype(Recorder& recorder, const Intercepted& call) {
   recorder.sensitivity().autocast = true;
   return call.self ? reads_sizes(recorder, call) : call.proceed();
+}
+
+/// The operator takes only a plain length, and -1 for that of the longest sequence.
+py::object pad_packed(Recorder& /*recorder*/, const Intercepted& call) {
+  if (call.args.size() != 5 || !is_tensor(call.args[1]) || !is_symbolic_number(call.args[4]) ||
+      !known(to_ivalue(call.args[4]).toSymInt().sym_eq(as_tensor(call.args[1]).sym_size(0))))
+    return call.proceed();
+  return call.proceed(call.self,
+                      py::make_tuple(call.args[0], call.args[1], call.args[2], call.args[3], -1));
 }
 
 py::object show(Recorder& /*recorder*/, const Intercepted& call) {

@@ -1,5 +1,6 @@
 #include "fxx/python/export/module/unflattened.h"
 
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/ScopeExit.h>
 
 #include <ranges>
@@ -59,7 +60,8 @@ bool only_runs_unit(py::handle module) {
   const auto is_set = [](py::handle value) {
     return value && (!PyDict_Check(value.ptr()) || PyDict_GET_SIZE(value.ptr()) > 0);
   };
-  return Recorder::listening() == nullptr && !has_global_hooks() &&
+  return Recorder::listening() == nullptr && !c10::impl::TorchDispatchModeTLS::any_modes_set() &&
+         !has_global_hooks() &&
          std::ranges::none_of(items_of(hooks().OWN_DETOURS),
                               [&](py::handle name) { return is_set(own_attribute(module, name)); });
 }
@@ -286,9 +288,16 @@ void Unit::check_measured(const Stack& inputs, const Stack& results) const {
 Stack Unit::bind_preserved(const py::tuple& args, const py::dict& kwargs) const {
   const size_t call = family_->modules[index_].preserved.value_or(0);
   const Signature& signature = family_->program.preserved.at(call);
-  const Leaves leaves = signature.bind(args, kwargs);
+  const Leaves leaves = signature.match(args, kwargs);
   const Arguments& recorded = family_->program.flat.calls[call].inputs;
+  // An edit may have erased an argument that nothing needs.
+  Leaves needed = leaves;
   for (size_t i = 0; i < leaves.size(); ++i) {
+    if (recorded[i].node() == nullptr && !signature.leaves[i].constant) needed[i] = {};
+  }
+  signature.check(needed);
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    if (!needed[i]) continue;
     const size_t first =
         std::ranges::find(recorded, recorded[i].node(), &Argument::node) - recorded.begin();
     if (is_tensor(leaves[i]) && !leaves[first].is(leaves[i])) {
