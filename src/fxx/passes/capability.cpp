@@ -7,6 +7,7 @@ namespace {
 
 /// By id. Supported nodes with the same label share a group.
 using Labels = std::vector<size_t>;
+using NodesByLabel = std::vector<std::vector<const Node*>>;
 
 /// The call that a node takes an item of, if nothing uses that call in any other way.
 const Node* tuple_behind(const Node& item) {
@@ -34,36 +35,38 @@ Labels label_by_depth(const Graph& graph, const Dependencies& dependencies,
   return depths;
 }
 
+/// Whether a path from one group to another passes through a third.
+bool has_detour(const Labels& labels, const NodesByLabel& followers, size_t from, size_t to) {
+  std::vector<bool> seen(labels.size());
+  for (std::vector<size_t> todo = {from}; !todo.empty();) {
+    const size_t at = todo.back();
+    todo.pop_back();
+    for (const Node* follower : followers[at]) {
+      const size_t next = labels[follower->id()];
+      if (next == to && at != from) return true;
+      if (next != to && next != from && !seen[next]) todo.push_back(next);
+      seen[next] = true;
+    }
+  }
+  return false;
+}
+
 /// Merges a node's group with each user's, unless a third group or node lies between the two.
 Labels label_by_users(const Graph& graph, const Dependencies& dependencies,
                       const std::vector<bool>& supported) {
   Labels labels(graph.id_limit());
-  std::vector<std::vector<const Node*>> members(graph.id_limit());
-  std::vector<std::vector<const Node*>> followers(graph.id_limit());
+  NodesByLabel members(graph.id_limit());
+  NodesByLabel followers(graph.id_limit());
   for (const Node& node : graph.nodes()) {
     members[labels[node.id()] = node.id()] = {&node};
     for (const Node* needed : dependencies[node.id()]) followers[needed->id()].push_back(&node);
   }
-  const auto has_detour = [&](size_t from, size_t to) {
-    std::vector<bool> seen(graph.id_limit());
-    for (std::vector<size_t> todo = {from}; !todo.empty();) {
-      const size_t at = todo.back();
-      todo.pop_back();
-      for (const Node* follower : followers[at]) {
-        const size_t next = labels[follower->id()];
-        if (next == to && at != from) return true;
-        if (next != to && next != from && !seen[next]) todo.push_back(next);
-        seen[next] = true;
-      }
-    }
-    return false;
-  };
   for (const Node& node : graph.nodes_backwards()) {
     for (const Use& use : node.uses()) {
       const size_t own = labels[node.id()];
       const size_t other = labels[use.user->id()];
       if (!supported[node.id()] || !supported[use.user->id()] || own == other ||
-          has_detour(own, other) || has_detour(other, own))
+          has_detour(labels, followers, own, other) || has_detour(labels, followers, other, own))
         continue;
       for (const Node* member : members[own]) labels[member->id()] = other;
       for (auto* table : {&members, &followers})

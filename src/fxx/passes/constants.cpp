@@ -10,6 +10,40 @@
 #include "fxx/shape/fake_tensor.h"
 
 namespace fxx {
+namespace {
+
+/// A loop that fills a table would otherwise copy all of it for each row. No later node may read
+/// the first argument. Says whether it has run the node.
+bool scatter_in_place(Interpreter& values, const Node& node) {
+  const std::string_view name = operation_of(node);
+  if (name != "select_scatter" && name != "slice_scatter") return false;
+  const at::Tensor& whole = values[*node.args()[0].node()].toTensor();
+  if (whole.use_count() > 1 || !whole.storage().unique() || !whole.is_non_overlapping_and_dense())
+    return false;
+  Stack args = values.operands(node);
+  const at::Tensor source = args[1].toTensor();
+  args.erase(args.begin() + 1);
+  const c10::IValue table = args[0];
+  const Operator& view =
+      Operator::named(name == "select_scatter" ? "aten::select.int" : "aten::slice.Tensor");
+  const at::Tensor part = call_function(&view, std::move(args)).toTensor();
+  if (!part.sizes().equals(source.sizes()) || part.is_alias_of(source)) return false;
+  part.copy_(source);
+  values[node] = table;
+  return true;
+}
+
+/// It frees what nothing else reads. `readers` counts, by id, the users that have not run.
+void fold(Interpreter& values, const Node& node, std::vector<size_t>& readers) {
+  const Node* first = node.args().empty() ? nullptr : node.args()[0].node();
+  if (first == nullptr || readers[first->id()] > 1 || !scatter_in_place(values, node))
+    values.run(node);
+  for (const Use& use : node.inputs()) {
+    if (--readers[use.value->id()] == 0) values[*use.value] = {};
+  }
+}
+
+}  // namespace
 
 at::Tensor GraphWithConstants::find(const Argument& argument) const {
   const auto found = tensors.find(argument.node());
@@ -76,31 +110,10 @@ std::vector<bool> find_constants(const Graph& graph, EffectAnalysis& effects,
   return known;
 }
 
-/// A loop that fills a table would otherwise copy all of it for each row. No later node may read
-/// the first argument. Says whether it has run the node.
-static bool scatter_in_place(Interpreter& values, const Node& node) {
-  const std::string_view name = operation_of(node);
-  if (name != "select_scatter" && name != "slice_scatter") return false;
-  const at::Tensor& whole = values[*node.args()[0].node()].toTensor();
-  if (whole.use_count() > 1 || !whole.storage().unique() || !whole.is_non_overlapping_and_dense())
-    return false;
-  Stack args = values.operands(node);
-  const at::Tensor source = args[1].toTensor();
-  args.erase(args.begin() + 1);
-  const c10::IValue table = args[0];
-  const Operator& view =
-      Operator::named(name == "select_scatter" ? "aten::select.int" : "aten::slice.Tensor");
-  const at::Tensor part = call_function(&view, std::move(args)).toTensor();
-  if (!part.sizes().equals(source.sizes()) || part.is_alias_of(source)) return false;
-  part.copy_(source);
-  values[node] = table;
-  return true;
-}
-
 void fold_constants(GraphWithConstants& program) {
   EffectAnalysis effects;
   Interpreter values;
-  std::vector<size_t> readers(program.graph.id_limit());  // That have not been computed.
+  std::vector<size_t> readers(program.graph.id_limit());
   for (const Node& node : program.graph.nodes()) readers[node.id()] = node.user_count();
   const std::vector<bool> known = find_constants(program.graph, effects, [&](const Node& node) {
     if (!node.is_call()) {
@@ -111,12 +124,7 @@ void fold_constants(GraphWithConstants& program) {
     // The name is empty for a user's operator, which may keep state of its own.
     if (operation_of(node).empty()) return false;
     try {
-      const Node* first = node.args().empty() ? nullptr : node.args()[0].node();
-      if (first == nullptr || readers[first->id()] > 1 || !scatter_in_place(values, node))
-        values.run(node);
-      for (const Use& use : node.inputs()) {
-        if (--readers[use.value->id()] == 0) values[*use.value] = {};
-      }
+      fold(values, node, readers);
       return true;
     } catch (const c10::Error&) {
       return false;  // Each call will raise it, as the model's does.

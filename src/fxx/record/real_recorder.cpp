@@ -141,6 +141,12 @@ void RealRecorder::observe_call(const OperatorFacts& facts, const Stack& stack,
   run();
 }
 
+bool RealRecorder::gives_literals(const OperatorFacts& facts,
+                                  c10::ArrayRef<c10::IValue> arguments) const {
+  return facts.is_aten && !facts.is_random && !facts.is_unset &&
+         !any_tensor_in(arguments, [&](const at::Tensor& t) { return !is_literal(t); });
+}
+
 void RealRecorder::record_call(const OperatorFacts& facts, Stack& stack, const Boxes& boxes,
                                c10::function_ref<void()> run) {
   const c10::FunctionSchema& schema = facts.op->schema();
@@ -149,8 +155,7 @@ void RealRecorder::record_call(const OperatorFacts& facts, Stack& stack, const B
     attempt([&] { record_literal(arguments[0].toTensor()); });
     return run();
   }
-  bool literal = facts.is_aten && !facts.is_random && !facts.is_unset && !boxes.from_data;
-  for_each_tensor(arguments, [&](const at::Tensor& t) { literal = literal && is_literal(t); });
+  const bool literal = !boxes.from_data && gives_literals(facts, arguments);
   literals_vary_ |= literal && boxes.any;
   Sizing sizing = std::max(boxes.sizing, sizing_of(arguments));
   if (facts.is_query || facts.reads_data) {
@@ -174,9 +179,7 @@ void RealRecorder::record_call(const OperatorFacts& facts, Stack& stack, const B
   const c10::TensorImpl* first = first_tensor(arguments);
   const bool may_copy = first != nullptr && may_copy_first(facts, arguments, sizing, boxes.any);
   const Storage first_storage = may_copy ? storage_of(arguments[0].toTensor()) : nullptr;
-  std::optional<DataDimsGuess> guess;
-  if (of_results == Sizing::ByData) guess = follow_sizes(facts, arguments, boxes);
-  has_few_counts_ = guess && facts.counts_by_size && has_few_counts(facts, arguments);
+  follow_sizes(facts, arguments, boxes, of_results);
   const bool was_reversible = !mutations_.irreversible;
   run_recorded(facts, fails_on_data, boxes.any ? Sizing::Varying : sizing, run);
 
@@ -188,7 +191,7 @@ void RealRecorder::record_call(const OperatorFacts& facts, Stack& stack, const B
       const c10::IValue result = as_one_value(torch::jit::last(stack, schema.returns().size()));
       Node* original = call.args.empty() ? nullptr : call.args[0].node();
       record_result(facts, std::move(call), result, of_results, may_copy);
-      if (guess) note_data_dims(facts, *guess, result);
+      note_data_dims(facts, result);
       note_values(result, literal);
       if (may_copy) note_copy(result, first_storage, original);
     }

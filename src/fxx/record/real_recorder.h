@@ -238,10 +238,10 @@ class RealRecorder final : public GraphBuilder {
   void record_result(const OperatorFacts& facts, CallArguments call, const c10::IValue& result,
                      Sizing sizing, bool may_copy);
   DataDims data_dims(const at::Tensor& tensor) const;
-  DataDimsGuess follow_sizes(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments,
-                             const Boxes& boxes) const;
-  void note_data_dims(const OperatorFacts& facts, const DataDimsGuess& guess,
-                      const c10::IValue& result);
+  void follow_sizes(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments,
+                    const Boxes& boxes, Sizing of_results);
+  void note_data_dims(const OperatorFacts& facts, const c10::IValue& result);
+  bool gives_literals(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments) const;
   bool has_few_counts(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments) const;
   void record_literal(const at::Tensor& tensor);
   void attempt(c10::function_ref<void()> work);
@@ -275,6 +275,7 @@ class RealRecorder final : public GraphBuilder {
   bool reads_sizes_from_data_ = false;  ///< Likewise.
   bool is_overridden_ = false;          ///< Likewise.
   bool has_few_counts_ = false;         ///< Likewise.
+  std::optional<DataDimsGuess> guess_;  ///< Likewise, if it is sized by data.
   bool accepts_boxes_ = false;
   bool literals_vary_ = false;
   /// Whether other processes, or a `__torch_dispatch__`, have seen a call. Such calls come in

@@ -29,10 +29,12 @@ DataDims RealRecorder::data_dims(const at::Tensor& tensor) const {
   return bindings_.at(tensor.unsafeGetTensorImpl()).data_dims;
 }
 
-DataDimsGuess RealRecorder::follow_sizes(const OperatorFacts& facts,
-                                         c10::ArrayRef<c10::IValue> arguments,
-                                         const Boxes& boxes) const {
-  DataDimsGuess guess;
+void RealRecorder::follow_sizes(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments,
+                                const Boxes& boxes, Sizing of_results) {
+  guess_.reset();
+  if (of_results != Sizing::ByData) return;
+  has_few_counts_ = facts.counts_by_size && has_few_counts(facts, arguments);
+  DataDimsGuess& guess = guess_.emplace();
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {
     if (tensor.layout() == c10::kStrided) guess.add_tensor(tensor.sizes(), data_dims(tensor));
   });
@@ -41,11 +43,11 @@ DataDimsGuess RealRecorder::follow_sizes(const OperatorFacts& facts,
     for (const int64_t size : arguments[i].toDimVector()) guess.add_size(size, false);
   }
   for (const int64_t size : boxes.decided) guess.add_size(size, true);
-  return guess;
 }
 
-void RealRecorder::note_data_dims(const OperatorFacts& facts, const DataDimsGuess& guess,
-                                  const c10::IValue& result) {
+void RealRecorder::note_data_dims(const OperatorFacts& facts, const c10::IValue& result) {
+  if (!guess_) return;
+  const DataDimsGuess& guess = *guess_;
   const bool lists_positions =
       Words("aten.nonzero.default aten.argwhere.default").contains(facts.op->path());
   for_each_tensor(result, [&](const at::Tensor& tensor) {

@@ -279,9 +279,7 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
     }
   }
 
-  if (!uncopied_.empty() || !chosen_.empty())
-    for_each_written(op, arguments, [this](const at::Tensor& tensor) { note_sharing(tensor); });
-  if (!uncopied_.empty() && has_trait(op, Trait::SeesMemory)) note_sharing(arguments[0].toTensor());
+  note_sharing(op, arguments);
   Node* node = append(&op, std::move(call.args), std::move(call.kwargs));
   if (results.size() == 1) bind(node, results[0]);
   if (results.size() > 1) bind(node, c10::ivalue::Tuple::create(results));
@@ -405,6 +403,12 @@ void Recorder::require(const c10::SymBool& condition) {
          {argument(condition),
           c10::IValue("at these sizes a view would be a copy, or the reverse, and the model can "
                       "tell. Use view() or clone(), or export with these sizes")});
+}
+
+void Recorder::note_sharing(const Operator& op, const Stack& arguments) {
+  if (uncopied_.empty() && chosen_.empty()) return;
+  for_each_written(op, arguments, [this](const at::Tensor& tensor) { note_sharing(tensor); });
+  if (has_trait(op, Trait::SeesMemory)) note_sharing(arguments[0].toTensor());
 }
 
 void Recorder::note_chosen(const at::Tensor& tensor) {

@@ -181,6 +181,7 @@ class Recorder final : public GraphBuilder {
 
   void on_assumption();
   void on_decision(const Expr& expr);
+  void note_sharing(const Operator& op, const Stack& arguments);
 
   std::optional<c10::Scalar> symbolic_number(const at::Tensor& wrapped);
   std::optional<Argument> leaf_argument(const c10::IValue& value) override;

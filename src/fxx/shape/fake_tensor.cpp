@@ -56,9 +56,7 @@ c10::SymInt bytes_spanned(const TensorSpec& spec) {
   return elements * static_cast<int64_t>(c10::elementSize(spec.dtype));
 }
 
-}  // namespace
-
-static bool is_strided(const at::TensorBase& tensor) {
+bool is_strided(const at::TensorBase& tensor) {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kSpecial(
       {Key::Functionalize, Key::FuncTorchBatched, Key::FuncTorchGradWrapper, Key::Batched});
@@ -66,13 +64,15 @@ static bool is_strided(const at::TensorBase& tensor) {
          tensor.has_storage();
 }
 
-bool is_plain(const at::TensorBase& tensor) {
-  return !tensor.key_set().has(c10::DispatchKey::Python) && is_strided(tensor);
-}
-
-static bool is_python_subclass(const at::TensorBase& tensor) {
+bool is_python_subclass(const at::TensorBase& tensor) {
   return tensor.key_set().has(c10::DispatchKey::Python) && is_strided(tensor) &&
          !has_symbolic_shape(tensor);
+}
+
+}  // namespace
+
+bool is_plain(const at::TensorBase& tensor) {
+  return !tensor.key_set().has(c10::DispatchKey::Python) && is_strided(tensor);
 }
 
 bool has_python_dispatch(const at::TensorBase& tensor) {

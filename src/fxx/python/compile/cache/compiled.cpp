@@ -231,6 +231,7 @@ class Run {
                    .undo = options_.fullgraph || has_backend ? &undo : nullptr,
                    .speculates_on_data = options_.fullgraph ||
                                          cache_->site_at(at_.place).captures < Site::kMaxGuesses});
+    // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the call may change it.
     const TorchFunctionTLS overrides = TorchFunctionTLS::get_state();
     const auto restore_modes = [&] {
       TorchFunctionTLS::set_state(overrides);

@@ -111,6 +111,7 @@ class Engine final : public RuleContext, private Observer {
   void analyse_with(const Step& step);
   void analyse_return(const Step& step);
   py::object import_unwatched(const Step& step);
+  void pass_over(const Step& step);
   void analyse_import(const Step& step);
   void analyse_match(const Step& step);
 

@@ -93,6 +93,10 @@ bool Engine::is_muted(const Frame& frame) {
   return false;
 }
 
+void Engine::pass_over(const Step& step) {
+  if (step.instruction().touch == Touch::Import) attempt([&] { import_unwatched(step); });
+}
+
 void Engine::before(Step& step) {
   const Instruction& instruction = step.instruction();
   const Phase phase = heap.phase();
@@ -100,10 +104,7 @@ void Engine::before(Step& step) {
   segmenter_.forget_operands();
   if (!is_recording()) return carry_on(step);
   if (is_muted(step.frame())) return;
-  if (phase != Phase::Program && is_machinery(author_of(step.frame().code))) {
-    if (instruction.touch == Touch::Import) attempt([&] { import_unwatched(step); });
-    return;
-  }
+  if (phase != Phase::Program && is_machinery(author_of(step.frame().code))) return pass_over(step);
   if (phase != Phase::Repeated) note_fresh_results(heap, step);
   if (heap.is_shared()) side_effects.after_instruction(step.frame());
   if (instruction.op == Op::Catch) segmenter_.note_catch(step);

@@ -105,7 +105,7 @@ constexpr auto kEntries = std::to_array<Entry>({
     {"torch:FloatTensor.__class__", "__instancecheck__", with<check_legacy_type>},
     {"builtins:", "min max", with<extreme>},
     {"math:", "pow", with<math_power>},
-    {"torch:", "compile{}", with<compile_function>},
+    {"torch:", "compile", with<compile_function>},
     {"torch:SymFloat", "__pow__", with<float_power>},
     {"torch:SymInt", "__round__", with<round_integer>},
     {"torch:", "_pad_packed_sequence", with<pad_packed>},
