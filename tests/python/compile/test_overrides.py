@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 from typing import ClassVar
 
 import pytest
@@ -21,6 +22,7 @@ from compile_helpers import (
     outcome,
     ran_kernels,
     refusal,
+    thrice,
     thrice_cached,
 )
 
@@ -316,6 +318,26 @@ def test_default_device_entered_inside():
         return y[0].device, y[1], x + torch.ones(3)
 
     check_story(lambda wrap: thrice_cached(wrap(fn), torch.randn(3)))
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda x: list(sequence=x),
+        lambda x: len(obj=[x]),
+        lambda x: torch.Size(sizes=x.shape),
+        lambda x: getattr(obj=x, name="T"),
+        lambda x: weakref.ref(ob=x),
+        lambda x: Tensor.as_subclass(1, Bare),
+        lambda x: x.as_subclass(int),
+        lambda x: Tensor._make_subclass(1, x),
+        lambda x: torch._C.DisableTorchFunction.__enter__(self=x),
+    ],
+)
+def test_a_call_with_wrong_arguments_raises_as_in_eager(misuse):
+    compiled, x = fxx.compile(misuse), torch.ones(2)
+    assert outcome(misuse, x)[0] == "TypeError"
+    assert thrice(outcome, compiled, x) == [outcome(misuse, x)] * 3
 
 
 def test_print_shows_the_class(capsys):

@@ -20,7 +20,7 @@ void know_argument(RuleContext& context, py::handle value) {
 /// The graph has an alias, which gets its class only if Python is to see it.
 py::object as_subclass(RuleContext& context, Call& call, const Rule& rule) {
   if (context.heap.phase() != Phase::Program) return context.run(call);
-  if (!is_plain_subclass(call[1]) || has_python_dispatch(as_tensor(call[0])))
+  if (!is_tensor(call[0]) || !is_plain_subclass(call[1]) || has_python_dispatch(as_tensor(call[0])))
     return unknown(context, call, rule);
   py::object result = pure(context, call, rule);
   if (!call[1].is(tensor_type())) context.reconstructor.note_subclassed(result);

@@ -35,7 +35,7 @@ py::object gathering(RuleContext& context, Call& call, const Rule& rule) {
 /// They would ask a tensor for its length too, as a mere hint.
 py::object new_sequence(RuleContext& context, Call& call, const Rule& rule) {
   static const py::handle iterate = import_forever("builtins", "iter");
-  if (call.values.size() == 1 && is_tensor(call[0]) && !has_torch_function(call[0]) &&
+  if (call.values.size() == 1 && call[0] && is_tensor(call[0]) && !has_torch_function(call[0]) &&
       context.heap.phase() == Phase::Program &&
       context.recorder.sizing_of(as_tensor(call[0])) == Sizing::ByData) {
     context.attempt([&] { context.heap.adopt_known(iterate); });
@@ -140,7 +140,7 @@ py::object blind_change(RuleContext& context, Call& call, const Rule& rule) {
 
 py::object length(RuleContext& context, Call& call, const Rule& rule) {
   py::object varying;
-  if (call.values.size() == 1)
+  if (call.values.size() == 1 && call[0])
     context.attempt([&] { varying = context.heap.varying_length(call[0]); });
   return varying ? varying : numeric(context, call, rule);
 }
