@@ -21,7 +21,7 @@ _TORCH, _FXX, _STANDARD = (
     os.path.dirname(file) + os.sep for file in (torch.__file__, __file__, os.__file__)
 )
 _NUMPY = [sys.modules["numpy"].__path__[0] + os.sep] if sys.modules.get("numpy") else []
-_MACHINERY = "logging warnings _py_warnings threading contextlib weakref inspect uuid"
+_MACHINERY = "logging warnings _py_warnings threading contextlib weakref inspect uuid ctypes"
 
 # By the start of a file's name. The first row that fits counts.
 AUTHORS: tuple[tuple[str | tuple[str, ...], Author], ...] = (

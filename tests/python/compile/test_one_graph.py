@@ -5,6 +5,7 @@ PYTEST_DONT_REWRITE, since captured functions have asserts of their own.
 
 import contextvars
 import copy
+import ctypes
 import random
 import weakref
 
@@ -194,6 +195,19 @@ def test_a_returned_iterator(make):
     iterators = [compiled(x) for x in inputs]
     assert_close([*map(list, iterators)], [list(make([x + 1, x])) for x in inputs])
     assert cached_calls(compiled) == 2
+
+
+def test_a_checkpointed_block_that_looks_for_a_library():
+    """PyTorch does so when it first asks NVML for the devices, which Lightning makes it do."""
+
+    def block(x):
+        ctypes.CDLL(None)
+        return x.sin()
+
+    def fn(x):
+        return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)[x.argmax(0)]
+
+    check(fn, samples(3, 2), [None])
 
 
 def test_a_checkpointed_block_that_sets_a_context_variable():
