@@ -2,7 +2,8 @@
 
     python examples/detector.py
 
-The weights are random: the point is that the number of boxes depends on the image.
+The weights are random: the point is that the number of boxes depends on the image. It needs
+torchvision 0.29 or later, whose operators load without Python.
 """
 
 import subprocess

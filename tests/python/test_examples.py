@@ -9,6 +9,7 @@ import generate
 import partition
 import sentiment
 from compile_helpers import cached_calls
+from helpers import peer_fails_before
 
 
 def require(model):
@@ -39,6 +40,7 @@ def test_pretrained_language_model_gives_eagers_text():
     assert cached_calls(forward) == 2 * 24 - 2
 
 
+@peer_fails_before("2.14", "the library of torchvision needs Python")
 def test_detector_gives_eagers_boxes_from_python_and_from_fxx_run():
     small, large = detector.main()
     assert 0 < small < large
