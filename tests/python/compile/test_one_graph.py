@@ -7,6 +7,7 @@ import contextvars
 import copy
 import ctypes
 import random
+import types
 import weakref
 
 import numpy as np
@@ -367,6 +368,16 @@ class Owner:
 
     def __call__(self, x):
         return x + self.factor
+
+
+def test_a_module_whose_class_supplies_its_attributes():
+    class Settings(types.ModuleType):
+        def __getattr__(self, name):
+            return len(name)
+
+    settings = Settings("settings")
+    settings.__spec__ = pytest.__spec__
+    check(lambda x: x * settings.scale, samples(3), [None])
 
 
 def test_a_weak_proxy():

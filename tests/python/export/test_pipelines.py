@@ -118,7 +118,7 @@ def test_a_scripted_function_keeps_sizes_dynamic():
     )
 
 
-@pytest.mark.parametrize("choose", [max, min])
+@pytest.mark.parametrize("choose", [lambda *given: max(*given), lambda *given: min(*given)])
 def test_min_and_max_of_tensors(choose):
     nan = torch.tensor([math.nan, 1, 2])
     check(lambda x: choose(x[0], x[1], x[2]) * 3, *torch.randn(6, 3))

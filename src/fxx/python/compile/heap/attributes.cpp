@@ -75,6 +75,8 @@ py::handle Access::attribute(py::handle object, py::handle name) {
 
 py::handle Access::native_attribute(py::handle object, py::handle name) {
   static const py::handle module_fallback = interned("__getattr__");
+  static const py::handle spec = interned("__spec__");
+  static const py::handle has_location = interned("has_location");
   const Kind kind = heap_.kind_of(object);
   if (kind == Kind::Type) {
     type_attribute(object, name);
@@ -93,8 +95,13 @@ py::handle Access::native_attribute(py::handle object, py::handle name) {
     refuse_attribute(object, name);
   warm_up(object, kind, name, recorder_);
   const py::handle value = generic_attribute(object, kind, name);
-  if (!value && kind == Kind::Module)
-    heap_.entry(heap_.instance_dict(object, kind, /*make=*/true), module_fallback);
+  if (!value && kind == Kind::Module) {
+    const py::handle globals = heap_.instance_dict(object, kind, /*make=*/true);
+    // From Python 3.13, the error for a missing name asks a property of the spec.
+    const py::handle found =
+        heap_.entry(globals, module_fallback) ? py::handle() : heap_.entry(globals, spec);
+    if (found && !found.is_none()) generic_attribute(found, heap_.kind_of(found), has_location);
+  }
   return value;
 }
 
