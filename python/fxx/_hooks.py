@@ -18,6 +18,7 @@ from fxx.compiler._calls import run_python
 from fxx.compiler._errors import Abort, CompileError, FailedSpeculation
 from fxx.compiler._logs import log_break, log_recompile
 from fxx.compiler._marks import ALLOWED_IN_GRAPH
+from fxx.compiler._subgraphs import Subgraph, hold_saves
 from fxx.compiler._substitutes import draw, reads_only_arguments, substitute_for
 from fxx.compiler._wrappers import has_metadata, wrapper_metadata
 from fxx.export import _replays

@@ -51,7 +51,7 @@ def cached_calls(compiled):
 def ran_kernels(compiled):
     """Whether a region of one of its graphs has run on a plan, or has just got one."""
     function = compiled._fxx_target() if isinstance(compiled, CompiledModule) else compiled
-    return any(" steps on " in row[-1] for row in function._report()[0])
+    return any(" steps on " in row[4] for row in function._report()[0])
 
 
 def assert_same(actual, expected, exact=True):

@@ -50,7 +50,7 @@ class CompiledFunction(_C.Compiled):
         fuses = backend in (None, "fxx")
         label = name or getattr(function, "__qualname__", type(function).__qualname__)
         super().__init__(
-            function, adapt(backend), fuses, fullgraph, dynamic, recompile_limit, str(label)
+            function, adapt(backend), fuses, fullgraph, dynamic, recompile_limit, str(label), False
         )
         if not isinstance(function, nn.Module):
             functools.update_wrapper(self, function, updated=())

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from fxx._C import Compiled
 from fxx.compiler._compile import CompiledFunction, CompiledModule, compile
 from fxx.graph_module import GraphModule
 
@@ -34,6 +35,8 @@ class Explanation:
     """Those of `reasons` after which capture resumes at once."""
     plans: list[str] = field(default_factory=list)
     """For each graph, how it ran last: what was fused, what was left to ATen, and why."""
+    subgraphs: list[Explanation] = field(default_factory=list)
+    """A report on each checkpointed block, branch and loop body that a graph calls."""
 
     @property
     def graph_count(self) -> int:
@@ -81,6 +84,8 @@ class Explanation:
             lines += _section(f"Kernels of graph {number}", plan) if plan else []
         for number, guards in enumerate(self.guards, start=1):
             lines += _section(f"Guards of capture {number}", "\n".join(guards))
+        for number, subgraph in enumerate(self.subgraphs, start=1):
+            lines += _section(f"Subgraph {number}", subgraph.details())
         return "\n".join(lines)
 
     def _counts(self) -> str:
@@ -109,19 +114,23 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
 
     def call(*args: Any, **kwargs: Any) -> Explanation:
         result = target(*args, **kwargs)
-        compiled = _function_of(target)
-        entries, eager_runs, late_breaks, recompiles = compiled._report()
-        graphs, guards, refusals, breaks, plans = ([row[i] for row in entries] for i in range(5))
-        breaks = list(dict.fromkeys(filter(None, breaks + late_breaks)))
-        return Explanation(
-            result,
-            graphs=[GraphModule(nn.Module(), graph) for graph in graphs if graph is not None],
-            guards=[each for each, refusal in zip(guards, refusals, strict=True) if not refusal],
-            reasons=list(dict.fromkeys(filter(None, breaks + refusals + eager_runs))),
-            breaks=breaks,
-            plans=[plan for plan, graph in zip(plans, graphs, strict=True) if graph is not None],
-            recompiles=recompiles,
-            cached_calls=compiled._hits(),
-        )
+        return _report_on(_function_of(target), result)
 
     return call
+
+
+def _report_on(compiled: Compiled, result: Any = None) -> Explanation:
+    entries, eager_runs, late_breaks, recompiles = compiled._report()
+    graphs, guards, refusals, breaks, plans, inner = ([row[i] for row in entries] for i in range(6))
+    breaks = list(dict.fromkeys(filter(None, breaks + late_breaks)))
+    return Explanation(
+        result,
+        graphs=[GraphModule(nn.Module(), graph) for graph in graphs if graph is not None],
+        guards=[each for each, refusal in zip(guards, refusals, strict=True) if not refusal],
+        reasons=list(dict.fromkeys(filter(None, breaks + refusals + eager_runs))),
+        breaks=breaks,
+        plans=[plan for plan, graph in zip(plans, graphs, strict=True) if graph is not None],
+        recompiles=recompiles,
+        cached_calls=compiled._hits(),
+        subgraphs=[_report_on(subgraph) for subgraphs in inner for subgraph in subgraphs],
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -13,27 +13,9 @@ import torch
 from torch import Tensor
 
 from fxx._authors import is_users_file
+from fxx.compiler._subgraphs import _checkpoint_impl, checkpoint, cond, while_loop
 
 Function = Callable[..., Any]
-
-
-def cond(pred: Any, true_fn: Function, false_fn: Function, operands: Sequence[Any] = ()) -> Any:
-    if isinstance(pred, Tensor):
-        return _branch(pred, true_fn, false_fn, operands)
-    return (true_fn if pred else false_fn)(*operands)
-
-
-def _branch(pred: Tensor, true_fn: Function, false_fn: Function, operands: Sequence[Any]) -> Any:
-    return (true_fn if pred else false_fn)(*operands)
-
-
-def while_loop(cond_fn: Function, body_fn: Function, carried_inputs: Sequence[Any]) -> Any:
-    if not cond_fn(*carried_inputs):  # The results must be new tensors on every call.
-        return tuple(each.clone() if isinstance(each, Tensor) else each for each in carried_inputs)
-    carried = body_fn(*carried_inputs)
-    while cond_fn(*carried):
-        carried = body_fn(*carried)
-    return carried
 
 
 def draw(method: Function, generator: random.Random, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +56,9 @@ def reads_only_arguments(function: FunctionType) -> bool:
 
 
 _LIBRARIES = (torch, torch.nn.functional, math)
-_BY_NAME: dict[str, Function] = {f.__name__: f for f in (cond, while_loop, _check_tensor_all_with)}
+_BY_NAME: dict[str, Function] = {
+    f.__name__: f for f in (checkpoint, _checkpoint_impl, cond, while_loop, _check_tensor_all_with)
+}
 
 
 def substitute_for(callee: Any) -> Function | None:

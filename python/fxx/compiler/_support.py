@@ -26,9 +26,10 @@ import torch._functorch.eager_transforms
 import torch._functorch.vmap
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from fxx._authors import is_pytorchs_file
-from fxx.compiler import _substitutes
+from fxx.compiler import _subgraphs, _substitutes
 from fxx.compiler._errors import EagerWarning
 from fxx.compiler._marks import is_compiling
 
@@ -68,8 +69,7 @@ ROLES: dict[str, list[Any]] = {
     "module_call": [nn.Module.__call__] if _CALLS_AS_KNOWN else [],
     "is_compiling": [is_compiling, torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling],
     "opaque": [
-        torch.utils.checkpoint.checkpoint,
-        torch.utils.checkpoint.checkpoint_sequential,
+        _subgraphs._checkpoint,
         _substitutes._drawn,
         torch._functorch.eager_transforms.grad_and_value_impl,
         torch._functorch.eager_transforms._jvp_with_argnums,
@@ -84,8 +84,8 @@ ROLES: dict[str, list[Any]] = {
     ],
     # Our own two are as PyTorch's: they change nothing in Python, and a capture sees only one way.
     "uses_dynamo": [
-        _substitutes._branch,
-        _substitutes.while_loop,
+        _subgraphs._branch,
+        _subgraphs._loop,
         "torch.nn.attention.flex_attention:flex_attention",
         *(f"torch._higher_order_ops.{name}:{name}" for name in ("map", "scan", "associative_scan")),
     ],
@@ -93,6 +93,8 @@ ROLES: dict[str, list[Any]] = {
         *(f"torch._higher_order_ops.{name}:{name}" for name in ("cond", "while_loop")),
         torch._check_tensor_all_with,
     ],
+    "checkpoint": [torch.utils.checkpoint.checkpoint, "torch.utils.checkpoint:_checkpoint_impl"],
+    "new_subgraph": [_subgraphs.new_subgraph],
     "draw": _DRAWS,
     "calls_modes": [torch.overrides.handle_torch_function],
     "initializes": [nn.modules.lazy.LazyModuleMixin._infer_parameters],
@@ -314,6 +316,12 @@ def gather_numbers(items: Iterator[Any]) -> Iterable[Any]:
 
 def sum_of(*numbers: float) -> float:
     return sum(numbers)
+
+
+def modes_allow_graphs() -> bool:
+    """Whether each active dispatch mode has agreed to see only what a compiled graph calls."""
+    modes = _get_current_dispatch_mode_stack()
+    return all(mode.ignore_compile_internals() and not mode.is_infra_mode() for mode in modes)
 
 
 def is_profiler_range(handle: Any) -> bool:

@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <algorithm>
 
@@ -13,6 +14,12 @@ namespace {
 
 c10::IValue as_one_value(c10::ArrayRef<c10::IValue> results) {
   return results.size() == 1 ? results[0] : c10::ivalue::Tuple::create(results.vec());
+}
+
+/// Whether a `__torch_dispatch__` gets the call, be it a subclass's or a mode's.
+bool is_handled_in_python(c10::ArrayRef<c10::IValue> arguments) {
+  return c10::impl::TorchDispatchModeTLS::stack_len() > 0 ||
+         any_tensor_in(arguments, has_python_dispatch);
 }
 
 /// Of results whose sizes follow the values of the arguments.
@@ -166,7 +173,7 @@ void RealRecorder::record_call(const OperatorFacts& facts, Stack& stack, const B
   if (reads_sizes_from_data_) sizing = std::max(sizing, sizing_by_values(literal, literals_vary_));
   const auto decisive = facts.sizing_arguments(arguments);
   const Sizing of_results = decisive.size() < arguments.size() ? sizing_of(decisive) : sizing;
-  is_overridden_ = any_tensor_in(arguments, has_python_dispatch);
+  is_overridden_ = is_handled_in_python(arguments);
 
   CallArguments call;
   bool fails_on_data = false;
@@ -319,7 +326,7 @@ void RealRecorder::follow_requires_grad(const at::Tensor& tensor) {
 
 void RealRecorder::note_effects(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments) {
   // A peer would wait for a second call in vain, and what a handler calls goes unseen.
-  const bool is_overridden = any_tensor_in(arguments, has_python_dispatch);
+  const bool is_overridden = is_handled_in_python(arguments);
   if (facts.communicates || is_overridden) is_committed_ = mutations_.irreversible = true;
   if (facts.may_fail(arguments) && !facts.is_query) note_may_fail(facts.op->path());
   if (facts.is_random) note_draw(arguments);

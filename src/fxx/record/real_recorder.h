@@ -55,7 +55,7 @@ class RealRecorder final : public GraphBuilder {
     Node* node;  ///< Null once the host has given up.
     c10::Scalar value;
     bool from_data;
-    bool is_steady;  ///< Whether the data is unlikely to change it all the same.
+    bool is_likely_static;  ///< Whether the data is unlikely to change it all the same.
   };
 
   class Host {
@@ -133,7 +133,7 @@ class RealRecorder final : public GraphBuilder {
   bool is_as_declared(const at::Tensor& tensor) const;
   Sizing sizing_of(const at::Tensor& tensor) const;
   /// Whether the data is unlikely to decide this size, whatever it does to the tensor's others.
-  bool is_steady(const at::Tensor& tensor, int64_t dim) const;
+  bool is_likely_static(const at::Tensor& tensor, int64_t dim) const;
   bool may_speculate_on_data() const { return host_.may_speculate_on_data(); }
   /// Whether no tensor from outside has a part in its values.
   bool is_literal(const at::Tensor& tensor) const;

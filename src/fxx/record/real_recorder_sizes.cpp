@@ -68,10 +68,10 @@ bool RealRecorder::has_few_counts(const OperatorFacts& facts,
   if (facts.op->path() != "aten.unbind.int") return false;
   const at::Tensor& self = arguments[0].toTensor();
   const int64_t dim = arguments[1].toInt() + (arguments[1].toInt() < 0 ? self.dim() : 0);
-  return dim >= 0 && dim < self.dim() && is_steady(self, dim);
+  return dim >= 0 && dim < self.dim() && is_likely_static(self, dim);
 }
 
-bool RealRecorder::is_steady(const at::Tensor& tensor, int64_t dim) const {
+bool RealRecorder::is_likely_static(const at::Tensor& tensor, int64_t dim) const {
   const DataDims dims = data_dims(tensor);
   return dim < std::ssize(dims) && !dims[dim];
 }
@@ -174,7 +174,7 @@ c10::IValue RealRecorder::unboxed(const c10::IValue& value, bool is_size, Boxes&
   boxes.from_data |= number->from_data;
   if (is_size)
     boxes.sizing = std::max(boxes.sizing, number->from_data ? Sizing::ByData : Sizing::Varying);
-  if (is_size && number->from_data && !number->is_steady && number->value.isIntegral(false))
+  if (is_size && number->from_data && !number->is_likely_static && number->value.isIntegral(false))
     boxes.decided.push_back(number->value.toLong());
   if (!value.isTensor()) return number->value;
   const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);

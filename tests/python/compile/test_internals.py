@@ -189,6 +189,36 @@ def test_capture_resumes_after_what_must_see_each_operator(inner):
     assert any("mul" in code and "3" in code for code in graphs)
 
 
+class Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function in (torch.ops.aten.sin.default, torch.ops.aten.addmm.default):
+            self.seen.append(function)
+        return Shifting.__torch_dispatch__(self, function, types, args, kwargs)
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_dispatch_mode_that_allows_graphs_gets_each_operator(backend):
+    def story(wrap):
+        layer = nn.Linear(3, 3).requires_grad_(False)
+        fn = wrap(lambda x: layer(x).sin() + layer(x).sin())
+        results = []
+        for x in torch.randn(3, 2, 3):
+            with Counting() as mode:
+                results += thrice(fn, x)
+            results += [fn(x).round(decimals=2), mode.seen]
+        return results
+
+    check_story(story, **({"backend": backend} if backend else {}))
+
+
 def test_subclass_as_an_argument():
     def story(wrap):
         fn = wrap(lambda x, y: torch.sin(x) + torch.sin(y))

@@ -48,6 +48,7 @@ namespace fxx {
   X(function, reads_only_arguments) \
   X(function, wrapper_metadata) X(function, has_metadata) \
   X(function, draw) X(function, substitute_for) \
+  X(type, Subgraph) X(function, hold_saves) X(function, modes_allow_graphs) \
   X(type, ArchiveError) X(type, ExportError) \
   X(type, InputError) X(function, add_context) \
   X(function, has_hidden_items) X(function, hidden_items) \

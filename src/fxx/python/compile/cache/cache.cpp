@@ -68,7 +68,7 @@ py::tuple Cache::report() const {
     const RegionPlans* plans = entry->executable ? entry->executable->region_plans() : nullptr;
     rows.append(py::make_tuple(entry->graph ? graph_object(*entry->graph) : py::none(),
                                entry->guards.describe_all(), entry->refusal, entry->break_cause,
-                               plans != nullptr ? plans->describe() : ""));
+                               plans != nullptr ? plans->describe() : "", entry->subgraphs));
   }
   py::list breaks;
   for (const LateBreak& late : late_breaks_) breaks.append(late.cause.what());

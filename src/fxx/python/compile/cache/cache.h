@@ -47,8 +47,8 @@ class Cache {
   /// These are for `report`. The first says whether the reason is new.
   bool note_eager_run(const std::string& reason);
   void note_recapture(std::string guard);
-  /// The graph, guards, refusal and break of each entry, oldest first; other reasons for running
-  /// eagerly; other breaks; and the cause of each recapture.
+  /// The graph, guards, refusal, break, plans and subgraphs of each entry, oldest first; other
+  /// reasons for running eagerly; other breaks; and the cause of each recapture.
   py::tuple report() const;
   void for_each_compiled(const std::function<void(py::handle)>& f) const;
 

@@ -214,9 +214,9 @@ CacheEntry::Outcome CacheEntry::run_natively(Registers& registers, Objects& valu
     const py::error_already_set error = as_python_error(cause);
     const bool all_saved =
         mutations.changes.size() == mutations.changes_before_failure && !mutations.irreversible;
-    if (!may_run_again(error)) throw error;
-    if (!all_saved && failure.node_id >= mutations.first_change &&
-        failure.node_id > mutations.last_fallible) {
+    const bool is_too_late = !all_saved && failure.node_id >= mutations.first_change &&
+                             failure.node_id > mutations.last_fallible;
+    if (is_too_late || !may_run_again(error)) {
       early_writes.run(registers, failure.node_id);
       throw error;
     }
@@ -292,14 +292,33 @@ CacheEntry::Outcome CacheEntry::run_graph(Registers& registers, Objects& values,
   return can_run_twice() ? Outcome::Eagerly : Outcome::Done;
 }
 
+CacheEntry::Outcome CacheEntry::run_holding_saves(Registers& registers, Objects& values,
+                                                  bool is_shared) const {
+  Outcome outcome = Outcome::Eagerly;
+  try {
+    hooks().hold_saves(py::cpp_function([&] {
+      outcome = run_graph(registers, values, is_shared);
+      return outcome == Outcome::Done;
+    }));
+  } catch (const py::error_already_set&) {
+    if (outcome == Outcome::Done) early_writes.run(registers, graph->last()->id());
+    throw;
+  }
+  return outcome;
+}
+
 CacheEntry::Outcome CacheEntry::run(Continuation& at) const {
   if (refusal) return Outcome::Eagerly;
   Registers& registers = at.slots;
   const bool is_shared = guards.has_updates() && has_other_threads();
   if (is_shared && !guards.is_current(registers)) return Outcome::Eagerly;  // A guard ran Python.
   Objects values;
-  const Outcome outcome = graph ? run_graph(registers, values, is_shared) : Outcome::Done;
-  if (outcome != Outcome::Done) return outcome;
+  if (graph) {
+    const Outcome outcome = state.has_saving_hooks() && (mutations.last_fallible || is_shared)
+                                ? run_holding_saves(registers, values, is_shared)
+                                : run_graph(registers, values, is_shared);
+    if (outcome != Outcome::Done) return outcome;
+  }
   if (final_state) final_state->restore_modes();
   try {
     const FunctionStateGuard unseen(disabled_functions);

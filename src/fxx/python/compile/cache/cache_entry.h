@@ -115,6 +115,7 @@ struct CacheEntry {
   std::vector<std::optional<Dimensions>> varying_inputs;
   Mutations mutations;
   std::vector<OpaqueCall> opaque_calls;
+  std::vector<py::object> subgraphs;  ///< What they call. See compiler/_subgraphs.py.
   /// What the graph and the epilogue run under, since they hold what the handlers have done.
   at::impl::TorchFunctionDisabledState disabled_functions = at::impl::ENABLED;
   std::optional<TorchState> final_state;
@@ -133,6 +134,7 @@ struct CacheEntry {
 
  private:
   Outcome run_graph(Registers& registers, Objects& values, bool is_shared) const;
+  Outcome run_holding_saves(Registers& registers, Objects& values, bool is_shared) const;
   Outcome run_natively(Registers& registers, Objects& values, bool keeps_gil) const;
   Outcome run_compiled(Registers& registers, Objects& values) const;
   bool can_run_twice() const { return !mutations.irreversible && !mutations.writes(); }

@@ -84,6 +84,7 @@ struct Options {
   std::optional<bool> dynamic;
   std::optional<size_t> capture_limit;
   std::string name;  ///< For the logs.
+  bool is_subgraph = false;
 };
 
 /// What `torch.compiler.set_stance` has asked for.
@@ -187,8 +188,11 @@ class Run {
       return Next::Eagerly;
     }
     if (has_stance("eager_on_recompile")) return Next::Eagerly;
-    if (has_stance("fail_on_recompile"))
+    if (has_stance("fail_on_recompile")) {
+      if (options_.is_subgraph)
+        return Next::Eagerly;  // The user's warm-up may not have reached it.
       raise_refusal(Refusal(Reason::Stance, failed_guard(state).value_or("it is new")).what());
+    }
     if (!cache_->has_room_for(at_.place)) {
       const Refusal full(Reason::CacheFull, std::to_string(cache_->capture_limit));
       if (!options_.fullgraph && cache_->note_eager_run(full.what()))
@@ -221,8 +225,7 @@ class Run {
     const py::handle abort = hooks().Abort;
     const auto entry =
         std::make_shared<CacheEntry>(positional(), borrow(keywords()), at_.slots.size());
-    // Backends drop tangents.
-    const bool has_backend = !options_.backend.is_none() && !TorchState::has_dual_level();
+    const bool has_backend = !options_.backend.is_none() && entry->state.suits_backends();
     const bool grad_mode = c10::GradMode::is_enabled();
     Undo undo;
     Registers registers;
@@ -230,7 +233,9 @@ class Run {
                   {.fullgraph = options_.fullgraph,
                    .undo = options_.fullgraph || has_backend ? &undo : nullptr,
                    .speculates_on_data = options_.fullgraph ||
-                                         cache_->site_at(at_.place).captures < Site::kMaxGuesses});
+                                         cache_->site_at(at_.place).captures < Site::kMaxGuesses,
+                   .fuses = options_.kernels == Executable::Kernels::Regions,
+                   .is_subgraph = options_.is_subgraph});
     // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the call may change it.
     const TorchFunctionTLS overrides = TorchFunctionTLS::get_state();
     const auto restore_modes = [&] {
@@ -366,20 +371,22 @@ py::handle define_compiled() {
   using Type = NativeType<Compiled>;
   const py::handle type = Type::define("fxx._C.Compiled", "A function and its captured calls.");
   Members(type)
-      .method(
-          "__init__",
-          [](py::handle self, py::object function, py::object backend, bool fuses, bool fullgraph,
-             std::optional<bool> dynamic, std::optional<size_t> capture_limit, std::string name) {
-            Compiled& compiled = Type::of(self);
-            compiled.function = std::move(function);
-            compiled.options = {std::move(backend),
-                                fuses ? Executable::Kernels::Regions : Executable::Kernels::Eager,
-                                fullgraph,
-                                dynamic,
-                                capture_limit,
-                                std::move(name)};
-            compiled.reset();
-          })
+      .method("__init__",
+              [](py::handle self, py::object function, py::object backend, bool fuses,
+                 bool fullgraph, std::optional<bool> dynamic, std::optional<size_t> capture_limit,
+                 std::string name, bool is_subgraph) {
+                Compiled& compiled = Type::of(self);
+                compiled.function = std::move(function);
+                compiled.options = {
+                    std::move(backend),
+                    fuses ? Executable::Kernels::Regions : Executable::Kernels::Eager,
+                    fullgraph,
+                    dynamic,
+                    capture_limit,
+                    std::move(name),
+                    is_subgraph};
+                compiled.reset();
+              })
       .method("__call__",
               [](py::handle self, const py::args& args, const py::kwargs& kwargs) {
                 return Type::of(self).call(args, kwargs);

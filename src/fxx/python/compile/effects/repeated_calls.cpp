@@ -11,6 +11,7 @@
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/objects.h"
+#include "fxx/record/listener.h"
 #include "fxx/shape/infer.h"
 
 namespace fxx::compile {
@@ -153,7 +154,8 @@ void require_self_contained(RuleContext& context, const Call& call) {
     const Nesting nesting;
     if (PyTuple_CheckExact(value.ptr()))
       return std::ranges::all_of(items_of(value), is_self_contained);
-    if (!PyFunction_Check(value.ptr())) return is_tensor(value) || is_atom(value);
+    if (!PyFunction_Check(value.ptr()))
+      return is_tensor(value) || is_atom(value) || is_instance(value, hooks().Subgraph);
     context.heap.enter_function(value);
     return hooks().reads_only_arguments(value).cast<bool>();
   };
@@ -230,7 +232,9 @@ py::object unwatched(RuleContext& context, Call& call, const Rule& rule) {
   // Operators of higher order know no dispatch key of ours.
   static const py::handle call_unwatched =
       py::cpp_function([](py::handle function, const py::args& args, const py::kwargs& kwargs) {
-        const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
+        const c10::impl::ExcludeDispatchKeyGuard unrecorded(Listener::current() != nullptr
+                                                                ? c10::DispatchKeySet(kRecordKey)
+                                                                : c10::DispatchKeySet());
         const Stepper::Switch off(false);
         return call_python(function, args, kwargs);
       }).release();

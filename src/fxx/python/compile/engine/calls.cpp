@@ -194,7 +194,9 @@ py::object Engine::perform_function(Call& call) {
       // Libraries then skip their checks of data. PyTorch itself would take paths that only suit
       // Dynamo.
       const Frame caller = Frame::current();
-      if (in_program && author_of(caller.code) == Author::User) return py::bool_(true);
+      // A subgraph must agree with its eager runs, as on the first call and in a recomputation.
+      if (in_program && !options_.is_subgraph && author_of(caller.code) == Author::User)
+        return py::bool_(true);
       break;
     }
     case Role::Check:
@@ -215,7 +217,11 @@ py::object Engine::perform_function(Call& call) {
       if (py::object result = call_past_modes(*this, call)) return result;
       break;
     case Role::ConstantResult: return constant_result(*this, call, kNoRule);
+    case Role::Checkpoint:
+      if (!in_program) return run(call);  // Its substitute calls it.
+      [[fallthrough]];
     case Role::Substituted: return perform_with(hooks().substitute_for(call.callee), call);
+    case Role::NewSubgraph: return in_program ? new_subgraph() : run(call);
     case Role::Initializes: refuse(Reason::Initializing, {}); break;
     case Role::GraphBreak:
       // PyTorch's own, as in its optimizers, only help Dynamo.
@@ -235,6 +241,16 @@ py::object Engine::perform_function(Call& call) {
   if (is_direct_) segmenter_.link(Frame::current(), call.callee);
   notes.returns_to_program = true;
   return run(call);
+}
+
+py::object Engine::new_subgraph() {
+  note_progress();
+  py::object subgraph = hooks().Subgraph(options_.fuses);
+  attempt([&] {
+    heap.adopt(subgraph, heap.guards().load_constant(subgraph));
+    entry_.subgraphs.push_back(subgraph);
+  });
+  return subgraph;
 }
 
 py::object Engine::perform_native(Call& call) {

@@ -185,8 +185,8 @@ std::optional<RealRecorder::Number> Engine::unbox(const c10::IValue& value) {
   if (term == nullptr) return std::nullopt;
   const py::gil_scoped_acquire gil;
   RealRecorder::Number number{nullptr, to_ivalue(term->value).toScalar(),
-                              term->source >= Term::Source::Steady,
-                              term->source == Term::Source::Steady};
+                              term->source >= Term::Source::LikelyStatic,
+                              term->source == Term::Source::LikelyStatic};
   attempt_within_call([&] { number.node = numbers.node_of(*term); });
   return number;
 }

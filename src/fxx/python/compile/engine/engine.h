@@ -22,6 +22,8 @@ class Engine final : public RuleContext, private Observer {
     bool fullgraph;           ///< Whether a break ends the call.
     Undo* undo;               ///< Where to save tensors and generators before they change, or null.
     bool speculates_on_data;  ///< Whether a graph for each outcome of a comparison beats a break.
+    bool fuses;               ///< Whether subgraphs run on the fused kernels.
+    bool is_subgraph;
   };
 
   Engine(CacheEntry& entry, Cache& cache, Options options);
@@ -117,6 +119,7 @@ class Engine final : public RuleContext, private Observer {
 
   // calls.cpp
   py::object perform_function(Call& call);
+  py::object new_subgraph();
   py::object perform_native(Call& call);
   py::object forward_of(py::handle module);
 

@@ -24,6 +24,12 @@ class TorchState {
 
   /// Whether forward-mode AD is on.
   static bool has_dual_level();
+  bool has_saving_hooks() const { return has_saving_hooks_; }
+  /// A backend drops tangents, takes a dispatch mode for a tracer, and saves other tensors than the
+  /// first call, which a checkpoint would not find again.
+  bool suits_backends() const {
+    return !has_tangents_ && !has_saving_hooks_ && dispatch_modes_ == 0;
+  }
   /// Sets grad mode and autocast as they were.
   void restore_modes() const;
   /// The name of a setting that differs, or nothing. Without `modes`, it overlooks grad mode,
@@ -35,6 +41,8 @@ class TorchState {
   bool inference_;
   bool autocast_cache_;
   bool has_tangents_;
+  bool has_saving_hooks_;
+  size_t dispatch_modes_ = 0;  ///< A digest of their classes.
   c10::ScalarType default_dtype_;
   c10::DispatchKeySet excluded_;
   int64_t function_modes_;

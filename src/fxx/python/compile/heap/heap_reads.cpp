@@ -3,6 +3,7 @@
 
 #include "fxx/python/compile/heap/heap.h"
 #include "fxx/python/compile/rules/support.h"
+#include "fxx/python/convert/signature.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/objects.h"
 #include "fxx/python/cpython/patch.h"
@@ -66,13 +67,12 @@ bool Heap::has_writes() const {
 bool Heap::is_simple_key(py::handle key) {
   if (is_constant(key)) return true;
   // These hash by identity, or by a value that is guarded.
-  static const py::handle enumeration = import_forever("enum", "Enum");
   const Kind kind = kind_of(key);
   const bool by_identity = Py_TYPE(key.ptr())->tp_hash == PyBaseObject_Type.tp_hash &&
                            Py_TYPE(key.ptr())->tp_richcompare == PyBaseObject_Type.tp_richcompare;
-  return kind == Kind::Type ? by_identity
-                            : find(key) != nullptr && (by_identity || kind == Kind::Tensor ||
-                                                       is_instance(key, enumeration));
+  return kind == Kind::Type
+             ? by_identity
+             : find(key) != nullptr && (by_identity || kind == Kind::Tensor || is_enum(key));
 }
 
 Command Heap::load_of_entry(const Outer& dict, py::handle key) {

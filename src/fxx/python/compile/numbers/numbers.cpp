@@ -138,8 +138,9 @@ py::object Numbers::size(py::handle tensor, int64_t dim) {
   static const Operator& sym_size = Operator::named("aten::sym_size.int");
   const int64_t value = as_tensor(tensor).size(dim);
   if (const Sized* input = as_input(tensor)) return measure_input(*input, dim, value);
-  return measure(sym_size, tensor, {c10::IValue(dim)}, py::int_(value),
-                 recorder_.is_steady(as_tensor(tensor), dim) ? Source::Steady : Source::Data);
+  return measure(
+      sym_size, tensor, {c10::IValue(dim)}, py::int_(value),
+      recorder_.is_likely_static(as_tensor(tensor), dim) ? Source::LikelyStatic : Source::Data);
 }
 
 void Numbers::track_sizes(py::handle tensor, py::handle shape) {
@@ -333,10 +334,10 @@ py::object Numbers::conclude(Node* node, py::handle result, Term::Source source,
   static const Operator& assert_scalar = Operator::named("aten::_assert_scalar");
   if (!PyBool_Check(result.ptr())) return add(result, {.source = source, .node = node});
   const bool is_assertion =
-      source >= Source::Steady && comparison.asserted == (result.ptr() == Py_True);
-  if (source >= Source::Steady && !is_assertion) {
-    const bool may_speculate =
-        comparison.may_speculate || (source == Source::Steady && recorder_.may_speculate_on_data());
+      source >= Source::LikelyStatic && comparison.asserted == (result.ptr() == Py_True);
+  if (source >= Source::LikelyStatic && !is_assertion) {
+    const bool may_speculate = comparison.may_speculate || (source == Source::LikelyStatic &&
+                                                            recorder_.may_speculate_on_data());
     if (!may_speculate || comparison.asserted) throw Refusal(Reason::DecidesOnData);
     recorder_.note_speculation_on_data("a comparison");
   }

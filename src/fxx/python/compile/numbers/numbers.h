@@ -16,10 +16,10 @@ namespace fxx::compile {
 struct Term {
   /// Who can compute it, and so where a decision on it goes.
   enum class Source : uint8_t {
-    Guard,   ///< Into a guard.
-    Graph,   ///< Into a check inside the graph. The graph's sizes and numbers still decide it.
-    Steady,  ///< Likewise, but data could: it is a size beside one that the data decides.
-    Data,    ///< Nowhere: the graph must end.
+    Guard,  ///< Into a guard.
+    Graph,  ///< Into a check inside the graph. The graph's sizes and numbers still decide it.
+    LikelyStatic,  ///< Likewise, but data could: it is a size beside one that the data decides.
+    Data,          ///< Nowhere: the graph must end.
   };
 
   py::object value;

@@ -115,7 +115,8 @@ py::object as_number(RuleContext& context, py::handle scalar) {
 py::object fold(RuleContext& context, const Call& call) {
   const auto is_constant = [&](py::handle value) {
     const Term* term = context.numbers.find(value);
-    return term != nullptr ? term->source < Term::Source::Steady : context.heap.is_constant(value);
+    return term != nullptr ? term->source < Term::Source::LikelyStatic
+                           : context.heap.is_constant(value);
   };
   const auto are_constants = [&](py::handle value) {
     return PyTuple_Check(value.ptr()) && !is_python_class(Py_TYPE(value.ptr()))

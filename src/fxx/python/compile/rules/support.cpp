@@ -73,6 +73,8 @@ Role role_of(py::handle function) {
       {"lazy", Role::Lazy},
       {"check", Role::Check},
       {"substituted", Role::Substituted},
+      {"checkpoint", Role::Checkpoint},
+      {"new_subgraph", Role::NewSubgraph},
       {"uses_dynamo", Role::UsesDynamo},
       {"calls_modes", Role::CallsModes},
       {"draw", Role::Draw},

@@ -32,6 +32,8 @@ enum class Role : uint8_t {
   Eager,
   NumPy,
   Substituted,
+  Checkpoint,
+  NewSubgraph,
   UsesDynamo,
   CallsModes,
   Draw,
