@@ -16,11 +16,13 @@ from typing import Any
 import torch
 import torch.fx
 from torch import nn
+from torch.fx.experimental import proxy_tensor as torch_proxy_tensor
 
 import fxx
 import large_graph
 import zoo
 from full_size import full_size
+from fxx.experimental import proxy_tensor
 from gpu import cuda
 from lowering import cold, fusion, lowered
 from measure import (
@@ -53,6 +55,7 @@ ROUNDS = {
     "torch.fx": (15, 1),
     "torch.export": (5, 1),
     "dynamic export": (2, 5),
+    "make_fx": (2, 3),
 }
 
 
@@ -131,6 +134,18 @@ def trace() -> None:
     ours, theirs = (lambda model, *_, fx=fx: fx.symbolic_trace(model) for fx in (fxx, torch.fx))
     ratios = compare_captures("torch.fx", ours, theirs, TRACEABLE)
     summarize(ratios, 5)
+
+
+def make_fx() -> None:
+    def capture(tool: Any, model: nn.Module, *call: Any) -> Any:
+        with torch.no_grad():
+            graph = tool.make_fx(
+                lambda args, kwargs: model(*args, **kwargs), _error_on_data_dependent_ops=False
+            )(*call)
+        return lambda *args, **kwargs: graph(args, kwargs)
+
+    ours, theirs = (partial(capture, tool) for tool in (proxy_tensor, torch_proxy_tensor))
+    summarize(compare_captures("make_fx", ours, theirs, MODELS), 30)
 
 
 def compile() -> None:
@@ -244,7 +259,7 @@ def startup() -> None:
 SECTIONS: dict[str, Callable[[], None]] = {
     f.__name__: f
     for f in (
-        *(export, dynamic, programs, run, scaling, startup, trace, edit, partition),
+        *(export, dynamic, programs, run, scaling, startup, trace, make_fx, edit, partition),
         *(compile, steady, decoding, training, breaks),
         *(full_size, shapes, memory, lowered, cold, fusion, int8, cuda),
     )

@@ -127,6 +127,23 @@ def _custom_output(graph: Graph, text: str) -> str:
     return generate(result, repr_fn=lambda value: text if value is result else repr(value))
 
 
+def _only_flattens(graph: Graph) -> bool:
+    codegen = graph._codegen
+    if type(codegen) is not FlatInputs or codegen._body_transformer is not None:
+        return False
+    inputs = graph.find_nodes(op="placeholder")
+    return not graph._nodes_with("keyword_only") and all("*" not in n.target for n in inputs)
+
+
+def _flattening(codegen: Any, flat: Callable[..., Any]) -> Any:
+    """Compiling the source of a large graph would take longer than recording it."""
+    names = ", ".join(codegen.parameters)
+    source = f"def forward(self, {names}): return _fxx_flat(self, *_fxx_flatten({names}))"
+    scope = {"_fxx_flat": flat, "_fxx_flatten": codegen.process_inputs}
+    exec(source, scope)
+    return scope.pop("forward")
+
+
 _file_numbers = itertools.count()
 
 
@@ -141,6 +158,9 @@ class Forward:
         file = f"<fxx graph>.{next(_file_numbers)}"
         if is_standard(graph._codegen):
             self.function = _C.Variables(graph).assemble(self._scope, file, 1)
+        elif _only_flattens(graph):
+            flat = _C.Variables(graph).assemble(self._scope, file, 2)
+            self.function = _flattening(graph._codegen, flat)
         else:
             exec(compile(self.src, file, "exec", dont_inherit=True), self._scope)
             self.function = self._scope.pop(graph._codegen._func_name)

@@ -17,7 +17,7 @@ def _operator_at(path: str) -> Any:
     return functools.reduce(getattr, path.split("."), torch.ops)
 
 
-def _composites(is_wanted: Callable[[str], bool]) -> Table:
+def composites(is_wanted: Callable[[str], bool]) -> Table:
     """Of the namespaces that are wanted."""
     table = {}
     for name in torch._C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd"):
@@ -33,13 +33,13 @@ def _composites(is_wanted: Callable[[str], bool]) -> Table:
 def _aten_defaults() -> Table:
     from torch._decomp import _core_aten_decompositions_post_autograd
 
-    table = {**_core_aten_decompositions_post_autograd(), **_composites("aten".__eq__)}
+    table = {**_core_aten_decompositions_post_autograd(), **composites("aten".__eq__)}
     table.pop(torch.ops.aten.detach.default, None)  # It stands for `no_grad`.
     return table
 
 
 def _defaults() -> Table:
-    return {**_aten_defaults(), **_composites(lambda space: space not in ("aten", "fxx"))}
+    return {**_aten_defaults(), **composites(lambda space: space not in ("aten", "fxx"))}
 
 
 class CustomDecompTable(dict[Any, Callable[..., Any]]):

@@ -60,7 +60,7 @@ constexpr auto kTraits = std::to_array<Row>({
      "is_leaf dim _has_compatible_shallow_copy_type"},
     {Trait::AsksSize,
      "is_same_size size stride numel sym_size sym_stride sym_numel cudnn_is_acceptable "
-     "_use_cudnn_ctc_loss"},
+     "_use_cudnn_ctc_loss _has_same_storage_numel"},
     // Composite operators lack ATen's tag for this.
     {Trait::SizedByData,
      "where.default nonzero_numpy repeat_interleave.self_Tensor narrow.Tensor unique_consecutive "

@@ -5,6 +5,7 @@
 #include "fxx/python/export/handlers/interceptors.h"
 #include "fxx/python/objects/graph_object.h"
 #include "fxx/python/trace/builder.h"
+#include "fxx/python/trace/dispatch_tracer.h"
 #include "fxx/python/trace/proxy.h"
 #include "fxx/python/trace/session.h"
 
@@ -171,6 +172,21 @@ void bind_tracing(py::module_& module) {
       .def(py::init<>())
       .def("__enter__", &FakeRun::enter)
       .def("__exit__", [](FakeRun& self, const py::args&) { self.leave(); });
+  py::class_<DispatchTracer>(module, "DispatchTracer")
+      .def(py::init<py::object, py::dict, bool, bool>())
+      .def(
+          "__torch_dispatch__",
+          [](py::handle self, py::handle function, py::handle /*types*/, const py::tuple& args,
+             py::handle kwargs) {
+            return self.cast<DispatchTracer&>().dispatch(self, function, args,
+                                                         kwargs.is_none() ? py::handle() : kwargs);
+          },
+          py::arg("func"), py::arg("types"), py::arg("args"), py::arg("kwargs") = py::none())
+      .def("bind_input", &DispatchTracer::bind_input)
+      .def("node_for", &DispatchTracer::node_for)
+      .def("is_literal", &DispatchTracer::is_literal)
+      .def("undo", &DispatchTracer::undo)
+      .def_readonly("constants", &DispatchTracer::constants);
 }
 
 }  // namespace fxx
