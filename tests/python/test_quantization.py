@@ -515,3 +515,35 @@ def test_an_int8_weight_written_through_data_is_packed_again():
         own.data.copy_(new)
     assert torch.equal(module(x), other(x))
     assert not torch.equal(module(x), before)
+
+
+@pytest.mark.parametrize("capture", ["traced", "exported"])
+def test_int8_program_runs_in_onnx_runtime(capture):
+    import onnxruntime
+
+    def forward(self, x):
+        y = F.max_pool2d(self.first(x).relu(), 2)
+        return self.head(F.relu6(self.second(y) + y).mean((2, 3)))
+
+    model = Net(forward, first=conv(), second=conv(groups=4), head=nn.Linear(4, 8)).eval()
+    x, other = torch.randn(8, 4, 8, 8), torch.randn(3, 4, 8, 8)
+    quantizer = Quantizer(CAPTURES[capture](model, (x,)))
+    quantizer.observe((x,))
+    quantized = quantizer.quantize()
+    is_dynamic = capture == "traced"
+    shapes = ({0: Dim.DYNAMIC},) if is_dynamic else None
+    program = fxx.export.export(quantized, (x,), dynamic_shapes=shapes)
+    theirs = fxx.to_torch(program)
+    proto = torch.onnx.export(theirs, verbose=False).model_proto
+    kinds = [node.op_type for node in proto.graph.node]
+    assert {node.domain for node in proto.graph.node} == {""}
+    assert kinds.count("QuantizeLinear") >= 3
+    assert sum(t.data_type == t.INT8 for t in proto.graph.initializer) == 3
+
+    other = other if is_dynamic else torch.randn_like(x)
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    (actual,) = session.run(None, {session.get_inputs()[0].name: other.numpy()})
+    expected = quantized(other)
+    for result in (torch.from_numpy(actual), theirs.module()(other)):
+        assert (result - expected).norm() < 0.01 * expected.norm()
+    assert_same(program.module()(other), expected)
