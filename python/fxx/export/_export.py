@@ -91,7 +91,7 @@ def _capture(
     paths = _first_paths(mod, preserved)
 
     with exclusive(), compiled_code_as_written():
-        program, state_dict, constants, dropped, excused = _C.capture(
+        program, state_dict, constants, dropped, failed = _C.capture(
             mod, args, kwargs, shapes, paths, draft, _C.call_strictly if strict else None
         )
     if dropped:
@@ -106,7 +106,7 @@ def _capture(
         warnings.warn(message, DroppedEffectWarning, stacklevel=3)
     exported = ExportedProgram(program, state_dict, constants, (args, kwargs))
     if draft:
-        failures = [FailureReport(FailureType[kind], message) for kind, message in excused]
+        failures = [FailureReport(FailureType[kind], message) for kind, message in failed]
         exported._report = DraftExportReport(failures)
     if isinstance(dynamic_shapes, AdditionalInputs):
         dynamic_shapes.verify(exported)

@@ -18,7 +18,7 @@ import torch
 from fxx._atomic import replacing
 from fxx._C import Package, Program
 from fxx.export import _trees
-from fxx.export._errors import ArchiveError, ExportError
+from fxx.export._errors import ArchiveError
 from fxx.export.exported_program import Examples, ExportedProgram
 
 if TYPE_CHECKING:
@@ -218,13 +218,8 @@ def program_to_torch(ep: ExportedProgram) -> torch.export.ExportedProgram:
 def program_from_torch(ep: torch.export.ExportedProgram) -> ExportedProgram:
     from torch._export.serde import serialize
 
-    for path, tensor in (ep.constants | ep.state_dict).items():
-        if hasattr(tensor, "__tensor_flatten__"):
-            raise ExportError(
-                f"the tensor {path!r} is a {type(tensor).__name__}, and fxx's programs hold only "
-                "ordinary tensors. Call run_decompositions() on PyTorch's program first, which "
-                "unwraps it"
-            )
+    if any(hasattr(each, "__tensor_flatten__") for each in (ep.constants | ep.state_dict).values()):
+        ep = ep.run_decompositions({})  # It leaves the ordinary tensors inside them.
     # Only the graph is wanted, since the tensors are shared. Older versions serialize all.
     serializer = serialize.ExportedProgramSerializer()
     options = [

@@ -104,7 +104,8 @@ class StateReader {
     const auto [folder, entry] = find(input);
     if (flag(field(*entry, "use_pickle")))
       throw Error("the tensor '", input.path,
-                  "' is pickled, and fxx never unpickles. Save it as a plain tensor");
+                  "' is pickled, and fxx never unpickles. Save it as a plain tensor, as "
+                  "fxx.export.save(fxx.from_torch(program), f) does with a subclass");
     const TensorSpec spec = read_tensor_spec(
         field(*entry, "tensor_meta"), [](const Json& n) { return integer(field(n, "as_int")); });
     Placement placement{.record = folder + text(field(*entry, "path_name")),

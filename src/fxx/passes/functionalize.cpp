@@ -120,6 +120,13 @@ c10::IValue call_random(const Operator& op, const Operator* twin, Stack given,
 
 class Functionalizer final : public Interpreter {
  public:
+  /// The new value of an input, in the new graph.
+  struct InputWrite {
+    const Node* input;
+    Program::Assignment assignment;
+  };
+  std::vector<InputWrite> input_writes;
+
   Stack operands(const Node& node) override {
     for (const Use& use : node.inputs()) refresh(*use.value);
     Stack arguments = Interpreter::operands(node);
@@ -294,6 +301,12 @@ class Functionalizer final : public Interpreter {
     (*this)[*node] = value;
     ++versions_[node];
     first_writes_.emplace(node, &call);
+    if (Recorder* recorder = Recorder::listening(); node->opcode() == Opcode::Placeholder) {
+      input_writes.push_back({node,
+                              {.value = recorder->node_of(value),
+                               .after = recorder->graph().last(),
+                               .module = call.origin.module}});
+    }
   }
 
   /// As `t_` does. Later nodes read this one, so it is a view like any other.
@@ -435,6 +448,41 @@ void refuse_shared_writes(const Program& program, std::span<const at::Tensor> st
   }
 }
 
+/// A preserved submodule cannot hand the new value of its state to the root. So the writes to such
+/// state become assignments, which `unflatten` makes where they were.
+void add_assignments(const Program& source, const Functionalizer& values, Program& program) {
+  if (std::ranges::count(program.calls, nullptr, &Program::SubmoduleCall::after) > 0) return;
+  ska::flat_hash_set<const ModuleCall*> preserved;
+  for (const Program::SubmoduleCall& call : program.calls) {
+    if (call.preserved) preserved.insert(call.module.get());
+  }
+  ska::flat_hash_set<const Node*> hidden;
+  for (const auto& [input, write] : values.input_writes) {
+    for (const ModuleCall* call = write.module.get(); call != nullptr; call = call->caller.get()) {
+      if (preserved.count(call) > 0) hidden.insert(input);
+    }
+  }
+  const auto is_rebound = [&](size_t input) {
+    return std::ranges::count(source.updates, input, &Program::Update::input) > 0;
+  };
+  const auto position = [&](const Node* node) { return program.graph->position(*node); };
+  for (auto [input, write] : values.input_writes) {
+    write.input = std::ranges::find(source.inputs, input, &Program::Input::placeholder) -
+                  source.inputs.begin();
+    if (hidden.count(input) == 0 || write.input >= source.state_count() || write.value == nullptr ||
+        write.value->erased() || is_rebound(write.input))
+      continue;
+    if (write.after->erased()) write.after = write.after->previous();
+    write.calls_before = std::ranges::count_if(program.calls, [&](const auto& call) {
+      return position(call.after) < position(write.after);
+    });
+    const auto later = std::ranges::find_if(program.assignments, [&](const auto& other) {
+      return position(other.after) > position(write.after);
+    });
+    program.assignments.insert(later, write);
+  }
+}
+
 /// The graph must have been through `decompose`, so that schemas tell what writes.
 Retraced functionalize(const Program& program, std::span<const at::Tensor> state, Host& language) {
   Functionalizer values;
@@ -448,7 +496,9 @@ Retraced functionalize(const Program& program, std::span<const at::Tensor> state
       updates.push_back({i, /*in_place=*/true});
     }
   };
-  return Retracer(program, language).run(values, add_updates);
+  Retraced result = Retracer(program, language).run(values, add_updates);
+  add_assignments(program, values, result.program);
+  return result;
 }
 
 }  // namespace

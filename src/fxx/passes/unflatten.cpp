@@ -340,6 +340,8 @@ class Unflattener {
       }
       same = next;
     }
+    if (is_read_later && is_in_place(state))
+      refuse(Reason::HiddenBySignature, "'" + current_->path + "'");
     if (is_read_later && state_of_[old.id()] && (homes_[old.id()] == nullptr)) {
       value_in(*current_, old);
       homes_[old.id()] = current_;
@@ -349,8 +351,21 @@ class Unflattener {
     if (!state_of_[value.id()]) state_of_[value.id()] = state;
   }
 
-  void set_state(size_t state, const Argument& value) {
-    const std::string& path = program_.inputs[state].path;
+  bool is_in_place(size_t input) const {
+    const auto update = std::ranges::find(program_.updates, input, &Program::Update::input);
+    return update != program_.updates.end() && update->in_place;
+  }
+
+  void set_state(size_t input, const Argument& value) {
+    const auto& [kind, path, persistent, placeholder, fixed] = program_.inputs[input];
+    if (is_in_place(input)) {
+      Node* target =
+          kind == InputKind::User ? value_in(*current_, *placeholder) : current_->get_attr(path);
+      if (kind == InputKind::Parameter)
+        target = current_->graph->call(&Operator::named("aten::detach"), {target});
+      current_->graph->call(&Operator::named("aten::copy_"), {target, value});
+      return;
+    }
     const size_t dot = path.rfind('.');
     Node* owner = current_->get_attr(dot == std::string::npos ? "" : path.substr(0, dot));
     current_->graph->call(set_attribute_, {owner, c10::IValue(path.substr(dot + 1)), value});
@@ -370,16 +385,7 @@ class Unflattener {
         root.results[i].substitute([&](Node* node) { return value_in(root, *node); });
     }
     for (size_t i = 0; i < program_.updates.size(); ++i) {
-      const auto [input, in_place] = program_.updates[i];
-      if (was_assigned(i)) continue;
-      if (!in_place) {
-        set_state(input, root.results[i]);
-        continue;
-      }
-      Node* target = value_in(root, *program_.inputs[input].placeholder);
-      if (program_.inputs[input].kind == InputKind::Parameter)
-        target = root.graph->call(&Operator::named("aten::detach"), {target});
-      root.graph->call(&Operator::named("aten::copy_"), {target, root.results[i]});
+      if (!was_assigned(i)) set_state(program_.updates[i].input, root.results[i]);
     }
     root.results.erase(root.results.begin(), root.results.begin() + std::ssize(program_.updates));
   }

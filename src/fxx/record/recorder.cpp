@@ -272,6 +272,9 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
     sensitivity_.autocast = true;
     return results;
   }
+  for_each_tensor(results, [&](const at::Tensor& result) {
+    if (!is_plain(result)) refuse(Reason::UnsupportedTensor, "the result of " + op.path());
+  });
   for (c10::IValue& result : results) {
     // It is real if all the operands were numbers.
     if (result.isTensor() && result.toTensor().defined() && !is_fake(result.toTensor())) {
@@ -299,7 +302,7 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
 /// For a custom operator that does not describe its results. Only their ranks are taken on trust.
 Stack Recorder::record_untyped(const Operator& op, const Stack& arguments, CallArguments call) {
   Node* node = append(&op, std::move(call.args), std::move(call.kwargs));
-  host_.note_excused(Reason::NoShapeRule, op.path());
+  host_.note_draft_failure(Reason::NoShapeRule, op.path());
   const c10::IValue real = host_.real_value(*node).value_or(c10::IValue());
   const size_t count = op.schema().returns().size();
   Stack results = count == 1 ? Stack{real} : count == 0 ? Stack() : elements_of(real).vec();
@@ -440,7 +443,7 @@ void Recorder::on_decision(const Expr& expr) {
   std::vector<const Expr*> symbols;
   expr.collect_symbols(symbols);
   const bool is_on_data = std::ranges::find_first_of(symbols, from_real_values_) != symbols.end();
-  if (is_on_data && !host_.asserted_truth()) host_.note_excused(Reason::BranchOnData, {});
+  if (is_on_data && !host_.asserted_truth()) host_.note_draft_failure(Reason::BranchOnData, {});
 }
 
 void Recorder::touch(const Stack& values) {

@@ -49,7 +49,7 @@ class Host {
   virtual std::optional<c10::IValue> real_value(const Node& /*node*/) { return {}; }
   virtual bool has_real_values() const { return false; }
   /// Without real values, the program would have been refused here.
-  virtual void note_excused(Reason /*reason*/, std::string_view /*subject*/) {}
+  virtual void note_draft_failure(Reason /*reason*/, std::string_view /*subject*/) {}
   /// May make other calls in the place of this one, and give their results.
   virtual std::optional<Stack> expand(const Operator& /*op*/, c10::DispatchKeySet /*keys*/,
                                       const Stack& /*arguments*/) {

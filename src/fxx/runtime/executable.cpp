@@ -15,15 +15,17 @@ Executable::Executable(const Program& program, Kernels kernels)
       executor_(regions_ ? Executor(program.graph, regions_->schedule()) : Executor(program.graph)),
       updates_(program.updates) {}
 
-Stack Executable::compute(const Stack& inputs, Environment* environment) const {
+Stack Executable::compute(const Stack& inputs, Environment* environment,
+                          Executor::Observer observer) const {
   if (frozen_) return frozen_->run(inputs, executor_);
   // A failing node must not leave its thread inside a `no_grad` or autocast block of the graph.
   const auto restore = c10::make_scope_exit([modes = ModeStates()] { modes.restore(); });
-  return executor_.run(inputs, environment);
+  return executor_.run(inputs, environment, observer);
 }
 
-Stack Executable::run(const Stack& inputs, Environment* environment) const {
-  Stack results = compute(inputs, environment);
+Stack Executable::run(const Stack& inputs, Environment* environment,
+                      Executor::Observer observer) const {
+  Stack results = compute(inputs, environment, observer);
   for (size_t i = 0; i < updates_.size(); ++i) {
     if (!updates_[i].in_place) continue;
     const at::Tensor& target = inputs[updates_[i].input].toTensor();

@@ -27,9 +27,11 @@ class Executable {
 
   /// One value for each input gives one for each update, and then the model's results. It makes the
   /// updates that are in place, and leaves the others to whoever holds the state.
-  Stack run(const Stack& inputs, Environment* environment = nullptr) const;
+  Stack run(const Stack& inputs, Environment* environment = nullptr,
+            Executor::Observer observer = nullptr) const;
   /// The same without any update.
-  Stack compute(const Stack& inputs, Environment* environment = nullptr) const;
+  Stack compute(const Stack& inputs, Environment* environment = nullptr,
+                Executor::Observer observer = nullptr) const;
   /// Likewise as a part of another run, so grad mode and autocast stay as the graph leaves them.
   Stack compute_within(const Stack& inputs, Environment* environment) const {
     return executor_.run(inputs, environment);

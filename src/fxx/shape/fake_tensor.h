@@ -16,12 +16,16 @@ inline bool has_symbolic_shape(const at::TensorBase& tensor) {
   return tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
 }
 
-/// Whether a fake tensor can stand in for `tensor`: it is strided and has no behaviour of its own.
+/// Whether it is strided and has no behaviour of its own.
 bool is_plain(const at::TensorBase& tensor);
 /// Whether it would be plain, but for the `__torch_dispatch__` of its class.
 bool has_python_dispatch(const at::TensorBase& tensor);
 /// Whether it comes from a `FakeTensorMode`, and has plain sizes.
 bool is_pytorchs_fake(const at::TensorBase& tensor);
+/// Whether a fake tensor can stand in for it.
+inline bool has_twin(const at::TensorBase& tensor) {
+  return is_plain(tensor) || is_pytorchs_fake(tensor);
+}
 
 c10::Storage fake_storage(const c10::SymInt& bytes, c10::Device device);
 

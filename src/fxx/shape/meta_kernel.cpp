@@ -8,6 +8,7 @@
 #include <array>
 
 #include "fxx/ir/refusal.h"
+#include "fxx/ir/words.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/rule.h"
 #include "fxx/shape/tensors.h"
@@ -104,6 +105,12 @@ bool accepts(const c10::Argument& formal) {
 
 /// ATen tags an operator if the sizes of its results depend on data. Other libraries need not.
 bool needs_trial(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  // Their meta kernels read data, although it has no say in the sizes.
+  static constexpr Words kReadData(
+      "aten.cov.default aten.corrcoef.default "
+      "aten._foreach_addcdiv.Tensor aten._foreach_addcdiv_.Tensor aten._foreach_addcmul.Tensor "
+      "aten._foreach_addcmul_.Tensor");
+  if (kReadData.contains(Operator::of(op).path())) return true;
   using Key = c10::DispatchKey;
   constexpr std::array kServeMeta = {Key::Meta, Key::CompositeImplicitAutograd,
                                      Key::CompositeExplicitAutograd,

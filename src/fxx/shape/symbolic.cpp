@@ -3,6 +3,7 @@
 #include <c10/core/Contiguity.h>
 #include <c10/core/MemoryFormat.h>
 #include <c10/util/DimVector.h>
+#include <c10/util/ScopeExit.h>
 
 #include "fxx/ir/refusal.h"
 #include "fxx/shape/infer.h"
@@ -27,6 +28,29 @@ const Expr* expr_in(const std::shared_ptr<ExprPool>& pool, const Symbolic& numbe
   // Inside an operator this is not final yet: its results may be found without the value.
   if (Inference::current() != nullptr) throw Refusal(reason);
   refuse(reason);
+}
+
+/// A condition on data, such as `hits + n == 0`, may be open only because an input could be empty.
+/// It is then assumed not to be, as the example is not.
+std::optional<bool> decide_unless_empty(ExprPool& pool, const Expr* condition) {
+  std::vector<const Expr*> symbols;
+  condition->collect_symbols(symbols);
+  const auto decide = [&] {
+    for (const Expr* symbol : symbols) {
+      if (symbol->kind != NumberKind::Int) continue;
+      const Expr* is_positive = pool.apply(Builtin::Lt, pool.constant(0), symbol);
+      if (!is_positive->constant && is_positive->example && is_positive->example->toBool())
+        pool.assume(is_positive);
+    }
+    return pool.simplest(condition)->decide();
+  };
+  {
+    const auto restore = c10::make_scope_exit(
+        [&, checker = std::exchange(pool.on_assumption, [] {})] { pool.on_assumption = checker; });
+    const ExprPool::Trial forgetful(pool);
+    if (!decide()) return std::nullopt;
+  }
+  return decide();
 }
 
 /// Typical sizes and strides.
@@ -94,6 +118,7 @@ c10::Scalar Symbolic::fix() const {
   if (!example && now->kind == NumberKind::Bool && Inference::current() == nullptr &&
       pool_->asserted_truth) {
     example = pool_->asserted_truth();
+    if (const auto truth = example ? std::nullopt : decide_unless_empty(*pool_, now)) return *truth;
   }
   if (!example) undecided(*now);
   const c10::Scalar value = *example;

@@ -73,6 +73,83 @@ def test_operators_without_a_meta_kernel(function):
     check(function, torch.rand(4, 3), torch.rand(7, 3), shapes=({0: Dim.DYNAMIC},))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.cov,
+        torch.corrcoef,
+        lambda x: torch._foreach_addcmul([x], [x], [x], x[0, :1]),
+        lambda x: x.tensor_split((x[0, :2] * 4).long().sort().values),
+        lambda x: x * aten.item.default(x.sum()) + aten._local_scalar_dense(x.max()),
+    ],
+)
+def test_operators_whose_kernels_read_data(function):
+    check(function, *torch.rand(3, 4, 3), forms=("flat", "loaded"))
+
+
+def test_a_sparse_result_is_refused_with_its_cause():
+    def function(values):
+        rows, columns = torch.tensor([0, 1]), torch.tensor([0])
+        return aten._sparse_csr_tensor_unsafe(rows, columns, values, [1, 1])
+
+    with pytest.raises(ExportError, match="Only ordinary strided tensors"):
+        export(Call(function), (torch.ones(1),))
+
+
+def test_the_sweep_finds_calls_and_tells_outcomes_apart():
+    import operator_sweep as sweep
+
+    assert {aten.istft.default, aten._sample_dirichlet.default} <= set(sweep.operators())
+    for op, kind in {
+        aten.grid_sampler_2d.default: sweep.HAS_SHAPES,
+        aten._sample_dirichlet.default: sweep.HAS_SHAPES,
+        aten.equal.default: sweep.NOT_PYTORCH,
+    }.items():
+        assert sweep.outcome(*sweep.accepted_call(op))[0] == kind
+
+
+def test_lowering_a_write_through_expand():
+    def function(x):
+        y = x + 1
+        y.expand(2, 3)[1].add_(2)
+        return y
+
+    x, other = torch.randn(2, 3)
+    assert_close(fxx.lower(Call(function), (x,))(other), function(other))
+
+
+def test_lowered_batch_statistics_of_an_empty_batch():
+    norm = nn.BatchNorm2d(3, track_running_stats=False).eval().requires_grad_(False)
+    lowered = fxx.lower(norm, (torch.randn(2, 3, 4, 4),), dynamic_shapes=({0: Dim("batch")},))
+    for x in (torch.randn(0, 3, 4, 4), torch.randn(3, 3, 4, 4)):
+        assert_close(lowered(x), norm(x))
+
+
+def test_a_branch_that_only_an_empty_input_could_take():
+    def function(x):
+        both = torch.cat([x[x > 0], x])
+        return both.sum() if both.numel() == 0 else both.max()
+
+    program = check(function, torch.randn(4), -torch.rand(1), shapes=({0: Dim.AUTO},))
+    with pytest.raises(RuntimeError, match="Runtime assertion failed"):
+        program.module()(torch.ones(0))
+    with pytest.raises(ExportError, match="depends on the values"):
+        check(
+            lambda x: x + (1 if len(x[x > 0]) + len(x) > 5 else 2),
+            torch.ones(4),
+            shapes=({0: Dim.AUTO},),
+        )
+
+
+def test_graph_attention_with_automatic_sizes():
+    from torch_geometric.nn import GATConv
+
+    model = GATConv(4, 4).eval()
+    example, other = ((torch.randn(n, 4), torch.randint(n, (2, 3 * n))) for n in (10, 13))
+    program = export(model, example, dynamic_shapes=({0: Dim.AUTO}, {1: Dim.AUTO}))
+    assert_close(program.module()(*other), model(*other))
+
+
 def test_a_trial_draws_no_random_number():
     before = torch.get_rng_state()
     export(Call(torch._sample_dirichlet), (torch.ones(3),))
@@ -315,13 +392,49 @@ def test_pipelining_splits_an_unflattened_module():
     assert_close(pipe(y)[0], model(y))
 
 
-@torch.no_grad()
-def test_pytorchs_program_with_a_tensor_subclass_needs_unwrapping():
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+class Tally(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(2))
+        self.register_buffer("last", torch.zeros(2))
 
-    model, (x, y) = nn.Sequential(nn.Linear(32, 8)).eval(), torch.randn(2, 2, 32)
-    quantize_(model, Int8WeightOnlyConfig())
-    program = torch.export.export(model, (x,))
-    with pytest.raises(ExportError, match="run_decompositions"):
-        fxx.lower(program)
-    assert_close(fxx.lower(program.run_decompositions())(y), model(y))
+    def forward(self, x):
+        self.seen[0] += 1
+        self.last = x + self.last
+        return x * self.seen.mul_(2) + self.last
+
+
+class Tallies(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tally = Tally()
+
+    def forward(self, x):
+        y = self.tally(x) + self.tally.seen
+        self.tally.seen.sub_(1)
+        return self.tally(y) * self.tally.seen
+
+
+@pytest.mark.parametrize("then", [lambda program: program, reloaded], ids=["direct", "loaded"])
+@pytest.mark.parametrize("table", [{}, None])
+def test_a_preserved_module_updates_its_state_after_decomposition(table, then):
+    program = export(Tallies(), (torch.ones(2),), preserve_module_call_signature=("tally",))
+    module, model = unflatten(then(program.run_decompositions(table))), Tallies()
+    seen = module.tally.seen
+    for x in torch.randn(3, 2):
+        assert_close((module(x), module.tally(x)), (model(x), model.tally(x)))
+        assert_close(module.state_dict(), model.state_dict())
+    assert module.tally.seen is seen
+
+
+def test_a_second_export_keeps_the_paths_of_submodules():
+    model = nn.Sequential(nn.Sequential(nn.Linear(2, 2), nn.ReLU()), nn.Tanh())
+    x, y = torch.randn(2, 3, 2)
+    module = export(model, (x,)).module()
+    outer = nn.Sequential(module, nn.Sigmoid(), module)
+    for source, first in ((module, ["", "0", "0.0"]), (outer, ["", "0", "0.0", "0.0.0"])):
+        program = export(source, (x,))
+        linear = program.graph.find_nodes(op="call_function", target=aten.linear.default)[0]
+        assert [path for path, _ in linear.meta["nn_module_stack"].values()] == first
+        for again in (program, reloaded(program)):
+            assert_close(unflatten(again)(y), source(y))

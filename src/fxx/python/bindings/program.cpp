@@ -23,15 +23,15 @@ py::tuple capture_program(py::handle model, const py::tuple& args, const py::dic
   Capture result =
       capture(model, args, kwargs,
               {std::move(dynamic_shapes), std::move(preserved), draft, std::move(caller)});
-  py::list excused;
-  for (const Refusal& refusal : result.excused) {
+  py::list draft_failures;
+  for (const Refusal& refusal : result.draft_failures) {
     const char* kind = refusal.reason() == Reason::NoShapeRule    ? "MISSING_FAKE_KERNEL"
                        : refusal.reason() == Reason::BranchOnData ? "DATA_DEPENDENT_ERROR"
                                                                   : "GUARD_ADDED";
-    excused.append(py::make_tuple(kind, refusal.what()));
+    draft_failures.append(py::make_tuple(kind, refusal.what()));
   }
   return py::make_tuple(std::move(result.program), result.state_dict, result.constants,
-                        result.dropped_effects, excused);
+                        result.dropped_effects, draft_failures);
 }
 
 py::object python_graph(const Graph& source) {

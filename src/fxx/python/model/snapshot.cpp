@@ -4,6 +4,7 @@
 
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
+#include "fxx/shape/fake_tensor.h"
 
 namespace fxx {
 namespace {
@@ -119,6 +120,8 @@ void Snapshot::discover(py::handle value, std::optional<Position> place, int dis
       containers_.push_back({borrow(value), place, distance});
   } else if (place && is_tensor(value)) {
     tensors_[value.ptr()].places.push_back(*place);
+    if (has_python_dispatch(as_tensor(value)))
+      discover(own(PyObject_GenericGetDict(value.ptr(), nullptr)), place, distance);
   } else if (is_instance(value, module_type)) {
     if (place && is_idle_ != nullptr && is_idle_(value)) return;
     discover(own(PyObject_GenericGetDict(value.ptr(), nullptr)), place, 0);

@@ -5,6 +5,8 @@
 
 #include <array>
 
+#include "fxx/ir/refusal.h"
+#include "fxx/shape/infer.h"
 #include "fxx/shape/rule.h"
 
 namespace fxx {
@@ -229,6 +231,18 @@ Results split_into(const BoundCall& call, const Sizes& parts_sizes) {
   return {parts};
 }
 
+Results split_at_tensor(const BoundCall& call) {
+  const at::Tensor& indices = call.tensor("tensor_indices_or_sections");
+  if (indices.dim() != 1) refuse(Reason::SizeFromData, "the number of parts of tensor_split");
+  View view(call.self());
+  c10::List<at::Tensor> parts;
+  for (int64_t i = fixed(indices.sym_size(0)); i >= 0; --i) {
+    view.sizes[call.dim("dim")] = Inference::current()->unknown_size();
+    parts.push_back(view.tensor());
+  }
+  return {parts};
+}
+
 Results split_with_sizes(const BoundCall& call) {
   return split_into(call, call.sizes("split_sizes"));
 }
@@ -297,6 +311,7 @@ constexpr auto kViewRules = std::to_array<RuleEntry>({
     {select, "select.int"},
     {slice, "slice.Tensor"},
     {unbind, "unbind.int"},
+    {split_at_tensor, "tensor_split.tensor_indices_or_sections"},
     {split_with_sizes, "split_with_sizes"},
     {split, "split.Tensor unsafe_split.Tensor chunk unsafe_chunk"},
     {diagonal, "diagonal"},

@@ -32,7 +32,7 @@ Capture assemble(std::vector<Recording> recordings) {
   Recording& main = recordings.front();
   Capture capture{.program = std::move(main.program),
                   .dropped_effects = std::move(main.dropped_effects),
-                  .excused = std::move(main.excused)};
+                  .draft_failures = std::move(main.draft_failures)};
   capture.program.set_flat(std::move(united.program));
   const size_t first_constant = capture.program.state.size() - united.constants.size();
   for (size_t i = 0; i < capture.program.state.size(); ++i) {

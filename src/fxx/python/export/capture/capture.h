@@ -21,7 +21,7 @@ struct Capture {
   py::dict constants;   ///< The rest of the program's state.
   /// What the model changed in itself or in its arguments, and the program will not.
   std::vector<std::string> dropped_effects;
-  std::vector<Refusal> excused;  ///< By a draft.
+  std::vector<Refusal> draft_failures;
 };
 
 /// Runs `model(*args, **kwargs)` on fake tensors and records it. The model is left as it was.

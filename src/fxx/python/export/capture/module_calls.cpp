@@ -100,6 +100,30 @@ py::object ModuleCalls::separate(py::object result, const ResultAliases::Given& 
   return applies ? active->aliases_.separate(std::move(result), {given}) : result;
 }
 
+std::function<void(const Node&, const Stack&)> ModuleCalls::inner_calls_of(py::handle module) {
+  if (active == nullptr || !active->is_recording() || !active->innermost_) return {};
+  const auto found = active->modules_.find(module.ptr());
+  if (found == active->modules_.end() || *found->second.path != active->innermost_->path) return {};
+  const Graph& graph = active->recorder_.graph();
+  return [&graph, last = graph.last(), known = Rebased()](const Node& ran, const Stack&) mutable {
+    for (Node* node = last->next(); node != graph.root(); node = node->next()) {
+      if (!node->is_call()) continue;
+      node->origin.module = active->rebase(ran.origin.module.get(), known);
+      active->recorder_.host().note_measure(*node);  // The inner graph may hold its sizes.
+    }
+    last = graph.last();
+  };
+}
+
+std::shared_ptr<const ModuleCall> ModuleCalls::rebase(const ModuleCall* inner, Rebased& known) {
+  if (inner == nullptr || inner->path.empty()) return innermost_;
+  if (const auto found = known.find(inner); found != known.end()) return found->second;
+  const std::string& base = innermost_->path;
+  const std::string path = base.empty() ? inner->path : base + '.' + inner->path;
+  ModuleCall call{rebase(inner->caller.get(), known), path, inner->type, inner_calls_[path]++};
+  return known[inner] = std::make_shared<ModuleCall>(std::move(call));
+}
+
 PyObject* ModuleCalls::divert(PyObject* module, PyObject* args, PyObject* kwargs) {
   // One that is no registered submodule has no path.
   if (active == nullptr || active->modules_.count(module) == 0)

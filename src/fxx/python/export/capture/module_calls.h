@@ -25,6 +25,9 @@ class ModuleCalls {
   static py::handle original_of(py::handle tensor);
   static void note_key(py::handle tensor);
   static py::object separate(py::object result, const ResultAliases::Given& given);
+  /// For an exported `module` that is part of the model. It takes each node that has run, and gives
+  /// those recorded for it the same submodule. Empty if no such export is under way.
+  static std::function<void(const Node&, const Stack&)> inner_calls_of(py::handle module);
 
   /// Completes the program, once its graph is. `final_value` gives the fake that a buffer holds
   /// now.
@@ -37,6 +40,9 @@ class ModuleCalls {
     int calls = 0;
   };
 
+  using Rebased = std::unordered_map<const ModuleCall*, std::shared_ptr<const ModuleCall>>;
+
+  std::shared_ptr<const ModuleCall> rebase(const ModuleCall* inner, Rebased& known);
   static PyObject* divert(PyObject* module, PyObject* args, PyObject* kwargs);
   py::object call(Module& module, py::handle self, const py::tuple& args, py::handle kwargs);
   bool is_recording() const;
@@ -51,7 +57,8 @@ class ModuleCalls {
   ska::flat_hash_map<const PyObject*, Module> modules_;
   std::unordered_map<PyTypeObject*, std::pair<py::object, std::string>> types_;
   std::shared_ptr<const ModuleCall> innermost_;
-  std::unordered_map<std::string, size_t> buffers_;  ///< Their inputs, by path.
+  std::unordered_map<std::string, size_t> buffers_;   ///< Their inputs, by path.
+  std::unordered_map<std::string, int> inner_calls_;  ///< How many, by path.
   std::map<size_t, at::Tensor> assigned_;
 };
 

@@ -45,7 +45,7 @@ struct Recording {
   std::vector<at::Tensor>
       arguments;  ///< The example's leaves. Undefined for those that are no tensors.
   std::vector<std::string> dropped_effects;
-  std::vector<Refusal> excused;  ///< By a draft.
+  std::vector<Refusal> draft_failures;
   /// The name of some Python state that the call has changed.
   std::optional<std::string> change;
   /// Of the lists and deques whose items it has moved or taken. Each may get its turn later.

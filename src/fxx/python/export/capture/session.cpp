@@ -9,6 +9,7 @@
 #include <cctype>
 
 #include "fxx/python/convert/values.h"
+#include "fxx/python/export/capture/subclasses.h"
 #include "fxx/python/model/snapshot.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/infer.h"
@@ -17,8 +18,6 @@
 
 namespace fxx {
 namespace {
-
-bool has_twin(const at::Tensor& tensor) { return is_plain(tensor) || is_pytorchs_fake(tensor); }
 
 void require_plain(py::handle tensor, const std::string& path) {
   static const py::handle lazy = import_forever("torch.nn.parameter", "UninitializedTensorMixin");
@@ -118,17 +117,19 @@ void ExportSession::review_assumptions(bool by_program) {
   if (recorder_.is_in_subgraph()) return;
   // The model goes on, so that the error can tell of all its dimensions.
   dimensions_.review(by_program, [&](Reason reason, std::string_view subject) {
-    job_.options.draft ? note_excused(reason, subject) : void(RefusalLog::note(reason, subject));
+    job_.options.draft ? note_draft_failure(reason, subject)
+                       : void(RefusalLog::note(reason, subject));
   });
   job_.suggested_fixes = dimensions_.suggested_fixes();
 }
 
-void ExportSession::note_excused(Reason reason, std::string_view subject) {
+void ExportSession::note_draft_failure(Reason reason, std::string_view subject) {
   const Refusal refusal(reason, subject, origin());
   const auto is_same = [&](const Refusal& other) {
     return std::string_view(other.what()) == refusal.what();
   };
-  if (std::ranges::none_of(recording_.excused, is_same)) recording_.excused.push_back(refusal);
+  if (std::ranges::none_of(recording_.draft_failures, is_same))
+    recording_.draft_failures.push_back(refusal);
 }
 
 std::optional<c10::IValue> ExportSession::real_value(const Node& node) {
@@ -147,6 +148,11 @@ Node* ExportSession::lift_constant(const at::Tensor& real, bool literal,
   Node* placeholder = add_input(placeholder_name(InputKind::Constant, path));
   add_state({InputKind::Constant, false, path, to_python(real)}, placeholder);
   return placeholder;
+}
+
+std::optional<Stack> ExportSession::expand(const Operator& op, c10::DispatchKeySet keys,
+                                           const Stack& arguments) {
+  return call_subclass(recorder_, op, keys, arguments);
 }
 
 void ExportSession::note_condition(const Condition& condition, const Stack& inputs) {
@@ -171,8 +177,10 @@ void ExportSession::add_state(const ModuleTree::Tensor& tensor, const Node* plac
 }
 
 void ExportSession::lift_state() {
+  std::vector<ModuleTree::Tensor> state;
+  for (const ModuleTree::Tensor& tensor : tree_.tensors) append_unwrapped(tensor, state);
   for (const InputKind kind : {InputKind::Parameter, InputKind::Buffer}) {
-    for (const ModuleTree::Tensor& tensor : tree_.tensors) {
+    for (const ModuleTree::Tensor& tensor : state) {
       if (tensor.kind != kind) continue;
       require_plain(tensor.object, tensor.path);
       const at::Tensor fake = recorder_.stand_in(as_tensor(tensor.object));

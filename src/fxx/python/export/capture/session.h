@@ -61,9 +61,11 @@ class ExportSession final : public PythonHost {
   bool has_real_values() const override { return real_tensors_.has_value(); }
   std::optional<c10::IValue> real_value(const Node& node) override;
   Node* lift_constant(const at::Tensor& real, bool literal, const AddInput& add_input) override;
+  std::optional<Stack> expand(const Operator& op, c10::DispatchKeySet keys,
+                              const Stack& arguments) override;
   void note_failure(const Stack& values) override { failures_.push_back({values, origin()}); }
   void note_condition(const Condition& condition, const Stack& inputs) override;
-  void note_excused(Reason reason, std::string_view subject) override;
+  void note_draft_failure(Reason reason, std::string_view subject) override;
   void note_measure(const Node& node) override;
 
   bool is_taken(const std::string& path) const;

@@ -19,6 +19,8 @@ Handler set_requires_grad;
 Handler retain_grad;
 Handler set_hooks;
 Handler item;
+Handler item_operator;
+Handler local_scalar_operator;
 Handler tolist;
 Handler numpy;
 Handler needs_data;
@@ -31,7 +33,7 @@ Handler reads_dtype;
 Handler pad_packed;
 Handler show;
 
-// program_handlers.cpp
+// mode_handlers.cpp
 Handler enter_grad_mode;
 Handler enter_autocast;
 Handler exit_mode;
@@ -39,14 +41,20 @@ Handler new_generator;
 Handler seed;
 Handler get_rng_state;
 Handler set_rng_state;
+
+// autograd_handlers.cpp
 Handler apply_autograd_function;
 Handler run_backward;
-Handler call_script;
+
+// number_handlers.cpp
 Handler check_condition;
 Handler assert_condition;
 Handler float_power;
 Handler extreme;
 Handler math_power;
+
+// program_handlers.cpp
+Handler call_script;
 Handler compile_function;
 Handler disabled;
 Handler unsupported;

@@ -54,6 +54,12 @@ py::object real_prototype(py::handle tensor) {
 /// Under a `torch.func` transform, a tensor is a wrapper whose autograd state is not the graph's.
 bool is_transformed(const Intercepted& call) { return !is_plain(as_tensor(call.self)); }
 
+/// PyTorch's bindings can return a symbolic float or bool only if Python has made it.
+py::object read_scalar(std::string_view op, const Intercepted& call) {
+  const py::handle self = call.argument(0, "self");
+  return self && is_tensor(self) ? dispatch(op, {as_tensor(self)}) : call.proceed();
+}
+
 }  // namespace
 
 py::object contiguous(Recorder& recorder, const Intercepted& call) {
@@ -134,6 +140,14 @@ py::object set_hooks(Recorder& recorder, const Intercepted& call) {
 
 py::object item(Recorder& /*recorder*/, const Intercepted& call) {
   return dispatch("aten::item", {as_tensor(call.self)});
+}
+
+py::object item_operator(Recorder& /*recorder*/, const Intercepted& call) {
+  return read_scalar("aten::item", call);
+}
+
+py::object local_scalar_operator(Recorder& /*recorder*/, const Intercepted& call) {
+  return read_scalar("aten::_local_scalar_dense", call);
 }
 
 py::object tolist(Recorder& recorder, const Intercepted& call) {

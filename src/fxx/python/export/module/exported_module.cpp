@@ -8,6 +8,7 @@
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/collector.h"
 #include "fxx/python/export/capture/argument_attributes.h"
+#include "fxx/python/export/capture/module_calls.h"
 #include "fxx/python/export/module/python_program.h"
 #include "fxx/record/recorder.h"
 #include "fxx/shape/fake_tensor.h"
@@ -155,7 +156,10 @@ py::object call_module(const PythonProgram& program, py::handle root, const py::
   if (const auto shared = find_shared_update(variant, inputs)) throw InputError(*shared);
 
   const Executable& executable = program.executable(index);
-  const Stack results = execute([&] { return executable.run(inputs); });
+  const auto observer = ModuleCalls::inner_calls_of(root);
+  const Stack results = execute([&] {
+    return observer ? executable.run(inputs, nullptr, observer) : executable.run(inputs);
+  });
   return deliver(program, variant.updates, owners, to_leaves(results));
 }
 
