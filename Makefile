@@ -62,6 +62,7 @@ SANITIZE = $(abspath $(BUILD))/sanitize
 OWNERSHIP_TESTS = $(addprefix tests/python/,stress fx/test_graph.py fx/test_graph_module.py \
   export/test_module.py export/test_model_state.py export/test_files.py compile/test_api.py \
   compile/test_effects.py compile/test_segments.py compile/test_stale.py compile/test_dynamic.py \
+  compile/test_subgraphs.py fx/test_make_fx.py export/test_subclasses.py \
   lower/test_lowered_module.py lower/test_kernels.py)
 SITE_PACKAGES = $(shell $(VENV)/bin/python -c "import site; print(site.getsitepackages()[0])")
 

@@ -12,7 +12,8 @@ COLOURS = {"fxx": "#0b6bcb", "TorchScript": "#9aa5b1", "Inductor": "#e8913a"}
 
 def one_thread_times() -> dict[str, dict[str, float]]:
     """For each model, the milliseconds of each tool that ran it."""
-    table = PAGE.read_text().partition("| Model |")[2].partition("\n\n")[0]
+    section = PAGE.read_text().partition("## Lowered modules")[2]
+    table = section.partition("| Model |")[2].partition("\n\n")[0]
     heading, _, *rows = (line.strip("| ").split("|") for line in f"|Model|{table}".splitlines())
     tools = [cell.strip() for cell in heading[1:5]]
     return {

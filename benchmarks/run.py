@@ -17,6 +17,7 @@ import torch
 import torch.fx
 from torch import nn
 from torch.fx.experimental import proxy_tensor as torch_proxy_tensor
+from torch.utils import _pytree as pytree
 
 import fxx
 import large_graph
@@ -138,11 +139,15 @@ def trace() -> None:
 
 def make_fx() -> None:
     def capture(tool: Any, model: nn.Module, *call: Any) -> Any:
+        leaves, spec = pytree.tree_flatten(call)
+
+        def flat(*leaves: Any) -> Any:
+            args, kwargs = spec.unflatten(leaves)
+            return model(*args, **kwargs)
+
         with torch.no_grad():
-            graph = tool.make_fx(
-                lambda args, kwargs: model(*args, **kwargs), _error_on_data_dependent_ops=False
-            )(*call)
-        return lambda *args, **kwargs: graph(args, kwargs)
+            graph = tool.make_fx(flat, _error_on_data_dependent_ops=False)(*leaves)
+        return lambda *args, **kwargs: graph(*pytree.tree_leaves((args, kwargs)))
 
     ours, theirs = (partial(capture, tool) for tool in (proxy_tensor, torch_proxy_tensor))
     summarize(compare_captures("make_fx", ours, theirs, MODELS), 30)
