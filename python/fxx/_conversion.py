@@ -16,11 +16,11 @@ from fxx._names import describe_function
 from fxx._tracing.values import guess_type
 from fxx.codegen import CodeGen, is_standard
 from fxx.export import ExportedProgram
-from fxx.export._files import program_from_torch, program_to_torch
+from fxx.export._files import program_from_torch
 from fxx.graph import Graph
 from fxx.graph_module import GraphModule
 from fxx.node import Node, map_aggregate
-from fxx.quantization._qdq import with_standard_operators
+from fxx.quantization._qdq import to_torch_program
 
 if TYPE_CHECKING:
     import torch.export
@@ -58,7 +58,7 @@ def to_torch(gm: Any) -> Any:
     import torch.fx
 
     if isinstance(gm, ExportedProgram):
-        return program_to_torch(with_standard_operators(gm))
+        return to_torch_program(gm)
     if not isinstance(gm, GraphModule):
         raise TypeError(
             f"to_torch needs an fxx.GraphModule or ExportedProgram, but got a {type(gm).__name__}"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fxx.export import ExportedProgram, ExportError
+from fxx.export._files import program_to_torch
 from fxx.graph import Graph
 from fxx.node import Node
 
@@ -84,14 +85,22 @@ class _Speller:
         return self._to_bytes(self._call(op, self._to_floats(input, _UNIT), *window), _UNIT)
 
 
-def with_standard_operators(program: ExportedProgram) -> ExportedProgram:
-    """The program itself if it has no int8 layers."""
+def _drop_size_checks(graph: Any, namespace: str) -> None:
+    """Those of its operators guard a guessed shape rule, and torch 2.11 cannot trace them."""
+    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        if getattr(node.args[0].target, "namespace", "") == namespace:
+            graph.erase_node(node)
+
+
+def to_torch_program(program: ExportedProgram) -> torch.export.ExportedProgram:
+    """PyTorch's kind of program, with its operators in the place of any int8 layers."""
     current = program._as_edited()
     copy = current._with(current._program, {})
     graph, tensors = copy.graph, copy._tensors()
     calls = [node for node in graph.nodes if getattr(node.target, "namespace", "") == "fxx_int8"]
     if not calls:
-        return current
+        return program_to_torch(current)
+    _drop_size_checks(graph, "fxx_int8")
     importlib.import_module("torch.ao.quantization.fx._decomposed")  # It defines the operators.
     state = (tensors[path] for _, path, _ in copy._program.state())
     speller = _Speller(graph, dict(zip(graph.nodes, state, strict=False)))
@@ -100,4 +109,7 @@ def with_standard_operators(program: ExportedProgram) -> ExportedProgram:
             spell = getattr(speller, node.target.overloadpacket.__name__)
             node.replace_all_uses_with(spell(*node.args, **node.kwargs))
         graph.erase_node(node)
-    return copy
+    theirs = program_to_torch(copy)
+    _drop_size_checks(theirs.graph, "quantized_decomposed")
+    theirs.graph_module.recompile()
+    return theirs
