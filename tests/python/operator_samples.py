@@ -86,7 +86,9 @@ def metadata_differs(program, expected):
             sizes = [list(map(int, itertools.compress(t.shape, known))) for t in (fake, real)]
             if (fake.dtype, fake.dim(), sizes[0]) != (real.dtype, real.dim(), sizes[1]):
                 return "shape"
-            if all(known) and layout(fake) != layout(real):
+            if fake.layout != real.layout:
+                return "shape"
+            if all(known) and real.layout == torch.strided and layout(fake) != layout(real):
                 return "strides"
     return None
 

@@ -17,7 +17,6 @@ import sys
 import warnings
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 import fxx
 from operator_samples import Sample, metadata_differs
@@ -106,12 +105,7 @@ def outcome(sample, expected):
             torch.export.export(sample, (sample.tensors(),))
         except Exception:
             return NOT_PYTORCH, reason
-        is_plain = all(
-            leaf.layout == torch.strided and not leaf.is_quantized and not leaf.is_nested
-            for leaf in tree_leaves(expected)
-            if torch.is_tensor(leaf)
-        )
-        return ONLY_PYTORCH, reason if is_plain else "its result is sparse, nested or quantized"
+        return ONLY_PYTORCH, reason
     return (
         (DIFFERS, "shape") if metadata_differs(program, expected) == "shape" else (HAS_SHAPES, "")
     )

@@ -127,7 +127,8 @@ def _dump_examples(examples: Examples | None, package: Package, protocol: int) -
     try:
         # `torch.save` would write all the storage of a view.
         tensors = _tensors_in(examples)
-        trimmed = dict(zip(tensors, package.trimmed(list(tensors.values())), strict=True))
+        views = {key: each for key, each in tensors.items() if each.layout is torch.strided}
+        trimmed = tensors | dict(zip(views, package.trimmed(list(views.values())), strict=True))
         torch.save(copy.deepcopy(examples, trimmed), stream, pickle_protocol=protocol)
     except (pickle.PicklingError, AttributeError, TypeError):
         return b""

@@ -32,7 +32,7 @@ std::string spell(const TensorSpec& spec,
               R"(,"requires_grad":)", spell(spec.requires_grad), R"(,"device":)",
               spell(spec.device), R"(,"strides":)", list_of(spec.strides, number),
               R"(,"storage_offset":)", number(spec.storage_offset), R"(,"layout":)",
-              encode(c10::kStrided), "}");
+              encode(spec.format.layout), "}");
 }
 
 }  // namespace fxx::archive

@@ -108,6 +108,7 @@ class StateReader {
                   "fxx.export.save(fxx.from_torch(program), f) does with a subclass");
     const TensorSpec spec = read_tensor_spec(
         field(*entry, "tensor_meta"), [](const Json& n) { return integer(field(n, "as_int")); });
+    if (!spec.format.is_strided()) throw Error("a stored tensor is not strided");
     Placement placement{.record = folder + text(field(*entry, "path_name")),
                         .dtype = spec.dtype,
                         .sizes = c10::asIntArrayRefUnchecked(spec.sizes).vec(),

@@ -23,7 +23,9 @@ void add(ZipWriter& zip, const std::string& name, std::string_view data) {
 void require_storable(const Program::Input& input, const at::Tensor& tensor) {
   const std::string name = "'" + input.path + "'";
   if (tensor.is_meta()) refuse(Reason::NotPortable, name + ", which is on the meta device,");
-  if (tensor.layout() != c10::kStrided || !is_as_recorded(tensor, input))
+  if (tensor.layout() != c10::kStrided)
+    refuse(Reason::NotPortable, name + ", which is not strided,");
+  if (!is_as_recorded(tensor, input))
     refuse(Reason::NotPortable, name + ", whose shape or dtype is not the exported one,");
 }
 

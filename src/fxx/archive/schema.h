@@ -65,7 +65,13 @@ constexpr auto codes_of() {
                                        {UInt32, 34},
                                        {UInt64, 35}});
   } else if constexpr (std::is_same_v<T, c10::Layout>) {
-    return std::to_array<Encoding<T>>({{c10::kStrided, 7}});
+    return std::to_array<Encoding<T>>({{c10::kSparse, 1},
+                                       {c10::kSparseCsr, 2},
+                                       {c10::kSparseCsc, 3},
+                                       {c10::kSparseBsr, 4},
+                                       {c10::kSparseBsc, 5},
+                                       {c10::kMkldnn, 6},
+                                       {c10::kStrided, 7}});
   } else {
     using enum c10::MemoryFormat;
     return std::to_array<Encoding<T>>(

@@ -6,13 +6,13 @@
 namespace fxx::archive {
 
 TensorSpec read_tensor_spec(const Json& meta, c10::function_ref<c10::SymInt(const Json&)> number) {
-  decode<c10::Layout>(field(meta, "layout"));
   TensorSpec spec{{},
                   {},
                   number(field(meta, "storage_offset")),
                   decode<c10::ScalarType>(field(meta, "dtype")),
                   device(field(meta, "device")),
-                  flag(field(meta, "requires_grad"))};
+                  flag(field(meta, "requires_grad")),
+                  {decode<c10::Layout>(field(meta, "layout"))}};
   const Json::array_t& sizes = items(field(meta, "sizes"));
   const Json::array_t& strides = items(field(meta, "strides"));
   if (sizes.size() != strides.size())

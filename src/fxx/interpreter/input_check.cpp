@@ -109,7 +109,11 @@ InputCheck::Mismatch InputCheck::mismatch(const c10::SymInt& number,
 InputCheck::Mismatch InputCheck::mismatch(const at::TensorBase& tensor,
                                           const TensorSpec& recorded) const {
   using Shape = c10::SymIntArrayRef;
-  if (tensor.layout() != c10::kStrided || tensor.is_nested()) return "is not a strided tensor";
+  if (tensor.is_nested()) return "is a nested tensor";
+  if (tensor.layout() != recorded.format.layout)
+    return differs("layout", layout_name(tensor.layout()), layout_name(recorded.format.layout));
+  if (Format::of(tensor) != recorded.format)
+    return "has other blocks, dense dimensions or index types than the program was exported with";
   const Shape sizes = tensor.sym_sizes();
   if (sizes.size() != recorded.sizes.size()) return differs<Shape>("shape", sizes, recorded.sizes);
   for (size_t d = 0; d < sizes.size(); ++d) {
@@ -124,7 +128,7 @@ InputCheck::Mismatch InputCheck::mismatch(const at::TensorBase& tensor,
   }
   if (tensor.device() != recorded.device)
     return differs("device", tensor.device(), recorded.device);
-  if (!strides_matter_) return std::nullopt;
+  if (!strides_matter_ || is_formatted(tensor)) return std::nullopt;
   Sizes strides;
   for (size_t d = 0; d < sizes.size(); ++d)
     strides.push_back(expected(recorded.strides[d]).value_or(tensor.sym_strides()[d]));

@@ -46,12 +46,6 @@ std::string format_constant(const c10::IValue& value, Style style) {
   return c10::str(value);
 }
 
-std::string format_layout(c10::Layout layout) {
-  constexpr std::array kNames = {"strided",    "sparse_coo", "sparse_csr", "_mkldnn",
-                                 "sparse_csc", "sparse_bsr", "sparse_bsc", "jagged"};
-  return c10::str("torch.", kNames.at(static_cast<size_t>(layout)));
-}
-
 std::string format_memory_format(c10::MemoryFormat format) {
   constexpr std::array kNames = {"contiguous_format", "preserve_format", "channels_last",
                                  "channels_last_3d"};
@@ -73,7 +67,7 @@ std::string format(const Argument& argument, Style style) {
   return argument.visit(c10::overloaded(
       [&](const c10::IValue& value) { return format_constant(value, style); },
       [](c10::ScalarType dtype) { return dtype_name(dtype); },
-      [](c10::Layout layout) { return format_layout(layout); },
+      [](c10::Layout layout) { return layout_name(layout); },
       [](c10::MemoryFormat memory_format) { return format_memory_format(memory_format); },
       [&](Node* node) { return (style == Style::Listing ? "%" : "") + node->name().str(); },
       [&](const Sequence& sequence) { return format_sequence(sequence, style); }));
@@ -85,6 +79,12 @@ std::string display(const Argument& argument) {
 }
 
 }  // namespace
+
+std::string layout_name(c10::Layout layout) {
+  constexpr std::array kNames = {"strided",    "sparse_coo", "sparse_csr", "_mkldnn",
+                                 "sparse_csc", "sparse_bsr", "sparse_bsc", "jagged"};
+  return c10::str("torch.", kNames.at(static_cast<size_t>(layout)));
+}
 
 std::string dtype_name(c10::ScalarType dtype) {
   return c10::str("torch.", c10::getDtypeNames(dtype).first);

@@ -9,6 +9,7 @@ namespace fxx {
 
 /// As Python prints it, such as `torch.float32`.
 std::string dtype_name(c10::ScalarType dtype);
+std::string layout_name(c10::Layout layout);
 
 /// A Python string literal.
 std::string quote(std::string_view text);

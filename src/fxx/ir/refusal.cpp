@@ -36,7 +36,7 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "It may come from another thread, DLPack, raw memory, autograd or an earlier export.\n"
      "Compute it with tensor operations on this thread, or pass it in as an input."},
     {Reason::UnsupportedTensor, "{} cannot be exported",
-     "Only ordinary strided tensors can. Convert it first, with to_dense(), dequantize() or\n"
+     "Only strided and sparse tensors can. Convert it first, with dequantize() or\n"
      "as_subclass(torch.Tensor); run a lazy module once."},
     {Reason::UnsupportedValue, "{} is neither a tensor, a constant nor a container of those",
      "Use tuples, lists, dicts and plain objects, or register the type with torch.utils._pytree."},

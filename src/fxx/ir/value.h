@@ -11,12 +11,14 @@
 #include <variant>
 #include <vector>
 
+#include "fxx/ir/format.h"
+
 namespace fxx {
 
 class Graph;
 using Sizes = c10::SymDimVector;
 
-/// Everything about a strided tensor but its data.
+/// Everything about a tensor but its data.
 struct TensorSpec {
   Sizes sizes;
   Sizes strides;
@@ -24,8 +26,11 @@ struct TensorSpec {
   c10::ScalarType dtype;
   c10::Device device;
   bool requires_grad = false;
+  Format format{};  ///< Strides are 0 unless it is strided.
 
+  static TensorSpec of_formatted(const at::TensorBase& tensor);
   static TensorSpec of(const at::TensorBase& tensor) {
+    if (tensor.layout() != c10::kStrided) return of_formatted(tensor);
     return {Sizes(tensor.sym_sizes()),
             Sizes(tensor.sym_strides()),
             tensor.sym_storage_offset(),

@@ -33,7 +33,15 @@ constexpr auto kTraits = std::to_array<Row>({
     {Trait::ViewsOrCopies,
      "contiguous reshape reshape_as flatten ravel sum_to_size flatten_dense_tensors"},
     {Trait::SeesMemory,
-     "as_strided as_strided_scatter as_strided_copy sym_stride sym_storage_offset is_set_to"},
+     "as_strided as_strided_scatter as_strided_copy sym_stride sym_storage_offset is_set_to "
+     "set_.source_Tensor_storage_offset _add_batch_dim"},
+    {Trait::SharesParts,
+     "sparse_coo_tensor sparse_compressed_tensor sparse_csr_tensor sparse_csc_tensor "
+     "sparse_bsr_tensor sparse_bsc_tensor _sparse_coo_tensor_unsafe "
+     "_sparse_coo_tensor_with_dims_and_tensors _sparse_compressed_tensor_unsafe "
+     "_sparse_csr_tensor_unsafe _sparse_csc_tensor_unsafe _sparse_bsr_tensor_unsafe "
+     "_sparse_bsc_tensor_unsafe values _values indices _indices crow_indices col_indices "
+     "ccol_indices row_indices"},
     {Trait::GivesContiguous,
      "new_zeros new_ones new_full new_empty linear mm addmm bmm baddbmm embedding repeat"},
     {Trait::GivesUnset,
@@ -195,7 +203,8 @@ bool may_alias(const Operator& op) {
   const auto is_view = [](const c10::Argument& result) {
     return result.alias_info() != nullptr && !result.alias_info()->isWrite();
   };
-  return has_trait(op, Trait::HidesView) || std::ranges::any_of(op.schema().returns(), is_view);
+  return has_trait(op, Trait::HidesView) || has_trait(op, Trait::SharesParts) ||
+         std::ranges::any_of(op.schema().returns(), is_view);
 }
 
 const Operator* functional_twin(const Operator& op) {

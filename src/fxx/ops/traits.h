@@ -18,23 +18,24 @@ enum class Trait : uint8_t {
   HidesView,          ///< It may return an input or a view of one, and its schema does not say so.
   ViewsOrCopies,      ///< Sizes and strides decide whether its result shares its input's memory.
   SeesMemory,         ///< Its result depends on strides and offsets, and not only on values.
-  GivesContiguous,    ///< Its result is contiguous, whatever the layouts of its inputs.
-  GivesUnset,         ///< Its result holds whatever the memory held.
-  KeepsOrder,         ///< Its result has the dimensions in the order of its first argument's.
-  TakesAnyOrder,      ///< Like those, it is as accurate in any layout. Group norm, for one, is not.
-  KeepsValues,        ///< Its result equals its first argument.
-  RestridesOnly,      ///< It is a view of any layout, and reads only sizes and strides.
-  ReadsShapeOnly,     ///< It reads only the sizes, dtype and device of its first argument.
-  AsksType,           ///< It gives Python an answer that dtypes decide.
-  AsksSize,           ///< Likewise, but sizes decide.
-  SizedByData,        ///< The sizes of its results depend on values.
-  SizedAsFirst,       ///< Its result has the sizes of its first argument.
-  SizedByScalars,     ///< Any number among its arguments has a say in those sizes.
-  IndexesByNumber,    ///< None of its integers has.
-  RankedBySize,       ///< The number of its dimensions depends on sizes.
-  FixedCount,         ///< It gives a list, whose length does not depend on sizes.
-  Infallible,  ///< If it accepts some values, it accepts all. Leaving one out costs only time.
-  Divides,     ///< Except that it fails on an integer zero or a negative power.
+  SharesParts,      ///< It gives a sparse tensor on the memory of its arguments, or a part of one.
+  GivesContiguous,  ///< Its result is contiguous, whatever the layouts of its inputs.
+  GivesUnset,       ///< Its result holds whatever the memory held.
+  KeepsOrder,       ///< Its result has the dimensions in the order of its first argument's.
+  TakesAnyOrder,    ///< Like those, it is as accurate in any layout. Group norm, for one, is not.
+  KeepsValues,      ///< Its result equals its first argument.
+  RestridesOnly,    ///< It is a view of any layout, and reads only sizes and strides.
+  ReadsShapeOnly,   ///< It reads only the sizes, dtype and device of its first argument.
+  AsksType,         ///< It gives Python an answer that dtypes decide.
+  AsksSize,         ///< Likewise, but sizes decide.
+  SizedByData,      ///< The sizes of its results depend on values.
+  SizedAsFirst,     ///< Its result has the sizes of its first argument.
+  SizedByScalars,   ///< Any number among its arguments has a say in those sizes.
+  IndexesByNumber,  ///< None of its integers has.
+  RankedBySize,     ///< The number of its dimensions depends on sizes.
+  FixedCount,       ///< It gives a list, whose length does not depend on sizes.
+  Infallible,       ///< If it accepts some values, it accepts all. Leaving one out costs only time.
+  Divides,          ///< Except that it fails on an integer zero or a negative power.
 };
 
 bool has_trait(const Operator& op, Trait trait);

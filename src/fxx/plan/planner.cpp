@@ -93,7 +93,7 @@ class Planner final : public Interpreter {
   std::optional<Layout> recorded(const Value& value,
                                  StridePolicy kind = StridePolicy::Dense) const {
     const TensorSpec* spec = value.tensor();
-    if (spec == nullptr) return std::nullopt;
+    if (spec == nullptr || !spec->format.is_strided()) return std::nullopt;
     Dims sizes;
     Dims strides;
     for (size_t d = 0; d < spec->sizes.size(); ++d) {

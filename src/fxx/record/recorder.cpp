@@ -29,6 +29,8 @@ enum class Special : uint8_t {
   Number,
   Truth,
   Size,
+  SameView,
+  Batching,
   Check,
   Gradient,
   ModeChange,
@@ -49,6 +51,8 @@ Special classify(const Operator& op) {
         {"aten::allclose", Truth},
         {"aten::sym_size.int", Size},
         {"aten::sym_numel", Size},
+        {"aten::is_set_to", SameView},
+        {"aten::_add_batch_dim", Batching},
         {"aten::_assert_scalar", Check},
         {"fxx::autograd_grad", Gradient},
         {"fxx::enter_grad_mode", ModeChange},
@@ -244,11 +248,18 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
     if (const auto count = count_of_packed(node_of(arguments[0].toTensor()))) return {*count};
   }
 
+  if (special == Special::SameView) return {record_is_set_to(op, arguments)};
+
   // Unknown tensors are refused before any kernel sees them.
   CallArguments call = spell(op, arguments);
   bool is_probed = false;
   const auto infer_results = [&] {
     if (special == Special::Gradient) return fake_gradients(arguments);
+    // What follows sees one item of the batch.
+    if (special == Special::Batching)
+      return infer(Operator::named("aten::select.int"), keys, {arguments[0], arguments[1], 0},
+                   pool_)
+          .results;
     Inferred inferred = infer(op, keys, arguments, pool_);
     is_probed = inferred.is_probed;
     return std::move(inferred.results);
@@ -273,7 +284,8 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
     return results;
   }
   for_each_tensor(results, [&](const at::Tensor& result) {
-    if (!is_plain(result)) refuse(Reason::UnsupportedTensor, "the result of " + op.path());
+    if (!is_plain(result) && !is_formatted(result))
+      refuse(Reason::UnsupportedTensor, "the result of " + op.path());
   });
   for (c10::IValue& result : results) {
     // It is real if all the operands were numbers.
@@ -283,6 +295,11 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
   }
 
   note_sharing(op, arguments);
+  if (has_trait(op, Trait::SharesParts)) {
+    const auto forbid = [&](const at::Tensor& t) { forbid_writes(t, "a part of a sparse tensor"); };
+    for_each_tensor(arguments, forbid);
+    for_each_tensor(results, forbid);
+  }
   Node* node = append(&op, std::move(call.args), std::move(call.kwargs));
   if (results.size() == 1) bind(node, results[0]);
   if (results.size() > 1) bind(node, c10::ivalue::Tuple::create(results));
@@ -297,6 +314,22 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
   }
   note_sensitivity(op, arguments, results);
   return results;
+}
+
+/// The graph asks again, since its inputs may share memory where the examples did not.
+bool Recorder::record_is_set_to(const Operator& op, const Stack& arguments) {
+  const at::Tensor& a = arguments[0].toTensor();
+  const at::Tensor& b = arguments[1].toTensor();
+  const bool answer = storage_of(a) == storage_of(b) && a.sym_sizes() == b.sym_sizes() &&
+                      a.sym_strides() == b.sym_strides() &&
+                      a.sym_storage_offset() == b.sym_storage_offset();
+  Node* asked = append(&op, spell(op, arguments).args);
+  asked->value = Value(c10::Scalar(answer));
+  Node* is_same = append(Builtin::Eq, {asked, c10::IValue(answer)});
+  is_same->value = Value(c10::Scalar(true));
+  append(&Operator::named("aten::_assert_scalar"),
+         {is_same, c10::IValue("is_set_to() has another answer than during the export")});
+  return answer;
 }
 
 /// For a custom operator that does not describe its results. Only their ranks are taken on trust.
@@ -409,20 +442,20 @@ void Recorder::require(const c10::SymBool& condition) {
 }
 
 void Recorder::note_sharing(const Operator& op, const Stack& arguments) {
-  if (uncopied_.empty() && chosen_.empty()) return;
+  if (uncopied_.empty() && read_only_.empty()) return;
   for_each_written(op, arguments, [this](const at::Tensor& tensor) { note_sharing(tensor); });
   if (has_trait(op, Trait::SeesMemory)) note_sharing(arguments[0].toTensor());
 }
 
-void Recorder::note_chosen(const at::Tensor& tensor) {
+void Recorder::forbid_writes(const at::Tensor& tensor, std::string_view what) {
   const at::Tensor fake = stand_in(tensor);
-  chosen_.emplace(storage_of(fake), fake);
+  read_only_.emplace(storage_of(fake), std::pair(fake, what));
 }
 
 void Recorder::note_sharing(const at::Tensor& fake) {
   static const Operator& contiguous = Operator::named("aten::contiguous");
-  if (chosen_.count(storage_of(fake)) > 0)
-    refuse(Reason::UnsupportedCall, "a write to an argument or the result of min or max");
+  if (const auto found = read_only_.find(storage_of(fake)); found != read_only_.end())
+    refuse(Reason::UnsupportedCall, c10::str("a write to ", found->second.second));
   const auto [first, last] = uncopied_.equal_range(storage_of(fake));
   for (const auto& [storage, tensor] : std::ranges::subrange(first, last)) {
     sensitivity_.strides = true;

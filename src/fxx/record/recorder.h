@@ -113,8 +113,9 @@ class Recorder final : public GraphBuilder {
   void keep_view_or_copy(const Operator& op, const at::Tensor& source, const at::Tensor& result);
   /// The program has relied on the identity of a tensor, or on what it shares its memory with.
   void note_sharing(const at::Tensor& fake);
-  /// The data decides whether it is one tensor with another, so it may not be written to.
-  void note_chosen(const at::Tensor& tensor);
+  /// It may share memory with a tensor whose fake shows no sign of that, so a write is refused.
+  /// `what` describes it, and outlives the recorder.
+  void forbid_writes(const at::Tensor& tensor, std::string_view what);
   /// Lifts the constants among `values` now, as using them would.
   void touch(const Stack& values);
   /// Keeps the nodes that read the sizes of inputs, even if no other node reads them.
@@ -174,6 +175,7 @@ class Recorder final : public GraphBuilder {
   bool prepare_arguments(const Operator& op, Stack& arguments);
   Stack record_operator(const Operator& op, c10::DispatchKeySet keys, Stack arguments);
   Stack record_untyped(const Operator& op, const Stack& arguments, CallArguments call);
+  bool record_is_set_to(const Operator& op, const Stack& arguments);
   Stack record_literal(const at::Tensor& real);
   Stack record_mode_change(const Operator& op, Stack arguments);
   void catch_up();
@@ -218,7 +220,7 @@ class Recorder final : public GraphBuilder {
   Sensitivity sensitivity_;
   /// By storage, the tensors for which a change of layout happened to make no copy.
   std::unordered_multimap<const c10::StorageImpl*, at::Tensor> uncopied_;
-  ska::flat_hash_map<const c10::StorageImpl*, at::Tensor> chosen_;
+  ska::flat_hash_map<const c10::StorageImpl*, std::pair<at::Tensor, std::string_view>> read_only_;
   std::vector<at::Generator> unseeded_;
   std::vector<const Expr*> from_real_values_;  ///< The symbols whose examples are.
 };

@@ -18,7 +18,7 @@ namespace {
 /// Like `example` in all that autograd can tell, too.
 at::Tensor make_twin(const at::Tensor& example, c10::SymIntArrayRef sizes = {}) {
   if (!has_twin(example)) {
-    refuse(Reason::UnsupportedTensor, "a sparse, nested, quantized or subclassed tensor");
+    refuse(Reason::UnsupportedTensor, "a nested, quantized or subclassed tensor");
   }
   at::Tensor twin = sizes.empty() ? fake_like(example) : fake_like(example, sizes);
   if (!example.is_leaf()) {

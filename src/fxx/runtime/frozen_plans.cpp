@@ -73,7 +73,8 @@ Stack FrozenPlans::run(Stack inputs, const Executor& executor) const {
   const std::shared_ptr<const plan::Plan> plan = find(inputs);
   for (size_t i = state_count_; i < inputs.size(); ++i) {
     const TensorSpec* spec = program_.inputs[i].placeholder->value.tensor();
-    if (spec != nullptr && !(plan && plan::is_plannable(inputs[i].toTensor())))
+    if (spec != nullptr && spec->format.is_strided() &&
+        !(plan && plan::is_plannable(inputs[i].toTensor())))
       inputs[i] = laid_out_as(inputs[i].toTensor(), *spec);
   }
   for (size_t i = 0; !plan && i < state_count_; ++i) inputs[i] = unpacked(inputs[i].toTensor());

@@ -61,7 +61,7 @@ bool is_strided(const at::TensorBase& tensor) {
   constexpr c10::DispatchKeySet kSpecial(
       {Key::Functionalize, Key::FuncTorchBatched, Key::FuncTorchGradWrapper, Key::Batched});
   return tensor.key_set().has(Key::Dense) && !tensor.key_set().has_any(kSpecial) &&
-         tensor.has_storage();
+         tensor.has_storage() && tensor.layout() == c10::kStrided;
 }
 
 bool is_python_subclass(const at::TensorBase& tensor) {
@@ -85,6 +85,11 @@ bool is_pytorchs_fake(const at::TensorBase& tensor) {
          !tensor.device().is_meta();
 }
 
+bool has_twin(const at::TensorBase& tensor) {
+  return is_plain(tensor) || is_pytorchs_fake(tensor) ||
+         (!tensor.key_set().has(c10::DispatchKey::Python) && is_formatted(tensor));
+}
+
 c10::Storage fake_storage(const c10::SymInt& bytes, c10::Device device) {
   auto impl = c10::make_intrusive<c10::StorageImpl>(
       c10::StorageImpl::use_byte_size_t(), unboxed(bytes), c10::DataPtr(nullptr, device),
@@ -100,11 +105,13 @@ at::Tensor make_fake(const TensorSpec& spec) {
 at::Tensor make_fake(c10::Storage storage, const TensorSpec& spec) {
   at::Tensor tensor =
       assemble(std::move(storage), spec.dtype, spec.sizes, spec.strides, spec.storage_offset);
+  if (!spec.format.is_strided()) tensor = at::Tensor(in_format(tensor, spec.format));
   if (spec.requires_grad) tensor.set_requires_grad(true);
   return tensor;
 }
 
 at::Tensor fake_like(const at::TensorBase& real) {
+  if (is_formatted(real)) return make_fake(TensorSpec::of(real));
   at::Tensor twin =
       make_fake(fake_storage(real.storage().sym_nbytes(), real.device()), TensorSpec::of(real));
   copy_lazy_bits(real, twin);
@@ -114,6 +121,7 @@ at::Tensor fake_like(const at::TensorBase& real) {
 at::Tensor fake_like(const at::TensorBase& real, c10::SymIntArrayRef sizes) {
   TensorSpec spec = TensorSpec::of(real);
   spec.sizes = Sizes(sizes);
+  if (is_formatted(real)) return make_fake(spec);
   if (real.is_contiguous()) {
     spec.strides = dense_strides(sizes);
   } else if (real.is_non_overlapping_and_dense()) {

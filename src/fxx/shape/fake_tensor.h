@@ -23,8 +23,10 @@ bool has_python_dispatch(const at::TensorBase& tensor);
 /// Whether it comes from a `FakeTensorMode`, and has plain sizes.
 bool is_pytorchs_fake(const at::TensorBase& tensor);
 /// Whether a fake tensor can stand in for it.
-inline bool has_twin(const at::TensorBase& tensor) {
-  return is_plain(tensor) || is_pytorchs_fake(tensor);
+bool has_twin(const at::TensorBase& tensor);
+/// Whether it is a sparse or an MKL-DNN tensor, or a fake for one.
+inline bool is_formatted(const at::TensorBase& tensor) {
+  return tensor.layout() != c10::kStrided && !tensor.is_nested();
 }
 
 c10::Storage fake_storage(const c10::SymInt& bytes, c10::Device device);
@@ -33,7 +35,7 @@ c10::Storage fake_storage(const c10::SymInt& bytes, c10::Device device);
 at::Tensor make_fake(const TensorSpec& spec);
 /// A fake tensor on the given storage.
 at::Tensor make_fake(c10::Storage storage, const TensorSpec& spec);
-/// A fake twin of a plain tensor.
+/// A fake twin of a tensor that can have one.
 at::Tensor fake_like(const at::TensorBase& real);
 /// The same with other sizes, and with the strides that go with them.
 at::Tensor fake_like(const at::TensorBase& real, c10::SymIntArrayRef sizes);

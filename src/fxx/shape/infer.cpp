@@ -2,6 +2,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/edge.h>
+#include <torch/csrc/autograd/variable.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -139,6 +141,10 @@ bool is_for_lack_of_a_number(const Refusal& refusal) {
 
 Stack infer_directly(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                      c10::ArrayRef<c10::IValue> arguments) {
+  if (const Rule rule = find_sparse_rule(Operator::of(op), arguments)) {
+    const Results results = rule(BoundCall(op.schema(), arguments));
+    return joined_to_autograd(Stack(results.begin(), results.end()), arguments);
+  }
   if (any_tensor_in(arguments, is_fake)) keys = keys.add(kShapeKey);
   try {
     Stack stack = arguments.vec();
@@ -228,7 +234,7 @@ Inferred infer(const Operator& op, c10::DispatchKeySet keys, c10::ArrayRef<c10::
   };
   if (!has_symbols(arguments)) return {directly(arguments)};
 
-  const SizeRule size_rule = find_size_rule(op);
+  const SizeRule size_rule = any_tensor_in(arguments, is_formatted) ? nullptr : find_size_rule(op);
   try {
     ExprPool::Trial trial(*pool);
     Stack results = size_rule == nullptr
@@ -252,7 +258,12 @@ Inferred infer(const Operator& op, c10::DispatchKeySet keys, c10::ArrayRef<c10::
 void make_differentiable(const at::Tensor& result) {
   if (!result.is_floating_point() && !result.is_complex()) return;
   const Inference inference(nullptr, /*has_out_arguments=*/false);
-  result.copy_(make_fake({{}, {}, 0, result.scalar_type(), result.device(), true}));
+  const at::Tensor leaf = make_fake({{}, {}, 0, result.scalar_type(), result.device(), true});
+  if (!is_formatted(result)) {
+    result.copy_(leaf);
+  } else if (const at::Tensor made = leaf.clone(); made.requires_grad()) {
+    torch::autograd::impl::set_gradient_edge(result, torch::autograd::impl::gradient_edge(made));
+  }
 }
 
 void register_shape_rules() {

@@ -96,7 +96,7 @@ bool ShapeMemo::describe(const c10::IValue& value) {
 bool ShapeMemo::describe(const at::Tensor& tensor) {
   key_ += tensor.defined() ? 't' : 'N';
   if (!tensor.defined()) return true;
-  if (tensor._fw_grad(/*level=*/0).defined()) return false;
+  if (is_formatted(tensor) || tensor._fw_grad(/*level=*/0).defined()) return false;
   key_ +=
       {static_cast<char>(tensor.scalar_type()),      static_cast<char>(tensor.get_device()),
        static_cast<char>(tensor.requires_grad()),    static_cast<char>(tensor.dim()),

@@ -3,6 +3,9 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_sparse_compressed_tensor_with_dims.h>
+#include <ATen/ops/_sparse_coo_tensor_with_dims.h>
+#include <ATen/ops/ones.h>
 
 #include <algorithm>
 #include <array>
@@ -16,6 +19,24 @@
 namespace fxx {
 namespace {
 
+/// A real tensor like `fake`. If it is sparse, it stores no element.
+at::Tensor in_its_format(const at::Tensor& fake) {
+  const Format format = Format::of(fake);
+  const auto options = at::TensorOptions(fake.scalar_type());
+  if (format.layout == c10::kMkldnn) return at::ones(fake.sizes(), options).to_mkldnn();
+  if (format.layout == c10::kSparse) {
+    return at::_sparse_coo_tensor_with_dims(fake.dim() - format.dense_dims, format.dense_dims,
+                                            fake.sizes(), options.layout(format.layout));
+  }
+  const std::vector<int64_t> block(format.block.begin(),
+                                   format.block.begin() + (format.block[0] > 0 ? 2 : 0));
+  at::Tensor empty = at::_sparse_compressed_tensor_with_dims(
+      0, format.dense_dims, fake.sizes(), block, format.index_dtype, options.layout(format.layout));
+  const bool by_rows = format.layout == c10::kSparseCsr || format.layout == c10::kSparseBsr;
+  (by_rows ? empty.crow_indices() : empty.ccol_indices()).zero_();
+  return empty;
+}
+
 /// Pairs fake tensors with meta ones for one call, and keeps which of them share a storage.
 class Mirror {
  public:
@@ -24,6 +45,8 @@ class Mirror {
   at::Tensor to_meta(const at::Tensor& tensor) {
     if (!is_fake(tensor)) return tensor;
     if (!device_ || (device_->is_cpu() && tensor.dim() > 0)) device_ = tensor.device();
+    // It is paired with nothing: with data, `coalesce` and others might not return it as it is.
+    if (is_formatted(tensor)) return in_its_format(tensor);
     at::Tensor meta = at::detail::make_tensor<c10::TensorImpl>(
         meta_storage(tensor.storage()),
         c10::DispatchKeySet(has_data_ ? c10::DispatchKey::CPU : c10::DispatchKey::Meta),
@@ -43,9 +66,11 @@ class Mirror {
       copy_geometry(meta, fake);
       return fake;
     }
-    if (!is_plain(meta)) refuse(Reason::UnsupportedTensor, "a sparse, nested or quantized result");
+    if (!has_twin(meta)) refuse(Reason::UnsupportedTensor, "a nested or quantized result");
     TensorSpec spec = TensorSpec::of(meta);
     spec.requires_grad = false;
+    spec.device = device_.value_or(c10::kCPU);
+    if (is_formatted(meta)) return make_fake(spec);
     at::Tensor fake = make_fake(storage_for(meta.storage()), spec);
     copy_geometry(meta, fake);
     return fake;
@@ -124,13 +149,11 @@ bool needs_trial(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> argum
          std::ranges::all_of(op.schema().returns(), is_tensor) && any_tensor_in(arguments, is_fake);
 }
 
-}  // namespace
-
-Stack run_meta_kernel(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+Stack run_kernel(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
+                 bool is_trial) {
   const std::string& name = Operator::of(op).path();
   if (has_symbols(arguments)) throw Refusal(Reason::NumberFromData);
 
-  const bool is_trial = needs_trial(op, arguments);
   Mirror mirror(is_trial);
   Stack stack;
   try {
@@ -148,7 +171,7 @@ Stack run_meta_kernel(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> 
         stack.push_back(map_tensors(arguments[i], [&](auto& t) { return mirror.to_meta(t); }));
       }
     }
-    if (any_tensor_in(arguments, &at::Tensor::defined)) {
+    if (is_trial || any_tensor_in(arguments, &at::Tensor::defined)) {
       op.callBoxed(stack);
     } else {
       op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);
@@ -164,6 +187,16 @@ Stack run_meta_kernel(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> 
     result = map_tensors(result, [&](auto& t) { return mirror.to_fake(t); });
   }
   return stack;
+}
+
+}  // namespace
+
+Stack run_meta_kernel(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  return run_kernel(op, arguments, needs_trial(op, arguments));
+}
+
+Stack run_trial(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  return run_kernel(op, arguments, /*is_trial=*/true);
 }
 
 }  // namespace fxx

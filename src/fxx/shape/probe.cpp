@@ -227,7 +227,7 @@ class Prober {
 
     TensorSpec spec = TensorSpec::of(model);
     spec.sizes = sizes;
-    spec.strides = strides_of(index, sizes);
+    if (!is_formatted(model)) spec.strides = strides_of(index, sizes);
     at::Tensor result = base != first.arguments.end()
                             ? make_fake(originals[base - first.arguments.begin()].storage(), spec)
                             : make_fake(spec);

@@ -75,6 +75,9 @@ const std::map<std::string, Rule>& rules_by_name();
 using SizeRule = std::vector<Sizes> (*)(const BoundCall&);
 SizeRule find_size_rule(const Operator& op);
 
+/// Null unless a call takes or may give a sparse or an MKL-DNN tensor.
+Rule find_sparse_rule(const Operator& op, c10::ArrayRef<c10::IValue> arguments);
+
 /// How many windows a pooling fits along each of the last `spatial` dimensions.
 Sizes pooled_sizes(const BoundCall& call, size_t spatial);
 
@@ -85,6 +88,8 @@ Results in_place_rule(const BoundCall& call);
 /// Makes the fake results of a call by running PyTorch's own kernel for the meta device. This is
 /// the last resort: many such kernels are slow Python, and the first imports sympy.
 Stack run_meta_kernel(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+/// Likewise, by running the CPU's kernel on made-up data.
+Stack run_trial(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
 
 /// A new dense tensor on the device of `like`, and of its dtype unless one is given.
 at::Tensor fresh(const at::Tensor& like, c10::SymIntArrayRef sizes,

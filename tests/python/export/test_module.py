@@ -57,7 +57,7 @@ def test_arguments_come_by_position_or_by_name(mixer):
         ({"x": torch.ones(4)}, r"'x' has shape \[4\], but .* shape \[3\]"),
         ({"x": X.double()}, "'x' has dtype torch.float64, but .* torch.float32"),
         ({"x": X.to("meta")}, "'x' has device meta, but .* cpu"),
-        ({"x": X.to_sparse()}, "'x' is not a strided tensor"),
+        ({"x": X.to_sparse()}, "'x' has layout torch.sparse_coo"),
         ({"x": None}, "'x' is None, but .* a tensor"),
         ({"x": X.as_subclass(type("Odd", (torch.Tensor,), {}))}, "'x' is a Odd"),
         ({"gain": 3.0}, "'gain' is 3.0, but .* 2.0"),

@@ -87,15 +87,6 @@ def test_operators_whose_kernels_read_data(function):
     check(function, *torch.rand(3, 4, 3), forms=("flat", "loaded"))
 
 
-def test_a_sparse_result_is_refused_with_its_cause():
-    def function(values):
-        rows, columns = torch.tensor([0, 1]), torch.tensor([0])
-        return aten._sparse_csr_tensor_unsafe(rows, columns, values, [1, 1])
-
-    with pytest.raises(ExportError, match="Only ordinary strided tensors"):
-        export(Call(function), (torch.ones(1),))
-
-
 def test_the_sweep_finds_calls_and_tells_outcomes_apart():
     import operator_sweep as sweep
 

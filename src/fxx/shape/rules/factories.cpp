@@ -19,17 +19,21 @@ c10::Device complete(c10::Device device) {
 
 /// The call's options override `dtype` and the device of its first argument, if that is a tensor.
 Results build(const BoundCall& call, Sizes sizes, Sizes strides, c10::ScalarType dtype) {
-  if (call.get<c10::Layout>("layout").value_or(c10::kStrided) != c10::kStrided) {
-    refuse(Reason::UnsupportedTensor, "a sparse or nested result");
-  }
+  const c10::Layout layout = call.get<c10::Layout>("layout").value_or(c10::kStrided);
+  if (layout == c10::kJagged) refuse(Reason::UnsupportedTensor, "a nested result");
+  if (layout != c10::kStrided) strides.assign(sizes.size(), 0);
   for (const c10::SymInt& size : sizes) {
     TORCH_CHECK(expect(size.sym_ge(0)), "Trying to create tensor with negative dimension ", size);
   }
   const c10::Device inherited =
       call.arguments().front().isTensor() ? call.self().device() : c10::Device(c10::kCPU);
-  return {make_fake({std::move(sizes), std::move(strides), 0,
+  return {make_fake({std::move(sizes),
+                     std::move(strides),
+                     0,
                      call.get<c10::ScalarType>("dtype").value_or(dtype),
-                     complete(call.get<c10::Device>("device").value_or(inherited))})};
+                     complete(call.get<c10::Device>("device").value_or(inherited)),
+                     false,
+                     {layout}})};
 }
 
 Results build_sized(const BoundCall& call, c10::ScalarType dtype) {

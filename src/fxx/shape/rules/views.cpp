@@ -297,10 +297,21 @@ Results unfold(const BoundCall& call) {
   return view.done();
 }
 
+Results set_storage(const BoundCall& call) {
+  const Sizes sizes = call.sizes("size");
+  const Sizes strides = call.sizes("stride");
+  c10::TensorImpl& self = *call.self().unsafeGetTensorImpl();
+  self.set_storage_keep_dtype(call["source"].toStorage());
+  self.set_sizes_and_strides(sizes, strides.empty() ? dense_strides(sizes) : strides,
+                             call["storage_offset"].toSymInt());
+  return {call.self()};
+}
+
 constexpr auto kViewRules = std::to_array<RuleEntry>({
     {alias, "alias detach"},
     {as_strided, "as_strided _reshape_alias"},
     {as_strided_in_place, "as_strided_"},
+    {set_storage, "set_.source_Storage_storage_offset"},
     {reshape, "view _unsafe_view"},
     {transpose, "transpose.int"},
     {transpose_matrix, "t"},

@@ -26,6 +26,12 @@ struct Entry {
   Patch::Handler handler;
 };
 
+/// The dispatch keys of a fake are always those of a strided tensor.
+template <c10::Layout kLayout>
+py::object has_layout(Recorder& /*recorder*/, const Intercepted& call) {
+  return py::bool_(as_tensor(call.self).layout() == kLayout);
+}
+
 using namespace handlers;
 
 constexpr const char* kTensor = "torch._C:TensorBase";
@@ -105,6 +111,8 @@ constexpr auto kEntries = std::to_array<Entry>({
      with<asks_setting>},
 
     // These need help to work on fake tensors.
+    {kTensor, "is_sparse", with<has_layout<c10::kSparse>>},
+    {kTensor, "is_mkldnn", with<has_layout<c10::kMkldnn>>},
     {kTensor, "new new_tensor", with<on_real_prototype>},
     {"torch:FloatTensor.__class__", "__instancecheck__", with<check_legacy_type>},
     {"builtins:", "min max", with<extreme>},

@@ -39,7 +39,8 @@ py::object choose_tensor(Recorder& recorder, std::span<PyObject* const> values, 
             is_max ? other.gt(best) : other.lt(best), [&](const Stack&) { return Stack{other}; },
             [&](const Stack&) { return Stack{best}; })[0]
             .toTensor();
-    for (const at::Tensor& tensor : {best, other, chosen}) recorder.note_chosen(tensor);
+    for (const at::Tensor& tensor : {best, other, chosen})
+      recorder.forbid_writes(tensor, "an argument or the result of min or max");
     best = chosen;
   }
   return to_python(best);
