@@ -270,6 +270,9 @@ for _ in range(2):
     assert run_python(source).split() == ["True", "True"]
 
 
+NESTED = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
+
+
 @pytest.mark.parametrize(
     ("arguments", "options", "error", "message"),
     [
@@ -282,7 +285,7 @@ for _ in range(2):
         ((nn.LazyLinear(2), (torch.ones(3),)), {}, fxx.export.ExportError, "uninitialized"),
         ((nn.ReLU(), (object(),)), {}, fxx.export.ExportError, "'input', a builtins.object,"),
         ((Call(lambda: [{"a": set()}]), ()), {}, fxx.export.ExportError, r"output\[0\]\['a'\]"),
-        ((nn.ReLU(), (torch.eye(2).to_sparse(),)), {}, fxx.export.ExportError, "'input' cannot"),
+        ((nn.ReLU(), (NESTED,)), {}, fxx.export.ExportError, "'input' cannot"),
         ((Call(lambda: export(nn.ReLU(), 1)), ()), {}, fxx.export.ExportError, "itself being"),
     ],
 )
