@@ -113,7 +113,8 @@ TEST_P(KernelTest, AttentionAgreesWithAtensUnderEveryKindOfMask) {
   for (const Attention::Masking masking : {None, Causal, Bool, Float}) {
     const at::Tensor mask = masking == Float ? band.log() + at::randn(band.sizes()) : band;
     const at::Tensor output = unset({2, 4, kLength, 70});
-    const Attention task{2,
+    const Attention task{at::kFloat,
+                         2,
                          4,
                          2,
                          kLength,

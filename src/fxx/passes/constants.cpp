@@ -6,6 +6,7 @@
 
 #include "fxx/interpreter/interpreter.h"
 #include "fxx/ops/traits.h"
+#include "fxx/passes/dequantization.h"
 #include "fxx/passes/effects.h"
 #include "fxx/shape/fake_tensor.h"
 
@@ -115,6 +116,7 @@ void fold_constants(GraphWithConstants& program) {
   Interpreter values;
   std::vector<size_t> readers(program.graph.id_limit());
   for (const Node& node : program.graph.nodes()) readers[node.id()] = node.user_count();
+  const std::vector<bool> code_casts = find_code_casts(program.graph);
   const std::vector<bool> known = find_constants(program.graph, effects, [&](const Node& node) {
     if (!node.is_call()) {
       const auto constant = program.tensors.find(&node);
@@ -122,7 +124,7 @@ void fold_constants(GraphWithConstants& program) {
       return constant != program.tensors.end();
     }
     // The name is empty for a user's operator, which may keep state of its own.
-    if (operation_of(node).empty()) return false;
+    if (operation_of(node).empty() || code_casts[node.id()]) return false;
     try {
       fold(values, node, readers);
       return true;

@@ -14,6 +14,7 @@
 #include "fxx/passes/constants.h"
 #include "fxx/passes/elimination.h"
 #include "fxx/passes/functionalize.h"
+#include "fxx/passes/grouped_heads.h"
 #include "fxx/passes/layout_dependence.h"
 #include "fxx/record/settings.h"
 #include "fxx/shape/fake_tensor.h"
@@ -103,6 +104,7 @@ void optimize(GraphWithConstants& program) {
   eliminate_common_subexpressions(program.graph, effects,
                                   [](Node& node) { return operation_of(node).empty(); });
   remove_dead_code(program.graph);
+  share_repeated_heads(program.graph, [](const Node& node) -> const Value& { return node.value; });
   for (const auto pass : {canonicalize, fold_batch_norms, merge_linears}) {
     pass(program);
     remove_dead_code(program.graph);

@@ -131,8 +131,16 @@ void fold_batch_norms(GraphWithConstants& program) {
     if (norm == nullptr || operator_of(*norm) != inference || norm->user_count() != 1) continue;
     const TensorSpec* spec = node.value.tensor();
     if (!same_argument(node.args()[1], c10::IValue(0)) || spec == nullptr) continue;
-    // Sixteen bits would round the folded weights too coarsely.
-    if (spec->dtype != at::kFloat && spec->dtype != at::kDouble) continue;
+    // Sixteen bits would round the folded weights too coarsely. A plan applies the norm to its
+    // sums.
+    if (spec->dtype != at::kFloat && spec->dtype != at::kDouble) {
+      const auto given = [&](size_t i) { return argument_at(*norm, i); };
+      const Argument no = c10::IValue(false);
+      program.graph.replace_uses(node, program.call_before(node, "aten::batch_norm",
+                                                           {given(0), given(1), given(2), given(3),
+                                                            given(4), no, given(5), given(6), no}));
+      continue;
+    }
     const std::optional<BatchNorm> constants = norm_of(program, *norm, spec->dtype);
     if (!constants) continue;
 

@@ -41,9 +41,10 @@ void link_products(std::vector<Step>& steps) {
     if (product == nullptr) continue;
     if (before != nullptr) {
       const kernels::Filter& filter = product->filter;
-      before->next_weight = product->weight.place;
+      const auto nibbles = product->quantization ? product->quantization->nibbles : std::nullopt;
+      before->next_weight = nibbles.value_or(product->weight.place.in_bytes(filter.dtype));
       before->next_bytes = std::min(filter.columns, kernels::best().panel_width) * filter.depth() *
-                           int64_t{sizeof(float)};
+                           static_cast<int64_t>(c10::elementSize(filter.dtype));
     }
     before = product;
   }
@@ -98,12 +99,46 @@ Fusion& Builder::fuse(c10::IntArrayRef sizes, std::optional<int64_t> axis, bool 
   return open_.emplace_front(std::move(joined));
 }
 
-at::Tensor Builder::negated_in(const at::Tensor& tensor) {
+const Fusion* Builder::formula_of(const at::Tensor& tensor) {
   const auto fusion = producer(tensor);
-  if (fusion == open_.end() || !same_view(fusion->store_into(tensor)->tensor, tensor)) return {};
-  const Fusion::Term& value = fusion->terms[fusion->store_into(tensor)->operands[0]];
-  const Fusion::Term& operand = fusion->terms[value.operands[0]];
+  return fusion != open_.end() ? &*fusion : nullptr;
+}
+
+at::Tensor Builder::negated_in(const at::Tensor& tensor) {
+  const Fusion* fusion = formula_of(tensor);
+  if (fusion == nullptr || !same_view(fusion->store_into(tensor)->tensor, tensor)) return {};
+  const Fusion::Term& value = fusion->operand(*fusion->store_into(tensor), 0, tensor.scalar_type());
+  const Fusion::Term& operand = fusion->operand(value, 0, tensor.scalar_type());
   return value.op == Op::Neg && operand.op == Op::Load ? operand.tensor : at::Tensor();
+}
+
+at::Tensor Builder::widest(const at::Tensor& tensor) const {
+  const auto twin = wide_twins_.find(storage_of(tensor));
+  if (twin == wide_twins_.end()) return tensor;
+  return Layout::of(tensor).with(at::kFloat).on(twin->second, tensor.storage_offset());
+}
+
+at::Tensor Builder::widen(const at::Tensor& tensor) {
+  if (!tensor.defined() || !c10::isReducedFloatingType(tensor.scalar_type())) return tensor;
+  const auto fusion = producer(tensor);
+  if (fusion != open_.end() && has_room(fusion->terms.size()) &&
+      wide_twins_.count(storage_of(tensor)) == 0) {
+    const at::Tensor whole = fusion->store_into(tensor)->tensor;
+    const at::Tensor twin = buffers.add(Layout::of(whole).with(at::kFloat));
+    Formula::load(*fusion, whole, false).store(twin);
+    wide_twins_.emplace(storage_of(tensor), twin.storage());
+  }
+  if (at::Tensor wide = widest(tensor); !wide.is_same(tensor)) return wide;
+  return conform(tensor, Layout::dense(at::kFloat, tensor.sizes(), tensor.strides()));
+}
+
+at::Tensor Builder::narrow(const at::Tensor& tensor, c10::ScalarType dtype) {
+  if (!tensor.defined() || !c10::isReducedFloatingType(dtype)) return tensor;
+  at::Tensor result = buffers.add(Layout::of(tensor).with(dtype));
+  Fusion& fusion = fuse(tensor.sizes(), std::nullopt, false, tensor);
+  Formula::load(fusion, tensor, !tensor.sizes().equals(fusion.sizes)).rounded(dtype).store(result);
+  if (dtype == at::kBFloat16) wide_twins_.emplace(storage_of(result), tensor.storage());
+  return result;
 }
 
 void Builder::copy(const at::Tensor& from, const at::Tensor& to) {
@@ -114,14 +149,19 @@ void Builder::copy(const at::Tensor& from, const at::Tensor& to) {
   if (to.nbytes() < buffers[to].bytes) close(open_.begin());
 }
 
-void Builder::overwrite(const at::Tensor& from, const at::Tensor& to) {
+void Builder::prepare_write(const at::Tensor& tensor) {
+  wide_twins_.erase(storage_of(tensor));
   const auto touches = [&](const Fusion::Term& term) {
-    return term.tensor.defined() && storage_of(term.tensor) == storage_of(to);
+    return term.tensor.defined() && storage_of(term.tensor) == storage_of(tensor);
   };
   for (auto next = open_.begin(); next != open_.end();) {
     const auto fusion = next++;
     if (std::ranges::any_of(fusion->terms, touches)) close(fusion);
   }
+}
+
+void Builder::overwrite(const at::Tensor& from, const at::Tensor& to) {
+  prepare_write(to);
   copy(from, to);
 }
 
@@ -131,6 +171,11 @@ at::Tensor Builder::conform(const at::Tensor& tensor, const Layout& layout) {
   at::Tensor result = buffers.add(layout);
   copy(tensor, result);
   return result;
+}
+
+at::Tensor Builder::with_dense_rows(const at::Tensor& tensor) {
+  if (tensor.size(-1) == 1 || tensor.stride(-1) == 1) return tensor;
+  return conform(tensor, Layout::contiguous(tensor.scalar_type(), tensor.sizes()));
 }
 
 at::Tensor Builder::pad(const at::Tensor& tensor, const Dims& before, const Dims& after,
@@ -167,6 +212,11 @@ void Builder::finish(Plan& plan) {
   }
   std::ranges::reverse(plan.steps);
   link_products(plan.steps);
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    const auto* product = std::get_if<kernels::Gemm>(&plan.steps[i].task);
+    if (product != nullptr && product->quantization && product->quantization->nibbles)
+      plan.quantized.push_back(i);
+  }
   plan.buffers = buffers.take();
   assign_memory(plan);
 }

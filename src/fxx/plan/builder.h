@@ -25,18 +25,33 @@ class Builder {
   kernels::BufferRef read_by(Step& step, const at::Tensor& tensor);
   void emit(Step step) { drafts_.emplace_back(std::move(step)); }
 
+  /// The open fusion that computes the buffer of `tensor`, if there is one.
+  const Fusion* formula_of(const at::Tensor& tensor);
   /// The tensor that `tensor` is the negation of, if an open fusion still says so.
   at::Tensor negated_in(const at::Tensor& tensor);
 
-  /// `from` is broadcast, and must have the same dtype. `to` may be a part of a new buffer.
+  /// `from` is broadcast, and has the same dtype or a narrower float. `to` may be a part of a new
+  /// buffer.
   void copy(const at::Tensor& from, const at::Tensor& to);
-  /// A copy into a buffer that has been written to, after all work that reads the old values.
+  /// Emits all work that reads the old values of a buffer, which is about to be written to again.
+  void prepare_write(const at::Tensor& tensor);
+  /// A copy into such a buffer.
   void overwrite(const at::Tensor& from, const at::Tensor& to);
   /// `tensor` if it has that layout, and otherwise a copy.
   at::Tensor conform(const at::Tensor& tensor, const Layout& layout);
+  /// Likewise for any layout whose last dimension is dense.
+  at::Tensor with_dense_rows(const at::Tensor& tensor);
   /// `tensor` in a border of `value`, whose widths are given for each dimension.
   at::Tensor pad(const at::Tensor& tensor, const Dims& before, const Dims& after,
                  const c10::Scalar& value, const Layout& layout);
+
+  /// Kernels compute in float. These two take a tensor of 16 bits there and back, and give any
+  /// other as it is. What one kernel has made, the next gets unrounded, if the range stays the
+  /// same.
+  at::Tensor widen(const at::Tensor& tensor);
+  at::Tensor narrow(const at::Tensor& tensor, c10::ScalarType dtype);
+  /// The result of `widen` if that is at hand, and otherwise `tensor`.
+  at::Tensor widest(const at::Tensor& tensor) const;
 
   /// Gives `plan` the steps that its calls need, and the buffers.
   void finish(Plan& plan);
@@ -50,6 +65,8 @@ class Builder {
   void close(Open fusion);
 
   std::list<Fusion> open_;
+  /// For a buffer of 16 bits, one of floats with the same numbers in the same places.
+  ska::flat_hash_map<const c10::StorageImpl*, c10::Storage> wide_twins_;
   std::vector<std::variant<Step, Fusion>> drafts_;
 };
 

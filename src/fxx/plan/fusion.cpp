@@ -3,6 +3,20 @@
 #include <algorithm>
 
 namespace fxx::plan {
+namespace {
+
+std::optional<Op> rounding_to(c10::ScalarType dtype) {
+  if (!c10::isReducedFloatingType(dtype)) return std::nullopt;
+  return dtype == at::kHalf ? Op::ToHalf : Op::ToBFloat16;
+}
+
+}  // namespace
+
+const Fusion::Term& Fusion::operand(const Term& term, size_t index, c10::ScalarType dtype) const {
+  const Term* found = &terms[term.operands[index]];
+  while (found->op == rounding_to(dtype)) found = &terms[found->operands[0]];
+  return *found;
+}
 
 const Fusion::Term* Fusion::store_into(const at::Tensor& tensor) const {
   const auto found = std::ranges::find_if(terms, [&](const Term& term) {
@@ -56,6 +70,11 @@ Formula Formula::gather(const at::Tensor& table) const {
            .operands = {index_},
            .constant = static_cast<double>(table.size(0)),
            .tensor = table.select(0, 0)}};
+}
+
+Formula Formula::rounded(c10::ScalarType dtype) const {
+  const std::optional<Op> rounding = rounding_to(dtype);
+  return rounding ? (*this)(*rounding) : *this;
 }
 
 void Formula::store(const at::Tensor& tensor) const {

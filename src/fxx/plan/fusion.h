@@ -18,6 +18,8 @@ struct Fusion {
 
   /// The term that stores into the buffer of `tensor`, if any.
   const Term* store_into(const at::Tensor& tensor) const;
+  /// An operand of a term, before any rounding to `dtype`.
+  const Term& operand(const Term& term, size_t index, c10::ScalarType dtype) const;
   /// The sizes of a value with one number for each row.
   Dims row_sizes() const;
   void append(const Fusion& other);
@@ -43,6 +45,8 @@ class Formula {
 
   /// The rows of a dense `table` that this names, with its one number for each row.
   Formula gather(const at::Tensor& table) const;
+  /// To a float of 16 bits. Any other dtype leaves it as it is.
+  Formula rounded(c10::ScalarType dtype) const;
   void store(const at::Tensor& tensor) const;
   Formula number(double value) const { return constant(*fusion_, value); }
 

@@ -21,6 +21,8 @@ struct Layout {
   /// Without gaps or overlap, and with the dimensions in the order of `strides`.
   static Layout dense(c10::ScalarType dtype, c10::IntArrayRef sizes, c10::IntArrayRef strides);
 
+  Layout with(c10::ScalarType other) const { return {other, sizes, strides}; }
+
   /// Dimensions of one element may have any stride.
   bool fits(const at::Tensor& tensor) const;
   /// Whether a tensor of these sizes would fit, but for gaps and repeated elements.
@@ -38,6 +40,11 @@ struct Layout {
 /// Any other value is *boxed*, and is passed from call to call as eager would.
 bool is_plannable(c10::ScalarType dtype, c10::IntArrayRef sizes, c10::Device device);
 bool is_plannable(const at::Tensor& tensor);
+
+/// Whether kernels that compute in float take it.
+inline bool is_kernel_float(c10::ScalarType dtype) {
+  return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
+}
 
 /// Whether two tensors are the same elements in the same arrangement.
 bool same_view(const at::Tensor& a, const at::Tensor& b);

@@ -1,14 +1,19 @@
 // Watches one run of a region on eager's kernels, and so learns the sizes, strides and aliasing
 // that eager gives its values. No shape rule is involved, and every check on sizes has passed.
+//
+// Given an earlier run with other sizes, it leaves open each value that differs between the two.
+// The plan really runs the calls that read such a value, and checks those results that were the
+// same.
 #pragma once
 
 #include "fxx/record/program.h"
 
 namespace fxx::plan {
 
-/// A region for one set of input layouts.
+/// A region for one set of input layouts, some of which may be open.
 struct Specialization {
-  /// Functional, with the region's inputs and with a value for each node. It returns the `bases`.
+  /// Functional, with the region's inputs and with a value for each node but the open ones. It
+  /// returns the `bases`.
   Program program;
   /// Nodes of the region that give a new tensor or a number, as far as its results need them.
   std::vector<Node*> bases;
@@ -18,9 +23,15 @@ struct Specialization {
 
 class Observation {
  public:
-  Observation(const Graph& region, const Stack& inputs);
+  /// What each node has given, by id.
+  using Values = std::vector<Value>;
+
+  Observation(const Graph& region, const Stack& inputs, const Values* earlier = nullptr);
 
   void note(const Node& node, const Stack& results);
+  /// By position.
+  const std::vector<bool>& open_inputs() const { return open_inputs_; }
+  const Values& values() const { return values_; }
   /// Throws `c10::Error`, with the reason, if no plan could take the place of the run.
   Specialization finish() &&;
 
@@ -31,14 +42,21 @@ class Observation {
     c10::SmallVector<c10::weak_intrusive_ptr<c10::StorageImpl>, 1> storages;
     bool is_view = false;
     bool has_view = false;
+    bool is_open = false;
   };
 
   void note_value(const Node& node, const c10::IValue& value);
+  void note_number(const Node& node, const c10::IValue& number);
   void note_call(const Node& node, const c10::IValue& result);
   void note_write(const Node& node);
   bool share_memory(const Node& a, const Node& b) const;
+  bool reads_open(const Node& node) const;
+  Node* copy_of(const Node& node);
 
   const Graph& region_;
+  const Values* earlier_;
+  Values values_;
+  std::vector<bool> open_inputs_;
   std::shared_ptr<Graph> graph_ = std::make_shared<Graph>();
   std::vector<Seen> seen_;  ///< By id.
   std::string obstacle_;

@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "fxx/ir/words.h"
+#include "fxx/passes/dequantization.h"
 #include "fxx/passes/effects.h"
 #include "fxx/plan/rule.h"
 #include "fxx/record/operator_facts.h"
@@ -118,7 +119,7 @@ class Partitioner {
 
   Obstacle find_obstacle(const Node& node, const OperatorFacts& facts) const {
     if (facts.op->path().starts_with("fxx.") || facts.op->schema().returns().empty()) return "";
-    if (!facts.is_aten) return "it is a custom operator";
+    if (!facts.is_aten && !is_whole_dequantization(node)) return "it is a custom operator";
     if (draws(node)) return "it draws random numbers";
     if (facts.is_query || facts.reads_data) return "it gives Python a number";
     if (sized_by_data_.contains(&node)) return "the data decides its sizes";

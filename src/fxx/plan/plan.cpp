@@ -4,6 +4,7 @@
 #include <ATen/record_function.h>
 #include <c10/util/overloaded.h>
 
+#include <cstring>
 #include <sstream>
 
 #include "fxx/interpreter/executor.h"
@@ -11,6 +12,7 @@
 #include "fxx/interpreter/storage.h"
 #include "fxx/ir/interrupts.h"
 #include "fxx/ir/print.h"
+#include "fxx/plan/nibble_cache.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx::plan {
@@ -36,8 +38,17 @@ class Run {
   void take_input(const c10::IValue& value, uint32_t slot) { space_.slots[slot] = value; }
   void take_input(const c10::IValue& value, const View& view) {
     const at::Tensor& tensor = value.toTensor();
+    // Memory that is shared until the first write may move now.
+    if (plan_.buffers[view.buffer].is_updated && is_plannable(tensor)) tensor.mutable_data_ptr();
     hold(view.buffer,
          view.layout.fits(tensor) && is_plannable(tensor) ? tensor : copy(tensor, view));
+  }
+
+  void take_nibbles(const kernels::Gemm& task) {
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the plan lists no other product.
+    const BufferId id = task.quantization->nibbles->buffer;
+    space_.storages[id] = find_nibbles(plan_, task, space_);
+    space_.addresses[id] = space_.storages[id] ? address_of(space_.storages[id]) : nullptr;
   }
 
   void run(const Step& step) {
@@ -161,6 +172,9 @@ std::string describe(const kernels::Gemm& task) {
   if (!task.batches.empty()) text += c10::str(", ", c10::multiply_integers(task.batches), " times");
   constexpr std::array kMethods = {"", ", Winograd", ", in bfloat16"};
   text += kMethods.at(static_cast<size_t>(task.method));
+  if (task.filter.dtype != at::kFloat)
+    text += c10::str(", ", dtype_name(task.filter.dtype).substr(std::strlen("torch.")), " weights");
+  if (task.quantization) text += c10::str(" in groups of ", task.quantization->group);
   if (!task.filter.strides) text += ", packed";
   return text + describe(task.epilogue);
 }
@@ -190,10 +204,30 @@ std::string describe(const FallbackCall& call) {
 }
 
 /// The kernels push the plan out of the caches, and a small step would spend its time waiting.
-void prefetch(const Step& step) {
+template <class T>
+void prefetch(std::span<const T> objects) {
   constexpr size_t kCacheLine = 64;
-  for (size_t offset = 0; offset < sizeof(Step); offset += kCacheLine)
-    __builtin_prefetch(reinterpret_cast<const std::byte*>(&step) + offset);
+  const std::span bytes = std::as_bytes(objects);
+  for (size_t offset = 0; offset < bytes.size(); offset += kCacheLine)
+    __builtin_prefetch(&bytes[offset]);
+  asm volatile("");  // Or GCC would drop the call.
+}
+
+/// What the first of the `steps` points to, and the one after it.
+void prefetch_next(std::span<const Step> steps) {
+  if (steps.size() < 2) return;
+  prefetch(steps.subspan(1, 1));
+  if (const auto* task = std::get_if<kernels::Elementwise>(&steps[0].task)) {
+    prefetch(std::span(task->code));
+    prefetch(std::span(task->accesses));
+  } else if (const auto* call = std::get_if<FallbackCall>(&steps[0].task)) {
+    prefetch(std::span(call->operands));
+    prefetch(std::span(call->inputs));
+    prefetch(std::span(call->results));
+    prefetch(std::span(call->spent_slots));
+  }
+  prefetch(std::span(steps[0].allocates));
+  prefetch(std::span(steps[0].releases));
 }
 
 /// A call of ATen shows in a profile by itself.
@@ -212,10 +246,11 @@ Stack Plan::run(const Stack& values, Workspace& workspace) const {
   for (const auto& input : inputs)
     std::visit([&](const auto& place) { run.take_input(values[input.first], place); },
                input.second);
+  for (const size_t i : quantized) run.take_nibbles(std::get<kernels::Gemm>(steps[i].task));
   const bool is_profiled = at::hasCallbacks();
   for (const Step& step : steps) {
     poll_interrupts();
-    if (&step != &steps.back()) prefetch(*std::next(&step));
+    prefetch_next({std::next(&step), std::to_address(steps.end())});
     try {
       if (is_profiled) {
         run_profiled(run, step);

@@ -22,10 +22,16 @@ struct Buffer {
     Given,      ///< By the caller, or as the result of an ordinary call.
   };
 
+  /// Whether later calls may well find the same numbers in the same memory.
+  bool is_lasting() const { return kind == Kind::Constant || (is_input && !is_updated); }
+
   Kind kind;
   size_t bytes = 0;
   size_t offset = 0;     ///< In the arena.
   c10::Storage storage;  ///< Of a constant.
+  bool is_input = false;
+  bool is_updated =
+      false;  ///< The caller will copy a result to this input, so steps may write to it.
 };
 
 /// A tensor in a buffer.
@@ -53,6 +59,7 @@ struct FallbackCall {
   std::optional<uint32_t> boxed_result;  ///< A slot.
   std::vector<uint32_t> spent_slots;     ///< Nothing reads them later.
   std::string_view reason;               ///< Why it is no kernel.
+  bool lacks_sizes = false;              ///< Whether nothing else keeps it from being one.
 };
 
 struct Int8Call {
@@ -96,6 +103,7 @@ struct Plan {
   std::vector<std::pair<size_t, std::variant<View, uint32_t>>> inputs;
   std::vector<Buffer> buffers;
   std::vector<Step> steps;  ///< The last is a call without a target, whose operand is the results.
+  std::vector<size_t> quantized;  ///< The products among them that can use nibbles.
   size_t arena_bytes = 0;
   size_t slot_count = 0;
   size_t own_bytes =

@@ -1,6 +1,6 @@
 // The planner interprets the graph once. A value is then one of three things: *known*, so that what
 // is made of known values alone is computed here; a stand-in; or *boxed*, if it is no plannable
-// tensor or only the data decides its size. Boxed tensors keep the layouts that eager gives them.
+// tensor or the plan does not know its size. Boxed tensors keep the layouts that eager gives them.
 #include "fxx/plan/planner.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -16,8 +16,10 @@
 #include "fxx/interpreter/interpreter.h"
 #include "fxx/ir/interrupts.h"
 #include "fxx/ops/traits.h"
+#include "fxx/passes/dequantization.h"
 #include "fxx/passes/effects.h"
 #include "fxx/plan/rule.h"
+#include "fxx/plan/rules/attention.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/tensors.h"
 
@@ -30,29 +32,36 @@ bool holds_stand_in(const c10::IValue& value) {
 
 class Planner final : public Interpreter {
  public:
-  Planner(const Program& program, const Stack& inputs, Weights& weights, StridePolicy strides)
+  Planner(const Program& program, const Stack& inputs, Weights& weights, StridePolicy strides,
+          std::vector<bool> open)
       : graph_(*program.graph),
         strides_(strides),
         last_readers_(last_readers(graph_)),
         sizes_(program.dimensions, false),
         weights_(weights),
+        code_casts_(find_code_casts(graph_)),
         boxed_(graph_.id_limit()),
         absorbed_(graph_.id_limit()) {
     plan_.graph = program.graph;
     plan_.slot_count = graph_.id_limit();
-    for (size_t i = 0; i < inputs.size(); ++i)
-      sizes_.observe(inputs[i], program.inputs[i].placeholder->value, {});
+    open.resize(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
-      const bool varies = program.inputs[i].kind == InputKind::User ||
-                          std::ranges::count(program.updates, i, &Program::Update::input) > 0;
+      if (!open[i]) sizes_.observe(inputs[i], program.inputs[i].placeholder->value, {});
+    }
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const auto update = std::ranges::find(program.updates, i, &Program::Update::input);
+      const bool is_updated = update != program.updates.end();
+      const bool varies = program.inputs[i].kind == InputKind::User || is_updated;
       const Node& node = *program.inputs[i].placeholder;
-      if (!varies && inputs[i].isTensor() && is_fake(inputs[i].toTensor())) {
+      if (open[i]) {
+        if (!node.uses().empty()) add_boxed_input(i, node);
+      } else if (!varies && inputs[i].isTensor() && is_fake(inputs[i].toTensor())) {
         const at::Tensor& packed = inputs[i].toTensor();
         (*this)[node] = Layout::of(packed).on(packed.storage());
       } else if (!varies || !inputs[i].isTensor()) {
         (*this)[node] = inputs[i];
       } else if (!node.uses().empty()) {
-        add_input(i, node);
+        add_input(i, node, is_updated && update->in_place);
       }
     }
   }
@@ -78,15 +87,29 @@ class Planner final : public Interpreter {
  private:
   class NodeSite;
 
-  void add_input(size_t position, const Node& node) {
-    if (const std::optional<Layout> layout = recorded(node.value, strides_)) {
-      const at::Tensor input = builder_.buffers.add(*layout, Buffer::Kind::Given);
-      plan_.inputs.emplace_back(position, builder_.buffers.view_of(input));
-      (*this)[node] = input;
-    } else {
-      plan_.inputs.emplace_back(position, node.id());
-      boxed_[node.id()] = true;
-    }
+  void add_input(size_t position, const Node& node, bool is_updated) {
+    const std::optional<Layout> layout = recorded(node.value, strides_);
+    if (!layout) return add_boxed_input(position, node);
+    const at::Tensor input = builder_.buffers.add(*layout, Buffer::Kind::Given);
+    builder_.buffers[input].is_input = true;
+    builder_.buffers[input].is_updated = is_updated;
+    plan_.inputs.emplace_back(position, builder_.buffers.view_of(input));
+    (*this)[node] = input;
+  }
+
+  void add_boxed_input(size_t position, const Node& node) {
+    plan_.inputs.emplace_back(position, node.id());
+    boxed_[node.id()] = true;
+  }
+
+  /// Whether the current node may write over `tensor`, which fills a buffer that no later one
+  /// reads.
+  bool is_last_reader(const at::Tensor& tensor) {
+    if (!Buffers::is_stand_in(tensor) || !tensor.is_non_overlapping_and_dense()) return false;
+    const Buffer& buffer = builder_.buffers[tensor];
+    return (buffer.kind == Buffer::Kind::Arena || buffer.is_updated) &&
+           buffer.bytes == tensor.nbytes() &&
+           read_until_[storage_of(tensor)] == graph_.position(*builder_.node);
   }
 
   /// Nothing unless the value is a plannable tensor whose sizes follow from those of the inputs.
@@ -138,7 +161,15 @@ class Planner final : public Interpreter {
       return;
     }
     const std::string_view name = operation_of(node);
-    std::string_view reason = "since an input is empty, complex, or sized by the data";
+    std::string_view reason = "since an input is empty, complex, or of a size that varies";
+    if (const c10::Scalar* number = node.value.number();
+        number != nullptr && reads_boxed(node) && name == "sym_size") {
+      // Another input has this size too.
+      if (const std::optional<c10::SymInt> size = sizes_.expected(number->toSymInt())) {
+        (*this)[node] = size->expect_int();
+        return;
+      }
+    }
     if (node.is_call() && !reads_boxed(node)) {
       // It checks what the plan has made sure of, or strides, which are the plan's own business.
       if (name == "_assert_tensor_metadata") return;
@@ -150,7 +181,7 @@ class Planner final : public Interpreter {
       reason = rule != nullptr ? "since its kernel does not suit these dtypes, sizes or options"
                                : "since fxx has no kernel for it";
     }
-    add_call(node, reason);
+    if (!add_write(node)) add_call(node, reason);
   }
 
   /// A rule trusts the recorded dtypes and sizes. A factory gives another dtype under another
@@ -175,7 +206,9 @@ class Planner final : public Interpreter {
     if (const std::optional<Builtin> builtin = builtin_of(node)) return !is_control_flow(*builtin);
     const bool is_pure = !name.empty() && (effects_.of(node).is_pure() || name == "_assert_scalar");
     // A result that is no buffer could not be made anew for each call.
-    if (!is_pure || (strides_ == StridePolicy::Exact && !has_layouts(node.value))) return false;
+    if (!is_pure || code_casts_[node.id()] ||
+        (strides_ == StridePolicy::Exact && !has_layouts(node.value)))
+      return false;
     if (std::ranges::none_of(args, holds_stand_in) || has_trait(node, Trait::ReadsShapeOnly))
       return true;
     return has_trait(node, Trait::RestridesOnly) &&
@@ -287,11 +320,43 @@ class Planner final : public Interpreter {
                : eager;
   }
 
+  /// A functional write to a few elements would copy all the others, as of a cache.
+  bool add_write(const Node& node) {
+    static const std::unordered_map<std::string_view, std::string_view> twins = {
+        {"aten.index_copy.default", "aten::index_copy_"},
+        {"aten.index_put.default", "aten::index_put_"},
+        {"aten.index_add.default", "aten::index_add_"},
+        {"aten.scatter.src", "aten::scatter_.src"}};
+    const Operator* op = operator_of(node);
+    const auto twin = op != nullptr ? twins.find(op->path()) : twins.end();
+    if (twin == twins.end() || reads_boxed(node)) return false;
+    const Stack args = operands(node);
+    const at::Tensor& whole = args[0].toTensor();
+    const auto shares = [&](const at::Tensor& other) {
+      return storage_of(other) == storage_of(whole);
+    };
+    if (!is_last_reader(whole) || any_tensor_in(c10::ArrayRef(args).slice(1), shares)) return false;
+    builder_.prepare_write(whole);
+    Step step{.node = &node, .writes = {builder_.buffers.id_of(whole)}};
+    FallbackCall call{.target = &Operator::named(twin->second),
+                      .operands = plan_operands(node),
+                      .reason = "which writes in place"};
+    for (const Use& use : node.inputs()) pass(step, call, use.value->id(), (*this)[*use.value]);
+    step.task = std::move(call);
+    builder_.emit(std::move(step));
+    (*this)[node] = whole;
+    return true;
+  }
+
   void add_call(const Node& node, std::string_view reason) {
     const auto layouts = wanted_results(node);
     const bool sensitive = !layouts || is_sensitive(node);
     Step step{&node};
     FallbackCall call{.target = node.target(), .operands = plan_operands(node), .reason = reason};
+    if (const Operator* op = operator_of(node); op != nullptr && reads_boxed(node)) {
+      call.target = for_any_sizes(op);
+      call.lacks_sizes = !may_alias(*op) && Rules::find(*op) != nullptr;
+    }
     for (const Use& use : node.inputs()) {
       const Node& input = *use.value;
       if (boxed_[input.id()]) continue;
@@ -340,6 +405,7 @@ class Planner final : public Interpreter {
   InputCheck sizes_;
   Weights& weights_;
   EffectAnalysis effects_;
+  std::vector<bool> code_casts_;
   std::vector<bool> boxed_;
   std::vector<bool> absorbed_;                        ///< By the step of an earlier node.
   ska::flat_hash_map<Storage, uint32_t> read_until_;  ///< The position of the last node to read it.
@@ -354,12 +420,7 @@ class Planner::NodeSite final : public Site {
   NodeSite(Planner& planner, const Node& node, const Stack& args, const Layout& layout)
       : Site(planner.builder_, planner.weights_, args, layout), last(&node), planner_(planner) {}
 
-  bool is_last_reader(const at::Tensor& tensor) override {
-    if (!Buffers::is_stand_in(tensor) || !tensor.is_non_overlapping_and_dense()) return false;
-    const Buffer& buffer = builder.buffers[tensor];
-    return buffer.kind == Buffer::Kind::Arena && buffer.bytes == tensor.nbytes() &&
-           planner_.read_until_[storage_of(tensor)] == planner_.graph_.position(*builder.node);
-  }
+  bool is_last_reader(const at::Tensor& tensor) override { return planner_.is_last_reader(tensor); }
 
   std::optional<Follower> follower() override {
     if (last->user_count() != 1) return std::nullopt;
@@ -412,20 +473,21 @@ bool Planner::apply_rule(const Rule& rule, const Node& node, const Stack& args) 
 
 }  // namespace
 
-Plan make_plan(const Program& program, const Stack& inputs, Weights& weights,
-               StridePolicy strides) {
+Plan make_plan(const Program& program, const Stack& inputs, Weights& weights, StridePolicy strides,
+               const std::vector<bool>& open) {
   const c10::InferenceMode lasting_constants(false);
   const c10::NoGradGuard no_grad;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  return Planner(program, inputs, weights, strides).finish();
+  return Planner(program, inputs, weights, strides, open).finish();
 }
 
 const Rule* Rules::find(const Operator& op) {
   static const Rules all = [] {
     Rules rules;
-    for (const auto add : {add_pointwise_rules, add_row_rules, add_movement_rules,
-                           add_product_rules, add_image_rules, add_norm_rules})
+    for (const auto add :
+         {add_pointwise_rules, add_row_rules, add_movement_rules, add_product_rules,
+          add_image_rules, add_norm_rules, add_attention_rules, add_quantized_rules})
       add(rules);
     return rules;
   }();

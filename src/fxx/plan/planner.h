@@ -15,7 +15,10 @@ enum class StridePolicy : uint8_t {
 /// The plan of a functional program for the sizes and numbers of `inputs`, one for each of its
 /// own. State that it does not update is taken as constant, and no other tensor is read.
 /// Throws if the program would fail for these sizes.
+///
+/// The plan holds for any sizes of the inputs that are `open`, by position. They stay boxed, as
+/// does each value whose sizes the others do not decide.
 Plan make_plan(const Program& program, const Stack& inputs, Weights& weights,
-               StridePolicy strides = StridePolicy::Dense);
+               StridePolicy strides = StridePolicy::Dense, const std::vector<bool>& open = {});
 
 }  // namespace fxx::plan

@@ -27,7 +27,7 @@ class Site {
     return args[index].isTensor() ? args[index].toTensor() : at::Tensor();
   }
 
-  /// Whether `tensor` fills a buffer of the arena that no later node reads.
+  /// Whether `tensor` fills a buffer that no later node reads, and that may be written over.
   virtual bool is_last_reader(const at::Tensor& tensor) = 0;
 
   /// The operator that alone reads the result, if its other arguments are known by now. The result
@@ -67,5 +67,7 @@ void add_movement_rules(Rules& rules);
 void add_product_rules(Rules& rules);
 void add_image_rules(Rules& rules);
 void add_norm_rules(Rules& rules);
+void add_attention_rules(Rules& rules);
+void add_quantized_rules(Rules& rules);
 
 }  // namespace fxx::plan

@@ -28,9 +28,22 @@ bool multiplies_by(const Node& call, const Node& weight) {
 bool may_replace(const at::Tensor& tensor, const Node& input) {
   bool is_weight = !input.uses().empty();
   for (const Use& use : input.uses()) is_weight = is_weight && multiplies_by(*use.user, input);
-  return is_weight && is_plannable(tensor) && tensor.scalar_type() == at::kFloat &&
-         tensor.dim() >= 2 && tensor.use_count() == 1 && tensor.storage().unique() &&
-         tensor.storage_offset() == 0 && tensor.is_non_overlapping_and_dense();
+  return is_weight && is_plannable(tensor) && tensor.dim() >= 2 && is_packable(tensor) &&
+         tensor.use_count() == 1 && tensor.storage().unique() && tensor.storage_offset() == 0 &&
+         tensor.is_non_overlapping_and_dense();
+}
+
+/// One that `floats_of` can take as it is.
+Layout packable_layout(const at::Tensor& weight) {
+  if (weight.scalar_type() != at::kFloat)
+    return Layout::channels_last(weight.scalar_type(), weight.sizes());
+  return filter_of(weight) ? Layout::of(weight) : Layout::contiguous(at::kFloat, weight.sizes());
+}
+
+kernels::Filter floats_of(const at::Tensor& weight) {
+  if (weight.scalar_type() == at::kFloat) return filter_of(weight).value_or(kernels::Filter{});
+  const int64_t pairs = weight.numel() / weight.size(0) / 2;
+  return {weight.size(0), pairs, 1, {{pairs, 1}}};
 }
 
 }  // namespace
@@ -40,16 +53,29 @@ std::optional<kernels::Filter> filter_of(const at::Tensor& weight) {
                       c10::multiply_integers(weight.sizes().slice(2))};
   const auto strides = at::detail::computeStride(weight.sizes(), weight.strides(), sizes);
   if (!strides) return std::nullopt;
-  return kernels::Filter{
-      sizes[0], sizes[1], sizes[2], {{(*strides)[0], (*strides)[1], (*strides)[2]}}};
+  return kernels::Filter{sizes[0],
+                         sizes[1],
+                         sizes[2],
+                         {{(*strides)[0], (*strides)[1], (*strides)[2]}},
+                         weight.scalar_type()};
 }
 
-at::Tensor pack(const at::Tensor& weight, const kernels::Filter& filter) {
+bool is_packable(const at::Tensor& weight) {
+  return weight.scalar_type() == at::kFloat ||
+         (weight.scalar_type() == at::kBFloat16 && kernels::has_bfloat16_products() &&
+          weight.numel() / weight.size(0) % 2 == 0);
+}
+
+at::Tensor pack(const at::Tensor& weight) {
+  const Layout wanted = packable_layout(weight);
+  const at::Tensor source = wanted.fits(weight) ? weight : wanted.allocate().copy_(weight);
+  const kernels::Filter filter = floats_of(source);
   const int64_t width = kernels::best().panel_width;
   const Layout layout =
       Layout::contiguous(at::kFloat, {(filter.columns + width - 1) / width, filter.depth(), width});
   at::Tensor panels = layout.on(allocate_pages(layout.bytes()));
-  kernels::best().pack(weight.const_data_ptr<float>(), filter, panels.mutable_data_ptr<float>());
+  kernels::best().pack(static_cast<const float*>(source.const_data_ptr()), filter,
+                       panels.mutable_data_ptr<float>());
   return panels;
 }
 
@@ -57,11 +83,9 @@ void Weights::pack_in_place(const Program& program, std::span<at::Tensor> state)
   for (size_t i = 0; i < state.size(); ++i) {
     const bool is_updated = std::ranges::count(program.updates, i, &Program::Update::input) > 0;
     if (is_updated || !may_replace(state[i], *program.inputs[i].placeholder)) continue;
-    if (const std::optional<kernels::Filter> filter = filter_of(state[i])) {
-      const at::Tensor fake = fake_like(state[i]);
-      packed_.emplace(storage_of(fake), Packed{fake, *filter, pack(state[i], *filter)});
-      state[i] = fake;
-    }
+    const at::Tensor fake = fake_like(state[i]);
+    packed_.emplace(storage_of(fake), Packed{fake, pack(state[i])});
+    state[i] = fake;
   }
 }
 
@@ -74,10 +98,12 @@ at::Tensor Weights::panels_of(const at::Tensor& weight) const {
 at::Tensor Weights::unpacked(const at::Tensor& tensor) const {
   const auto found = packed_.find(storage_of(tensor));
   if (found == packed_.end()) return tensor;
-  const auto& [fake, filter, panels] = found->second;
-  at::Tensor weight = Layout::of(fake).allocate();
-  kernels::best().unpack(panels.const_data_ptr<float>(), filter, weight.mutable_data_ptr<float>());
-  return weight;
+  const auto& [fake, panels] = found->second;
+  const Layout layout = Layout::of(fake);
+  at::Tensor weight = packable_layout(fake).allocate();
+  kernels::best().unpack(panels.const_data_ptr<float>(), floats_of(weight),
+                         static_cast<float*>(weight.mutable_data_ptr()));
+  return layout.fits(weight) ? layout.on(weight.storage()) : layout.allocate().copy_(weight);
 }
 
 at::Tensor Weights::derived(std::string form, std::vector<at::Tensor> sources,

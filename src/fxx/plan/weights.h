@@ -16,7 +16,10 @@ namespace fxx::plan {
 /// For a weight whose dimensions are columns, channels and taps. Nothing unless all its taps are
 /// evenly spaced.
 std::optional<kernels::Filter> filter_of(const at::Tensor& weight);
-at::Tensor pack(const at::Tensor& weight, const kernels::Filter& filter);
+/// Whether it is float, or bfloat16 for the processor's own products.
+bool is_packable(const at::Tensor& weight);
+/// A weight of bfloat16 is packed with its channels last, and two numbers as one float.
+at::Tensor pack(const at::Tensor& weight);
 
 class Weights {
  public:
@@ -38,7 +41,6 @@ class Weights {
  private:
   struct Packed {
     at::Tensor fake;
-    kernels::Filter filter;
     at::Tensor panels;
   };
   struct Entry {

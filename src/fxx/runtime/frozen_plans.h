@@ -3,7 +3,7 @@
 
 #include "fxx/plan/buffers.h"
 #include "fxx/record/program.h"
-#include "fxx/runtime/plan_cache.h"
+#include "fxx/runtime/open_inputs.h"
 
 namespace fxx {
 
@@ -20,15 +20,20 @@ class FrozenPlans {
 
   /// Null if the call cannot run on native kernels. It throws if the inputs do not fit the program.
   std::shared_ptr<const plan::Plan> find(const Stack& inputs) const;
-  /// The results share no memory. A call without a plan runs on the `executor`.
+  /// The results share no memory, but an update may be its input, already written to. A call
+  /// without a plan runs on the `executor`.
   Stack run(Stack inputs, const Executor& executor) const;
   /// The steps of the plan that was used last, or why there is none.
   std::string describe() const;
 
  private:
+  std::shared_ptr<PlanCache::Entry> make_entry(const Stack& inputs,
+                                               const OpenInputs::Choice& open) const;
+
   const Program program_;
   const size_t state_count_ = program_.state_count();
   mutable PlanCache cache_;
+  mutable OpenInputs open_inputs_{0};
   mutable std::mutex planning_mutex_;
   mutable plan::Weights weights_;
 };

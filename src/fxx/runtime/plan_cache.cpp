@@ -4,6 +4,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <pthread.h>
 
+#include "fxx/plan/nibble_cache.h"
 #include "fxx/shape/infer.h"
 
 namespace fxx {
@@ -56,14 +57,16 @@ Stack run_plan(const plan::Plan& plan, const Stack& inputs) {
 
 PlanCache::~PlanCache() {
   if (slots_.empty()) return;
+  slots_.clear();
+  plan::trim_nibbles();
   auto& [mutex, idle] = IdleWorkspaces::all();
   const std::scoped_lock lock(mutex);
   idle.clear();
 }
 
 int64_t PlanCache::settings() {
-  return (2 * static_cast<int64_t>(c10::get_default_dtype_as_scalartype())) +
-         (kernels::may_round_to_bfloat16() ? 1 : 0);
+  return (4 * static_cast<int64_t>(c10::get_default_dtype_as_scalartype())) +
+         (kernels::has_bfloat16_products() ? 2 : 0) + (kernels::may_round_to_bfloat16() ? 1 : 0);
 }
 
 std::string PlanCache::Entry::describe() const {

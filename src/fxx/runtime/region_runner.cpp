@@ -4,12 +4,10 @@
 #include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/forward_grad.h>
 
-#include <bit>
-
 #include "fxx/ir/interrupts.h"
 #include "fxx/ir/words.h"
+#include "fxx/passes/dequantization.h"
 #include "fxx/passes/effects.h"
-#include "fxx/plan/observation.h"
 #include "fxx/plan/planner.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/tensors.h"
@@ -53,43 +51,46 @@ const char* find_obstacle(const Stack& inputs) {
   return std::ranges::all_of(inputs, is_usual) ? nullptr : "an input is no plain tensor on the CPU";
 }
 
-PlanCache::Key layout_key(int64_t region, const Stack& inputs) {
-  PlanCache::Key key;
-  key.reserve(2 + (6 * inputs.size()));
-  key = {region, PlanCache::settings()};
-  for (const c10::IValue& input : inputs) {
-    if (!input.isTensor()) {
-      const c10::Scalar number = input.toScalar();
-      key.push_back(-1 - static_cast<int64_t>(number.type()));
-      key.push_back(input.isDouble() ? std::bit_cast<int64_t>(input.toDouble()) : number.toLong());
-      continue;
-    }
-    const at::Tensor& tensor = input.toTensor();
-    key.push_back((tensor.dim() << 8) + static_cast<int64_t>(tensor.scalar_type()));
-    for (const c10::IntArrayRef numbers : {tensor.sizes(), tensor.strides()})
-      key.insert(key.end(), numbers.begin(), numbers.end());
-  }
-  return key;
-}
-
-/// Convolutions are left out, since each would change the layout of its input and of its result.
-bool is_heavy(const Node& node) {
+/// A heavy call, after any that only make its weight. Empty for another node. Convolutions are left
+/// out, since each would change the layout of its input and of its result.
+Region heavy_region(Node& node) {
   constexpr Words kHeavy("linear addmm scaled_dot_product_attention");
-  return kHeavy.contains(operation_of(node)) && !node.uses().empty();
+  if (node.uses().empty()) return {};
+  Region region;
+  const std::vector<Node*> conversion = weight_conversion(node);
+  for (Node* call : conversion) {
+    region.nodes.push_back(call);
+    for (const Use& use : call->uses()) {
+      if (operation_of(*use.user) == "_assert_tensor_metadata") region.nodes.push_back(use.user);
+    }
+  }
+  region.nodes.push_back(&node);
+  if (!conversion.empty() && outputs_of(region).size() == 1) return region;
+  return kHeavy.contains(operation_of(node)) ? Region{{&node}} : Region();
 }
 
-/// Whether two calls differ only in which nodes they read.
-bool are_alike(const Node& a, const Node& b) {
-  const auto position = [](const Node& call, const Argument& argument) {
-    return std::ranges::find(call.inputs(), argument.node(), &Use::value) - call.inputs().begin();
+/// Whether two regions differ only in which nodes they read.
+bool are_alike(const Region& a, const Region& b) {
+  if (a.nodes.size() != b.nodes.size()) return false;
+  const auto values_of = [](const Region& region) {
+    std::vector<Node*> values = inputs_of(region);
+    values.insert(values.end(), region.nodes.begin(), region.nodes.end());
+    return values;
   };
+  const std::vector<Node*> in_a = values_of(a);
+  const std::vector<Node*> in_b = values_of(b);
   const auto match = [&](const Argument& x, const Argument& y) {
-    return x.node() && y.node() ? position(a, x) == position(b, y) : same_argument(x, y);
+    if (x.node() == nullptr || y.node() == nullptr) return same_argument(x, y);
+    return std::ranges::find(in_a, x.node()) - in_a.begin() ==
+           std::ranges::find(in_b, y.node()) - in_b.begin();
   };
-  return same_target(a.target(), b.target()) && std::ranges::equal(a.args(), b.args(), match) &&
-         std::ranges::equal(a.kwargs(), b.kwargs(), [&](const Keyword& x, const Keyword& y) {
-           return x.name == y.name && match(x.value, y.value);
-         });
+  return std::ranges::equal(a.nodes, b.nodes, [&](const Node* x, const Node* y) {
+    return same_target(x->target(), y->target()) &&
+           std::ranges::equal(x->args(), y->args(), match) &&
+           std::ranges::equal(x->kwargs(), y->kwargs(), [&](const Keyword& k, const Keyword& l) {
+             return k.name == l.name && match(k.value, l.value);
+           });
+  });
 }
 
 bool has_kernels(const plan::Plan& plan) {
@@ -122,9 +123,23 @@ Stack RegionRunner::compute(const Stack& values) const {
   const char* obstacle = find_obstacle(values);
   obstacle_.store(obstacle, std::memory_order_relaxed);
   if (obstacle != nullptr) return executor_.run(values);
+  const PlanCache::Key key = open_inputs_.key(values);
+  if (const auto entry = caches_.regions.find(key)) {
+    std::optional<Stack> results = try_to_run(*entry, values);
+    return results ? std::move(*results) : executor_.run(values);
+  }
+  if (const auto found = open_inputs_.find(caches_.regions, values, key)) {
+    if (std::optional<Stack> results = try_to_run(*found->entry, values))
+      return std::move(*results);
+    Stack results = executor_.run(values);
+    open_inputs_.settle(found->open, nullptr);  // Something varies that seemed not to.
+    return results;
+  }
+  if (const auto open = open_inputs_.note_miss(values)) return run_and_compare(values, *open);
   // The capture has most likely seen the first layouts already.
-  if (std::optional<Stack> results = run_planned(values, caches_.regions, is_new_.exchange(false)))
-    return std::move(*results);
+  if (is_new_.exchange(false) || caches_.regions.is_due(key))
+    return run_and_plan(values, caches_.regions, key);
+  swap_last_run(nullptr);
   obstacle_ = "its sizes are new";
   constexpr int64_t kLarge = 1 << 17;
   const bool is_large =
@@ -132,63 +147,104 @@ Stack RegionRunner::compute(const Stack& values) const {
   return (is_large ? by_calls() : executor_).run(values);
 }
 
-std::optional<Stack> RegionRunner::run_planned(const Stack& values, PlanCache& cache,
-                                               bool is_due) const {
-  const PlanCache::Key key = layout_key(number_, values);
-  const auto entry = cache.find(key);
-  if (!entry)
-    return is_due || cache.is_due(key) ? std::optional(run_and_plan(values, cache, key))
-                                       : std::nullopt;
+Stack RegionRunner::run_call(const Stack& values) const {
+  const PlanCache::Key key = open_inputs_.key(values);
+  const auto entry = caches_.calls.find(key);
+  if (!entry) return run_and_plan(values, caches_.calls, key);
+  std::optional<Stack> results = try_to_run(*entry, values);
+  return results ? std::move(*results) : executor_.run(values);
+}
+
+std::optional<Stack> RegionRunner::try_to_run(const PlanCache::Entry& entry,
+                                              const Stack& values) const {
   try {
-    if (entry->executor) return entry->executor->run(values);
+    if (entry.executor) return entry.executor->run(values);
   } catch (const NodeError& error) {
     // Such as an index out of range. The region is pure, so eager's kernels can say which call
     // fails first.
     raise_if_interrupt(dynamic_cast<const std::nested_exception&>(error).nested_ptr());
     obstacle_ = "a step of its plan has failed";
   }
-  return executor_.run(values);
+  return std::nullopt;
 }
 
 const Executor& RegionRunner::by_calls() const {
   std::call_once(has_by_calls_, [&] {
     std::vector<std::shared_ptr<const RegionRunner>> kinds;
+    std::vector<Region> heavy(graph_->id_limit());
+    std::vector<bool> is_taken(graph_->id_limit());
+    for (Node& node : graph_->nodes()) {
+      heavy[node.id()] = heavy_region(node);
+      for (const Node* member : heavy[node.id()].nodes) is_taken[member->id()] = true;
+    }
     Executor::Schedule schedule;
     for (Node& node : graph_->nodes()) {
-      if (!is_heavy(node)) {
-        if (node.opcode() != Opcode::Placeholder) schedule.emplace_back(&node);
-        continue;
-      }
+      if (node.opcode() != Opcode::Placeholder && !is_taken[node.id()])
+        schedule.emplace_back(&node);
+      const Region& region = heavy[node.id()];
+      if (region.nodes.empty()) continue;
       auto kind = std::ranges::find_if(
-          kinds, [&](auto& other) { return are_alike(*other->outputs[0], node); });
+          kinds, [&](auto& other) { return are_alike(other->region_, region); });
       if (kind == kinds.end())
-        kind = kinds.insert(kind, std::make_shared<RegionRunner>(Region{{&node}}, caches_));
-      schedule.emplace_back(Executor::Stage{
-          inputs_of({{&node}}), {&node}, [runner = *kind, &node](Stack& stack) {
-            try {
-              stack = runner->run_planned(stack, runner->caches_.calls, /*is_due=*/true).value();
-            } catch (NodeError& error) {
-              error.node_id = node.id();
-              throw;
-            }
-          }});
+        kind = kinds.insert(kind, std::make_shared<RegionRunner>(region, caches_));
+      schedule.emplace_back(
+          Executor::Stage{inputs_of(region), {&node}, [runner = *kind, &node](Stack& stack) {
+                            try {
+                              stack = runner->run_call(stack);
+                            } catch (NodeError& error) {
+                              error.node_id = node.id();
+                              throw;
+                            }
+                          }});
     }
     by_calls_ = std::make_unique<Executor>(graph_, std::move(schedule));
   });
   return *by_calls_;
 }
 
+Stack RegionRunner::run_observed(const Stack& values, plan::Observation& observation) const {
+  Stack results = executor_.run(
+      values, nullptr, [&](const Node& node, const Stack& made) { observation.note(node, made); });
+  swap_last_run(std::make_shared<plan::Observation::Values>(observation.values()));
+  return results;
+}
+
+std::shared_ptr<const plan::Observation::Values> RegionRunner::swap_last_run(
+    std::shared_ptr<const plan::Observation::Values> run) const {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(last_run_, std::move(run));
+}
+
 Stack RegionRunner::run_and_plan(const Stack& values, PlanCache& cache,
                                  const PlanCache::Key& key) const {
   plan::Observation observation(*graph_, values);
-  Stack results = executor_.run(
-      values, nullptr, [&](const Node& node, const Stack& made) { observation.note(node, made); });
-  const auto entry = std::make_shared<PlanCache::Entry>();
+  Stack results = run_observed(values, observation);
+  cache.add(key, make_entry(std::move(observation), values));
+  return results;
+}
+
+Stack RegionRunner::run_and_compare(const Stack& values, const OpenInputs::Choice& open) const {
+  obstacle_ = "its sizes are new";
+  const auto earlier = swap_last_run(nullptr);
+  plan::Observation observation(*graph_, values, earlier.get());
+  Stack results = run_observed(values, observation);
+  // Another thread's call may have come between the two.
+  if (!earlier || observation.open_inputs() != open) return results;
+  const auto entry = make_entry(std::move(observation), values, open);
+  if (open_inputs_.settle(open, entry->plan.get()))
+    caches_.regions.add(open_inputs_.key(values, open), entry);
+  return results;
+}
+
+std::shared_ptr<PlanCache::Entry> RegionRunner::make_entry(plan::Observation observation,
+                                                           const Stack& values,
+                                                           const OpenInputs::Choice& open) const {
+  auto entry = std::make_shared<PlanCache::Entry>();
   try {
     const plan::Specialization special = std::move(observation).finish();
     plan::Weights weights;
     const auto plan = std::make_shared<plan::Plan>(
-        plan::make_plan(special.program, values, weights, plan::StridePolicy::Exact));
+        plan::make_plan(special.program, values, weights, plan::StridePolicy::Exact, open));
     TORCH_CHECK(has_kernels(*plan), "none of its calls suits a kernel");
     Executor::Stage stage{.outputs = special.bases,
                           .run = [plan](Stack& stack) { stack = run_plan(*plan, stack); }};
@@ -205,8 +261,7 @@ Stack RegionRunner::run_and_plan(const Stack& values, PlanCache& cache,
     const auto* own = dynamic_cast<const c10::Error*>(&error);
     entry->obstacle = own != nullptr ? own->what_without_backtrace() : error.what();
   }
-  cache.add(key, entry);
-  return results;
+  return entry;
 }
 
 std::string RegionRunner::describe() const {

@@ -2,14 +2,16 @@
 // kernels, and later calls use a plan. That reads the weights where they lie, and makes new tensors
 // with eager's strides. Any views of those remain calls of ATen.
 //
-// Layouts that are new get no plan, but a model repeats its layers. So each heavy call is then a
-// region of its own, and the first layer's run makes the plans for all the others.
+// Other layouts that are new get no plan, unless one leaves their inputs open. But a model repeats
+// its layers. So each heavy call is then a region of its own, and the first layer's run makes the
+// plans for all the others.
 #pragma once
 
 #include <atomic>
 
 #include "fxx/ir/regions.h"
-#include "fxx/runtime/plan_cache.h"
+#include "fxx/plan/observation.h"
+#include "fxx/runtime/open_inputs.h"
 
 namespace fxx {
 
@@ -35,9 +37,18 @@ class RegionRunner {
 
  private:
   Stack compute(const Stack& values) const;
-  /// Nothing if there is no plan yet, and these layouts are not due for one.
-  std::optional<Stack> run_planned(const Stack& values, PlanCache& cache, bool is_due) const;
+  /// For a region that is one heavy call. It makes a plan at once.
+  Stack run_call(const Stack& values) const;
+  /// Nothing if a step has failed.
+  std::optional<Stack> try_to_run(const PlanCache::Entry& entry, const Stack& values) const;
+  Stack run_observed(const Stack& values, plan::Observation& observation) const;
+  std::shared_ptr<PlanCache::Entry> make_entry(plan::Observation observation, const Stack& values,
+                                               const OpenInputs::Choice& open = {}) const;
   Stack run_and_plan(const Stack& values, PlanCache& cache, const PlanCache::Key& key) const;
+  /// It takes two runs in a row to plan for open inputs.
+  Stack run_and_compare(const Stack& values, const OpenInputs::Choice& open) const;
+  std::shared_ptr<const plan::Observation::Values> swap_last_run(
+      std::shared_ptr<const plan::Observation::Values> run) const;
   const Executor& by_calls() const;
 
   const Region region_;
@@ -45,6 +56,10 @@ class RegionRunner {
   const int64_t number_ = caches_.runner_count++;
   const std::shared_ptr<const Graph> graph_;
   const Executor executor_;
+  mutable OpenInputs open_inputs_{number_};
+  mutable std::mutex mutex_;
+  /// The last call that found no plan, if it was observed.
+  mutable std::shared_ptr<const plan::Observation::Values> last_run_;
   mutable std::once_flag has_by_calls_;
   mutable std::unique_ptr<const Executor> by_calls_;
   mutable std::atomic<bool> is_new_ = true;

@@ -3,30 +3,42 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import fxx
-import random_kernels
 from helpers import Call
 
 NAMES = {"default": "portable", "avx2": "AVX2", "avx512": "AVX-512"}
 AVAILABLE = {"AVX2": 2, "AVX512": 3}.get(torch.backends.cpu.get_cpu_capability(), 1)
 
 
-@pytest.mark.parametrize("capability", list(NAMES)[:AVAILABLE])
-def test_random_programs_equal_eager(capability):
+capabilities = pytest.mark.parametrize("capability", list(NAMES)[:AVAILABLE])
+
+
+def run_seeds(script, count, capability):
     done = subprocess.run(
-        [sys.executable, random_kernels.__file__, "0", "500"],
+        [sys.executable, Path(__file__).parents[1] / script, "0", str(count)],
         env={**os.environ, "ATEN_CPU_CAPABILITY": capability, "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    name, fused = done.stdout.split()
+    return done.stdout.split()
+
+
+@capabilities
+def test_random_programs_equal_eager(capability):
+    name, fused = run_seeds("random_kernels.py", 500, capability)
     assert name == NAMES[capability]
     assert int(fused) > 250
+
+
+@capabilities
+def test_random_narrow_layers_are_near_float64(capability):
+    assert run_seeds("random_narrow_kernels.py", 300, capability) == [NAMES[capability]]
 
 
 def test_threads_change_no_bit():

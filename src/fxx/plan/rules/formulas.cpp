@@ -7,9 +7,21 @@
 namespace fxx::plan {
 namespace {
 
-std::vector<at::Tensor> proper_tensors(const Stack& args) {
+std::vector<at::Tensor> proper_tensors(c10::ArrayRef<c10::IValue> args) {
   std::vector<at::Tensor> tensors = tensors_in(args);
   std::erase_if(tensors, is_wrapped_number);
+  return tensors;
+}
+
+std::vector<at::Tensor> sources(Builder& builder, const Stack& args) {
+  std::vector<at::Tensor> tensors = proper_tensors(args);
+  for (at::Tensor& tensor : tensors) {
+    // Rounding a kernel's result once more takes less time than a step that stores it.
+    const Fusion* fusion = builder.formula_of(tensor);
+    if (fusion != nullptr && !same_view(fusion->store_into(tensor)->tensor, tensor) &&
+        builder.formula_of(builder.widest(tensor)) == nullptr)
+      tensor = builder.widest(tensor);
+  }
   return tensors;
 }
 
@@ -25,7 +37,7 @@ Terms::Terms(Site& site, c10::ScalarType dtype, c10::IntArrayRef sizes, std::opt
     : dtype(dtype),
       site_(site),
       args_(site.args),
-      inputs_(proper_tensors(site.args)),
+      inputs_(sources(site.builder, site.args)),
       fusion_(site.builder.fuse(sizes, axis, dtype == at::kDouble, inputs_)),
       per_row_(!sizes.equals(fusion_.sizes)) {}
 
@@ -43,7 +55,10 @@ bool Terms::has(size_t index) const {
 
 Formula Terms::unrounded(size_t index) const {
   if (const auto number = number_in(args_[index])) return constant(number->toDouble());
-  return Formula::load(fusion_, args_[index].toTensor(), per_row_);
+  const at::Tensor& source = inputs_[proper_tensors(c10::ArrayRef(args_).slice(0, index)).size()];
+  const Formula value = Formula::load(fusion_, source, per_row_);
+  const c10::ScalarType given = args_[index].toTensor().scalar_type();
+  return source.scalar_type() == given ? value : value.rounded(given);
 }
 
 Formula Terms::operator[](size_t index) const {
@@ -55,8 +70,7 @@ Formula Terms::operator[](size_t index) const {
 
 at::Tensor Terms::result(Formula value, c10::IntArrayRef sizes) const {
   const c10::ScalarType stored = site_.recorded.dtype;
-  if (c10::isReducedFloatingType(stored))
-    value = value(stored == at::kHalf ? Op::ToHalf : Op::ToBFloat16);
+  value = value.rounded(stored);
   const auto model = std::ranges::max_element(inputs_, {}, [&](const at::Tensor& input) {
     return std::pair(input.dim() == std::ssize(sizes) ? input.numel() : 0,
                      Buffers::is_stand_in(input));

@@ -34,9 +34,10 @@ Axes axes_of(const Site& site, c10::IntArrayRef taps, const Dims& stride, const 
 at::Tensor slide(Site& site, Window::Kind kind, const Axes& axes, const at::Tensor& weight = {},
                  const Epilogue& epilogue = {}) {
   Builder& builder = site.builder;
-  const at::Tensor input =
-      builder.conform(site.tensor(0), Layout::channels_last(at::kFloat, site.tensor(0).sizes()));
-  at::Tensor output = builder.buffers.add(Layout::channels_last(at::kFloat, site.recorded.sizes));
+  const at::Tensor input = builder.conform(
+      builder.widen(site.tensor(0)), Layout::channels_last(at::kFloat, site.tensor(0).sizes()));
+  const at::Tensor output =
+      builder.buffers.add(Layout::channels_last(at::kFloat, site.recorded.sizes));
   Step step{.node = builder.node, .writes = {builder.buffers.id_of(output)}};
   step.task = Window{.kind = kind,
                      .images = input.size(0),
@@ -48,7 +49,7 @@ at::Tensor slide(Site& site, Window::Kind kind, const Axes& axes, const at::Tens
                      .weight = builder.read_by(step, weight.defined() ? weight : input),
                      .epilogue = epilogue.read_by(step, builder)};
   builder.emit(std::move(step));
-  return output;
+  return builder.narrow(output, site.recorded.dtype);
 }
 
 at::Tensor depthwise(Site& site, const Axes& axes) {
@@ -60,11 +61,11 @@ at::Tensor depthwise(Site& site, const Axes& axes) {
   const at::Tensor taps =
       Buffers::is_stand_in(weight) ? by_tap() : site.weights.derived("taps", {weight}, by_tap);
   return slide(site, Window::Kind::Weighted, axes, taps,
-               Epilogue::absorb(site, site.tensor(2), site.recorded, 1, /*takes_residual=*/false));
+               Epilogue::absorb(site, site.tensor(2), site.recorded.with(at::kFloat), 1,
+                                /*takes_residual=*/false));
 }
 
-at::Tensor padded_input(Site& site, const Axes& axes) {
-  const at::Tensor input = site.tensor(0);
+at::Tensor padded_input(Site& site, const at::Tensor& input, const Axes& axes) {
   Dims sizes(input.sizes());
   Dims before(2, 0);
   Dims after(2, 0);
@@ -74,7 +75,8 @@ at::Tensor padded_input(Site& site, const Axes& axes) {
     after.push_back(std::max<int64_t>(reach - axis.padding - axis.input, 0));
     sizes[before.size() - 1] += before.back() + after.back();
   }
-  return site.builder.pad(input, before, after, 0, Layout::channels_last(at::kFloat, sizes));
+  return site.builder.pad(input, before, after, 0,
+                          Layout::channels_last(input.scalar_type(), sizes));
 }
 
 /// With fewer channels or patches, the transforms cost what they save.
@@ -90,14 +92,24 @@ bool suits_winograd(const Axes& axes, int64_t images, int64_t channels, int64_t 
 }
 
 at::Tensor as_products(Site& site, const Axes& axes, int64_t groups) {
-  const at::Tensor input = padded_input(site, axes);
+  Builder& builder = site.builder;
   const at::Tensor weight = site.tensor(1);
+  const bool in_pairs = suits_bfloat16_products(weight);
+  // A pixel that several taps read is better rounded once.
+  const bool has_taps = weight.numel() > weight.size(0) * weight.size(1);
+  const at::Tensor given = site.tensor(0);
+  const at::Tensor input = padded_input(site,
+                                        !in_pairs  ? builder.widen(given)
+                                        : has_taps ? given
+                                                   : builder.widest(given),
+                                        axes);
   const Layout layout = Layout::channels_last(at::kFloat, site.recorded.sizes);
   kernels::Gemm task{
       .rows = {input.size(0)}, .row_strides = {input.stride(0)}, .output_stride = weight.size(0)};
   const kernels::Filter filter{.channels = weight.size(1),
                                .taps = c10::multiply_integers(weight.sizes().slice(2))};
-  const bool has_whole_pixels = filter.block_channels() == input.size(1);
+  const bool has_whole_pixels =
+      (in_pairs ? filter.channels : filter.block_channels()) == input.size(1);
   for (const Window::Axis& axis : axes) {
     const int64_t stride = input.strides()[task.rows.size() + 1];
     task.rows.push_back(axis.output);
@@ -110,7 +122,8 @@ at::Tensor as_products(Site& site, const Axes& axes, int64_t groups) {
   }
   if (suits_winograd(axes, layout.sizes[0], filter.channels, weight.size(0) / groups))
     task.method = kernels::Gemm::Method::Winograd;
-  at::Tensor output = site.builder.buffers.add(layout);
+  if (in_pairs) task.method = kernels::Gemm::Method::BFloat16;
+  const at::Tensor output = builder.buffers.add(layout);
   const Epilogue epilogue = Epilogue::absorb(site, site.tensor(2), layout, 1);
   const int64_t columns = weight.size(0) / groups;
   for (int64_t group = 0; group < groups; ++group) {
@@ -119,12 +132,14 @@ at::Tensor as_products(Site& site, const Axes& axes, int64_t groups) {
                weight.narrow(0, first, columns), epilogue.narrow(first, columns),
                output.narrow(1, first, columns));
   }
-  return output;
+  return builder.narrow(output, site.recorded.dtype);
 }
 
 /// oneDNN's kernel on a packed weight, where libtorch has it.
 at::Tensor by_library(Site& site, const Axes& axes, int64_t groups) {
-  if (!at::hasMKLDNN() || axes.size() != 2 || Buffers::is_stand_in(site.tensor(1))) return {};
+  if (!at::hasMKLDNN() || axes.size() != 2 || site.recorded.dtype != at::kFloat ||
+      Buffers::is_stand_in(site.tensor(1)))
+    return {};
   const auto each = [&](int64_t Window::Axis::* field) {
     return std::vector{axes[0].*field, axes[1].*field};
   };
@@ -165,7 +180,8 @@ at::Tensor convolve(Site& site, int64_t groups) {
 
 /// A pool is not worth a change of layout.
 bool is_channels_last_image(const at::Tensor& input) {
-  return input.dim() == 4 && Layout::channels_last(at::kFloat, input.sizes()).fits(input) &&
+  return input.dim() == 4 && is_kernel_float(input.scalar_type()) &&
+         Layout::channels_last(input.scalar_type(), input.sizes()).fits(input) &&
          input.size(1) >= 4;
 }
 

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 
+#include "fxx/plan/rules/quantized.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx::plan {
 namespace {
 
 bool is_float(const at::Tensor& tensor) {
-  return tensor.scalar_type() == at::kFloat && is_plannable(tensor);
+  return is_kernel_float(tensor.scalar_type()) && is_plannable(tensor);
 }
 
 at::Tensor dense(Builder& builder, const at::Tensor& tensor) {
@@ -29,17 +30,51 @@ std::optional<Op> activation_of(const Site::Follower& call) {
 }
 
 /// The panels of a weight, if it has any. A large one that is held anyway is read where it lies.
-at::Tensor find_panels(Weights& weights, const at::Tensor& weight, const kernels::Filter& filter) {
+at::Tensor find_panels(Weights& weights, const at::Tensor& weight) {
   constexpr int64_t kMostCopied = 1 << 16;
   if (Buffers::is_stand_in(weight) || weight.numel() > kMostCopied)
     return weights.panels_of(weight);
-  return weights.derived("panels", {weight}, [&] { return pack(weight, filter); });
+  return weights.derived("panels", {weight}, [&] { return pack(weight); });
+}
+
+/// Sets the filter of `task`, and gives the tensor for it.
+at::Tensor prepare_filter(Site& site, kernels::Gemm& task, at::Tensor weight) {
+  Builder& builder = site.builder;
+  const c10::ScalarType dtype = weight.scalar_type();
+  const bool in_pairs = dtype == at::kBFloat16 && task.method == kernels::Gemm::Method::BFloat16;
+  task.filter = {weight.size(0), weight.size(1), c10::multiply_integers(weight.sizes().slice(2))};
+  if (in_pairs) task.filter = {weight.size(0), task.filter.depth(), 1, {}, dtype};
+  if (dtype == at::kFloat || in_pairs) {
+    if (at::Tensor panels = find_panels(site.weights, weight); panels.defined()) return panels;
+  }
+  if (in_pairs && weight.dim() > 2) {
+    weight = builder.conform(weight, Layout::channels_last(dtype, weight.sizes()))
+                 .as_strided({weight.size(0), task.filter.depth()}, {task.filter.depth(), 1});
+  } else if (dtype != at::kFloat && weight.dim() > 2) {
+    if (!Buffers::is_stand_in(weight))
+      return site.weights.derived("float panels", {weight},
+                                  [&] { return pack(weight.to(at::kFloat)); });
+    weight = dense(builder, weight);
+  }
+  const bool suits = weight.scalar_type() == at::kFloat
+                         ? filter_of(weight).has_value()
+                         : weight.stride(0) == 1 || weight.stride(1) == 1;
+  if (!suits)
+    weight = builder.conform(weight, Layout::contiguous(weight.scalar_type(), weight.sizes()));
+  task.filter = *filter_of(weight);  // NOLINT(bugprone-unchecked-optional-access): it suits.
+  return weight;
 }
 
 }  // namespace
 
 bool is_float_layer(const Site& site) {
-  return std::ranges::all_of(tensors_in(site.args), is_float);
+  return std::ranges::all_of(tensors_in(site.args), [&](const at::Tensor& tensor) {
+    return is_float(tensor) && tensor.scalar_type() == site.recorded.dtype;
+  });
+}
+
+bool suits_bfloat16_products(const at::Tensor& weight) {
+  return weight.scalar_type() == at::kBFloat16 && is_packable(weight);
 }
 
 std::optional<ScaleAndShift> ScaleAndShift::of_batch_norm(Builder& builder, const Stack& args) {
@@ -78,8 +113,9 @@ Epilogue Epilogue::absorb(Site& site, const at::Tensor& bias, const Layout& outp
   if (takes_residual && next && next->path == "aten.add.Tensor" && next->args[2].isScalar() &&
       next->args[2].toScalar().equal(1)) {
     const c10::IValue& other = next->args[next->args[0].isTensor() ? 0 : 1];
-    if (other.isTensor() && is_plannable(other.toTensor()) && output.fits(other.toTensor())) {
-      epilogue.residual = other.toTensor();
+    if (other.isTensor() && is_plannable(other.toTensor()) &&
+        output.with(site.recorded.dtype).fits(other.toTensor())) {
+      epilogue.residual = site.builder.conform(site.builder.widen(other.toTensor()), output);
       take();
     }
   }
@@ -106,12 +142,11 @@ void emit_layer(Site& site, kernels::Gemm task, const at::Tensor& input, const a
                 const Epilogue& epilogue, const at::Tensor& output) {
   Builder& builder = site.builder;
   Step step{.node = builder.node, .writes = {builder.buffers.id_of(output)}};
-  at::Tensor filter = filter_of(weight) ? weight : dense(builder, weight);
-  task.filter = *filter_of(filter);  // NOLINT(bugprone-unchecked-optional-access): it is dense.
-  if (const at::Tensor panels = find_panels(site.weights, filter, task.filter); panels.defined()) {
-    filter = panels;
-    task.filter.strides.reset();
-  }
+  const std::optional<Dequantized> quantized = Dequantized::find(builder, weight);
+  const at::Tensor filter = prepare_filter(site, task, quantized ? quantized->codes : weight);
+  if (quantized)
+    task.quantization = quantized->read_by(step, builder, c10::multiply_integers(task.rows));
+  task.input_dtype = input.scalar_type();
   task.input.place = builder.read_by(step, input);
   task.weight.place = builder.read_by(step, filter);
   task.epilogue = epilogue.read_by(step, builder);

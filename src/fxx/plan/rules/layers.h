@@ -5,12 +5,12 @@
 
 namespace fxx::plan {
 
-/// Whether all tensors of the call are float.
+/// Whether all tensors of the call have the dtype of its result, and that is float or narrower.
 bool is_float_layer(const Site& site);
 
 /// A batch norm in inference is `x * scale + shift`, with one of each for every channel.
 struct ScaleAndShift {
-  /// From the arguments of `batch_norm`. Nothing unless they are float and it does not train.
+  /// From the arguments of `batch_norm`. Nothing if they are double, or if it trains.
   static std::optional<ScaleAndShift> of_batch_norm(Builder& builder, const Stack& args);
 
   at::Tensor scale;
@@ -33,6 +33,9 @@ struct Epilogue {
   at::Tensor residual;
   std::optional<Op> activation;
 };
+
+/// Whether a layer of bfloat16 with this weight can use the processor's products for that.
+bool suits_bfloat16_products(const at::Tensor& weight);
 
 /// Completes and emits a product whose rows and runs are set. The dimensions of the `weight` are
 /// the columns, the channels and the taps. `output` and the residual start at the first column.

@@ -28,13 +28,16 @@ Layout like(const Site& site, const at::Tensor& model) {
 
 /// `cat((-x[..., half:], x[..., :half]), -1)`, as rotary positions have it. It joins the fusion
 /// that goes on with it, where two copies would be passes of their own.
-at::Tensor rotate_half(Builder& builder, const at::Tensor& negated, const at::Tensor& front) {
+at::Tensor rotate_half(Builder& builder, const at::Tensor& negated, at::Tensor front) {
   constexpr int64_t kLongestHalf = 512;
   const at::Tensor back = builder.negated_in(negated);
   const int64_t half = front.size(-1);
-  if (!back.defined() || front.scalar_type() != at::kFloat || half > kLongestHalf ||
-      front.stride(-1) != 1 || storage_of(back) != storage_of(front) ||
-      !Layout::of(front).fits(back) || back.storage_offset() != front.storage_offset() + half)
+  const c10::ScalarType dtype = front.scalar_type();
+  if (back.defined() && back.scalar_type() != dtype) front = builder.widest(front);
+  if (!back.defined() || !is_kernel_float(front.scalar_type()) ||
+      back.scalar_type() != front.scalar_type() || half > kLongestHalf || front.stride(-1) != 1 ||
+      storage_of(back) != storage_of(front) || !Layout::of(front).fits(back) ||
+      back.storage_offset() != front.storage_offset() + half)
     return {};
   Dims sizes(front.sizes());
   sizes.back() *= 2;
@@ -43,8 +46,9 @@ at::Tensor rotate_half(Builder& builder, const at::Tensor& negated, const at::Te
   signs.narrow(0, 0, half).neg_();
   builder.read(whole);
   Fusion& fusion = builder.fuse(sizes, whole.dim() - 1, false, whole);
-  at::Tensor result = builder.buffers.add(Layout::dense(at::kFloat, sizes, whole.strides()));
-  (Formula::load(fusion, whole, false)(Op::SwapHalves) * Formula::load(fusion, signs, false))
+  at::Tensor result = builder.buffers.add(Layout::dense(dtype, sizes, whole.strides()));
+  (Formula::load(fusion, whole, false).rounded(dtype)(Op::SwapHalves) *
+   Formula::load(fusion, signs, false))
       .store(result);
   return result;
 }
@@ -92,9 +96,8 @@ at::Tensor embed(Site& site) {
   constexpr int64_t kLongestRow = 1 << 16;
   const at::Tensor table = site.tensor(0);
   const c10::ScalarType dtype = site.recorded.dtype;
-  if ((dtype != at::kFloat && dtype != at::kHalf && dtype != at::kBFloat16) || table.dim() != 2 ||
-      !table.is_contiguous() || table.size(0) > kMostRows || table.size(1) == 1 ||
-      table.size(1) > kLongestRow)
+  if (!is_kernel_float(dtype) || table.dim() != 2 || !table.is_contiguous() ||
+      table.size(0) > kMostRows || table.size(1) == 1 || table.size(1) > kLongestRow)
     return {};
   const at::Tensor positions = site.tensor(1).unsqueeze(-1);
   Builder& builder = site.builder;

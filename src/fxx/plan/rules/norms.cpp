@@ -17,16 +17,19 @@ at::Tensor normalize(Builder& builder, std::vector<at::Tensor> parts,
   }
   Fusion& fusion = builder.fuse(input.sizes(), std::nullopt, false, given);
   at::Tensor output =
-      builder.buffers.add(Layout::dense(at::kFloat, input.sizes(), input.strides()));
+      builder.buffers.add(Layout::dense(input.scalar_type(), input.sizes(), input.strides()));
   write([&](size_t i) {
     return Formula::load(fusion, parts[i], !input.sizes().equals(fusion.sizes));
-  }).store(output);
+  })
+      .rounded(input.scalar_type())
+      .store(output);
   return output;
 }
 
 at::Tensor batch_norm(Site& site) {
-  const auto norm =
-      is_float_layer(site) ? ScaleAndShift::of_batch_norm(site.builder, site.args) : std::nullopt;
+  const auto norm = is_kernel_float(site.recorded.dtype)
+                        ? ScaleAndShift::of_batch_norm(site.builder, site.args)
+                        : std::nullopt;
   if (!norm) return {};
   return normalize(site.builder, {site.tensor(0), norm->scale, norm->shift},
                    [](auto term) { return term(0)(Op::MultiplyAdd, term(1), term(2)); });
@@ -36,12 +39,13 @@ at::Tensor batch_norm(Site& site) {
 at::Tensor group_norm(Site& site) {
   const at::Tensor input = site.tensor(0);
   if (!is_float_layer(site) || input.dim() < 3 ||
-      !Layout::channels_last(at::kFloat, input.sizes()).fits(input))
+      !Layout::channels_last(input.scalar_type(), input.sizes()).fits(input))
     return {};
   Builder& builder = site.builder;
   const Layout each = Layout::contiguous(at::kFloat, input.sizes().slice(0, 2));
   const at::Tensor mean = builder.buffers.add(each);
   const at::Tensor scale = builder.buffers.add(each);
+  const at::Tensor wide = builder.conform(input, Layout::channels_last(at::kFloat, input.sizes()));
   Step step{.node = builder.node,
             .writes = {builder.buffers.id_of(mean), builder.buffers.id_of(scale)}};
   step.task = kernels::Moments{.images = input.size(0),
@@ -49,7 +53,7 @@ at::Tensor group_norm(Site& site) {
                                .channels = input.size(1),
                                .groups = site.args[1].toInt(),
                                .epsilon = site.args[4].toDouble(),
-                               .input = builder.read_by(step, input),
+                               .input = builder.read_by(step, wide),
                                .mean = builder.buffers.place_of(mean),
                                .scale = builder.buffers.place_of(scale)};
   builder.emit(std::move(step));

@@ -31,10 +31,7 @@ void in_parallel(int64_t count, int64_t cycles_each,
 
 int64_t thread_count() { return at::get_num_threads(); }
 
-bool may_round_to_bfloat16() {
-  if (at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL) !=
-      at::Float32Precision::BF16)
-    return false;
+bool has_bfloat16_products() {
   static const bool has_products = [] {
     const c10::IValue flag = at::cpu::get_cpu_capabilities()["avx512_bf16"];
     return at::hasMKLDNN() && best().name == "AVX-512" && flag.isBool() && flag.toBool();
@@ -42,16 +39,22 @@ bool may_round_to_bfloat16() {
   return has_products && at::globalContext().userEnabledMkldnn();
 }
 
+bool may_round_to_bfloat16() {
+  return has_bfloat16_products() &&
+         at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL) ==
+             at::Float32Precision::BF16;
+}
+
 void multiply_bfloat16(int64_t rows, int64_t columns, int64_t depth, const c10::BFloat16* a,
-                       const c10::BFloat16* b, float* product) {
-  at::native::cpublas::brgemm(rows, columns, depth, depth, columns, columns, /*add_C=*/false, a, b,
+                       const c10::BFloat16* b, int64_t b_pitch, float* product) {
+  at::native::cpublas::brgemm(rows, columns, depth, depth, b_pitch, columns, /*add_C=*/false, a, b,
                               product);
   at::native::cpublas::brgemm_release();
 }
 
-void* scratch(size_t bytes) {
-  thread_local c10::DataPtr memory;
-  thread_local size_t size = 0;
+void* scratch(size_t bytes, Scratch kind) {
+  thread_local std::array<std::pair<c10::DataPtr, size_t>, 2> kinds;
+  auto& [memory, size] = kinds[static_cast<size_t>(kind)];
   if (bytes > size) {
     memory = c10::GetDefaultCPUAllocator()->allocate(bytes);
     size = bytes;

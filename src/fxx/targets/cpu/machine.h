@@ -17,11 +17,13 @@ void in_parallel(int64_t count, int64_t cycles_each,
 
 int64_t thread_count();
 
-/// oneDNN's micro-kernel on dense matrices. In `b`, the numbers of two rows take turns.
+/// oneDNN's micro-kernel. `a` and the product are dense. In `b`, the numbers of two rows take
+/// turns.
 void multiply_bfloat16(int64_t rows, int64_t columns, int64_t depth, const c10::BFloat16* a,
-                       const c10::BFloat16* b, float* product);
+                       const c10::BFloat16* b, int64_t b_pitch, float* product);
 
-/// Aligned memory of this thread's, which is good until it asks again.
-void* scratch(size_t bytes);
+enum class Scratch : uint8_t { General, Weights };
+/// Aligned memory of this thread's, which is good until it asks for the same kind again.
+void* scratch(size_t bytes, Scratch kind = Scratch::General);
 
 }  // namespace fxx::kernels

@@ -4,6 +4,7 @@
 
 #include <c10/core/ScalarType.h>
 #include <c10/util/DimVector.h>
+#include <c10/util/FunctionRef.h>
 
 #include <algorithm>
 #include <array>
@@ -28,6 +29,10 @@ struct BufferRef {
   template <class T>
   T* in(Buffers buffers) const {
     return reinterpret_cast<T*>(buffers[buffer]) + offset;
+  }
+  /// The same place, with its offset in bytes.
+  BufferRef in_bytes(c10::ScalarType dtype) const {
+    return {buffer, offset * static_cast<int64_t>(c10::elementSize(dtype))};
   }
 };
 
@@ -173,9 +178,30 @@ struct Filter {
   int64_t channels;
   int64_t taps = 1;
   std::optional<Strides> strides;  ///< Nothing if it was packed ahead of time.
+  /// A narrower one than float has one tap, and dense columns or dense channels.
+  c10::ScalarType dtype = c10::kFloat;
 };
 
-/// Products of float matrices: `input @ weight` and an epilogue, for each batch.
+/// The integers of a weight stand for `(code - zero) * scale`. Its columns are dense, and each is
+/// cut into groups of channels.
+struct Quantization {
+  /// With more rows, the product takes longer than reading a byte for each code.
+  static constexpr int64_t kMostNibbleRows = 4;
+
+  /// One for each group of each column.
+  struct Numbers {
+    BufferRef place;
+    c10::ScalarType dtype;
+  };
+
+  int64_t group;
+  Numbers scale;
+  std::optional<Numbers> zero;
+  /// What `pack_nibbles` has made of all this. Its address may be null in any call.
+  std::optional<BufferRef> nibbles;
+};
+
+/// Products of matrices, summed in float: `input @ weight` and an epilogue, for each batch.
 ///
 /// A row of the input may be scattered over several runs. That makes a convolution such a product
 /// with no copy of its patches: the rows are the pixels, and the runs are the taps of a patch.
@@ -188,7 +214,8 @@ struct Gemm {
     Direct,
     Winograd,  ///< For a 3 x 3 convolution with steps of 1, whose rows are images, lines and
                ///< pixels.
-    BFloat16,  ///< The factors are rounded to it. There is one tap, and an even number of channels.
+    BFloat16,  ///< The factors are rounded to it. The filter has one tap for all the runs, and an
+               ///< even number of channels.
   };
 
   Method method = Method::Direct;
@@ -196,24 +223,28 @@ struct Gemm {
   Dims rows;
 
   Matrices input;
+  c10::ScalarType input_dtype = c10::kFloat;  ///< Only that method also takes its own dtype.
   Dims row_strides;
   /// Where each starts in a row. One may hold several taps if all channels are one block.
   std::vector<int64_t> runs = {0};
 
   Matrices weight;
   Filter filter;
+  std::optional<Quantization> quantization;
   Epilogue epilogue;
 
   Matrices output;
   int64_t output_stride = 0;  ///< From row to row.
 
-  /// The start of the next product's weight, which this one fetches at its end.
+  /// The start of the next product's weight, in bytes. This one fetches it at its end.
   BufferRef next_weight;
   int64_t next_bytes = 0;
 };
 
 /// `softmax(query @ key.T * scale + mask) @ value` in float, for each head of each batch.
 struct Attention {
+  /// Up to this many queries are not worth packing the keys and values for.
+  static constexpr int64_t kFewQueries = 4;
   /// Its rows are dense.
   struct Heads {
     BufferRef place;
@@ -223,6 +254,10 @@ struct Attention {
   };
   enum class Masking : uint8_t { None, Causal, Bool, Float };
 
+  bool has_few_queries() const { return queries <= kFewQueries && masking != Masking::Causal; }
+
+  /// Of all but a mask of truths. It is float unless the queries are few.
+  c10::ScalarType dtype;
   int64_t batches;
   int64_t heads;
   int64_t group;  ///< How many heads share their keys and values.
@@ -281,6 +316,9 @@ struct Kernels {
   int64_t panel_width;  ///< In columns.
   void (*pack)(const float* weight, const Filter&, float* panels);
   void (*unpack)(const float* panels, const Filter&, float* weight);
+  /// Copies a quantized weight with four bits for each code. It allocates nothing if one needs
+  /// more.
+  void (*pack_nibbles)(const Gemm&, Buffers, c10::function_ref<void*(size_t bytes)> allocate);
   void (*elementwise)(const Elementwise&, Buffers);
   void (*gemm)(const Gemm&, Buffers);
   void (*attention)(const Attention&, Buffers);
@@ -290,7 +328,9 @@ struct Kernels {
 
 /// Those for the instruction set that ATen chose, so `ATEN_CPU_CAPABILITY` holds for them too.
 const Kernels& best();
-/// Whether `torch.set_float32_matmul_precision` allows it, and the processor has such products.
+/// Whether the processor has products of bfloat16, and oneDNN is there to use them.
+bool has_bfloat16_products();
+/// Whether `torch.set_float32_matmul_precision` also allows them for float.
 bool may_round_to_bfloat16();
 
 }  // namespace fxx::kernels

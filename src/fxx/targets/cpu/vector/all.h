@@ -3,6 +3,7 @@
 
 #include "fxx/targets/cpu/vector/attention.h"
 #include "fxx/targets/cpu/vector/elementwise.h"
+#include "fxx/targets/cpu/vector/few_queries.h"
 #include "fxx/targets/cpu/vector/gemm.h"
 #include "fxx/targets/cpu/vector/moments.h"
 #include "fxx/targets/cpu/vector/window.h"
@@ -15,9 +16,13 @@ inline void run_product(const Gemm& task, Buffers buffers) {
     run_gemm(task, buffers);
 }
 
+inline void attend(const Attention& task, Buffers buffers) {
+  (task.has_few_queries() ? run_few_queries : run_attention)(task, buffers);
+}
+
 constexpr Kernels all(std::string_view name) noexcept {
-  return {name,        kPanelWidth,   pack,       unpack,     run_elementwise,
-          run_product, run_attention, run_window, run_moments};
+  return {name,        kPanelWidth, pack,       unpack,     pack_nibbles, run_elementwise,
+          run_product, attend,      run_window, run_moments};
 }
 
 }  // namespace fxx::kernels::CPU_CAPABILITY

@@ -76,16 +76,16 @@ class AttentionKernel {
 
   /// The rows of a head are short and far apart, so the processor would not fetch them by itself.
   void fetch_next_head(int64_t count) const {
-    const auto fetch = [&](const Attention::Heads& heads, int64_t head, int64_t length) {
+    const auto fetch_rows = [&](const Attention::Heads& heads, int64_t head, int64_t length) {
       for (int64_t r = 0; r < count; ++r) {
         for (int64_t i = 0; i < length; i += kCacheLine / sizeof(float))
-          __builtin_prefetch(row_of(heads, head, first_ + r) + i, 0, 2);
+          fetch(row_of(heads, head, first_ + r) + i);
       }
     };
-    fetch(task_.query, head_ + 1, task_.depth);
+    fetch_rows(task_.query, head_ + 1, task_.depth);
     if (first_ >= task_.keys) return;
-    fetch(task_.key, (head_ + 1) / task_.group, task_.depth);
-    fetch(task_.value, (head_ + 1) / task_.group, task_.value_depth);
+    fetch_rows(task_.key, (head_ + 1) / task_.group, task_.depth);
+    fetch_rows(task_.value, (head_ + 1) / task_.group, task_.value_depth);
   }
 
   void pack_keys_and_values() {

@@ -22,6 +22,13 @@ inline int64_t count_of(const Dims& sizes) {
   return count;
 }
 
+/// Into the second cache. GCC would drop a lambda that does nothing else, but for the empty
+/// statement.
+C10_ALWAYS_INLINE void fetch(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+  asm volatile("");
+}
+
 /// Calls `f` with each number below `kCount` as a constant, so that arrays stay in registers.
 template <int kCount, class F>
 C10_ALWAYS_INLINE void unrolled(const F& f) {

@@ -3,36 +3,10 @@
 #pragma once
 
 #include "fxx/targets/cpu/vector/arithmetic.h"
+#include "fxx/targets/cpu/vector/conversions.h"
 #include "fxx/targets/cpu/vector/reductions.h"
 
 namespace fxx::kernels::CPU_CAPABILITY {
-
-/// Calls `f` with a null pointer to the element type.
-template <class F>
-void with_element_type(c10::ScalarType dtype, const F& f) {
-  switch (dtype) {
-// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a type.
-#define FXX_CASE(Type, name) \
-  case c10::ScalarType::name: return f(static_cast<std::add_pointer_t<Type>>(nullptr));
-    // NOLINTEND(bugprone-macro-parentheses)
-    AT_FORALL_SCALAR_TYPES_AND3(Bool, Half, BFloat16, FXX_CASE)
-#undef FXX_CASE
-    default: return;
-  }
-}
-
-template <class From, class To>
-C10_ALWAYS_INLINE void convert_row(const From* from, int64_t from_step, To* to, int64_t to_step,
-                                   int64_t count) {
-  if (from_step != 1 || to_step != 1) {
-    for (int64_t i = 0; i < count; ++i)
-      to[i * to_step] = c10::convert<To>(c10::load(from + (i * from_step)));
-  } else if constexpr (std::is_same_v<From, To>) {
-    copy_elements(from, to, count);
-  } else {
-    at::vec::convert(from, to, count);
-  }
-}
 
 /// One thread's share of a task.
 template <class T>

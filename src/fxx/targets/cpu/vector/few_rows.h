@@ -2,6 +2,7 @@
 // that weight would cost more than the product, so these kernels read it where it lies.
 #pragma once
 
+#include "fxx/targets/cpu/vector/conversions.h"
 #include "fxx/targets/cpu/vector/packing.h"
 
 namespace fxx::kernels::CPU_CAPABILITY {
@@ -11,21 +12,23 @@ constexpr int kDotRows = kLanes<float> / kDotColumns;
 constexpr int64_t kMostFewRows = 2 * kLanes<float>;
 
 /// One panel of such a product.
+template <class T>
 struct FewRows {
-  const float* column(int64_t n) const { return weight + (std::min(n, width - 1) * stride); }
+  const T* column(int64_t n) const { return weight + (std::min(n, width - 1) * stride); }
   int64_t pitch() const { return round_up(width, kLanes<float>); }
 
   std::span<const float* const> rows;
-  const float* weight;
+  const T* weight;
   int64_t stride;  ///< From column to column.
   int64_t width;
   int64_t depth;
-  const float* next;  ///< The weights that follow the panel.
-  float* sums;        ///< Rows of `pitch()`, with room for a multiple of a vector's lanes of them.
+  const T* next;  ///< The weights that follow the panel.
+  float* sums;    ///< Rows of `pitch()`, with room for a multiple of a vector's lanes of them.
 };
 
 /// The weights that lie `ahead` columns after the column `n`.
-inline const float* ahead_of(const FewRows& panel, int64_t n, int64_t ahead) {
+template <class T>
+const T* ahead_of(const FewRows<T>& panel, int64_t n, int64_t ahead) {
   const int64_t past = n + ahead - panel.width;
   return past < 0 ? panel.column(n + ahead) : panel.next + (past * panel.stride);
 }
@@ -44,28 +47,29 @@ C10_ALWAYS_INLINE Vec<float> totals_of(const Vectors& vectors, size_t first) {
 }
 
 /// Dot products: the vectors run along the depth.
-template <int kRows>
-[[gnu::flatten]] void multiply_by_dots(const FewRows& panel) {
+template <int kRows, class T>
+[[gnu::flatten]] void multiply_by_dots(const FewRows<T>& panel) {
   using V = Vec<float>;
   const auto rows = array_of<kRows>([&](int r) { return panel.rows[r]; });
   const int64_t whole = panel.depth - (panel.depth % V::size());
+  const int64_t columns_ahead =
+      round_up(divide_up(2 * kBytesAhead, panel.depth * sizeof(T)), kDotColumns);
   for (int64_t n = 0; n < panel.pitch(); n += kDotColumns) {
     auto sums = array_of<kRows * kDotColumns>([](int) { return V(0); });
     const auto columns = array_of<kDotColumns>([&](int c) { return panel.column(n + c); });
     const auto step = [&](int64_t k, int64_t count) {
       const auto weights =
-          array_of<kDotColumns>([&](int c) { return V::loadu(columns[c] + k, count); });
+          array_of<kDotColumns>([&](int c) { return widened(columns[c] + k, count); });
       const auto inputs = array_of<kRows>([&](int r) { return V::loadu(rows[r] + k, count); });
       unrolled<kRows * kDotColumns>([&](auto i) {
         sums[i] = at::vec::fmadd(inputs[i / kDotColumns], weights[i % kDotColumns], sums[i]);
       });
     };
     if (whole < panel.depth) step(whole, panel.depth - whole);
-    const float* ahead = ahead_of(panel, n, int64_t{2} * kDotColumns);
+    const T* ahead = ahead_of(panel, n, columns_ahead);
     for (int64_t k = 0; k < whole; k += V::size()) {
-      unrolled<kDotColumns * sizeof(V) / kCacheLine>([&](auto line) {
-        __builtin_prefetch(bytes(ahead + (k * kDotColumns)) + (line * kCacheLine), 0, 2);
-      });
+      unrolled<divide_up(kDotColumns * V::size() * sizeof(T), kCacheLine)>(
+          [&](auto line) { fetch(bytes(ahead + (k * kDotColumns)) + (line * kCacheLine)); });
       step(k, V::size());
     }
     std::array<float, V::size()> totals;
@@ -73,6 +77,39 @@ template <int kRows>
     unrolled<kRows>([&](auto r) {
       std::copy_n(&totals[r * kDotColumns], kDotColumns, panel.sums + (r * panel.pitch()) + n);
     });
+  }
+}
+
+/// For a single row. Reading one column after the other is what memory does best.
+template <class T>
+[[gnu::flatten]] void multiply_row(const FewRows<T>& panel) {
+  using V = Vec<float>;
+  constexpr int kSums = 4;
+  constexpr int64_t kStep = kSums * V::size();
+  const float* row = panel.rows[0];
+  const int64_t columns_ahead = divide_up(kBytesAhead, panel.depth * sizeof(T));
+  std::array<V, V::size()> totals;
+  for (int64_t n = 0; n < panel.pitch(); ++n) {
+    const T* column = panel.column(n);
+    const T* ahead = ahead_of(panel, n, columns_ahead);
+    auto sums = array_of<kSums>([](int) { return V(0); });
+    int64_t k = 0;
+    for (; k + kStep <= panel.depth; k += kStep) {
+      unrolled<divide_up(kStep * sizeof(T), kCacheLine)>(
+          [&](auto line) { fetch(bytes(ahead + k) + (line * kCacheLine)); });
+      unrolled<kSums>([&](auto i) {
+        const int64_t at = k + (i * V::size());
+        sums[i] = at::vec::fmadd(V::loadu(row + at), widened(column + at), sums[i]);
+      });
+    }
+    for (; k < panel.depth; k += V::size()) {
+      fetch(ahead + k);
+      sums[0] = at::vec::fmadd(widened(row + k, panel.depth - k),
+                               widened(column + k, panel.depth - k), sums[0]);
+    }
+    totals[n % V::size()] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    if ((n + 1) % V::size() == 0)
+      totals_of<V::size()>(totals, 0).store(panel.sums + n + 1 - V::size());
   }
 }
 
@@ -95,7 +132,7 @@ inline void transpose_rows(std::span<const float* const> rows, int64_t depth, fl
 
 /// The transposed product: the vectors run across the rows, which `transpose_rows` has packed.
 template <int kVectors>
-[[gnu::flatten]] void multiply_transposed(const FewRows& panel, const float* packed) {
+[[gnu::flatten]] void multiply_transposed(const FewRows<float>& panel, const float* packed) {
   using V = Vec<float>;
   constexpr int64_t kSide = V::size();
   constexpr int64_t kPitch = kVectors * kSide;
@@ -118,7 +155,7 @@ template <int kVectors>
       constexpr int kStepsInLine = kCacheLine / sizeof(float) / kColumns;
       int64_t k = first;
       for (; k + kStepsInLine <= end; k += kStepsInLine) {
-        __builtin_prefetch(ahead + (k * kColumns), 0, 2);
+        fetch(ahead + (k * kColumns));
         unrolled<kStepsInLine>([&](auto i) { step(k + i); });
       }
       for (; k < end; ++k) step(k);
@@ -134,13 +171,16 @@ template <int kVectors>
   }
 }
 
-inline void multiply(const FewRows& panel, const float* packed) {
+/// Only a float weight may have more than `kDotRows` rows to multiply.
+template <class T>
+void multiply(const FewRows<T>& panel, const float* packed) {
   static constexpr auto kDots = []<int... kEach>(std::integer_sequence<int, kEach...>) {
-    return std::array{multiply_by_dots<kEach + 1>...};
-  }(std::make_integer_sequence<int, kDotRows>());
+    return std::array{multiply_row<T>, multiply_by_dots<kEach + 2, T>...};
+  }(std::make_integer_sequence<int, kDotRows - 1>());
   const int64_t rows = std::ssize(panel.rows);
   if (rows <= kDotRows) return kDots[rows - 1](panel);
-  (rows <= kLanes<float> ? multiply_transposed<1> : multiply_transposed<2>)(panel, packed);
+  if constexpr (std::is_same_v<T, float>)
+    (rows <= kLanes<float> ? multiply_transposed<1> : multiply_transposed<2>)(panel, packed);
 }
 
 }  // namespace fxx::kernels::CPU_CAPABILITY

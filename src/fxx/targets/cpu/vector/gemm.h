@@ -4,7 +4,9 @@
 // before its use, while the tiles fetch the next from memory.
 #pragma once
 
+#include "fxx/targets/cpu/vector/bfloat16.h"
 #include "fxx/targets/cpu/vector/few_rows.h"
+#include "fxx/targets/cpu/vector/nibbles.h"
 
 namespace fxx::kernels::CPU_CAPABILITY {
 
@@ -18,6 +20,7 @@ class GemmKernel {
         panels_(divide_up(filter_.columns, kPanelWidth)),
         block_(filter_.block_channels()),
         taps_per_run_(filter_.taps / std::ssize(task.runs)) {
+    if (is_narrow() && filter_.strides) filter_.strides = NarrowPanel::wide_strides(filter_);
     // A band's input and output should stay in the second cache while the panels pass.
     constexpr int64_t kCachedFloats = 64 << 10;
     const int64_t fitting = kCachedFloats / (filter_.channels + filter_.columns);
@@ -25,6 +28,10 @@ class GemmKernel {
     const bool is_heavy = filter_.strides || filter_.depth() * filter_.columns > kCachedFloats;
     const int64_t least = is_heavy ? kLargestBand : kLeastBand;
     int64_t bands = divide_up(rows_, std::clamp(fitting, least, kLargestBand));
+    // Every panel reads the copy of such a band whole.
+    if (task.method == Gemm::Method::BFloat16)
+      bands = std::max(
+          bands, divide_up(rows_, std::max(4 * kCachedFloats / filter_.channels, kLeastBand)));
     // Threads that share the rows also find their own results of the layer before in their caches.
     const int64_t threads = thread_count();
     const bool suits_panels =
@@ -37,7 +44,11 @@ class GemmKernel {
   }
 
   int64_t piece_count() const { return count_of(task_.batches) * bands_ * panels_; }
-  int64_t cycles_each() const { return band_ * (filter_.depth() + 8); }
+  int64_t cycles_each() const {
+    constexpr int64_t kBytesInCycle = 8;
+    const auto bytes_each = static_cast<int64_t>(c10::elementSize(filter_.dtype));
+    return std::max(band_, kPanelWidth * bytes_each / kBytesInCycle) * (filter_.depth() + 8);
+  }
 
   void run(int64_t piece, int64_t end) const {
     while (piece < end) {
@@ -69,6 +80,17 @@ class GemmKernel {
            Cursor(task_.batches, matrices.batch_strides, batch).offset();
   }
 
+  bool is_narrow() const { return filter_.dtype != c10::kFloat; }
+
+  /// The floats of a panel, from its first column on.
+  const float* panel_at(int64_t batch, int64_t column) const {
+    if (is_narrow()) return NarrowPanel(task_, buffers_, column).as_floats();
+    return matrix(task_.weight, batch) + (column * column_stride());
+  }
+  int64_t column_stride() const {
+    return filter_.strides ? filter_.strides->column : filter_.depth();
+  }
+
   /// Packing the weight costs less once there are many rows, or short ones.
   bool has_few_rows() const {
     return task_.method == Gemm::Method::Direct && filter_.taps == 1 && filter_.strides &&
@@ -76,8 +98,10 @@ class GemmKernel {
            2 * rows_ < std::min(filter_.channels, filter_.columns);
   }
 
-  void run_few_rows(std::span<const float* const> rows, const float* weight, int64_t stride,
+  /// `weight_at` gives the weight from a column on, with its columns `stride` apart.
+  void run_few_rows(std::span<const float* const> rows, const auto& weight_at, int64_t stride,
                     const OutputTile& output, int64_t first_panel, int64_t end_panel) const {
+    using T = std::remove_cvref_t<decltype(*weight_at(0))>;
     const int64_t height = round_up(std::ssize(rows), kLanes<float>);
     auto* sums = static_cast<float*>(scratch(
         height * (kPanelWidth + round_up(filter_.channels, kLanes<float>)) * sizeof(float)));
@@ -85,56 +109,66 @@ class GemmKernel {
     if (std::ssize(rows) > kDotRows) transpose_rows(rows, filter_.channels, packed);
     for (int64_t p = first_panel; p < end_panel; ++p) {
       const int64_t column = p * kPanelWidth;
-      const FewRows panel{.rows = rows,
-                          .weight = weight + (column * stride),
-                          .stride = stride,
-                          .width = std::min(kPanelWidth, filter_.columns - column),
-                          .depth = filter_.channels,
-                          .next = p + 1 == panels_ ? task_.next_weight.in<float>(buffers_)
-                                                   : weight + ((column + kPanelWidth) * stride),
-                          .sums = sums};
+      const T* weight = weight_at(column);
+      const FewRows<T> panel{.rows = rows,
+                             .weight = weight,
+                             .stride = stride,
+                             .width = std::min(kPanelWidth, filter_.columns - column),
+                             .depth = filter_.channels,
+                             .next = p + 1 == panels_ ? reinterpret_cast<const T*>(next_weight())
+                                                      : weight + (kPanelWidth * stride),
+                             .sums = sums};
       multiply(panel, packed);
       output.at(0, column).finish(sums, std::ssize(rows), panel.width);
     }
   }
 
+  const std::byte* next_weight() const { return task_.next_weight.in<std::byte>(buffers_); }
+
   void run_band(int64_t batch, int64_t first_row, int64_t first_panel, int64_t end_panel) const {
     const int64_t count = std::min(band_, rows_ - first_row);
-    std::array<const float*, kLargestBand> rows;
+    const OutputTile output =
+        OutputTile(task_.epilogue, buffers_, matrix(task_.output, batch), task_.output_stride)
+            .at(first_row, 0);
+    if (task_.method == Gemm::Method::BFloat16) {
+      const BFloat16Band band(task_, buffers_, first_row, count);
+      for (int64_t p = first_panel; p < end_panel; ++p)
+        band.multiply_panel(p * kPanelWidth, output.at(0, p * kPanelWidth));
+      return;
+    }
+    std::array<const float*, kLargestBand> starts;
     const float* input = matrix(task_.input, batch);
-    const float** next = rows.data();
+    const float** next = starts.data();
     Cursor(task_.rows, task_.row_strides, first_row).take(count, [&](int64_t offset) {
       *next++ = input + offset;
     });
-    const float* weight = matrix(task_.weight, batch);
-    const int64_t column_stride = filter_.strides ? filter_.strides->column : filter_.depth();
-    const OutputTile output(task_.epilogue, buffers_, matrix(task_.output, batch),
-                            task_.output_stride);
-    if (has_few_rows()) {
-      return run_few_rows(std::span(rows).first(count), weight, column_stride,
-                          output.at(first_row, 0), first_panel, end_panel);
+    const std::span<const float* const> rows = std::span(starts).first(count);
+    if (run_nibbles(task_, buffers_, rows, output, first_panel, end_panel)) return;
+    if (has_few_rows() && is_narrow() && !task_.quantization && rows_ <= kDotRows) {
+      return with_weight_type(filter_.dtype, [&]<class T>(T*) {
+        const int64_t stride = task_.filter.strides.value_or(Filter::Strides{}).column;
+        const T* weight = task_.weight.place.in<T>(buffers_);
+        run_few_rows(
+            rows, [&](int64_t column) { return weight + (column * stride); }, stride, output,
+            first_panel, end_panel);
+      });
     }
-    const bool rounds = task_.method == Gemm::Method::BFloat16;
+    if (has_few_rows()) {
+      return run_few_rows(
+          rows, [&](int64_t column) { return panel_at(batch, column); }, column_stride(), output,
+          first_panel, end_panel);
+    }
     const int64_t room = (band_ + (filter_.strides ? block_ * filter_.taps : 0)) * kPanelWidth;
-    const int64_t halves = rounds ? (count + kPanelWidth) * filter_.channels : 0;
-    auto* sums =
-        static_cast<float*>(scratch((room * sizeof(float)) + (halves * sizeof(c10::BFloat16))));
-    auto* rounded = reinterpret_cast<c10::BFloat16*>(sums + room);
-    for (int64_t r = 0; rounds && r < count; ++r)
-      at::vec::convert(rows[r], rounded + ((kPanelWidth + r) * filter_.channels), filter_.channels);
+    auto* sums = static_cast<float*>(scratch(room * sizeof(float)));
     for (int64_t p = first_panel; p < end_panel; ++p) {
       const int64_t column = p * kPanelWidth;
-      const Panel panel{.rows = std::span(rows).first(count),
-                        .weight = weight + (column * column_stride),
-                        .width = std::min(kPanelWidth, filter_.columns - column),
-                        .is_last = p + 1 == panels_,
-                        .output = output.at(first_row, column),
-                        .sums = sums};
-      if (rounds) {
-        run_rounded(panel, rounded);
-      } else {
-        run_tiles(panel, column_stride);
-      }
+      run_tiles({.rows = rows,
+                 .weight = panel_at(batch, column),
+                 .width = std::min(kPanelWidth, filter_.columns - column),
+                 .is_last = p + 1 == panels_,
+                 .output = output.at(0, column),
+                 .sums = sums},
+                column_stride());
     }
   }
 
@@ -145,8 +179,7 @@ class GemmKernel {
     const int64_t size = panel.is_last ? task_.next_bytes
                          : is_dense    ? kPanelWidth * column_stride * int64_t{sizeof(float)}
                                        : 0;
-    return {bytes(panel.is_last ? task_.next_weight.in<float>(buffers_)
-                                : panel.weight + (kPanelWidth * column_stride)),
+    return {panel.is_last ? next_weight() : bytes(panel.weight + (kPanelWidth * column_stride)),
             std::min(divide_up(size, steps), 2 * kCacheLine)};
   }
 
@@ -187,30 +220,8 @@ class GemmKernel {
     return {bytes(panel.weight + start + (turn * kLine)), stride * int64_t{sizeof(float)}};
   }
 
-  /// `rounded` has room for the panel, in which two channels take turns, and then has the rows.
-  void run_rounded(const Panel& panel, c10::BFloat16* rounded) const {
-    const int64_t count = std::ssize(panel.rows);
-    const int64_t depth = filter_.channels;
-    const int64_t pitch = round_up(panel.width, kLanes<float>);
-    for (int64_t first = 0; first < depth; first += block_) {
-      const int64_t channels = std::min(block_, depth - first);
-      const float* row = block_of(panel.weight, filter_, first, channels, panel.width,
-                                  panel.sums + (band_ * kPanelWidth));
-      for (int64_t k = first; k < first + channels; k += 2, row += 2 * kPanelWidth) {
-        for (int64_t n = 0; n < pitch; n += kLanes<float>) {
-          const auto [low, high] = at::vec::interleave2(Vec<float>::loadu(row + n),
-                                                        Vec<float>::loadu(row + kPanelWidth + n));
-          at::vec::convert_from_float<c10::BFloat16>(low, high).store(rounded + (k * pitch) +
-                                                                      (2 * n));
-        }
-      }
-    }
-    multiply_bfloat16(count, pitch, depth, rounded + (kPanelWidth * depth), rounded, panel.sums);
-    panel.output.finish(panel.sums, count, panel.width);
-  }
-
   const Gemm& task_;
-  const Filter& filter_;
+  Filter filter_;  ///< With the strides of a widened panel, if the weight is narrow.
   Buffers buffers_;
   int64_t rows_;
   int64_t panels_;

@@ -14,6 +14,8 @@ constexpr int kTileRows = 6;
 constexpr int64_t kPanelWidth = kTileVectors * kLanes<float>;
 constexpr int64_t kLongestSum = 384;
 constexpr int64_t kCacheLine = 64;
+/// How far a stream of weights is fetched before its use.
+constexpr int64_t kBytesAhead = 8192;
 
 /// An epilogue and its output, from some row and column on.
 struct OutputTile {
@@ -83,8 +85,8 @@ struct Prefetch {
   int64_t pace = 0;
 };
 
-inline const std::byte* bytes(const float* address) {
-  return reinterpret_cast<const std::byte*>(address);
+inline const std::byte* bytes(const void* address) {
+  return static_cast<const std::byte*>(address);
 }
 
 inline constexpr std::array<int64_t, 1> kOneRun = {0};
