@@ -166,6 +166,17 @@ def test_a_weight_is_packed_again_when_it_changes(mode):
             assert_close(plain_linear(x, weight), x.float() @ weight.float().T)
 
 
+@pytest.mark.parametrize("is_early", [False, True])
+def test_an_array_of_the_weight_may_write_at_any_time(is_early):
+    x, weight = codes(3, 16), torch.ones(8, 16, dtype=torch.int8)
+    if not is_early:
+        plain_linear(x, weight)
+    array = weight.numpy()
+    for value in (1, 2, 3):
+        array.fill(value)
+        assert_close(plain_linear(x, weight), x.float() @ weight.float().T)
+
+
 def test_a_new_weight_is_not_taken_for_a_freed_one():
     x = codes(3, 16)
     for value in range(20):

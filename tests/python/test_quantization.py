@@ -1,5 +1,6 @@
 import copy
 import io
+import math
 import warnings
 
 import pytest
@@ -547,3 +548,59 @@ def test_int8_program_runs_in_onnx_runtime(capture):
     for result in (torch.from_numpy(actual), theirs.module()(other)):
         assert (result - expected).norm() < 0.01 * expected.norm()
     assert_same(program.module()(other), expected)
+
+
+def outlier_net():
+    """The middle layer reads one row that dwarfs the others, as after a language model's first."""
+    model = Net(
+        lambda m, x: m.head(m.block(m.first(x) * m.gains).tanh()),
+        first=nn.Linear(16, 16),
+        block=nn.Sequential(nn.Linear(16, 16, bias=False)),
+        head=nn.Linear(16, 16),
+        gains=torch.tensor([500.0] + [1] * 19).unsqueeze(1),
+    )
+    return model, torch.randn(20, 16)
+
+
+def float_layers(captured, x, **options):
+    quantizer = Quantizer(captured, **options)
+    for _ in range(4):
+        quantizer.observe(other_values((x,)))
+    return quantizer, {row.name: row.note for row in quantizer.report() if row.error is None}
+
+
+@pytest.mark.parametrize("capture", ["traced", "exported"])
+def test_a_layer_that_would_ruin_the_model_stays_float(capture):
+    model, x = outlier_net()
+    captured = CAPTURES[capture](model, (x,))
+
+    def error(quantizer):
+        return (quantizer.quantize()(x) - model(x))[1:].norm() / model(x)[1:].norm()
+
+    quantizer, floats = float_layers(captured, x)
+    assert list(floats) == ["block.0"]
+    assert "its error would be" in floats["block.0"]
+    assert error(quantizer) < 0.05
+    quantizer, floats = float_layers(captured, x, max_error=math.inf)
+    assert not floats
+    assert error(quantizer) > 0.3
+
+
+@pytest.mark.parametrize("capture", ["traced", "exported"])
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [("head", ["head"]), (["block", "first"], ["first", "block.0"]), (["*.0"], ["block.0"])],
+)
+def test_named_layers_stay_float(capture, names, expected):
+    model, x = outlier_net()
+    captured = CAPTURES[capture](model, (x,))
+    quantizer, floats = float_layers(captured, x, keep_float=names, max_error=math.inf)
+    assert list(floats) == expected
+    weights = [t for t in quantizer.quantize().state_dict().values() if t.dtype == torch.int8]
+    assert len(weights) == 3 - len(expected)
+
+
+def test_a_name_of_no_layer_is_an_error():
+    model, x = outlier_net()
+    with pytest.raises(ValueError, match="'hea', which names no layer. The first are 'first'"):
+        float_layers(fxx.symbolic_trace(model), x, keep_float=["hea"])

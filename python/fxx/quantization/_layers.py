@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxx import _C
 from fxx.graph_module import GraphModule
@@ -69,6 +71,17 @@ class Layer:
     def channel_dim(self) -> int:
         return 1 - self.weight.dim()
 
+    def padded(self, value: Tensor) -> Tensor:
+        return nn.functional.pad(value, *self.pad) if self.pad else value
+
+    def product(self, value: Tensor) -> Tensor:
+        """Its float result before the residual and the clamp."""
+        weight = (self.weight.movedim(0, -1) * self.gain).movedim(-1, 0)
+        if self.window is None:
+            return nn.functional.linear(value, weight, self.bias)
+        convolve: Callable[..., Tensor] = getattr(torch, f"conv{weight.dim() - 2}d")
+        return convolve(self.padded(value), weight, self.bias, *self.window, self.groups)
+
 
 class _StaysFloatError(Exception):
     """Its text says why."""
@@ -98,6 +111,13 @@ class Survey:
                 self._extend(layer)
                 self.layers.append(layer)
                 self._taken.update(layer.nodes)
+
+    def without(self, reasons: Mapping[Layer, str]) -> Survey:
+        """The same, but these layers stay float."""
+        survey = copy.copy(self)
+        survey.layers = [layer for layer in self.layers if layer not in reasons]
+        survey.float_layers = self.float_layers | {it.nodes[0]: why for it, why in reasons.items()}
+        return survey
 
     def _is_constant(self, value: Any) -> bool:
         if not isinstance(value, Node):

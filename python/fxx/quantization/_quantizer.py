@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from fxx.quantization._inference import Batch, inference_copy
 from fxx.quantization._layers import Survey
 from fxx.quantization._report import Report, measure
 from fxx.quantization._rewrite import Rewriter
+from fxx.quantization._selection import lossy_layers, named_layers
 from fxx.quantization._storage import Storage
 
 
@@ -29,9 +30,26 @@ class Quantizer:
     """Call `observe` on some typical batches, and then `quantize`.
 
     It works on a copy of the model, taken at once and put in eval mode.
+
+    Args:
+        keep_float: Layers to leave alone, by their names in the report or those of modules around
+            them. `*` stands for any text.
+        max_error: A layer that would lose more than this on the first batch stays float too.
     """
 
-    def __init__(self, model: GraphModule | ExportedProgram) -> None:
+    def __init__(
+        self,
+        model: GraphModule | ExportedProgram,
+        *,
+        keep_float: Iterable[str] = (),
+        max_error: float = 0.05,
+    ) -> None:
+        self._keep_float = [keep_float] if isinstance(keep_float, str) else [*keep_float]
+        if not all(isinstance(name, str) for name in self._keep_float):
+            raise TypeError("keep_float must have the names of layers, such as ['lm_head']")
+        if not max_error >= 0:
+            raise ValueError(f"max_error must be a share such as 0.05, but is {max_error}")
+        self._max_error = max_error
         if not isinstance(model, (GraphModule, ExportedProgram)):
             raise TypeError(
                 "Quantizer needs an fxx.GraphModule or an fxx.export.ExportedProgram, but got a "
@@ -75,6 +93,7 @@ class Quantizer:
 
     def _examine(self, batch: Batch) -> _Findings:
         survey = Survey(self._model, batch)
+        survey = survey.without(named_layers(survey, self._keep_float))
         storage = Storage(survey)
         return _Findings(survey, storage, Calibration(survey, storage))
 
@@ -84,7 +103,11 @@ class Quantizer:
                 f"{method}() needs the ranges of the activations, and nothing has been observed. "
                 "Call observe(args) on some typical batches first."
             )
-        return self._findings
+        survey, _, calibration = self._findings
+        with _plain_modes():
+            lossy = lossy_layers(survey, calibration, self._first_batch, self._max_error)
+        survey = survey.without(lossy)
+        return _Findings(survey, Storage(survey), calibration)
 
 
 def _batch(args: Any, kwargs: Any) -> Batch:

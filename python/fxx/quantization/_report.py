@@ -13,7 +13,7 @@ from fxx.node import Node
 from fxx.quantization._calibration import Calibration
 from fxx.quantization._inference import Batch, Tap, watcher
 from fxx.quantization._layers import Layer, Survey, name_of
-from fxx.quantization._rewrite import Rewriter, int8, layer_call, quantize_filter
+from fxx.quantization._rewrite import Rewriter, run_alone
 from fxx.quantization._storage import Storage
 
 
@@ -51,13 +51,10 @@ def measure(survey: Survey, storage: Storage, calibration: Calibration, batch: B
     def keep(layer: Layer, role: str, value: Tensor) -> None:
         seen[layer, role] = value.clone()
 
-    def run_alone(layer: Layer, expected: Tensor) -> None:
+    def try_alone(layer: Layer, expected: Tensor) -> None:
         value, residual = seen.pop((layer, "input")), seen.pop((layer, "residual"), None)
-        grid = calibration.grid(layer.input)
-        codes = int8.quantize(torch.ops.aten.pad(value, *layer.pad) if layer.pad else value, grid)
-        operands = codes, grid, *quantize_filter(layer, calibration.means[layer].get())
-        operator, args, kwargs = layer_call(layer, operands, residual=residual)
-        alone[layer] = _error(operator(*args, **kwargs), expected)
+        grid, means = calibration.grid(layer.input), calibration.means[layer].get()
+        alone[layer] = _error(run_alone(layer, value, grid, means, residual), expected)
         keep(layer, "result", expected)
 
     def compare(layer: Layer, actual: Tensor) -> None:
@@ -66,7 +63,7 @@ def measure(survey: Survey, storage: Storage, calibration: Calibration, batch: B
             actual = (actual - zero_point) * scale
         total[layer] = _error(actual, seen.pop((layer, "result")))
 
-    taps = [_after(layer.result, run_alone, layer) for layer in survey.layers]
+    taps = [_after(layer.result, try_alone, layer) for layer in survey.layers]
     for layer in survey.layers:
         taps.append(Tap(layer.input, layer.nodes[0], functools.partial(keep, layer, "input")))
         if layer.residual is not None and layer.add is not None:

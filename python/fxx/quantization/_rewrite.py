@@ -57,6 +57,15 @@ def layer_call(
     return int8.conv, (*operands, *layer.window, layer.groups), kwargs
 
 
+def run_alone(
+    layer: Layer, value: Tensor, grid: Tensor, means: Tensor, residual: Tensor | None = None
+) -> Tensor:
+    """What the int8 layer makes of floats, as floats."""
+    operands = int8.quantize(layer.padded(value), grid), grid, *quantize_filter(layer, means)
+    operator, args, kwargs = layer_call(layer, operands, residual=residual)
+    return operator(*args, **kwargs)
+
+
 class Rewriter:
     def __init__(self, survey: Survey, storage: Storage, calibration: Calibration) -> None:
         self._storage, self._calibration = storage, calibration

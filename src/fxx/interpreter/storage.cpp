@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/COW.h>
 #include <sys/mman.h>
 
 #include <cstdlib>
@@ -79,6 +80,30 @@ at::Tensor empty_on_pages(c10::IntArrayRef sizes, const at::TensorOptions& optio
   if (!options.device().is_cpu()) return at::empty(sizes, options);
   const size_t bytes = c10::multiply_integers(sizes) * options.dtype().itemsize();
   return at::empty({0}, options).set_(allocate_pages(bytes), 0, sizes);
+}
+
+bool can_watch_writes(const c10::StorageImpl& storage) {
+  namespace cow = c10::impl::cow;
+  return storage.resizable() &&
+         (cow::has_simple_data_ptr(storage) || cow::is_cow_data_ptr(storage.data_ptr()));
+}
+
+std::vector<at::Tensor> held_elsewhere(std::span<const at::Tensor> tensors) {
+  std::unordered_map<const c10::TensorImpl*, size_t> handles;
+  for (const at::Tensor& tensor : tensors) ++handles[tensor.unsafeGetTensorImpl()];
+  std::unordered_map<const c10::StorageImpl*, size_t> owners;
+  for (auto [impl, count] : handles) {
+    const auto held = c10::raw::intrusive_ptr::use_count(const_cast<c10::TensorImpl*>(impl));
+    if (impl->has_storage() && held == count) ++owners[impl->storage().unsafeGetStorageImpl()];
+  }
+  std::vector<at::Tensor> shared;
+  std::ranges::copy_if(tensors, std::back_inserter(shared), [&](const at::Tensor& tensor) {
+    if (!tensor.has_storage()) return true;
+    const c10::Storage& storage = tensor.storage();
+    // A mapped file cannot be resized.
+    return !storage.resizable() || owners[storage.unsafeGetStorageImpl()] != storage.use_count();
+  });
+  return shared;
 }
 
 void make_private(std::span<at::Tensor> state, std::span<const at::Tensor> originals) {

@@ -25,6 +25,13 @@ class PagePool {
 /// A contiguous tensor, in such memory if it is on the CPU.
 at::Tensor empty_on_pages(c10::IntArrayRef sizes, const at::TensorOptions& options);
 
+/// Whether copy-on-write would see all later writes. NumPy's arrays, mapped files and shared memory
+/// have other writers.
+bool can_watch_writes(const c10::StorageImpl& storage);
+
+/// Those of `tensors` whose memory anything else can reach.
+std::vector<at::Tensor> held_elsewhere(std::span<const at::Tensor> tensors);
+
 /// Copies those of `state` that share memory with the `originals`. Tensors that share it among them
 /// still do. All are detached.
 void make_private(std::span<at::Tensor> state, std::span<const at::Tensor> originals);

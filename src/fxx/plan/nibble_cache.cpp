@@ -8,6 +8,8 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "fxx/interpreter/storage.h"
+
 namespace fxx::plan {
 namespace {
 
@@ -73,11 +75,7 @@ class NibbleCache {
     return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
   }
 
-  /// NumPy's arrays, mapped files and shared memory have other writers.
-  static bool can_watch(const c10::StorageImpl* storage) {
-    return storage->resizable() &&
-           (c10::impl::cow::has_simple_data_ptr(*storage) || is_untouched(storage));
-  }
+  static bool can_watch(const c10::StorageImpl* storage) { return can_watch_writes(*storage); }
 
   /// Only once, or a copy that is stale would look fresh again.
   void watch(c10::StorageImpl* storage) {

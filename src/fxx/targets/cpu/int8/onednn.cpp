@@ -18,6 +18,8 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "fxx/interpreter/storage.h"
+
 namespace fxx::int8::onednn {
 
 struct Packed {
@@ -81,30 +83,37 @@ bool can_overflow(const at::Tensor& rows) {
          UINT8_MAX * magnitudes.sum(1).max().item<int64_t>() > INT32_MAX;
 }
 
-std::shared_ptr<const Packed> pack_anew(const Filter& filter) {
+std::shared_ptr<const Packed> pack_anew(const Filter& filter, const at::Tensor& input) {
   const auto& [stride, padding, dilation, groups] = filter.geometry;
   const at::Tensor weight = filter.shaped_weight().contiguous();
   const at::Tensor rows = weight.flatten(1);
   if (can_overflow(rows)) return nullptr;
   const at::Tensor ones = at::ones(rows.size(0), at::kFloat);
   const auto packed = std::make_shared<Packed>();
+  const c10::IValue sizes = input.numel() > 0 ? input.sizes() : c10::IValue();
   packed->weight =
-      call(kernels()->pack, weight, ones, 1.0, 0, stride, padding, dilation, groups, c10::IValue());
+      call(kernels()->pack, weight, ones, 1.0, 0, stride, padding, dilation, groups, sizes);
   packed->sums = rows.sum(1).to(at::kFloat);
   packed->zeros = at::zeros(rows.size(0), at::kLong);
   return packed;
 }
 
-/// The bytes are compared on each call, since a write through `.data` or NumPy leaves no other
-/// trace.
+/// A write through `.data` or NumPy leaves the version as it is. So a copy of the weight shares its
+/// memory until the first mutable access, and from then on each call compares their bytes.
 class PackCache {
  public:
-  std::shared_ptr<const Packed> get(const Filter& filter) {
+  std::shared_ptr<const Packed> get(const Filter& filter, const at::Tensor& input) {
+    const at::Tensor& weight = filter.weight;
     std::shared_ptr<const Entry> entry = find(filter);
-    if (entry && has_same_bytes(filter.weight, entry->copy)) return entry->packed;
-    entry = std::make_shared<Entry>(Entry{WeakTensor(filter.weight.getIntrusivePtr()),
-                                          filter.weight.clone(c10::MemoryFormat::Contiguous),
-                                          filter.geometry, pack_anew(filter)});
+    if (entry && has_same_bytes(weight, entry->copy)) return entry->packed;
+    std::shared_ptr<const Packed> packed = pack_anew(filter, input);
+    // Whoever has changed it once may have kept a pointer.
+    const bool shares = !entry && weight.is_contiguous() &&
+                        can_watch_writes(*weight.storage().unsafeGetStorageImpl());
+    entry = std::make_shared<Entry>(
+        Entry{WeakTensor(weight.getIntrusivePtr()),
+              shares ? weight._lazy_clone() : weight.clone(c10::MemoryFormat::Contiguous),
+              filter.geometry, std::move(packed)});
     const std::scoped_lock lock(mutex_);
     std::erase_if(entries_, [&](const auto& item) {
       return item.second->weight.expired() ||
@@ -128,8 +137,10 @@ class PackCache {
   }
 
   static bool has_same_bytes(const at::Tensor& weight, const at::Tensor& copy) {
-    return weight.sizes() == copy.sizes() && std::memcmp(weight.contiguous().const_data_ptr(),
-                                                         copy.const_data_ptr(), copy.nbytes()) == 0;
+    const at::Tensor dense = weight.contiguous();
+    return dense.sizes() == copy.sizes() &&
+           (dense.const_data_ptr() == copy.const_data_ptr() ||
+            std::memcmp(dense.const_data_ptr(), copy.const_data_ptr(), copy.nbytes()) == 0);
   }
 
   std::shared_ptr<const Entry> find(const Filter& filter) {
@@ -225,11 +236,11 @@ bool is_right_for(const Activation& input, const Filter& filter, const Packed& p
   return verdict;
 }
 
-std::shared_ptr<const Packed> pack(const Filter& filter) {
+std::shared_ptr<const Packed> pack(const Filter& filter, const at::Tensor& input) {
   // Never freed, since oneDNN may be gone by the time that statics are.
   static auto* cache = new PackCache;
   const bool usable = kernels() != nullptr && at::globalContext().userEnabledMkldnn();
-  return usable && has_fast_groups(filter) ? cache->get(filter) : nullptr;
+  return usable && has_fast_groups(filter) ? cache->get(filter, input) : nullptr;
 }
 
 at::Tensor convolve(const Activation& input, const Filter& filter, const Packed& packed,

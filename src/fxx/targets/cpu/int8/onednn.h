@@ -9,7 +9,8 @@ namespace fxx::int8::onednn {
 
 /// A filter's weight in the kernel's own layout, which is remembered while the weight lives and
 /// does not change. Null if oneDNN is absent or turned off, or would be wrong or slow for it.
-std::shared_ptr<const Packed> pack(const Filter& filter);
+/// Its layout suits the sizes of the first `input`. With others the kernel may have to change it.
+std::shared_ptr<const Packed> pack(const Filter& filter, const at::Tensor& input);
 
 /// Whether the kernel is right for inputs like this one. On AMX it may crash if a window misses the
 /// input. And it is wrong for some strided convolutions, by no simple rule, so each that is strided

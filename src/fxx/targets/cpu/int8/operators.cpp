@@ -221,7 +221,7 @@ Tensor Layer::run(const Tensor& input, const Tensor& residual) const {
   const Filter filter = image_filter();
   TORCH_CHECK(is_finite(filter.scale) && is_finite(filter.bias),
               "the scale and the bias of an int8 operator must be finite");
-  std::call_once(packing_, [&] { packed_ = onednn::pack(filter); });
+  std::call_once(packing_, [&] { packed_ = onednn::pack(filter, images.tensor); });
   const auto convolved = [&](const Epilogue& epilogue) {
     const Tensor result = convolve(images, filter, packed_.get(), epilogue);
     return (geometry_ ? result : result.movedim(1, -1)).reshape_symint(sizes);
