@@ -56,7 +56,7 @@ test-cuda: $(if $(INSTALLED),,build)
 
 bench: $(if $(INSTALLED),,build)
 	$(if $(INSTALLED),,$(INSTALL) --requirement benchmarks/requirements.txt)
-	$(RUN) benchmarks/run.py $(SECTIONS)
+	PYTHONPATH=examples $(RUN) benchmarks/run.py $(SECTIONS)
 
 SANITIZE = $(abspath $(BUILD))/sanitize
 OWNERSHIP_TESTS = $(addprefix tests/python/,stress fx/test_graph.py fx/test_graph_module.py \

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
 import tempfile
@@ -82,13 +83,17 @@ def onnx_runtime(_: Flat, path: str) -> Run:
     )
 
 
-def openvino(_: Flat, path: str) -> Run:
+def openvino(_: Flat, path: str, precision: str = "f32") -> Run:
     # Its converter reports its use, and the runtime reads ONNX without it.
     sys.modules["openvino.tools.ovc"] = None
     import openvino
 
-    settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
-    compiled = openvino.Core().compile_model(path, "CPU", settings | {"ENABLE_CPU_PINNING": False})
+    settings = {
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "INFERENCE_PRECISION_HINT": precision,
+        "ENABLE_CPU_PINNING": False,
+    }
+    compiled = openvino.Core().compile_model(path, "CPU", settings)
     request = compiled.create_infer_request()
     return lambda *inputs: request.infer(
         [*map(Tensor.numpy, inputs)], share_inputs=True, share_outputs=True
@@ -185,3 +190,39 @@ def full_size() -> None:
     for threads, table in rows.items():
         print("one thread" if threads == 1 else f"{threads} threads")
         judge(table)
+
+
+@torch.no_grad()
+def bfloat16() -> None:
+    """The error is that of the first result, against float32 on the same rounded weights."""
+    tools = ["lower", "compile", "eager", "OpenVINO"]
+    if not torch.cpu.get_capabilities().get("avx512_bf16"):
+        print("This processor has no products in bfloat16, so OpenVINO is left out.")
+        tools.pop()
+    rows: dict[int, dict[str, dict[str, float]]] = {1: {}, 2: {}}
+    print(f"{'bfloat16, wall ms, then error':30}{''.join(f'{tool:>10}' for tool in tools)}")
+    for name in MODELS:
+        model = build(name).bfloat16()
+        model.inputs = [x.bfloat16() if x.is_floating_point() else x for x in model.inputs]
+        wide = [x.float() if x.is_floating_point() else x for x in model.inputs]
+        exact = copy.deepcopy(model).float()
+        expected = exact(*wide)[0]
+        with tempfile.TemporaryDirectory() as folder:
+            path = os.path.join(folder, "model.onnx")
+            if "OpenVINO" in tools:
+                torch.onnx.export(exact, tuple(wide), path, verbose=False)
+            for threads, table in rows.items():
+                torch.set_num_threads(threads)
+                calls = [(TOOLS[tool](model, path), model.inputs) for tool in tools[:3]]
+                calls += [(openvino(exact, path, "bf16"), wide) for _ in tools[3:]]
+                results = [[run(*inputs) for _ in range(3)][-1][0] for run, inputs in calls]
+                errors = [(torch.as_tensor(r) - expected).norm() / expected.norm() for r in results]
+                times = interleaved([partial(time_call, *call) for call in calls], rounds=5)
+                table[name] = dict(zip(tools, times, strict=True))
+                print(f"{f'{name}, on {threads}':30}{''.join(f'{t:10.1f}' for t in times)}")
+            print(f"{'':30}{''.join(f'{error:10.2%}' for error in errors)}", flush=True)
+    torch.set_num_threads(1)
+    for threads, table in rows.items():
+        for peer in tools[2:]:
+            ratios = {name: row[peer] / row["lower"] for name, row in table.items()}
+            summarize(ratios, 1, f"lower over {peer}, on {threads}")

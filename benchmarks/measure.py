@@ -116,8 +116,9 @@ def interleaved(measures: Sequence[Callable[[], float]], rounds: int) -> list[fl
 
 
 @contextmanager
-def on_threads(count: int) -> Iterator[None]:
-    print("one thread, CPU time" if count == 1 else f"{count} threads, wall time")
+def on_threads(count: int, wall: bool = False) -> Iterator[None]:
+    clock = "wall time" if wall or count > 1 else "CPU time"
+    print("one thread," if count == 1 else f"{count} threads,", clock)
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:

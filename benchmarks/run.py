@@ -22,9 +22,10 @@ from torch.utils import _pytree as pytree
 import fxx
 import large_graph
 import zoo
-from full_size import full_size
+from full_size import bfloat16, full_size
 from fxx.experimental import proxy_tensor
 from gpu import cuda
+from language import generation, one_file, perplexity
 from lowering import cold, fusion, lowered
 from measure import (
     Capture,
@@ -266,7 +267,8 @@ SECTIONS: dict[str, Callable[[], None]] = {
     for f in (
         *(export, dynamic, programs, run, scaling, startup, trace, make_fx, edit, partition),
         *(compile, steady, decoding, training, breaks),
-        *(full_size, shapes, memory, lowered, cold, fusion, int8, cuda),
+        *(generation, perplexity, one_file),
+        *(full_size, bfloat16, shapes, memory, lowered, cold, fusion, int8, cuda),
     )
 }
 

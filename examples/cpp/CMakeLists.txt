@@ -5,5 +5,7 @@ project(classifier LANGUAGES CXX)
 
 find_package(fxx 0.1 REQUIRED)
 
-add_executable(classifier classifier.cpp)
-target_link_libraries(classifier PRIVATE fxx::fxx)
+foreach(program classifier chat)
+  add_executable(${program} ${program}.cpp)
+  target_link_libraries(${program} PRIVATE fxx::fxx)
+endforeach()

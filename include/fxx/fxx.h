@@ -92,12 +92,16 @@ class FXX_API Model {
   std::vector<Dim> dims() const;
   /// The parameters, buffers and constants themselves, as the latest call left them.
   NamedTensors state() const;
+  /// The names of the state and the inputs that a call changes, such as a cache.
+  std::vector<std::string> written() const;
   const std::map<std::string, std::string>& extra_files() const;
   /// One line for each node.
   std::string graph() const;
 
   /// A faster model for the CPU, with a frozen copy of the state. Its results differ by rounding.
-  Model lower() const;
+  Model lower() const&;
+  /// The same, but it takes over the weights that nothing else holds, so they are not held twice.
+  Model lower() &&;
 
   /// Gives one value for each output, and updates the buffers that the model updates.
   ///
@@ -113,7 +117,52 @@ class FXX_API Model {
   std::shared_ptr<Impl> impl_;
 };
 
+/// For an input, the output that it gets in the next call. Both may be containers, as in
+/// `{"cache", "output.cache"}`, whose leaves then pair up in order.
+using Feeds = std::map<std::string, std::string>;
+
+/// Calls a model again and again, with some of its outputs as the next inputs. Nothing is copied.
+class FXX_API Loop {
+ public:
+  /// A tensor that is fed or written to may be left out of `first`. It then starts as zeros, and as
+  /// short as the model allows, like an empty cache.
+  Loop(Model model, NamedValues first, const Feeds& feeds = {});
+
+  /// Makes one call, and gives its outputs.
+  Values step();
+
+  NamedValues inputs;  ///< Of the next call.
+
+ private:
+  Model model_;
+  std::map<std::string, size_t> feeds_;
+};
+
 // NOLINTBEGIN(readability-redundant-member-init): or -Wextra warns of each field left out.
+struct GenerateOptions {
+  int64_t max_new_tokens = 64;
+  /// A row that has given one of these repeats it until all rows have.
+  std::vector<int64_t> stop_tokens = {};
+  /// The name of an input that gets the position of each token, if there is one.
+  std::string positions = {};
+  /// How many tokens the cache holds already, as in a later turn of a chat.
+  int64_t first_position = 0;
+  Feeds feeds = {};
+  NamedValues inputs = {};  ///< Any others, for the first call.
+  /// Gives a token for each row of scores. By default it takes the greatest.
+  std::function<at::Tensor(const at::Tensor& scores)> choose = {};
+  /// Sees the tokens of each step, one for each row.
+  std::function<void(const at::Tensor& tokens)> on_tokens = {};
+};
+
+/// Continues the token ids of `prompt`, a row or a batch of rows, and gives the new ones.
+///
+/// The model's first input takes the ids. Its first output has scores or ids, of which the last
+/// position counts. A model that is fed or writes to a tensor is taken to have a cache, and gets
+/// only the newest token. Any other gets the whole text on each call.
+FXX_API at::Tensor generate(const Model& model, const at::Tensor& prompt,
+                            const GenerateOptions& options = {});
+
 /// An input for `capture`. Only its shape, dtype and device matter.
 struct Example {
   at::Tensor tensor;

@@ -21,5 +21,7 @@ target_link_libraries(fxx_api_tests PRIVATE fxx GTest::gtest_main)
 add_test(NAME fxx_api_tests COMMAND fxx_api_tests)
 
 # Only for clang-tidy. A Python test builds the example against the installed package.
-add_library(fxx_example OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/cpp/classifier.cpp)
+file(GLOB example_sources ${PROJECT_SOURCE_DIR}/examples/cpp/*.cpp)
+add_library(fxx_example OBJECT EXCLUDE_FROM_ALL ${example_sources})
+set_target_properties(fxx_example PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(fxx_example PRIVATE fxx)

@@ -4,6 +4,7 @@ import torch
 import torchvision
 
 import bert_features
+import chat
 import detector
 import generate
 import partition
@@ -38,6 +39,13 @@ def test_pretrained_language_model_gives_eagers_text():
         len(text) > len(prompt) for text, prompt in zip(texts, generate.PROMPTS, strict=True)
     )
     assert cached_calls(forward) == 2 * 24 - 2
+
+
+def test_chat_answers_alike_in_python_and_in_cpp():
+    require(chat.MODEL)
+    in_python, in_cpp = chat.chat("What is the capital of France?", count=12)
+    assert "Paris" in in_python
+    assert in_cpp == in_python
 
 
 @peer_fails_before("2.14", "the library of torchvision needs Python")

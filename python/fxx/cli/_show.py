@@ -11,7 +11,7 @@ from fxx._viewer.outline import Module, Outline, Step, shape_text
 from fxx._viewer.text import amount, counted, paragraphs, positive, table
 from fxx.cli import _target
 from fxx.cli._outcome import Report
-from fxx.export import ExportedProgram
+from fxx.export import ExportedProgram, ExportError, _files
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -41,15 +41,20 @@ def signature(program: ExportedProgram) -> dict[str, Any]:
     """The inputs and results that a caller sees, and the ranges of their dynamic sizes."""
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
 
-    def listed(specs: list[Any]) -> list[dict[str, str]]:
+    def listed(names: list[str], specs: list[Any]) -> list[dict[str, str]]:
+        args = [spec.arg for spec in specs if spec.target is None]
         return [
-            {"name": arg.name, "shape": shape_text(getattr(arg, "value", values.get(arg.name)))}
-            for arg in (spec.arg for spec in specs if spec.target is None)
+            {"name": name, "shape": shape_text(getattr(arg, "value", values.get(arg.name)))}
+            for name, arg in zip(names or [arg.name for arg in args], args, strict=True)
         ]
 
+    try:
+        inputs, outputs = _files.leaf_names(program)
+    except ExportError:  # No file can hold its containers, so `fxx-run` will never see them.
+        inputs = outputs = []
     return {
-        "inputs": listed(program.graph_signature.input_specs),
-        "outputs": listed(program.graph_signature.output_specs),
+        "inputs": listed(inputs, program.graph_signature.input_specs),
+        "outputs": listed(outputs, program.graph_signature.output_specs),
         "ranges": {
             size: [None if math.isinf(end) else end for end in (bounds.lower, bounds.upper)]
             for size, bounds in program.range_constraints.items()

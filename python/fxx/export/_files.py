@@ -15,6 +15,7 @@ from typing import IO, TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import torch
 
+from fxx import _C
 from fxx._atomic import replacing
 from fxx._C import Package, Program
 from fxx.export import _trees
@@ -27,12 +28,19 @@ if TYPE_CHECKING:
 File = str | os.PathLike[str] | IO[bytes]
 
 
+def _formats(signature: Any) -> tuple[str, str]:
+    return _trees.dumps(_trees.arguments_tree(signature)), _trees.dumps(signature[3])
+
+
+def leaf_names(exported: ExportedProgram) -> tuple[list[str], list[str]]:
+    """What `fxx-run` and the C++ API call the program's inputs and its outputs."""
+    signature = exported._program.signatures()[None]
+    return _C.leaf_names(*_formats(signature), _trees.identifiers(signature[0]))
+
+
 def _pack(exported: ExportedProgram) -> Package:
     signatures = exported._program.signatures()
-    formats = {
-        index: (_trees.dumps(_trees.arguments_tree(signature)), _trees.dumps(signature[3]))
-        for index, signature in signatures.items()
-    }
+    formats = {index: _formats(signature) for index, signature in signatures.items()}
     names = _trees.identifiers(signatures[None][0])
     return Package(exported._program, exported._tensors(), formats, names)
 

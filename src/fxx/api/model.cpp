@@ -120,16 +120,15 @@ struct Model::Impl {
       : package(std::move(contents)),
         inputs(input_ports(package)),
         outputs(output_ports(package)),
-        needs_grad_mode(differentiates(*package.program.graph)) {
+        needs_grad_mode(differentiates(*package.program.graph)),
+        has_updates(any_variant(package.program, [](auto& it) { return !it.updates.empty(); })) {
     for (size_t i = 0; i <= package.program.alternatives.size(); ++i)
       executables.emplace_back(variant_of(package.program, i));
   }
 
   /// Only a program with updates changes `package.state`.
   std::unique_lock<std::mutex> lock() {
-    const bool may_update =
-        !package.program.updates.empty() || !package.program.alternatives.empty();
-    return may_update ? std::unique_lock(mutex) : std::unique_lock<std::mutex>();
+    return has_updates ? std::unique_lock(mutex) : std::unique_lock<std::mutex>();
   }
 
   Stack with_state(const Stack& arguments) const {
@@ -163,8 +162,7 @@ struct Model::Impl {
 
   Stack execute_plan(const Lowered& plans, const Stack& arguments) {
     Stack results = plans.run(arguments);
-    if (!std::ranges::all_of(package.program.updates, &Program::Update::in_place))
-      package.state = plans.state();
+    if (any_variant(package.program, rebinds_state)) package.state = plans.state();
     return results;
   }
 
@@ -174,8 +172,29 @@ struct Model::Impl {
   std::deque<Executable> executables;  ///< One for each variant.
   std::optional<Lowered> lowered;
   bool needs_grad_mode;
+  bool has_updates;
   std::mutex mutex;
 };
+
+namespace {
+
+Model lower_package(archive::Package package) {
+  return reporting(Error::Kind::Run, "cannot lower the program: ", [&] {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    Host host;
+    const Program program = for_inference(package.program, package.state);
+    Frozen frozen = freeze(program, std::exchange(package.state, {}), host);
+    package.program = frozen.program;
+    package.preserved.clear();
+    const auto impl = std::make_shared<Model::Impl>(std::move(package));
+    // Plans run with gradients off.
+    impl->package.state =
+        impl->needs_grad_mode ? frozen.state : impl->lowered.emplace(std::move(frozen)).state();
+    return Model(impl);
+  });
+}
+
+}  // namespace
 
 const char* api::version() { return FXX_VERSION; }
 
@@ -205,7 +224,7 @@ const std::vector<Port>& Model::outputs() const { return impl_->outputs; }
 
 std::vector<Dim> Model::dims() const {
   std::vector<Dim> dims;
-  for (const Program::Dimension& dimension : impl_->package.program.dimensions)
+  for (const Program::Dimension& dimension : served_dimensions(impl_->package.program))
     dims.push_back({original_expr_of(dimension.symbol)->symbol, dimension.min, dimension.max});
   return dims;
 }
@@ -224,21 +243,28 @@ const std::map<std::string, std::string>& Model::extra_files() const {
 
 std::string Model::graph() const { return format_graph(*impl_->package.program.graph); }
 
-Model Model::lower() const {
+std::vector<std::string> Model::written() const {
+  const Program& program = impl_->package.program;
+  const std::vector<bool> is_written = written_inputs(program);
+  const size_t state = program.state_count();
+  std::vector<std::string> names;
+  for (size_t i = 0; i < is_written.size(); ++i) {
+    if (is_written[i])
+      names.push_back(i < state ? program.inputs[i].path : inputs()[i - state].name);
+  }
+  return names;
+}
+
+Model Model::lower() const& {
   const auto lock = impl_->lock();
-  return reporting(Error::Kind::Run, "cannot lower the program: ", [&] {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    archive::Package package = impl_->unpacked();
-    Host host;
-    Frozen frozen = freeze(for_inference(package.program, package.state), package.state, host);
-    package.program = frozen.program;
-    package.preserved.clear();
-    const auto impl = std::make_shared<Impl>(std::move(package));
-    // Plans run with gradients off.
-    impl->package.state =
-        impl->needs_grad_mode ? frozen.state : impl->lowered.emplace(std::move(frozen)).state();
-    return Model(impl);
-  });
+  return lower_package(impl_->unpacked());
+}
+
+Model Model::lower() && {
+  if (impl_.use_count() > 1) return lower();
+  archive::Package package = impl_->unpacked();
+  impl_.reset();
+  return lower_package(std::move(package));
 }
 
 Values Model::run(const Values& values, const NamedValues& named) const {

@@ -1,53 +1,22 @@
 #include "fxx/api/ports.h"
 
 #include <algorithm>
-#include <set>
+#include <ranges>
 
 #include "fxx/archive/json.h"
+#include "fxx/archive/leaf_names.h"
+#include "fxx/interpreter/conditions.h"
 #include "fxx/ir/print.h"
+#include "fxx/passes/alternatives.h"
+#include "fxx/passes/effects.h"
 #include "fxx/shape/symbolic.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx {
 namespace {
 
-using archive::children_of;
 using archive::Json;
 using Names = std::vector<std::string>;
-
-/// The keys of a dict or the fields of a class if the file has them, and otherwise indices.
-Names keys_of(const Json& tree) {
-  const Json* own = archive::optional_field(tree, "fxx");
-  const Json* context = own != nullptr ? archive::optional_field(*own, "fields") : nullptr;
-  if (context == nullptr) context = archive::optional_field(tree, "context");
-  Json parsed;
-  if (context != nullptr && context->is_string() && archive::text(*context).starts_with('[')) {
-    parsed = archive::parse_json(archive::text(*context));
-    context = !parsed.empty() && parsed[0].is_array() ? &parsed[0] : &parsed;
-  }
-  const size_t count = children_of(tree).size();
-  const bool has_keys = context != nullptr && context->is_array() && context->size() == count;
-  Names keys;
-  for (size_t i = 0; i < count; ++i) {
-    const Json key = has_keys ? (*context)[i] : Json(i);
-    keys.push_back(key.is_string() ? archive::text(key) : key.dump());
-  }
-  return keys;
-}
-
-void add_leaf_names(const Json& tree, const std::string& path, Names& names) {
-  if (archive::is_leaf(tree)) return names.push_back(path);
-  const Names keys = keys_of(tree);
-  for (size_t i = 0; i < keys.size(); ++i)
-    add_leaf_names(children_of(tree)[i], path + '.' + keys[i], names);
-}
-
-/// A file has the tree after the number of its version.
-Json tree_in(const std::string& format) {
-  Json pair = archive::parse_json(format);
-  if (archive::items(pair).size() != 2) throw archive::Error("its containers are malformed");
-  return std::move(pair[1]);
-}
 
 Port::Size size_of(const c10::SymInt& size) {
   const Expr* expr = original_expr_of(size);
@@ -72,11 +41,8 @@ std::vector<Port> ports_of(std::span<const Argument> values, Names names) {
     throw archive::Error("its containers have ", names.size(), " leaves for ", values.size(),
                          " values");
   std::vector<Port> ports;
-  std::set<std::string> taken;
-  for (size_t i = 0; i < values.size(); ++i) {
-    while (!taken.insert(names[i]).second) names[i] += '_';
-    ports.emplace_back(port_of(values[i])).name = names[i];
-  }
+  for (size_t i = 0; i < values.size(); ++i)
+    ports.emplace_back(port_of(values[i])).name = std::move(names[i]);
   return ports;
 }
 
@@ -106,33 +72,32 @@ Json tree_of(const c10::IValue& value, Stack& leaves) {
 
 }  // namespace
 
-std::vector<Port> input_ports(const archive::Package& package) {
-  const Json tree = tree_in(package.format.arguments);
-  if (children_of(tree).size() != 2) throw archive::Error("its containers are malformed");
-  Names names;
-  const Json::array_t& positional = children_of(children_of(tree)[0]);
-  const bool are_named = package.argument_names.size() >= positional.size();
-  for (size_t i = 0; i < positional.size(); ++i)
-    add_leaf_names(positional[i], are_named ? package.argument_names[i] : c10::str("args.", i),
-                   names);
-  const Json& named = children_of(tree)[1];
-  const Names keywords = keys_of(named);
-  for (size_t i = 0; i < keywords.size(); ++i)
-    add_leaf_names(children_of(named)[i], keywords[i], names);
+std::vector<bool> written_inputs(const Program& program) {
+  std::vector<bool> is_written(program.inputs.size());
+  EffectAnalysis effects;
+  for (size_t v = 0; v <= program.alternatives.size(); ++v) {
+    const Program& variant = variant_of(program, v);
+    const std::vector<bool> nodes =
+        effects.written_nodes(*variant.graph, /*unknown_calls_write=*/false);
+    for (size_t i = 0; i < is_written.size(); ++i)
+      is_written[i] = is_written[i] || nodes[variant.inputs[i].placeholder->id()];
+    for (const Program::Update& update : variant.updates) is_written[update.input] = true;
+  }
+  return is_written;
+}
 
+std::vector<Port> input_ports(const archive::Package& package) {
   Arguments values;
-  const Program& program = package.program;
+  const Program& program = most_general(package.program);
   for (const Program::Input& input : std::span(program.inputs).subspan(program.state_count()))
     values.push_back(input.fixed.value_or(const_cast<Node*>(input.placeholder)));
-  return ports_of(values, std::move(names));
+  return ports_of(values, archive::input_names(package.format, package.argument_names));
 }
 
 std::vector<Port> output_ports(const archive::Package& package) {
-  Names names;
-  add_leaf_names(tree_in(package.format.result), "output", names);
-  const Program& program = package.program;
+  const Program& program = most_general(package.program);
   return ports_of(std::span(results_of(*program.graph)).subspan(program.updates.size()),
-                  std::move(names));
+                  archive::output_names(package.format));
 }
 
 std::string Port::str() const {
@@ -147,8 +112,11 @@ std::string Port::str() const {
 }
 
 std::string list_ports(const std::vector<Port>& ports) {
+  constexpr size_t kMostShown = 6;
   Names parts;
-  std::ranges::transform(ports, std::back_inserter(parts), &Port::str);
+  for (const Port& port : ports | std::views::take(kMostShown)) parts.push_back(port.str());
+  if (ports.size() > kMostShown)
+    parts.push_back(c10::str("and ", ports.size() - kMostShown, " more"));
   return parts.empty() ? "no inputs" : c10::Join(", ", parts);
 }
 

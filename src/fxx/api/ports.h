@@ -10,7 +10,10 @@ namespace fxx {
 std::vector<Port> input_ports(const archive::Package& package);
 std::vector<Port> output_ports(const archive::Package& package);
 
-/// Such as `x: float32[2], steps: int64`.
+/// For each of its inputs, whether any variant may change it.
+std::vector<bool> written_inputs(const Program& program);
+
+/// The first few, such as `x: float32[2], steps: int64`.
 std::string list_ports(const std::vector<Port>& ports);
 
 /// PyTorch's JSON for the containers in `value`, whose leaves are added to `leaves`.

@@ -3,6 +3,7 @@
 
 #include "fxx/archive/graph_reader.h"
 #include "fxx/interpreter/executor.h"
+#include "fxx/interpreter/size_formula.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/record/settings.h"
 
@@ -70,6 +71,8 @@ Condition condition_in(const Json& json) {
     throw Error("it asks whether other than one tensor is a leaf");
   if (condition.kind == Condition::Kind::Attribute && condition.subjects.size() != 3)
     throw Error("it asks for an attribute without a tensor, a name and a value");
+  if (condition.kind == Condition::Kind::Size && !is_well_formed(condition.subjects))
+    throw Error("it has a malformed question about sizes");
   return condition;
 }
 

@@ -18,9 +18,9 @@ constexpr int kOpsetVersion = 10;
 /// Of what stands under the keys named `fxx`.
 constexpr int kExtensionVersion = 2;
 /// In the order of `Condition::Kind`.
-constexpr auto kConditionKinds =
-    std::to_array<std::string_view>({"grad_mode", "inference_mode", "default_dtype", "setting",
-                                     "requires_grad", "same_tensor", "is_leaf", "attribute"});
+constexpr auto kConditionKinds = std::to_array<std::string_view>(
+    {"grad_mode", "inference_mode", "default_dtype", "setting", "requires_grad", "same_tensor",
+     "is_leaf", "attribute", "size"});
 /// In the order of `InputKind`.
 constexpr auto kInputKinds =
     std::to_array<std::string_view>({"parameter", "buffer", "tensor_constant", "user_input"});

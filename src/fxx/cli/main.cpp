@@ -1,6 +1,7 @@
 // fxx-run. It sees the library as any user does, through fxx.h.
 #include <ATen/Parallel.h>
 #include <ATen/core/Formatting.h>
+#include <c10/util/FunctionRef.h>
 #include <dlfcn.h>
 #include <torch/headeronly/version.h>
 
@@ -63,21 +64,74 @@ void print_time(std::string_view label, double milliseconds) {
             << std::setprecision(4) << milliseconds << " ms\n";
 }
 
-void time_calls(const Model& model, const Inputs& inputs, std::optional<int> runs) {
-  constexpr double kBudget = 1000;
-  constexpr size_t kFewest = 5;
-  std::vector<double> times;
-  double total = 0;
-  Stopwatch watch;
-  while (runs ? std::cmp_less(times.size(), *runs) : total < kBudget || times.size() < kFewest) {
-    model.run(inputs.values, inputs.named);
-    total += times.emplace_back(watch.lap());
-  }
+/// For the calls after the first.
+void print_times(std::vector<double> times) {
+  if (times.empty()) return;
   std::ranges::sort(times);
   print_time("fastest", times.front());
   print_time("median", times[times.size() / 2]);
   print_time("slowest", times.back());
   std::cout << times.size() << " calls after the first, " << at::get_num_threads() << " threads\n";
+}
+
+void time_more_calls(const Model& model, const NamedValues& inputs, std::optional<int> runs,
+                     std::vector<double>& times) {
+  constexpr double kBudget = 1000;
+  constexpr int kFewest = 5;
+  double total = 0;
+  Stopwatch watch;
+  for (int calls = 0; runs ? calls < *runs : total < kBudget || calls < kFewest; ++calls) {
+    model.run({}, inputs);
+    total += times.emplace_back(watch.lap());
+  }
+}
+
+/// The ids of a single row are printed as they come, unless they go to a file.
+at::Tensor generate_tokens(const Model& model, NamedValues inputs, const Options& options,
+                           c10::function_ref<void()> after_call) {
+  const auto prompt = model.inputs().empty() ? inputs.end() : inputs.find(model.inputs()[0].name);
+  if (prompt == inputs.end() || !prompt->second.isTensor())
+    throw Error(Error::Kind::Input,
+                "--generate needs token ids for the first input, such as 1,2,3");
+  const at::Tensor ids = inputs.extract(prompt).mapped().toTensor();
+  const bool is_printed = options.outputs.empty();
+  const bool is_one_row = ids.dim() < 2 || ids.size(0) == 1;
+  const char* gap = "";
+  const auto on_tokens = [&](const at::Tensor& tokens) {
+    if (is_printed && is_one_row)
+      std::cout << std::exchange(gap, " ") << tokens.item() << std::flush;
+    after_call();
+  };
+  const at::Tensor made = generate(model, ids,
+                                   {.max_new_tokens = options.new_tokens.value_or(0),
+                                    .stop_tokens = options.stop_tokens,
+                                    .positions = options.positions,
+                                    .feeds = options.feeds,
+                                    .inputs = std::move(inputs),
+                                    .on_tokens = on_tokens});
+  for (int64_t row = 0; is_printed && row < (is_one_row ? 1 : made.size(0)); ++row) {
+    for (int64_t i = 0; !is_one_row && i < made.size(1); ++i)
+      std::cout << (i > 0 ? " " : "") << made[row][i].item();
+    std::cout << '\n';
+  }
+  return made;
+}
+
+/// Makes the calls that the options ask for, and notes the milliseconds of each.
+Values make_calls(const Model& model, const NamedValues& inputs, const Options& options,
+                  std::vector<double>& times) {
+  Stopwatch watch;
+  const auto lap = [&] { times.push_back(watch.lap()); };
+  if (options.new_tokens) return {generate_tokens(model, inputs, options, lap)};
+  Values results;
+  if (!options.steps) {
+    results = model.run({}, inputs);
+    lap();
+    return results;
+  }
+  Loop loop(model, inputs, options.feeds);
+  for (int i = 0; i < *options.steps; ++i, lap()) results = loop.step();
+  return results;
 }
 
 /// A library registers its operators as it is loaded, so it stays for good.
@@ -96,27 +150,28 @@ void run(const Options& options) {
   Stopwatch watch;
   Model model = Model::load(options.model, {.mmap = options.mmap});
   const double loading = watch.lap();
-  if (options.lower) model = model.lower();
+  if (options.lower) model = std::move(model).lower();
   const double lowering = watch.lap();
   if (options.info) print_info(model);
   if (options.graph) std::cout << model.graph() << '\n';
   if (options.info || options.graph) return;
 
-  const Outputs outputs(model.outputs(), options.outputs);
+  const std::vector<Port> tokens = {{"tokens", Port::Kind::Tensor, at::kLong}};
+  const Outputs outputs(options.new_tokens ? tokens : model.outputs(), options.outputs);
   // Nobody wants a file of results for inputs that they have not seen.
   const bool makes_up = options.time && options.inputs.empty() && options.outputs.empty();
-  const Inputs inputs =
-      makes_up ? Inputs::made_up(model.inputs()) : Inputs::read(model.inputs(), options.inputs);
-  watch.lap();
-  const Values results = model.run(inputs.values, inputs.named);
-  const double first = watch.lap();
+  const NamedValues inputs =
+      makes_up ? make_up_inputs(model.inputs()) : read_inputs(model.inputs(), options.inputs);
+  std::vector<double> times;
+  const Values results = make_calls(model, inputs, options, times);
   outputs.write(results);
   if (options.time) {
     print_time("load", loading);
     if (options.lower) print_time("lower", lowering);
-    print_time("first call", first);
-    time_calls(model, inputs, options.runs);
-  } else if (options.outputs.empty()) {
+    print_time("first call", times.front());
+    if (!options.steps && !options.new_tokens) time_more_calls(model, inputs, options.runs, times);
+    print_times({times.begin() + 1, times.end()});
+  } else if (options.outputs.empty() && !options.new_tokens) {
     for (size_t i = 0; i < results.size(); ++i) print_output(model.outputs()[i].name, results[i]);
   }
 }

@@ -3,9 +3,11 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/rand.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/tensor.h>
 
 #include <algorithm>
 #include <list>
+#include <ranges>
 #include <set>
 
 #include "fxx/cli/options.h"
@@ -44,11 +46,26 @@ std::optional<c10::IValue> parse_literal(const std::string& text) {
   return std::nullopt;
 }
 
+/// Such as `1,2,3`, or `7,` for a row of one.
+std::optional<std::vector<int64_t>> parse_row(std::string_view text) {
+  if (text.find(',') == std::string_view::npos) return std::nullopt;
+  std::vector<int64_t> row;
+  while (!text.empty()) {
+    const size_t end = std::min(text.find(','), text.size());
+    const std::optional<int64_t> number = parse_number<int64_t>(text.substr(0, end));
+    if (!number) return std::nullopt;
+    row.push_back(*number);
+    text.remove_prefix(std::min(text.find_first_not_of(' ', end + 1), text.size()));
+  }
+  return row;
+}
+
 /// The values that one word gives, each with its name or with none.
 std::vector<std::pair<std::string, c10::IValue>> read_word(const Word& word,
                                                            const std::vector<Port>& ports) {
   if (const std::optional<c10::IValue> literal = parse_literal(word.rest))
     return {{word.name, *literal}};
+  if (const auto row = parse_row(word.rest)) return {{word.name, *row}};
   const NamedTensors tensors = read_tensors(word.rest);
   // A lone tensor may have any name, so that one program's output can be another's input.
   if (tensors.size() == 1 && (!word.name.empty() || !find_port(ports, tensors[0].first)))
@@ -60,8 +77,17 @@ std::vector<std::pair<std::string, c10::IValue>> read_word(const Word& word,
   return {*found};
 }
 
-/// A safetensors file can hold a number only as a tensor.
+/// A safetensors file can hold a number only as a tensor, and a row has no dtype or rank of its
+/// own.
 c10::IValue for_port(const Port* port, const c10::IValue& value) {
+  if (value.isIntList() && port != nullptr && port->kind == Port::Kind::Tensor) {
+    const at::Tensor row = at::tensor(value.toIntVector(), at::kLong);
+    if (!row.to(port->dtype).to(at::kLong).equal(row))
+      throw Error(Error::Kind::Input, "the numbers do not fit ", port->str());
+    std::vector<int64_t> sizes(std::max<size_t>(port->sizes.size(), 1), 1);
+    sizes.back() = row.numel();
+    return row.to(port->dtype).view(sizes);
+  }
   const bool is_number = port != nullptr && port->kind != Port::Kind::Tensor && value.isTensor() &&
                          value.toTensor().dim() == 0;
   return is_number ? value.toTensor().item() : value;
@@ -77,35 +103,50 @@ at::Tensor as_tensor(const c10::IValue& value) {
 }
 
 std::string names_of(const std::vector<Port>& ports, const std::vector<size_t>& indices) {
+  constexpr size_t kMostShown = 8;
   std::string names;
-  for (const size_t i : indices) names += (names.empty() ? "" : ", ") + ports[i].name;
+  for (const size_t i : indices | std::views::take(kMostShown))
+    names += (names.empty() ? "" : ", ") + ports[i].name;
+  if (indices.size() > kMostShown)
+    names += c10::str(", and ", indices.size() - kMostShown, " more");
   return names.empty() ? "none" : names;
 }
 
 }  // namespace
 
-Inputs Inputs::read(const std::vector<Port>& ports, const std::vector<std::string>& words) {
-  Inputs inputs;
+NamedValues read_inputs(const std::vector<Port>& ports, const std::vector<std::string>& words) {
+  NamedValues inputs;
+  Values unnamed;
   for (const std::string& word : words) {
     for (const auto& [name, value] : read_word(split(word, ports, /*is_output=*/false), ports)) {
       if (name.empty()) {
-        inputs.values.push_back(value);
-      } else if (!inputs.named.emplace(name, for_port(find_port(ports, name), value)).second) {
+        unnamed.push_back(value);
+      } else if (!inputs.emplace(name, for_port(find_port(ports, name), value)).second) {
         throw Error(Error::Kind::Input, "the input '", name, "' is given twice");
       }
     }
   }
+  // Constants are passed over, unless there is a value for each.
+  const bool fills_all = inputs.empty() && unnamed.size() == ports.size();
+  auto value = unnamed.begin();
+  for (const Port& port : ports) {
+    if (value != unnamed.end() && !inputs.contains(port.name) &&
+        (fills_all || port.kind != Port::Kind::Constant))
+      inputs.emplace(port.name, for_port(&port, *value++));
+  }
+  if (value != unnamed.end())
+    throw Error(Error::Kind::Input, "there are too many inputs. --info lists those of the program");
   return inputs;
 }
 
-Inputs Inputs::made_up(const std::vector<Port>& ports) {
-  Inputs inputs;
+NamedValues make_up_inputs(const std::vector<Port>& ports) {
+  NamedValues inputs;
   for (const Port& port : ports) {
     if (port.kind != Port::Kind::Tensor) continue;
     std::vector<int64_t> sizes;
     std::ranges::transform(port.sizes, std::back_inserter(sizes), &Port::Size::value);
     const at::Tensor values = c10::isFloatingType(port.dtype) ? at::rand(sizes) : at::ones(sizes);
-    inputs.named.emplace(port.name, values.to(port.dtype));
+    inputs.emplace(port.name, values.to(port.dtype));
   }
   return inputs;
 }

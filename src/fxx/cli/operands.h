@@ -5,14 +5,9 @@
 
 namespace fxx::cli {
 
-struct Inputs {
-  static Inputs read(const std::vector<Port>& ports, const std::vector<std::string>& words);
-  /// Tensors with the example's sizes: random floats, and otherwise ones.
-  static Inputs made_up(const std::vector<Port>& ports);
-
-  Values values;
-  NamedValues named;
-};
+NamedValues read_inputs(const std::vector<Port>& ports, const std::vector<std::string>& words);
+/// Tensors with the example's sizes: random floats, and otherwise ones.
+NamedValues make_up_inputs(const std::vector<Port>& ports);
 
 /// Where the outputs go. A mistake throws `UsageError` before anything has run.
 class Outputs {

@@ -13,8 +13,9 @@ Runs a program that fxx or torch.export saved. Without -o, it prints a line for 
 inputs:
   FILE                a .npy file for the next input, or a safetensors file for those it names
   NUMBER              an integer for the next input
+  1,2,3               a row of integers for the next input, such as token ids
   NAME=FILE           a file for the input NAME, as --info shows it
-  NAME=NUMBER         an integer for that input
+  NAME=NUMBER         an integer or a row for that input
 
 options:
 )";
@@ -46,6 +47,22 @@ void set(Options& options, const std::string& /*operand*/) {
   options.*kFlag = true;
 }
 
+void add_feed(Options& options, const std::string& feed) {
+  const size_t equals = feed.find('=');
+  if (equals == std::string::npos)
+    throw UsageError("--feed takes INPUT=OUTPUT, not '" + feed + "'");
+  if (!options.feeds.emplace(feed.substr(0, equals), feed.substr(equals + 1)).second)
+    throw UsageError("'" + feed.substr(0, equals) + "' is fed twice");
+}
+
+void add_stop_token(Options& options, const std::string& text) {
+  const std::optional<int64_t> token = parse_number<int64_t>(text);
+  if (!token) throw UsageError("--stop takes a token id, not '" + text + "'");
+  options.stop_tokens.push_back(*token);
+}
+
+constexpr int kMostCalls = 10'000'000;
+
 constexpr auto kOptions = std::to_array<Option>({
     {"-o", "--output", "FILE",
      "a .safetensors file for all outputs, a .npy file for each, or NAME=FILE for one",
@@ -58,11 +75,23 @@ constexpr auto kOptions = std::to_array<Option>({
      set<&Options::mmap>},
     {"-j", "--threads", "N", "use N threads",
      [](Options& options, const std::string& n) { options.threads = count("--threads", n, 1024); }},
+    {"", "--feed", "IN=OUT", "give each later call the last output OUT as its input IN", add_feed},
+    {"", "--steps", "N", "make N calls in a row, and give the outputs of the last",
+     [](Options& options, const std::string& n) {
+       options.steps = count("--steps", n, kMostCalls);
+     }},
+    {"", "--generate", "N", "continue the token ids of the first input with up to N, greedily",
+     [](Options& options, const std::string& n) {
+       options.new_tokens = count("--generate", n, kMostCalls);
+     }},
+    {"", "--positions", "NAME", "with --generate, the input that gets the positions of the tokens",
+     [](Options& options, const std::string& name) { options.positions = name; }},
+    {"", "--stop", "ID", "with --generate, end at this token", add_stop_token},
     {"", "--time", "", "time the calls of one second, on made-up tensors if there is no INPUT",
      set<&Options::time>},
     {"", "--runs", "N", "time N calls instead",
      [](Options& options, const std::string& n) {
-       options.runs = count("--runs", n, 10'000'000);
+       options.runs = count("--runs", n, kMostCalls);
        options.time = true;
      }},
     {"", "--info", "", "print the inputs, outputs and weights, and run nothing",
@@ -112,6 +141,12 @@ Options Options::parse(std::span<char* const> words) {
   options.inputs.assign(operands.begin() + 1, operands.end());
   if ((options.info || options.graph) && (options.time || !options.outputs.empty()))
     throw UsageError("--info and --graph run nothing, so they do not go with --time or --output");
+  if (options.steps && options.new_tokens) throw UsageError("--steps does not go with --generate");
+  const bool loops = options.steps || options.new_tokens;
+  if (!options.feeds.empty() && !loops) throw UsageError("--feed needs --steps or --generate");
+  if (options.runs && loops) throw UsageError("--runs does not go with a loop, but --time does");
+  if ((!options.positions.empty() || !options.stop_tokens.empty()) && !options.new_tokens)
+    throw UsageError("--positions and --stop need --generate");
   return options;
 }
 

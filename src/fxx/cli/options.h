@@ -2,6 +2,7 @@
 #pragma once
 
 #include <charconv>
+#include <map>
 #include <optional>
 #include <span>
 #include <stdexcept>
@@ -26,6 +27,11 @@ struct Options {
   std::vector<std::string> libraries;
   std::optional<int> threads;
   std::optional<int> runs;
+  std::optional<int> steps;
+  std::optional<int> new_tokens;
+  std::map<std::string, std::string> feeds;
+  std::string positions;
+  std::vector<int64_t> stop_tokens;
   bool lower = false;
   bool mmap = false;
   bool time = false;

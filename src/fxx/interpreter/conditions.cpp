@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
+#include "fxx/interpreter/size_formula.h"
 #include "fxx/record/settings.h"
 
 namespace fxx {
@@ -60,10 +61,19 @@ Question changed_leaf(const Condition& condition, const GivenInputs& inputs) {
                   was_leaf ? "none" : "one");
 }
 
+/// Other checks report a call for which there is no answer.
+Question changed_size(const Condition& condition, const GivenInputs& inputs) {
+  if (evaluate_formula(condition.subjects, inputs.formals, inputs.values) !=
+      (condition.answer == 0))
+    return std::nullopt;
+  return "about a size, and these sizes would take the other branch";
+}
+
 Question changed_answer(const Condition& condition, const GivenInputs& inputs) {
   if (condition.kind == Kind::RequiresGrad) return changed_requires_grad(condition, inputs);
   if (condition.kind == Kind::SameTensor) return changed_identity(condition, inputs);
   if (condition.kind == Kind::IsLeaf) return changed_leaf(condition, inputs);
+  if (condition.kind == Kind::Size) return changed_size(condition, inputs);
   if (condition.kind == Kind::Attribute) return std::nullopt;  // Only Python has attributes.
   if (present_answer(condition) == condition.answer) return std::nullopt;
   const char* state = condition.answer != 0 ? "on" : "off";
@@ -100,6 +110,10 @@ std::string explain_unmet(const Condition& condition, std::string_view question)
   return c10::str("while it was exported the model asked ", question,
                   ". The program holds only for that answer\n  ", condition.line,
                   "\nExport the model in the way that you will call it.");
+}
+
+bool any_variant(const Program& program, c10::function_ref<bool(const Program&)> test) {
+  return test(program) || std::ranges::any_of(program.alternatives, test);
 }
 
 size_t select_variant(const Program& program, c10::ArrayRef<c10::IValue> values) {

@@ -18,6 +18,7 @@ inline const Program& variant_of(const Program& program, size_t index) {
   return index == 0 ? program : program.alternatives.at(index - 1);
 }
 const Program& variant_of(Program&& program, size_t index) = delete;
+bool any_variant(const Program& program, c10::function_ref<bool(const Program&)> test);
 /// The first whose conditions a call meets, or else 0.
 size_t select_variant(const Program& program, c10::ArrayRef<c10::IValue> values);
 

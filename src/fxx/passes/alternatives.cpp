@@ -1,6 +1,11 @@
 #include "fxx/passes/alternatives.h"
 
+#include <set>
+
+#include "fxx/interpreter/conditions.h"
+#include "fxx/interpreter/size_formula.h"
 #include "fxx/passes/numbering.h"
+#include "fxx/shape/symbolic.h"
 
 namespace fxx {
 namespace {
@@ -35,6 +40,48 @@ Program with_inputs(const Program& program, Inputs inputs, const std::vector<siz
   moved.inputs = std::move(inputs);
   for (Program::Update& update : moved.updates) update.input = positions[update.input];
   return moved;
+}
+
+/// Its questions about sizes, and their answers.
+std::vector<std::pair<SizeFormula, int64_t>> way_of(const Program& variant) {
+  std::vector<std::pair<SizeFormula, int64_t>> way;
+  for (const Condition& condition : variant.conditions) {
+    if (condition.kind == Condition::Kind::Size)
+      way.emplace_back(condition.subjects, condition.answer);
+  }
+  return way;
+}
+
+size_t count_dynamic_sizes(const Program& variant) {
+  size_t count = 0;
+  for (const Program::Input& input : variant.inputs)
+    count += std::ranges::count_if(sizes_of(input), [](auto& size) { return expr_of(size); });
+  return count;
+}
+
+/// What the checks of all variants leave of a symbol of the most `general`.
+Range served_range(const Program& program, const Program& general, const Expr& symbol) {
+  for (size_t i = general.state_count(); i < general.inputs.size(); ++i) {
+    const Sizes sizes = sizes_of(general.inputs[i]);
+    for (size_t d = 0; d < sizes.size(); ++d) {
+      const Expr* size = original_expr_of(sizes[d]);
+      const std::optional<Affine> form = size != nullptr ? Affine::of(*size) : std::nullopt;
+      if (!form || form->symbol != &symbol) continue;
+      Range all{Range::kInfinity, -Range::kInfinity};
+      for (size_t v = 0; v <= program.alternatives.size(); ++v) {
+        const Sizes own = sizes_of(variant_of(program, v).inputs[i]);
+        if (d >= own.size()) continue;
+        const auto fixed = static_cast<double>(typical(own[d]));
+        const Range range = expr_of(own[d]) ? expr_of(own[d])->range : Range{fixed, fixed};
+        all = {std::min(all.low, range.low), std::max(all.high, range.high)};
+      }
+      const auto root = [&](double end) {
+        return (end - static_cast<double>(form->offset)) / static_cast<double>(form->scale);
+      };
+      return {root(all.low), root(all.high)};
+    }
+  }
+  return symbol.range;
 }
 
 }  // namespace
@@ -97,18 +144,47 @@ Program for_inference(const Program& program, std::span<const at::Tensor> state)
     }
     return std::ranges::none_of(variant.conditions, is_on);
   };
-  const auto other = std::ranges::find_if(program.alternatives, suits);
-  Program chosen = suits(program) || other == program.alternatives.end() ? program : *other;
-  const auto on = std::ranges::find_if(chosen.conditions, is_on);
+  std::vector<Program> chosen;
+  std::set<decltype(way_of(program))> ways;
+  for (size_t v = 0; v <= program.alternatives.size(); ++v) {
+    const Program& variant = variant_of(program, v);
+    if (suits(variant) && ways.insert(way_of(variant)).second) chosen.push_back(variant);
+  }
+  if (chosen.empty()) chosen.push_back(program);
+  const auto on = std::ranges::find_if(chosen[0].conditions, is_on);
   TORCH_CHECK_VALUE(
-      on == chosen.conditions.end(),
+      on == chosen[0].conditions.end(),
       "the model asked for grad mode, and the program holds only with gradients on\n  ", on->line,
       "\nExport it under torch.no_grad().");
-  chosen.alternatives.clear();
-  std::erase_if(chosen.conditions, [](const Condition& condition) {
-    return condition.kind == Condition::Kind::GradMode;
-  });
-  return chosen;
+  for (Program& variant : chosen) {
+    variant.alternatives.clear();
+    std::erase_if(variant.conditions, [](const Condition& condition) {
+      return condition.kind == Condition::Kind::GradMode;
+    });
+  }
+  Program first = std::move(chosen[0]);
+  first.alternatives.assign(chosen.begin() + 1, chosen.end());
+  return first;
+}
+
+const Program& most_general(const Program& program) {
+  const auto best = std::ranges::max_element(program.alternatives, {}, count_dynamic_sizes);
+  return best != program.alternatives.end() &&
+                 count_dynamic_sizes(*best) > count_dynamic_sizes(program)
+             ? *best
+             : program;
+}
+
+std::vector<Program::Dimension> served_dimensions(const Program& program) {
+  const Program& general = most_general(program);
+  std::vector<Program::Dimension> dimensions = general.dimensions;
+  if (way_of(program).empty()) return dimensions;
+  for (Program::Dimension& dimension : dimensions) {
+    const Range range = served_range(program, general, *original_expr_of(dimension.symbol));
+    dimension.min = static_cast<int64_t>(range.low);
+    dimension.max = range.is_finite() ? static_cast<int64_t>(range.high) : Program::Dimension().max;
+  }
+  return dimensions;
 }
 
 }  // namespace fxx

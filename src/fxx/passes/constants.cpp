@@ -3,12 +3,14 @@
 #include <ATen/core/function_schema.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "fxx/interpreter/interpreter.h"
 #include "fxx/ops/traits.h"
 #include "fxx/passes/dequantization.h"
 #include "fxx/passes/effects.h"
 #include "fxx/shape/fake_tensor.h"
+#include "fxx/shape/tensors.h"
 
 namespace fxx {
 namespace {
@@ -44,6 +46,13 @@ void fold(Interpreter& values, const Node& node, std::vector<size_t>& readers) {
   }
 }
 
+bool is_copy(const at::Tensor& a, const at::Tensor& b) {
+  return is_plain(a) && is_plain(b) && a.is_cpu() && a.key_set() == b.key_set() &&
+         a.dtype() == b.dtype() && a.sizes() == b.sizes() && a.strides() == b.strides() &&
+         a.storage_offset() == b.storage_offset() && a.numel() > 0 &&
+         std::memcmp(a.const_data_ptr(), b.const_data_ptr(), spanned_bytes(a)) == 0;
+}
+
 }  // namespace
 
 at::Tensor GraphWithConstants::find(const Argument& argument) const {
@@ -54,7 +63,9 @@ at::Tensor GraphWithConstants::find(const Argument& argument) const {
 Node* GraphWithConstants::add(std::string_view name, const at::Tensor& tensor) {
   Node* input = graph.placeholder(c10::str("c_", name), nullptr);
   input->value = Value(TensorSpec::of(tensor));
-  tensors.emplace(input, tensor);
+  const auto twin =
+      std::ranges::find_if(known, [&](auto& other) { return is_copy(other, tensor); });
+  tensors.emplace(input, twin != known.end() ? *twin : tensor);
   return input;
 }
 

@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <span>
 #include <unordered_map>
 
 #include "fxx/ir/graph.h"
@@ -15,12 +16,14 @@ namespace fxx {
 struct GraphWithConstants {
   /// Undefined unless the argument is such an input.
   at::Tensor find(const Argument& argument) const;
+  /// It takes one of the `known` tensors instead, if that has the same bytes.
   Node* add(std::string_view name, const at::Tensor& tensor);
   /// Adds a call before `place`, with its origin, and with its value unless one is given.
   Node* call_before(Node& place, std::string_view op, Arguments args, const Value* value = nullptr);
 
   Graph& graph;
   std::unordered_map<const Node*, at::Tensor> tensors;
+  std::span<const at::Tensor> known;  ///< The constants of other variants of the program.
 };
 
 /// The argument at a position of the operator's schema, wherever the call has it, or its default.

@@ -2,8 +2,10 @@
 
 #include <c10/core/InferenceMode.h>
 
+#include <set>
 #include <unordered_set>
 
+#include "fxx/interpreter/conditions.h"
 #include "fxx/interpreter/input_check.h"
 #include "fxx/interpreter/storage.h"
 #include "fxx/ir/interrupts.h"
@@ -11,6 +13,7 @@
 #include "fxx/ir/regions.h"
 #include "fxx/ir/words.h"
 #include "fxx/ops/traits.h"
+#include "fxx/passes/alternatives.h"
 #include "fxx/passes/constants.h"
 #include "fxx/passes/elimination.h"
 #include "fxx/passes/functionalize.h"
@@ -111,14 +114,15 @@ void optimize(GraphWithConstants& program) {
   }
 }
 
-Frozen optimized(const Frozen& source) {
+/// All its state is among the constants of the result, so that `unite` finds what variants share.
+Retraced optimized(const Frozen& source, std::span<const at::Tensor> known) {
   std::vector<Argument> copies;
   const std::shared_ptr<Graph> graph = copy_graph(*source.program.graph, copies);
   const auto copy_of = [&](const Program::Input& input) {
     return copies[input.placeholder->id()].node();
   };
   const std::vector<Program::Input>& inputs = source.program.inputs;
-  GraphWithConstants program{*graph};
+  GraphWithConstants program{.graph = *graph, .known = known};
   std::unordered_map<const Node*, size_t> positions;
   for (size_t i = 0; i < inputs.size(); ++i) {
     positions.emplace(copy_of(inputs[i]), i);
@@ -135,7 +139,6 @@ Frozen optimized(const Frozen& source) {
                  .modules = source.program.modules,
                  .conditions = source.program.conditions,
                  .training = source.program.training}};
-  frozen.is_optimized = true;
   std::vector<size_t> moved(inputs.size());
   std::unordered_set<std::string> paths;
   for (const Program::Input& input : inputs) paths.insert(input.path);
@@ -156,7 +159,7 @@ Frozen optimized(const Frozen& source) {
     }
   }
   for (Program::Update& update : frozen.program.updates) update.input = moved[update.input];
-  return frozen;
+  return {std::move(frozen.program), std::move(frozen.state)};
 }
 
 /// Whether a caller could pass the memory of an argument that is written to once more.
@@ -181,37 +184,79 @@ bool is_special_case(const Program& program, const Program& functional) {
          (!program.dimensions.empty() && any_node(*functional.graph, rejects_empty));
 }
 
+std::set<std::string_view> updated_state(const Program& functional) {
+  std::set<std::string_view> paths;
+  for (const auto& [input, in_place] : functional.updates) {
+    if (input < functional.state_count()) paths.insert(functional.inputs[input].path);
+  }
+  return paths;
+}
+
+struct FastForm {
+  Frozen frozen;
+  bool holds_always = true;
+  bool may_get_aliases = false;
+};
+
+/// Nothing unless each variant has one. `borrowed` gains the tensors that passes have come across.
+std::optional<FastForm> find_fast_form(const Frozen& source, Host& language,
+                                       std::vector<at::Tensor>& borrowed) {
+  FastForm form;
+  std::vector<Retraced> variants;
+  std::vector<at::Tensor> known;
+  for (size_t v = 0; v <= source.program.alternatives.size(); ++v) {
+    const Program& program = variant_of(source.program, v);
+    const std::optional<Frozen> functional = made_functional({program, source.state}, language);
+    if (!functional) return std::nullopt;
+    borrowed.insert(borrowed.end(), functional->state.begin() + std::ssize(source.state),
+                    functional->state.end());
+    const c10::NoGradGuard no_grad;
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    auto& [fast, constants] = variants.emplace_back(optimized(*functional, known));
+    // What one variant takes for a constant, no other may change.
+    if (updated_state(fast) != updated_state(variants[0].program)) return std::nullopt;
+    for (size_t i = 0; i < constants.size(); ++i) {
+      if (std::ranges::count(fast.updates, i, &Program::Update::input) == 0)
+        known.push_back(constants[i]);
+    }
+    // A call conforms the layouts of its inputs, so only what the model itself can tell matters.
+    fast.sensitivity.strides =
+        program.sensitivity.strides || draws_depend_on_layout(*program.graph) ||
+        (functional->program.sensitivity.strides && writes_depend_on_layout(*program.graph));
+    form.holds_always = form.holds_always && !is_special_case(program, fast);
+    form.may_get_aliases = form.may_get_aliases || may_be_given_aliases(functional->program);
+  }
+  auto [program, state] = unite(std::move(variants));
+  form.frozen = {std::move(program), std::move(state), /*is_optimized=*/true};
+  return form;
+}
+
 }  // namespace
 
-Frozen freeze(const Program& program, std::span<const at::Tensor> state, Host& language) {
+Frozen freeze(const Program& program, std::vector<at::Tensor> state, Host& language) {
   const c10::InferenceMode lasting_tensors(false);
-  Frozen frozen{program, {state.begin(), state.end()}};
   check_state(program, state);
-  const std::optional<Frozen> functional = made_functional(frozen, language);
+  std::vector<at::Tensor> borrowed = held_elsewhere(state);
+  Frozen frozen{program, std::move(state)};
+  std::optional<FastForm> fast = find_fast_form(frozen, language, borrowed);
   const c10::NoGradGuard no_grad;
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  if (!functional) {
-    make_private(frozen.state, state);
+  // The two forms would share their state, which only an update in place keeps shared.
+  const bool rebinds = any_variant(program, rebinds_state);
+  if (fast && fast->holds_always && (rebinds || !fast->may_get_aliases)) {
+    make_private(fast->frozen.state, borrowed);
+    return std::move(fast->frozen);
+  }
+  if (!fast || rebinds) {
+    make_private(frozen.state, borrowed);
     return frozen;
   }
-  Frozen fast = optimized(*functional);
-  // A call conforms the layouts of its inputs, so only what the model itself can tell matters.
-  fast.program.sensitivity.strides =
-      program.sensitivity.strides || draws_depend_on_layout(*program.graph) ||
-      (functional->program.sensitivity.strides && writes_depend_on_layout(*program.graph));
-  // The two forms would share their state, which only an update in place keeps shared.
-  const bool rebinds = !std::ranges::all_of(program.updates, &Program::Update::in_place);
-  if (!is_special_case(program, fast.program) &&
-      (rebinds || !may_be_given_aliases(functional->program))) {
-    make_private(fast.state, functional->state);
-    return fast;
-  }
-  if (!rebinds) frozen.state.insert(frozen.state.end(), fast.state.begin(), fast.state.end());
-  make_private(frozen.state, functional->state);
-  if (rebinds) return frozen;
-  fast.state.assign(frozen.state.begin() + std::ssize(state), frozen.state.end());
-  frozen.state.resize(state.size());
-  frozen.special_case = std::make_shared<const Frozen>(std::move(fast));
+  std::vector<at::Tensor>& both = frozen.state;
+  const auto count = std::ssize(both);
+  both.insert(both.end(), fast->frozen.state.begin(), fast->frozen.state.end());
+  make_private(both, borrowed);
+  fast->frozen.state.assign(both.begin() + count, both.end());
+  both.resize(count);
+  frozen.special_case = std::make_shared<const Frozen>(std::move(fast->frozen));
   return frozen;
 }
 

@@ -22,7 +22,8 @@ struct Frozen {
 };
 
 /// Makes the program functional, and then does ahead of time all that its weights allow. One that
-/// cannot be made so stays as it is. `state` is left alone.
-Frozen freeze(const Program& program, std::span<const at::Tensor> state, Host& language);
+/// cannot be made so stays as it is. Its variants share their weights. Those of `state`
+/// that anything else holds are copied, and left alone.
+Frozen freeze(const Program& program, std::vector<at::Tensor> state, Host& language);
 
 }  // namespace fxx

@@ -2,6 +2,7 @@
 
 #include <ATen/TensorUtils.h>
 
+#include "fxx/interpreter/conditions.h"
 #include "fxx/interpreter/storage.h"
 #include "fxx/ir/words.h"
 #include "fxx/passes/constants.h"
@@ -25,10 +26,16 @@ bool multiplies_by(const Node& call, const Node& weight) {
   return is_as_usual("groups", 1) && is_as_usual("transposed", false);
 }
 
-bool may_replace(const at::Tensor& tensor, const Node& input) {
-  bool is_weight = !input.uses().empty();
-  for (const Use& use : input.uses()) is_weight = is_weight && multiplies_by(*use.user, input);
-  return is_weight && is_plannable(tensor) && tensor.dim() >= 2 && is_packable(tensor) &&
+/// Whether it is read by anything but such calls, or changed.
+bool has_other_use(const Program& variant, size_t index) {
+  const Node& input = *variant.inputs[index].placeholder;
+  bool found = std::ranges::count(variant.updates, index, &Program::Update::input) > 0;
+  for (const Use& use : input.uses()) found = found || !multiplies_by(*use.user, input);
+  return found;
+}
+
+bool may_replace(const at::Tensor& tensor) {
+  return is_plannable(tensor) && tensor.dim() >= 2 && is_packable(tensor) &&
          tensor.use_count() == 1 && tensor.storage().unique() && tensor.storage_offset() == 0 &&
          tensor.is_non_overlapping_and_dense();
 }
@@ -81,8 +88,9 @@ at::Tensor pack(const at::Tensor& weight) {
 
 void Weights::pack_in_place(const Program& program, std::span<at::Tensor> state) {
   for (size_t i = 0; i < state.size(); ++i) {
-    const bool is_updated = std::ranges::count(program.updates, i, &Program::Update::input) > 0;
-    if (is_updated || !may_replace(state[i], *program.inputs[i].placeholder)) continue;
+    if (any_variant(program, [&](auto& variant) { return has_other_use(variant, i); }) ||
+        !may_replace(state[i]))
+      continue;
     const at::Tensor fake = fake_like(state[i]);
     packed_.emplace(storage_of(fake), Packed{fake, pack(state[i])});
     state[i] = fake;

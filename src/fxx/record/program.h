@@ -25,6 +25,7 @@ struct Condition {
     SameTensor,    ///< The subjects are the names of two placeholders.
     IsLeaf,        ///< The subject is the name of a placeholder.
     Attribute,     ///< The subjects are a placeholder's name, the attribute's, and its `repr`.
+    Size,          ///< The subjects are a formula, as `size_formula.h` describes.
   };
 
   Kind kind;
@@ -122,6 +123,11 @@ struct Program {
                    c10::function_ref<Argument(const Node&)> value,
                    c10::function_ref<const Node*(const Node&)> position) const;
 };
+
+/// Whether a call leaves the module with another tensor than it had.
+inline bool rebinds_state(const Program& program) {
+  return !std::ranges::all_of(program.updates, &Program::Update::in_place);
+}
 
 /// The range for a dimension's symbol. It has at least two values, or there would be no symbol.
 inline Range range_of(const Program::Dimension& dimension) {

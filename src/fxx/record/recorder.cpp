@@ -139,6 +139,8 @@ Recorder::Recorder(Graph& graph, Host& host, std::shared_ptr<ExprPool> pool)
                                             catch_up();
                                             return host_.asserted_truth();
                                           })),
+      outer_on_decision_(
+          std::exchange(pool_->on_decision, [this](const Expr& expr) { on_decision(expr); })),
       numbers_(pool_,
                [this](Target f, Arguments args) { return append(std::move(f), std::move(args)); }),
       modes_([this](const Operator& op, Arguments args) {
@@ -155,7 +157,7 @@ Recorder::Recorder(Graph& graph, Host& host, std::shared_ptr<ExprPool> pool)
 
 Recorder::~Recorder() {
   if (is_listening()) suspend();
-  if (!from_real_values_.empty()) pool_->on_decision = nullptr;
+  pool_->on_decision = std::move(outer_on_decision_);
   pool_->on_assumption = std::move(outer_on_assumption_);
   pool_->asserted_truth = std::move(outer_asserted_truth_);
 }
@@ -473,6 +475,8 @@ void Recorder::on_assumption() {
 }
 
 void Recorder::on_decision(const Expr& expr) {
+  if (expr.kind == NumberKind::Bool && Inference::current() == nullptr && !is_in_subgraph())
+    host_.note_decision(expr);
   std::vector<const Expr*> symbols;
   expr.collect_symbols(symbols);
   const bool is_on_data = std::ranges::find_first_of(symbols, from_real_values_) != symbols.end();

@@ -43,6 +43,8 @@ class Host {
 
   /// Something was assumed about sizes, by the program or else on behalf of an operator.
   virtual void review_assumptions(bool /*by_program*/) {}
+  /// The example is about to answer a question that the program has asked about numbers.
+  virtual void note_decision(const Expr& /*question*/) {}
   /// The outcome that the branch being taken must have for the program not to raise, if any.
   virtual std::optional<bool> asserted_truth() { return {}; }
   /// What a node gives for the example, if the host runs the graph as it grows.
@@ -200,6 +202,7 @@ class Recorder final : public GraphBuilder {
   std::shared_ptr<ExprPool> pool_;
   std::function<void()> outer_on_assumption_;
   std::function<std::optional<bool>()> outer_asserted_truth_;
+  std::function<void(const Expr&)> outer_on_decision_;
   NumberNodes numbers_;
   ModeTracker modes_;
   SettingTracker settings_;

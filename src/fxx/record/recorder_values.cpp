@@ -191,7 +191,6 @@ void Recorder::take_examples(const Node& node, const c10::IValue& result) {
     if (!real) return;
     pool_->set_example(expr, read(*real));
     from_real_values_.push_back(expr);
-    pool_->on_decision = [this](const Expr& decided) { on_decision(decided); };
   };
   if (!result.isTensor())
     return take(Symbolic::of(result.toScalar()).expr(), [](auto& real) { return real.toScalar(); });

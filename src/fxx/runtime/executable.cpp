@@ -9,8 +9,10 @@
 
 namespace fxx {
 
-Executable::Executable(const Program& program, Kernels kernels)
-    : frozen_(kernels == Kernels::Frozen ? std::make_shared<FrozenPlans>(program) : nullptr),
+Executable::Executable(const Program& program, Kernels kernels, const Executable* sibling)
+    : frozen_(kernels == Kernels::Frozen ? std::make_shared<FrozenPlans>(
+                                               program, sibling ? sibling->frozen_plans() : nullptr)
+                                         : nullptr),
       regions_(kernels == Kernels::Regions ? std::make_shared<RegionPlans>(program) : nullptr),
       executor_(regions_ ? Executor(program.graph, regions_->schedule()) : Executor(program.graph)),
       updates_(program.updates) {}

@@ -22,8 +22,9 @@ class Executable {
     Regions,
   };
 
-  /// It runs the program itself, and none of its alternatives.
-  explicit Executable(const Program& program, Kernels kernels = Kernels::Eager);
+  /// It runs the program itself, and none of its alternatives. A `sibling` runs another variant.
+  explicit Executable(const Program& program, Kernels kernels = Kernels::Eager,
+                      const Executable* sibling = nullptr);
 
   /// One value for each input gives one for each update, and then the model's results. It makes the
   /// updates that are in place, and leaves the others to whoever holds the state.

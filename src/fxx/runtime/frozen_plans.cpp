@@ -58,14 +58,14 @@ std::shared_ptr<const plan::Plan> FrozenPlans::find(const Stack& inputs) const {
   const std::optional<std::string> misfit = find_misfit(program_, 0, inputs, Strides::Any);
   TORCH_CHECK_VALUE(!misfit, misfit.value_or(""));
   if (const auto found = open_inputs_.find(cache_, inputs, key)) return found->entry->plan;
-  const std::scoped_lock lock(planning_mutex_);
+  const std::scoped_lock lock(shared_->planning_mutex);
   if (const auto found = cache_.find(key)) return found->plan;  // Another thread has made it.
   std::shared_ptr<PlanCache::Entry> entry;
   const std::optional<OpenInputs::Choice> open = open_inputs_.note_miss(inputs);
   if (open) entry = make_entry(inputs, *open);
   const bool is_open = open && open_inputs_.settle(*open, entry->plan.get());
   if (!is_open) entry = make_entry(inputs, {});
-  if (cache_.add(is_open ? open_inputs_.key(inputs, *open) : key, entry)) weights_.trim();
+  if (cache_.add(is_open ? open_inputs_.key(inputs, *open) : key, entry)) shared_->weights.trim();
   return entry->plan;
 }
 
@@ -74,7 +74,7 @@ std::shared_ptr<PlanCache::Entry> FrozenPlans::make_entry(const Stack& inputs,
   auto entry = std::make_shared<PlanCache::Entry>();
   try {
     entry->plan = std::make_shared<plan::Plan>(
-        plan::make_plan(program_, inputs, weights_, plan::StridePolicy::Dense, open));
+        plan::make_plan(program_, inputs, shared_->weights, plan::StridePolicy::Dense, open));
   } catch (const c10::Error& error) {
     // Such as a failed check of the sizes, which the executor then reports with its source line.
     entry->obstacle = error.what_without_backtrace();

@@ -10,13 +10,16 @@ namespace fxx {
 /// Any number of threads may use one at once.
 class FrozenPlans {
  public:
-  explicit FrozenPlans(Program program) : program_(std::move(program)) {}
+  /// `sibling` has the plans of another variant, and shares its packed weights.
+  explicit FrozenPlans(Program program, const FrozenPlans* sibling = nullptr)
+      : program_(std::move(program)),
+        shared_(sibling != nullptr ? sibling->shared_ : std::make_shared<Shared>()) {}
 
   /// Takes over the weights that it can keep in packed form alone, and leaves fakes in their place.
   /// This comes before any other call.
-  void adopt(std::span<at::Tensor> state) const { weights_.pack_in_place(program_, state); }
+  void adopt(std::span<at::Tensor> state) const { shared_->weights.pack_in_place(program_, state); }
   /// A copy of the weight for such a fake, and any other tensor as it is.
-  at::Tensor unpacked(const at::Tensor& tensor) const { return weights_.unpacked(tensor); }
+  at::Tensor unpacked(const at::Tensor& tensor) const { return shared_->weights.unpacked(tensor); }
 
   /// Null if the call cannot run on native kernels. It throws if the inputs do not fit the program.
   std::shared_ptr<const plan::Plan> find(const Stack& inputs) const;
@@ -27,6 +30,11 @@ class FrozenPlans {
   std::string describe() const;
 
  private:
+  struct Shared {
+    std::mutex planning_mutex;
+    plan::Weights weights;
+  };
+
   std::shared_ptr<PlanCache::Entry> make_entry(const Stack& inputs,
                                                const OpenInputs::Choice& open) const;
 
@@ -34,8 +42,7 @@ class FrozenPlans {
   const size_t state_count_ = program_.state_count();
   mutable PlanCache cache_;
   mutable OpenInputs open_inputs_{0};
-  mutable std::mutex planning_mutex_;
-  mutable plan::Weights weights_;
+  const std::shared_ptr<Shared> shared_;
 };
 
 /// Gives a tensor that something else holds, or shares its memory with, a copy in its place.

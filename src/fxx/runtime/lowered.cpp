@@ -2,6 +2,7 @@
 
 #include <c10/core/GradMode.h>
 
+#include "fxx/interpreter/conditions.h"
 #include "fxx/interpreter/input_check.h"
 #include "fxx/runtime/frozen_plans.h"
 #include "fxx/shape/tensors.h"
@@ -22,17 +23,19 @@ bool is_differentiated(c10::ArrayRef<c10::IValue> arguments) {
 
 Lowered::Lowered(Frozen frozen)
     : program_(std::move(frozen.program)),
-      executable_(program_,
-                  frozen.is_optimized ? Executable::Kernels::Frozen : Executable::Kernels::Eager),
       special_case_(frozen.special_case ? std::make_unique<Lowered>(*frozen.special_case)
                                         : nullptr),
       state_(std::move(frozen.state)) {
-  if (const FrozenPlans* plans = executable_.frozen_plans()) plans->adopt(state_);
+  using enum Executable::Kernels;
+  for (size_t v = 0; v <= program_.alternatives.size(); ++v)
+    executables_.emplace_back(variant_of(program_, v), frozen.is_optimized ? Frozen : Eager,
+                              v > 0 ? &executables_.front() : nullptr);
+  if (const FrozenPlans* plans = executables_[0].frozen_plans()) plans->adopt(state_);
 }
 
 Frozen Lowered::frozen() const {
   Frozen frozen{program_, state()};
-  if (const FrozenPlans* plans = executable_.frozen_plans()) {
+  if (const FrozenPlans* plans = executables_[0].frozen_plans()) {
     for (at::Tensor& tensor : frozen.state) tensor = plans->unpacked(tensor);
   }
   return frozen;
@@ -53,10 +56,17 @@ Stack Lowered::with_state(const Stack& arguments) const {
   return inputs;
 }
 
+size_t Lowered::select(const Stack& arguments) const {
+  const size_t index = select_variant(program_, arguments);
+  latest_.store(index, std::memory_order_relaxed);
+  return index;
+}
+
 void Lowered::prepare(const Stack& arguments) const {
   const std::scoped_lock lock(state_mutex_);
   if (special_case_) special_case_->prepare(arguments);
-  if (const FrozenPlans* plans = executable_.frozen_plans()) plans->find(with_state(arguments));
+  if (const FrozenPlans* plans = executables_[select(arguments)].frozen_plans())
+    plans->find(with_state(arguments));
 }
 
 bool Lowered::has_plan_for(const Stack& arguments) const {
@@ -65,34 +75,38 @@ bool Lowered::has_plan_for(const Stack& arguments) const {
   const auto is_plannable = [](const c10::IValue& argument) {
     return !argument.isTensor() || plan::is_plannable(argument.toTensor());
   };
-  return std::ranges::all_of(arguments, is_plannable) && !find_shared_update(program_, inputs) &&
-         !find_misfit(program_, 0, inputs) && executable_.frozen_plans()->find(inputs);
+  const size_t index = select(arguments);
+  const Program& variant = variant_of(program_, index);
+  return std::ranges::all_of(arguments, is_plannable) && !find_shared_update(variant, inputs) &&
+         !find_misfit(variant, 0, inputs) && executables_[index].frozen_plans()->find(inputs);
 }
 
 Stack Lowered::run(const Stack& arguments) const {
-  const bool is_functional = executable_.frozen_plans() != nullptr;
+  const size_t index = select(arguments);
+  const std::vector<Program::Update>& updates = variant_of(program_, index).updates;
+  const bool is_functional = executables_[index].frozen_plans() != nullptr;
   std::unique_lock lock(state_mutex_, std::defer_lock);
-  if (!is_functional || !program_.updates.empty()) lock.lock();
+  if (!is_functional || !updates.empty()) lock.lock();
   const c10::NoGradGuard no_grad;
   TORCH_CHECK(!is_differentiated(arguments),
               "a lowered module has no derivatives, in forward mode or under torch.func. Use "
               "the model, or its exported program");
   if (special_case_ && special_case_->has_plan_for(arguments)) return special_case_->run(arguments);
   const Stack inputs = with_state(arguments);
-  const std::optional<std::string> shared = find_shared_update(program_, inputs);
+  const std::optional<std::string> shared = find_shared_update(variant_of(program_, index), inputs);
   TORCH_CHECK_VALUE(!shared, shared.value_or(""));
-  Stack results = executable_.run(inputs);
-  for (size_t i = 0; i < program_.updates.size(); ++i) {
-    if (!program_.updates[i].in_place) state_[program_.updates[i].input] = results[i].toTensor();
+  Stack results = executables_[index].run(inputs);
+  for (size_t i = 0; i < updates.size(); ++i) {
+    if (!updates[i].in_place) state_[updates[i].input] = results[i].toTensor();
   }
-  results.erase(results.begin(), results.begin() + std::ssize(program_.updates));
+  results.erase(results.begin(), results.begin() + std::ssize(updates));
   if (!is_functional) std::ranges::for_each(results, unshare);
   return results;
 }
 
 std::string Lowered::describe() const {
   if (special_case_) return special_case_->describe();
-  if (const FrozenPlans* plans = executable_.frozen_plans()) return plans->describe();
+  if (const FrozenPlans* plans = executables_[latest_].frozen_plans()) return plans->describe();
   return "no plan, since the graph depends on how its tensors lie in memory, or on autograd";
 }
 

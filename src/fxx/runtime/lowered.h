@@ -1,6 +1,8 @@
 // A frozen program with the state that it owns.
 #pragma once
 
+#include <atomic>
+#include <deque>
 #include <mutex>
 
 #include "fxx/passes/freeze.h"
@@ -29,9 +31,12 @@ class Lowered {
  private:
   bool has_plan_for(const Stack& arguments) const;
   Stack with_state(const Stack& arguments) const;
+  /// The variant for a call, which counts as the latest from now on.
+  size_t select(const Stack& arguments) const;
 
   const Program program_;
-  const Executable executable_;
+  std::deque<Executable> executables_;  ///< One for each variant.
+  mutable std::atomic<size_t> latest_ = 0;
   const std::unique_ptr<const Lowered> special_case_;  ///< It serves the calls that it can.
 
   mutable std::mutex state_mutex_;  ///< Held through a call that changes the state.

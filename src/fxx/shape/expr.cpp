@@ -276,6 +276,7 @@ void ExprPool::set_example(const Expr* symbol, const c10::Scalar& value) {
 void ExprPool::assume(const Expr* condition) {
   if (!on_assumption) return;
   assumptions_.push_back(condition);
+  history_.push_back(condition);
   for (std::vector<const Expr*> facts = {condition}; !facts.empty(); ++epoch_) {
     const Expr* fact = facts.back();
     facts.pop_back();
@@ -329,7 +330,10 @@ void ExprPool::eliminate(const Expr* sum, const Expr* value) {
 }
 
 ExprPool::Trial::Trial(ExprPool& pool)
-    : pool_(pool), trail_(pool.trail_.size()), assumptions_(pool.assumptions_.size()) {
+    : pool_(pool),
+      trail_(pool.trail_.size()),
+      assumptions_(pool.assumptions_.size()),
+      history_(pool.history_.size()) {
   ++pool_.trials_;
 }
 
@@ -341,6 +345,7 @@ ExprPool::Trial::~Trial() {
       expr->replacement_ = replacement;
     }
     if (pool_.assumptions_.size() > assumptions_) pool_.assumptions_.resize(assumptions_);
+    pool_.history_.resize(history_);
   }
   if (--pool_.trials_ == 0) pool_.trail_.clear();
 }

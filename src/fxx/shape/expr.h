@@ -90,6 +90,8 @@ class ExprPool {
   void assume(const Expr* condition);
   /// The conditions assumed since the last call.
   std::vector<const Expr*> take_assumptions() { return std::exchange(assumptions_, {}); }
+  /// All of them, in order.
+  const std::vector<const Expr*>& history() const { return history_; }
   /// Nothing is assumed while it is empty: nobody would be left to check.
   std::function<void()> on_assumption;
   /// For a condition without an example: the answer without which the program would only raise.
@@ -114,6 +116,7 @@ class ExprPool {
     ExprPool& pool_;
     size_t trail_;
     size_t assumptions_;
+    size_t history_;
     bool kept_ = false;
   };
 
@@ -149,6 +152,7 @@ class ExprPool {
   ska::flat_hash_map<Application, std::pair<const Expr*, size_t>, Hash> applied_;
   size_t epoch_ = 1;  ///< Grows whenever something new is known.
   std::vector<const Expr*> assumptions_;
+  std::vector<const Expr*> history_;
   std::vector<Earlier> trail_;
   size_t trials_ = 0;
   size_t symbols_ = 0;

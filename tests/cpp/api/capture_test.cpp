@@ -269,6 +269,40 @@ TEST(Model, RunsOnSeveralThreads) {
   }
 }
 
+TEST(Model, LowersWithoutTouchingWeightsThatAreHeldElsewhere) {
+  nn::Linear linear(64, 64);
+  const Tensor x = torch::randn({2, 64});
+  fxx::Model model = fxx::capture(linear, x);
+  const Tensor weight = model.state()[0].second;
+  const fxx::Model lowered = std::move(model).lower();
+  EXPECT_TRUE(weight.equal(linear->weight));
+  weight.detach().zero_();
+  EXPECT_TRUE(lowered.run({x})[0].toTensor().allclose(linear(x), 1e-4, 1e-5));
+}
+
+TEST(Loop, FeedsOutputsToInputs) {
+  const auto next = [](const Tensor& a, const Tensor& b) { return std::tuple(b * 1, a + b); };
+  fxx::Loop loop(fxx::capture(next, torch::zeros(1), torch::zeros(1)), {{"x1", torch::ones(1)}},
+                 {{"x0", "output.0"}, {"x1", "output.1"}});
+  for (const float fibonacci : {1, 2, 3, 5, 8})
+    EXPECT_EQ(loop.step()[1].toTensor().item<float>(), fibonacci);
+}
+
+TEST(Generate, TakesTheChoiceOfTheCaller) {
+  // The score of each token falls with its distance from the sum of the text.
+  const auto scores = [](const Tensor& ids) {
+    return -(ids.sum(1, /*keepdim=*/true) - torch::arange(99.0)).abs();
+  };
+  const fxx::Model model =
+      fxx::capture(scores, Example{torch::ones({1, 2}, at::kLong), "ids", {{1, {"length", 1}}}});
+  EXPECT_TRUE(fxx::generate(model, torch::tensor({1, 2}), {.stop_tokens = {12}})
+                  .equal(torch::tensor({3, 6, 12})));
+  const auto one_more = [](const Tensor& rows) { return rows.argmax(1) + 1; };
+  EXPECT_TRUE(fxx::generate(model, torch::tensor({{1}}), {.max_new_tokens = 2, .choose = one_more})
+                  .equal(torch::tensor({{2, 4}})));
+  expect_error(Kind::Input, "token id", [&] { fxx::generate(model, torch::ones(2)); });
+}
+
 TEST(Model, ReportsFilesAndOperators) {
   const auto pick = [](const Tensor& i) { return torch::arange(3).index_select(0, i); };
   const fxx::Model model = fxx::capture(pick, torch::tensor({0}));

@@ -25,9 +25,9 @@ def test_show(fxx_command):
     assert fxx_command("show", "models.py:net", "--depth", 2).out == (
         "Net: 562 parameters, 10 nodes, 3.17 k FLOPs\n"
         "\n"
-        "Signature  Name  Shape\n"
-        "input      x     f32[3, 8]\n"
-        "output     mul   f32[3, 2]\n"
+        "Signature  Name    Shape\n"
+        "input      x       f32[3, 8]\n"
+        "output     output  f32[3, 2]\n"
         "\n"
         "Operator  Nodes   FLOPs\n"
         "linear        5  3.17 k\n"

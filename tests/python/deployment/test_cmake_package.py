@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import fxx
 from deployment_helpers import FXX_RUN
+from language_models import greedy, prompt, tiny, with_static_cache
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "cpp"
 CMAKE = shutil.which("cmake", path=sysconfig.get_path("scripts")) or "cmake"
@@ -61,6 +62,14 @@ def test_python_loads_what_cpp_saved(build, library):
 
     expected = (scores + torch.tensor([0.1, 0.2, 0.3, 0.4]).log()).softmax(1).max(1)
     assert_close(library.export.load(build / "choose.pt2").module()(scores), tuple(expected))
+
+
+def test_chat_gives_eagers_tokens(build):
+    model, ids = tiny(), prompt(1, 5)
+    expected = greedy(model, ids, 9)[0].tolist()
+    fxx.export.save(with_static_cache(model), build / "model.pt2")
+    printed = run(build / "chat", build / "model.pt2", *map(str, [expected[-1], *ids[0].tolist()]))
+    assert [*map(int, printed.split())] == expected[: expected.index(expected[-1]) + 1]
 
 
 def test_another_libtorch_is_refused(tmp_path):

@@ -99,19 +99,22 @@ def test_root_that_no_input_has_alone():
         program.module()(torch.ones(10))
 
 
-def test_branch_on_a_size_is_checked_with_its_line():
+def test_assertion_on_a_size_is_checked_with_its_line():
     def fn(x):
-        return x + 1 if x.shape[0] % 2 == 0 else x - 1
+        assert x.shape[0] % 2 == 0
+        return x + 1
 
     module = export_dynamic(fn, torch.ones(4), shapes=N).module()
     assert_close(module(torch.ones(6)), torch.full((6,), 2.0))
-    with pytest.raises(RuntimeError, match=r"(?s)n % 2 == 0.*return x \+ 1 if"):
+    with pytest.raises(RuntimeError, match=r"(?s)n % 2 == 0.*assert x.shape"):
         module(torch.ones(5))
 
 
-def test_branch_against_the_written_range_names_the_dim_to_write():
+def test_check_against_the_written_range_names_the_dim_to_write():
     def fn(x):
-        return x + 1 if x.shape[0] > 5 else x - 1
+        if not x.shape[0] > 5:
+            raise ValueError("too short")
+        return x + 1
 
     with pytest.raises(ExportError, match=r"(?s)Dim\('n', min=6, max=20\).*x.shape\[0\] > 5"):
         export_dynamic(fn, torch.ones(8), shapes=([Dim("n", min=3, max=20)],))

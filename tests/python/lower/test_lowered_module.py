@@ -255,7 +255,7 @@ def test_a_failed_call_names_its_line_and_spoils_nothing():
 
 def test_conditions_on_sizes_are_checked():
     shapes = ({0: Dim.AUTO},)
-    model = Stateful(lambda m, x: x + 1 if x.shape[0] % 3 == 1 else x)
+    model = Stateful(lambda m, x: torch._check(x.shape[0] % 3 == 1) or x + 1)
     lowered = fxx.lower(model, (torch.ones(4),), dynamic_shapes=shapes)
     assert lowered(torch.ones(7)).tolist() == [2] * 7
     with pytest.raises((RuntimeError, InputError), match="% 3"):

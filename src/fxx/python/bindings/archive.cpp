@@ -3,6 +3,7 @@
 #include "fxx/archive/aliases.h"
 #include "fxx/archive/atomic_file.h"
 #include "fxx/archive/blocks.h"
+#include "fxx/archive/leaf_names.h"
 #include "fxx/ir/refusal.h"
 #include "fxx/python/bindings/bindings.h"
 #include "fxx/python/convert/values.h"
@@ -123,6 +124,11 @@ void bind_archive(py::module_& module) {
       .def("fileno", [](const Replacement& self) { return self.file().descriptor(); })
       .def("commit", [](const Replacement& self) { self.file().commit(); })
       .def("close", &Replacement::close);
+  module.def("leaf_names",
+             [](std::string arguments, std::string result, const std::vector<std::string>& names) {
+               const archive::CallFormat format{std::move(arguments), std::move(result)};
+               return std::pair(archive::input_names(format, names), archive::output_names(format));
+             });
   py::class_<Package>(module, "Package")
       .def(py::init(&pack))
       .def_static("open", [](const std::string& path,

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "fxx/ir/regions.h"
+#include "fxx/passes/alternatives.h"
 #include "fxx/passes/relabel.h"
 #include "fxx/python/bindings/bindings.h"
 #include "fxx/python/convert/values.h"
@@ -116,23 +117,38 @@ py::dict preserved_calls(const PythonProgram& program) {
 
 /// The bounds of each size of an input, and of each number that the data decides.
 py::dict ranges(const PythonProgram& program) {
+  const Program& general = most_general(program.flat);
+  const std::vector<Program::Dimension> served = served_dimensions(program.flat);
+  const bool branches =
+      std::ranges::count(general.conditions, Condition::Kind::Size, &Condition::kind) > 0;
+  const auto bounds_of = [&](const Expr& expr) {
+    const std::optional<Affine> form = Affine::of(expr);
+    for (const Program::Dimension& dimension : served) {
+      if (!form || original_expr_of(dimension.symbol) != form->symbol) continue;
+      const auto at = [&](int64_t root) {
+        const double size = static_cast<double>(root) * static_cast<double>(form->scale);
+        return root == Program::Dimension().max ? Range::kInfinity
+                                                : size + static_cast<double>(form->offset);
+      };
+      if (branches) return Range{at(dimension.min), at(dimension.max)};
+      if (dimension.admits_small && expr.is_symbol())
+        return Range{at(dimension.min), expr.range.high};
+    }
+    return expr.range;
+  };
   py::dict bounds;
   const auto add = [&](const c10::SymInt& number, bool is_input) {
     const Expr* expr = expr_of(number);
-    if (expr != nullptr && (is_input || expr->is_symbol()))
-      bounds[py::str(expr->str())] = py::make_tuple(expr->range.low, expr->range.high);
+    if (expr == nullptr || (!is_input && !expr->is_symbol())) return;
+    const auto [low, high] = bounds_of(*expr);
+    bounds[py::str(expr->str())] = py::make_tuple(low, high);
   };
-  for (const Program::Dimension& dimension : program.flat.dimensions) add(dimension.symbol, true);
-  for (const Node& node : program.flat.graph->nodes()) {
+  for (const Program::Dimension& dimension : served) add(dimension.symbol, true);
+  for (const Node& node : general.graph->nodes()) {
     const c10::Scalar* number = node.value.number();
     if (number != nullptr && number->isSymInt()) add(number->toSymInt(), false);
     if (node.opcode() != Opcode::Placeholder || node.value.tensor() == nullptr) continue;
     for (const c10::SymInt& size : node.value.tensor()->sizes) add(size, true);
-  }
-  for (const Program::Dimension& dimension : program.flat.dimensions) {
-    const Expr* symbol = expr_of(dimension.symbol);
-    if (dimension.admits_small && symbol != nullptr)
-      bounds[py::str(symbol->str())] = py::make_tuple(dimension.min, symbol->range.high);
   }
   return bounds;
 }
@@ -159,12 +175,12 @@ class LoweredProgram {
   }
 
   py::object call(const py::tuple& args, const py::dict& kwargs) const {
-    const Stack arguments = bind_inputs(program_, py::none(), args, kwargs);
+    const Stack arguments = bind_arguments(program_, args, kwargs);
     return program_.signature.output.rebuild(execute([&] { return lowered_.run(arguments); }));
   }
 
   void prepare(const py::tuple& args, const py::dict& kwargs) const {
-    const Stack arguments = bind_inputs(program_, py::none(), args, kwargs);
+    const Stack arguments = bind_arguments(program_, args, kwargs);
     run_without_gil([&] { lowered_.prepare(arguments); });
   }
 

@@ -57,7 +57,7 @@ Capture capture(py::handle model, const py::tuple& args, const py::dict& kwargs,
     recording = replay(job, scenario);
   }
   audit_later_calls(job, scenario, recording);
-  return assemble(record_other_answers(job, scenario, std::move(recording)));
+  return assemble(record_all_ways(job, scenario, std::move(recording)));
 }
 
 }  // namespace fxx

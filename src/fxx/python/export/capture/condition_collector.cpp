@@ -62,6 +62,7 @@ void ConditionCollector::note(const Condition& question, const Stack& tensors) {
     case Condition::Kind::Attribute:
       for (const c10::IValue& tensor : tensors) note_attribute(question, tensor.toTensor());
       return;
+    case Condition::Kind::Size: return;  // To ask was to branch.
     case Condition::Kind::Setting:
       if (recorder_.settings().has_changed(Setting::named(question.subjects.at(0)))) return;
       [[fallthrough]];

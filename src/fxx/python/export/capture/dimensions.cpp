@@ -49,14 +49,15 @@ c10::SymInt Dimensions::declare_one(py::handle axis, int64_t example, const std:
   });
   if (entry == entries_.end()) {
     const Range range = range_of(declared);
-    const Expr* symbol = pool_->symbol(NumberKind::Int, range, root, name);
+    const int64_t value = examples_.empty() ? root : examples_.at(entries_.size());
+    const Expr* symbol = pool_->symbol(NumberKind::Int, range, value, name);
     declared.symbol = Symbolic::scalar(pool_, symbol).toSymInt();
     const Range promised{min ? range.low : Range::kInfinity, max ? range.high : -Range::kInfinity};
     entry = entries_.insert(
-        entry, {declared, symbol, where, must_vary && range.high > std::max(range.low, 1.0),
+        entry, {declared, symbol, root, where, must_vary && range.high > std::max(range.low, 1.0),
                 promised, !name.empty()});
-  } else if (const int64_t earlier = entry->symbol->example.value_or(0).toLong(); earlier != root) {
-    throw misfit(entry->where, " has the same Dim, and makes ", name, ' ', earlier);
+  } else if (entry->given != root) {
+    throw misfit(entry->where, " has the same Dim, and makes ", name, ' ', entry->given);
   } else if (entry->declared.max != declared.max ||
              (min && entry->promised.low != static_cast<double>(least) && offset >= 0)) {
     throw misfit("two different Dims are named '", name, "'");
@@ -82,10 +83,20 @@ void Dimensions::review(bool by_program, c10::function_ref<void(Reason, std::str
                    now.is_finite() ? c10::str(", max=", static_cast<int64_t>(now.high)) : "", ')');
       if (is_new) object(Reason::NarrowedDimension, entry.fix);
     }
-    if (!by_program)
-      entry.promised = {std::max(entry.promised.low, now.low),
-                        std::min(entry.promised.high, now.high)};
+    if (!by_program) entry.promise_only(now);
   }
+}
+
+void Dimensions::follow_branch() {
+  for (Entry& entry : entries_) {
+    const Range now = pool_->simplest(entry.symbol)->range;
+    entry.must_vary = entry.must_vary && (!entry.fix.empty() || now.high > std::max(now.low, 1.0));
+    entry.promise_only(now);
+  }
+}
+
+void Dimensions::Entry::promise_only(Range now) {
+  promised = {std::max(promised.low, now.low), std::min(promised.high, now.high)};
 }
 
 std::string Dimensions::suggested_fixes() const {

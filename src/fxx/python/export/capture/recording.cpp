@@ -86,6 +86,15 @@ Recording replay(ExportJob& job, const Scenario& scenario) {
                     [](ExportSession& session) { session.record(); });
 }
 
+std::optional<Recording> record_alternative(ExportJob& job, const Scenario& scenario,
+                                            const Recording& first) {
+  Recording recording = replay(job, scenario);
+  audit_later_calls(job, scenario, recording);
+  const bool is_alike = recording.program.signature.output.describe().equal(
+      first.program.signature.output.describe());
+  return is_alike ? std::optional(std::move(recording)) : std::nullopt;
+}
+
 CallSequence replay_calls(ExportJob& job, const Scenario& scenario, TrialCalls& trials,
                           c10::function_ref<bool(size_t)> prepare) {
   CallSequence sequence;

@@ -35,8 +35,20 @@ struct Scenario {
   std::optional<bool> arguments_are_leaves;
   /// For a leaf of the arguments, an earlier one that is the same tensor.
   std::map<size_t, size_t> ties;
+  /// For each dynamic dimension, the size that answers the model's questions. Empty for the user's.
+  std::vector<int64_t> sizes;
 
   bool operator==(const Scenario&) const = default;
+};
+
+/// The model has asked about dynamic sizes, and could have gone on with either answer.
+struct SizeBranch {
+  c10::Scalar question;
+  bool answer;
+  size_t position;  ///< How many assumptions came before it.
+  /// Why the program would not be what the user has declared, if it lacked the other way.
+  std::optional<Refusal> objection;
+  std::string suggested_fixes;
 };
 
 struct Recording {
@@ -46,6 +58,7 @@ struct Recording {
       arguments;  ///< The example's leaves. Undefined for those that are no tensors.
   std::vector<std::string> dropped_effects;
   std::vector<Refusal> draft_failures;
+  std::vector<SizeBranch> branches;
   /// The name of some Python state that the call has changed.
   std::optional<std::string> change;
   /// Of the lists and deques whose items it has moved or taken. Each may get its turn later.
@@ -87,6 +100,13 @@ bool is_interrupt(const py::error_already_set& error);
 /// it is recorded for the other answers too. This gives the recordings that the program needs, each
 /// with its conditions.
 std::vector<Recording> record_other_answers(ExportJob& job, Scenario scenario, Recording first);
+
+/// Where a model branches on a size, it is recorded for the other way too. This gives the result of
+/// `record_other_answers` for each way.
+std::vector<Recording> record_all_ways(ExportJob& job, const Scenario& scenario, Recording first);
+/// Nothing if the model's result has other containers than in `first`.
+std::optional<Recording> record_alternative(ExportJob& job, const Scenario& scenario,
+                                            const Recording& first);
 
 /// A graph repeats no Python. So where a model has changed Python state, or may have read a clock
 /// or drawn a random number, it is recorded over several calls in a row. A counter for a log or a

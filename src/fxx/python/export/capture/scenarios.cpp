@@ -65,11 +65,7 @@ std::vector<Scenario> other_answers(Scenario scenario, const Condition& conditio
 std::optional<Recording> try_scenario(ExportJob& job, const Scenario& scenario,
                                       const Recording& first) {
   try {
-    Recording recording = replay(job, scenario);
-    audit_later_calls(job, scenario, recording);
-    if (recording.program.signature.output.describe().equal(
-            first.program.signature.output.describe()))
-      return recording;
+    return record_alternative(job, scenario, first);
   } catch (const py::error_already_set& error) {
     if (is_interrupt(error)) throw;
   }

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "fxx/interpreter/size_formula.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/export/capture/subclasses.h"
 #include "fxx/python/model/snapshot.h"
@@ -68,7 +69,7 @@ ExportSession::ExportSession(ExportJob& job, const Scenario& scenario, Watcher::
       snapshot_(job.model),
       allocations_(tensor_type()),
       recorder_(*graph_, *this),
-      dimensions_(recorder_.pool()),
+      dimensions_(recorder_.pool(), scenario.sizes),
       calls_(tree_, job.options.preserved, recorder_, recording.program),
       conditions_asked_(recorder_),
       watcher_(run, job.outer_state, snapshot_, trials) {
@@ -115,12 +116,34 @@ CallSequence::RecordedCall ExportSession::record_next() {
 
 void ExportSession::review_assumptions(bool by_program) {
   if (recorder_.is_in_subgraph()) return;
+  if (std::exchange(is_branching_, false)) {
+    SizeBranch& branch = recording_.branches.back();
+    Dimensions one_way = dimensions_;
+    one_way.review(by_program, [&](Reason reason, std::string_view subject) {
+      if (!branch.objection) branch.objection.emplace(reason, subject, origin());
+    });
+    branch.suggested_fixes = one_way.suggested_fixes();
+    return dimensions_.follow_branch();
+  }
   // The model goes on, so that the error can tell of all its dimensions.
   dimensions_.review(by_program, [&](Reason reason, std::string_view subject) {
     job_.options.draft ? note_draft_failure(reason, subject)
                        : void(RefusalLog::note(reason, subject));
   });
   job_.suggested_fixes = dimensions_.suggested_fixes();
+}
+
+void ExportSession::note_decision(const Expr& question) {
+  // A draft follows the example's data, which fits no other sizes.
+  if (job_.options.draft || asserted_truth()) return;
+  std::optional<SizeFormula> formula = spell_formula(question, arguments_);
+  if (!formula) return;
+  const bool answer = question.example.value_or(false).toBool();
+  recording_.branches.push_back(
+      {Symbolic::scalar(recorder_.pool(), &question), answer, recorder_.pool()->history().size()});
+  flat_.conditions.push_back(
+      {Condition::Kind::Size, answer ? 1 : 0, std::move(*formula), origin().user_line()});
+  is_branching_ = true;
 }
 
 void ExportSession::note_draft_failure(Reason reason, std::string_view subject) {
@@ -364,7 +387,8 @@ void ExportSession::finish(const Stack& new_state) {
   flat_.inputs.insert(flat_.inputs.end(), arguments_.begin(), arguments_.end());
   flat_.dimensions = dimensions_.declared();
   flat_.sensitivity = recorder_.sensitivity();
-  flat_.conditions = conditions_asked_.conditions();
+  flat_.conditions.insert(flat_.conditions.begin(), conditions_asked_.conditions().begin(),
+                          conditions_asked_.conditions().end());
   flat_.training = py::bool_(job_.model.attr("training"));
   recording_.needs_replay = watcher_.needs_replay();
 }

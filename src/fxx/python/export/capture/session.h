@@ -58,6 +58,7 @@ class ExportSession final : public PythonHost {
 
   Origin origin() override { return job_.origin(); }
   void review_assumptions(bool by_program) override;
+  void note_decision(const Expr& question) override;
   bool has_real_values() const override { return real_tensors_.has_value(); }
   std::optional<c10::IValue> real_value(const Node& node) override;
   Node* lift_constant(const at::Tensor& real, bool literal, const AddInput& add_input) override;
@@ -97,6 +98,7 @@ class ExportSession final : public PythonHost {
   Leaves output_leaves_;
   std::shared_ptr<Graph> graph_;
   std::vector<Failure> failures_;
+  bool is_branching_ = false;  ///< Whether the next assumption is that of the last branch.
 
   Snapshot snapshot_;
   ModuleSlots slots_;

@@ -52,6 +52,7 @@ Handler assert_condition;
 Handler float_power;
 Handler extreme;
 Handler math_power;
+Handler decide_truths;
 
 // program_handlers.cpp
 Handler call_script;

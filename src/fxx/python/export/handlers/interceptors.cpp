@@ -117,6 +117,7 @@ constexpr auto kEntries = std::to_array<Entry>({
     {"torch:FloatTensor.__class__", "__instancecheck__", with<check_legacy_type>},
     {"builtins:", "min max", with<extreme>},
     {"math:", "pow", with<math_power>},
+    {"torch._C:_nn", "scaled_dot_product_attention", with<decide_truths>},
     {"torch:", "compile", with<compile_function>},
     {"torch:SymFloat", "__pow__", with<float_power>},
     {"torch:SymInt", "__round__", with<round_integer>},

@@ -98,4 +98,18 @@ py::object math_power(Recorder& /*recorder*/, const Intercepted& call) {
   return own(PyNumber_Power(to_float(call.args[0]).ptr(), to_float(call.args[1]).ptr(), Py_None));
 }
 
+/// Torch takes no symbolic truth for a flag, as in `is_causal=length > 1`.
+py::object decide_truths(Recorder& /*recorder*/, const Intercepted& call) {
+  static const py::handle symbolic_bool = import_forever("torch", "SymBool");
+  const auto decided = [](py::handle value) -> py::object {
+    return is_instance(value, symbolic_bool) ? py::bool_(borrow(value)) : borrow(value);
+  };
+  py::list args;
+  for (const py::handle value : call.args) args.append(decided(value));
+  const py::dict kwargs;
+  for (const auto& [name, value] : call.kwargs ? borrow<py::dict>(call.kwargs) : py::dict())
+    kwargs[name] = decided(value);
+  return call.patch.call_original(call.self, py::tuple(args), kwargs);
+}
+
 }  // namespace fxx::handlers

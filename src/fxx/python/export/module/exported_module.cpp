@@ -136,6 +136,14 @@ Stack bind_inputs(const PythonProgram& program, py::handle root, const py::tuple
   return arguments;
 }
 
+Stack bind_arguments(const PythonProgram& program, const py::tuple& args, const py::dict& kwargs) {
+  Stack arguments = to_values(program.signature.bind(args, kwargs));
+  const Program& variant = variant_of(program.flat, select_variant(program.flat, arguments));
+  check_inputs(variant, program.state.size(), arguments);
+  check_conditions(program, variant, arguments);
+  return arguments;
+}
+
 py::object call_module(const PythonProgram& program, py::handle root, const py::tuple& args,
                        const py::dict& kwargs) {
   const Stack arguments = to_values(program.signature.bind(args, kwargs));

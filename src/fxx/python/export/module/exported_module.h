@@ -22,6 +22,8 @@ py::object finish_call(const PythonProgram& program, py::handle root, const py::
 /// The checked values of the program's inputs that are not state. `root` may be None.
 Stack bind_inputs(const PythonProgram& program, py::handle root, const py::tuple& args,
                   const py::dict& kwargs);
+/// The same for whichever variant the call needs, if the state is fixed.
+Stack bind_arguments(const PythonProgram& program, const py::tuple& args, const py::dict& kwargs);
 /// Runs `work` without the GIL. If a node fails, its own exception is raised with its place.
 Stack execute(c10::function_ref<Stack()> work);
 
