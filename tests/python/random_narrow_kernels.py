@@ -34,7 +34,8 @@ def compare(model, exact, make_inputs, dtype, step):
             results = [lowered(*inputs), [compiled(*inputs) for _ in range(4)][-1]]
             expected = exact(*(x.double() if x.is_floating_point() else x for x in inputs))
         rounding = max(2 * torch.finfo(dtype).eps, 1e-5)
-        largest = float(expected.nan_to_num(0, 0, 0).abs().max())
+        # The terms of a sum are near 1, even where it is not.
+        largest = max(float(expected.nan_to_num(0, 0, 0).abs().max()), 1)
         for actual in results:
             assert actual.dtype == dtype
             assert_close(actual.double(), expected, rtol=0, atol=rounding * largest, equal_nan=True)
@@ -91,13 +92,14 @@ def convolution(rng):
 
 def attention(rng):
     batch, groups, share = rng.randint(1, 2), rng.randint(1, 3), rng.choice([1, 2, 3, 5])
-    length, keys = rng.choice([1, 1, 2, 4, 5, 40]), rng.choice([1, 2, 15, 16, 33, 150])
+    length, keys = rng.choice([1, 1, 2, 4, 5, 50, 99]), rng.choice([1, 2, 15, 33, 64, 150, 300])
     width, out = rng.choices([2, 8, 16, 19, 64, 80], k=2)
     kind, repeats = rng.choice(["none", "causal", "bool", "float"]), rng.random() < 0.5
-    dtype = rng.choice([*NARROW, torch.float32])
+    dtype, reach = rng.choice([*NARROW, torch.float32]), rng.choice([9, 999])
 
     def run(q, k, v, mask):
-        shown = (mask > 0) | (torch.arange(keys) == keys // 2)
+        distance = (torch.arange(keys) - keys // 2).abs()
+        shown = (mask > 0) & (distance < reach) | (distance == 0)
         mask = {"bool": shown, "float": mask.masked_fill(~shown, -math.inf)}.get(kind)
         if repeats:
             k, v = (t[:, :, None].expand(-1, -1, share, -1, -1).flatten(1, 2) for t in (k, v))

@@ -182,7 +182,8 @@ std::string describe(const kernels::Gemm& task) {
 std::string describe(const kernels::Attention& task) {
   constexpr std::array kMasks = {"", ", causal", ", masked", ", masked"};
   return c10::str("attention ", task.queries, " x ", task.keys, ", ", task.batches * task.heads,
-                  " times", kMasks.at(static_cast<size_t>(task.masking)));
+                  " times", kMasks.at(static_cast<size_t>(task.masking)),
+                  task.in_bfloat16 ? ", in bfloat16" : "");
 }
 
 std::string describe(const kernels::Window& task) {

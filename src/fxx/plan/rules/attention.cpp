@@ -87,6 +87,10 @@ at::Tensor attention(Site& site) {
   std::optional<Attention> task = call.task();
   if (!task) return {};
   const bool widens = !task->has_few_queries();
+  constexpr int64_t kWorthPairing = 48;
+  task->in_bfloat16 = widens && task->dtype == at::kBFloat16 && task->depth % 2 == 0 &&
+                      std::min(task->queries, task->keys) >= kWorthPairing &&
+                      kernels::has_bfloat16_products();
   if (widens) task->dtype = at::kFloat;
   Builder& builder = site.builder;
   const at::Tensor output = builder.buffers.add(output_layout(*task));

@@ -45,10 +45,9 @@ bool may_round_to_bfloat16() {
              at::Float32Precision::BF16;
 }
 
-void multiply_bfloat16(int64_t rows, int64_t columns, int64_t depth, const c10::BFloat16* a,
-                       const c10::BFloat16* b, int64_t b_pitch, float* product) {
-  at::native::cpublas::brgemm(rows, columns, depth, depth, b_pitch, columns, /*add_C=*/false, a, b,
-                              product);
+void multiply_bfloat16(const BFloat16Product& product) {
+  const auto& [rows, columns, depth, a, a_pitch, b, b_pitch, sums, sums_pitch, adds] = product;
+  at::native::cpublas::brgemm(rows, columns, depth, a_pitch, b_pitch, sums_pitch, adds, a, b, sums);
   at::native::cpublas::brgemm_release();
 }
 

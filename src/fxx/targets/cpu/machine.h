@@ -17,10 +17,20 @@ void in_parallel(int64_t count, int64_t cycles_each,
 
 int64_t thread_count();
 
-/// oneDNN's micro-kernel. `a` and the product are dense. In `b`, the numbers of two rows take
-/// turns.
-void multiply_bfloat16(int64_t rows, int64_t columns, int64_t depth, const c10::BFloat16* a,
-                       const c10::BFloat16* b, int64_t b_pitch, float* product);
+/// A call of oneDNN's micro-kernel. In `b`, the numbers of two rows take turns.
+struct BFloat16Product {
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  const c10::BFloat16* a;
+  int64_t a_pitch;
+  const c10::BFloat16* b;
+  int64_t b_pitch;
+  float* sums;
+  int64_t sums_pitch;
+  bool adds = false;  ///< To what the sums are.
+};
+void multiply_bfloat16(const BFloat16Product& product);
 
 enum class Scratch : uint8_t { General, Weights };
 /// Aligned memory of this thread's, which is good until it asks for the same kind again.

@@ -272,6 +272,8 @@ struct Attention {
   Heads value;
   Heads mask;
   Heads output;
+  /// Whether both products round their factors to bfloat16. The depth is then even.
+  bool in_bfloat16 = false;
 };
 
 /// Slides a window over dense float images with the channels last, each channel on its own.

@@ -3,7 +3,7 @@
 // does not matter how the model has built it.
 #pragma once
 
-#include "fxx/targets/cpu/vector/packing.h"
+#include "fxx/targets/cpu/vector/bfloat16.h"
 #include "fxx/targets/cpu/vector/reductions.h"
 
 namespace fxx::kernels::CPU_CAPABILITY {
@@ -19,10 +19,14 @@ class AttentionKernel {
         // The spare vector keeps the rows from falling into the same sets of the cache.
         pitch_(round_up(task.keys, kPanelWidth) + kWidth) {
     const int64_t keys = round_up(task.keys, kPanelWidth) * task.depth;
-    const int64_t values = round_up(task.value_depth, kPanelWidth) * task.keys;
-    keys_ = static_cast<float*>(scratch((keys + values + (kQueryBlock * pitch_)) * sizeof(float)));
+    const int64_t values =
+        round_up(task.value_depth, kPanelWidth) * round_up(task.keys, kPanelWidth);
+    const int64_t scores = kQueryBlock * pitch_;
+    const int64_t rounded = task.in_bfloat16 ? std::max(scores, kPanelWidth * task.depth) : 0;
+    keys_ = static_cast<float*>(scratch((keys + values + scores + rounded) * sizeof(float)));
     values_ = keys_ + keys;
     scores_ = values_ + values;
+    rounded_ = reinterpret_cast<c10::BFloat16*>(scores_ + scores);
   }
 
   /// The blocks are counted through all heads of all batches.
@@ -93,6 +97,13 @@ class AttentionKernel {
     const float* value = row_of(task_.value, head_ / task_.group, 0);
     const int64_t key_stride = task_.key.row_stride;
     const int64_t value_stride = task_.value.row_stride;
+    if (task_.masking != Masking::None) {
+      magnitude_ = magnitude(key, key_stride, task_.keys, task_.depth) +
+                   (0 * magnitude(value, value_stride, task_.keys, task_.value_depth));
+    }
+    // The pairs cover hidden keys too, which must then be harmless.
+    has_pairs_ = task_.in_bfloat16 && !std::isnan(magnitude_);
+    if (has_pairs_) return pack_pairs(key, value);
     for (int64_t n = 0; n < task_.keys; n += kPanelWidth) {
       pack_block(key + (n * key_stride), {key_stride, 1}, task_.depth, 1,
                  std::min(kPanelWidth, task_.keys - n), keys_ + (n * task_.depth));
@@ -101,9 +112,34 @@ class AttentionKernel {
       pack_block(value + n, {1, value_stride}, task_.keys, 1,
                  std::min(kPanelWidth, task_.value_depth - n), values_ + (n * task_.keys));
     }
-    if (task_.masking == Masking::None) return;
-    magnitude_ = magnitude(key, key_stride, task_.keys, task_.depth) +
-                 (0 * magnitude(value, value_stride, task_.keys, task_.value_depth));
+  }
+
+  /// `count` dense rows of the depth.
+  void round_rows(const float* row, int64_t stride, int64_t count) const {
+    for (int64_t r = 0; r < count; ++r)
+      at::vec::convert(row + (r * stride), rounded_ + (r * task_.depth), task_.depth);
+  }
+
+  /// Whole panels of both, in which two numbers of bfloat16 stand for one float.
+  void pack_pairs(const float* key, const float* value) {
+    const int64_t pairs = task_.depth / 2;
+    const int64_t all = round_up(task_.keys, kPanelWidth);
+    for (int64_t n = 0; n < all; n += kPanelWidth) {
+      const int64_t width = std::min(kPanelWidth, task_.keys - n);
+      round_rows(key + (n * task_.key.row_stride), task_.key.row_stride, width);
+      std::fill(rounded_ + (width * task_.depth), rounded_ + (kPanelWidth * task_.depth), 0);
+      pack_block(reinterpret_cast<const float*>(rounded_), {pairs, 1}, pairs, 1, kPanelWidth,
+                 keys_ + (n * pairs));
+    }
+    for (int64_t n = 0; n < task_.value_depth; n += kPanelWidth) {
+      const auto row = [&](int64_t k) {
+        return k < task_.keys ? value + (k * task_.value.row_stride) + n : nullptr;
+      };
+      for (int64_t k = 0; k < all; k += 2) {
+        interleave_rows(row(k), row(k + 1), std::min(kPanelWidth, task_.value_depth - n),
+                        values_ + (((n * all) + (k * kPanelWidth)) / 2));
+      }
+    }
   }
 
   /// Whether hidden keys make no difference. One does if a number is huge or not finite.
@@ -236,13 +272,53 @@ class AttentionKernel {
                     .prefetch = {bytes(values_)},
                     .partial = partial_.data()},
                height);
-      const float* sums = partial_.data();
-      for (int64_t r = 0; r < height; ++r) {
-        float* output = row_of(task_.output, head_, first_ + row + r) + n;
-        for (int64_t i = 0; i < width; i += kWidth, sums += kWidth)
-          (V::loadu(sums) * V(factors[r]))
-              .store(output + i, static_cast<int>(std::min(kWidth, width - i)));
+      store_rows(row, std::span(factors).first(height), n);
+    }
+  }
+
+  /// The sums at hand, for one panel from `column` on, each row times its factor.
+  void store_rows(int64_t row, std::span<const float> factors, int64_t column) const {
+    const int64_t width = std::min(kPanelWidth, task_.value_depth - column);
+    const float* sums = partial_.data();
+    for (const float factor : factors) {
+      float* output = row_of(task_.output, head_, first_ + row++) + column;
+      for (int64_t i = 0; i < width; i += kWidth, sums += kWidth)
+        (V::loadu(sums) * V(factor))
+            .store(output + i, static_cast<int>(std::min(kWidth, width - i)));
+    }
+  }
+
+  /// Each new size or pitch costs oneDNN a kernel, so the products take whole tiles and panels.
+  void run_in_pairs(std::span<const Range> visible) {
+    constexpr int64_t kMostKeys = 4 * kPanelWidth;
+    const int64_t count = std::ssize(visible);
+    const int64_t rows = round_up(count, kTileRows);
+    const Range seen = hull(visible);
+    const Range keys{seen.begin - (seen.begin % kPanelWidth), round_up(seen.end, kPanelWidth)};
+    const auto pairs = [](const float* panels) {
+      return reinterpret_cast<const c10::BFloat16*>(panels);
+    };
+    round_rows(row_of(task_.query, head_, first_), task_.query.row_stride, count);
+    for (int64_t key = keys.begin; key < keys.end; key += kPanelWidth) {
+      multiply_bfloat16({rows, kPanelWidth, task_.depth, rounded_, task_.depth,
+                         pairs(keys_) + (key * task_.depth), kPanelWidth, scores_ + key, pitch_});
+    }
+    std::array<float, kQueryBlock> factors;
+    for (int64_t r = 0; r < count; r += kTileRows) {
+      const int64_t height = std::min<int64_t>(kTileRows, count - r);
+      std::copy_n(exponentiate(r, visible.subspan(r, height), keys).begin(), height, &factors[r]);
+      for (int64_t at = (r * pitch_) + keys.begin; at < (r + height) * pitch_; at += pitch_)
+        at::vec::convert(scores_ + at, rounded_ + at, keys.end - keys.begin);
+    }
+    for (int64_t n = 0; n < task_.value_depth; n += kPanelWidth) {
+      const int64_t width = round_up(std::min(kPanelWidth, task_.value_depth - n), kWidth);
+      const c10::BFloat16* panel = pairs(values_) + (n * round_up(task_.keys, kPanelWidth));
+      for (int64_t key = keys.begin; key < keys.end; key += kMostKeys) {
+        multiply_bfloat16({rows, width, std::min(kMostKeys, keys.end - key), rounded_ + key, pitch_,
+                           panel + (key * kPanelWidth), kPanelWidth, partial_.data(), width,
+                           /*adds=*/key > keys.begin});
       }
+      store_rows(0, std::span(factors).first(count), n);
     }
   }
 
@@ -254,6 +330,7 @@ class AttentionKernel {
     const bool reads_bands = task_.masking == Masking::Causal && !skips;
     std::array<Range, kQueryBlock> visible;
     for (int64_t r = 0; r < count; ++r) visible[r] = visible_keys(r, skips);
+    if (has_pairs_) return run_in_pairs(std::span(visible).first(count));
     compute_scores(std::span(visible).first(count));
     for (int64_t r = 0, height = 0; r < count; r += height) {
       height = reads_bands ? 1 : tile_height(count - r);
@@ -270,8 +347,10 @@ class AttentionKernel {
   float* keys_;
   float* values_;
   float* scores_;
+  c10::BFloat16* rounded_;
+  bool has_pairs_ = false;
   float magnitude_ = 0;  ///< Of the keys. It is NaN if a value is not finite.
-  alignas(kCacheLine) std::array<float, kTileRows * kPanelWidth> partial_;
+  alignas(kCacheLine) std::array<float, kQueryBlock * kPanelWidth> partial_;
   // The block.
   int64_t batch_ = 0;
   int64_t head_ = 0;

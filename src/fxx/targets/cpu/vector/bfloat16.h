@@ -2,9 +2,22 @@
 // a band are copied side by side, and each panel has the numbers of two channels in turns.
 #pragma once
 
+#include <ATen/cpu/vec/functional.h>
+
 #include "fxx/targets/cpu/vector/narrow_weights.h"
 
 namespace fxx::kernels::CPU_CAPABILITY {
+
+/// Rounds two rows into whole vectors of pairs. A row that is null has zeros.
+inline void interleave_rows(const float* even, const float* odd, int64_t width, float* pairs) {
+  for (int64_t n = 0; n < width; n += kLanes<float>) {
+    const auto load = [&](const float* row) {
+      return row != nullptr ? widened(row + n, width - n) : Vec<float>(0);
+    };
+    const auto [low, high] = at::vec::interleave2(load(even), load(odd));
+    at::vec::convert_from_float<c10::BFloat16>(low, high).store(pairs + n);
+  }
+}
 
 class BFloat16Band {
  public:
@@ -31,15 +44,17 @@ class BFloat16Band {
     const auto* panel = static_cast<const c10::BFloat16*>(pairs_of(column, width));
     for (int64_t r = 0; r < count_; r += kPieceRows) {
       const int64_t height = std::min(kPieceRows, count_ - r);
-      multiply_bfloat16(height, round_up(width, kLanes<float>), depth_, rows_ + (r * depth_), panel,
-                        kPanelWidth, sums_);
+      const int64_t pitch = round_up(width, kLanes<float>);
+      output.at(r, 0).fetch_rows(height, width);
+      multiply_bfloat16(
+          {height, pitch, depth_, rows_ + (r * depth_), depth_, panel, kPanelWidth, sums_, pitch});
       output.at(r, 0).finish(sums_, height, width);
     }
   }
 
  private:
   /// Their sums stay in the first cache for the epilogue.
-  static constexpr int64_t kPieceRows = 96;
+  static constexpr int64_t kPieceRows = 24;
 
   const void* pairs_of(int64_t column, int64_t width) const {
     Filter filter = task_.filter;
@@ -61,14 +76,8 @@ class BFloat16Band {
     for (int64_t first = 0, block = filter.block_channels(); first < depth_; first += block) {
       const int64_t channels = std::min(block, depth_ - first);
       const float* row = block_of(weight, filter, first, channels, width, block_);
-      for (int64_t k = first; k < first + channels; k += 2, row += 2 * kPanelWidth) {
-        for (int64_t n = 0; n < width; n += kLanes<float>) {
-          const auto [low, high] = at::vec::interleave2(Vec<float>::loadu(row + n),
-                                                        Vec<float>::loadu(row + kPanelWidth + n));
-          at::vec::convert_from_float<c10::BFloat16>(low, high).store(pairs_ +
-                                                                      (k / 2 * kPanelWidth) + n);
-        }
-      }
+      for (int64_t k = first; k < first + channels; k += 2, row += 2 * kPanelWidth)
+        interleave_rows(row, row + kPanelWidth, width, pairs_ + (k / 2 * kPanelWidth));
     }
   }
 

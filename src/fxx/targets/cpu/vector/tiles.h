@@ -53,6 +53,7 @@ struct OutputTile {
 
   /// `sums` has rows of `width`, each rounded up to whole vectors.
   void finish(float* sums, int64_t rows, int64_t width) const {
+    if (width == kPanelWidth && rows > 1) return finish_panel(sums, rows);
     const int64_t pitch = round_up(width, kLanes<float>);
     for (int64_t r = 0; r < rows; ++r) {
       for (int64_t n = 0; n < width; n += kLanes<float>) {
@@ -61,6 +62,42 @@ struct OutputTile {
       }
     }
     activate_and_store(sums, rows, width);
+  }
+
+  /// The same, with what the rows share in registers.
+  [[gnu::flatten]] void finish_panel(float* sums, int64_t rows) const {
+    using V = Vec<float>;
+    const auto shared = [](const float* numbers, float neutral) {
+      return array_of<kTileVectors>(
+          [&](int v) { return numbers ? V::loadu(numbers + (v * V::size())) : V(neutral); });
+    };
+    const auto biases = shared(bias, -0.F);
+    const auto scales = shared(scale, 1);
+    const auto shifts = shared(shift, -0.F);
+    const bool is_relu = activation == Op::Relu;
+    const bool is_final = is_relu || !activation;
+    const auto [added, results, step] = std::tuple(residual, output, stride);
+    for (int64_t r = 0; r < rows; ++r) {
+      float* row = sums + (r * kPanelWidth);
+      float* to = is_final ? results + (r * step) : row;
+      unrolled<kTileVectors>([&](auto v) {
+        constexpr int64_t kAt = v * V::size();
+        V sum = at::vec::fmadd(V::loadu(row + kAt) + biases[v], scales[v], shifts[v]);
+        if (added != nullptr) sum = sum + V::loadu(added + (r * step) + kAt);
+        (is_relu ? Arithmetic<float>::Relu(sum) : sum).store(to + kAt);
+      });
+    }
+    if (!is_final) activate_and_store(sums, rows, kPanelWidth);
+  }
+
+  /// The memory that `finish` will touch.
+  void fetch_rows(int64_t rows, int64_t width) const {
+    for (int64_t r = 0; r < rows; ++r) {
+      for (int64_t n = 0; n < width; n += kCacheLine / sizeof(float)) {
+        fetch(output + (r * stride) + n);
+        if (residual != nullptr) fetch(residual + (r * stride) + n);
+      }
+    }
   }
 
   void activate_and_store(float* sums, int64_t rows, int64_t width) const {
