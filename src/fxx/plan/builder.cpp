@@ -43,10 +43,22 @@ void link_products(std::vector<Step>& steps) {
       const kernels::Filter& filter = product->filter;
       const auto nibbles = product->quantization ? product->quantization->nibbles : std::nullopt;
       before->next_weight = nibbles.value_or(product->weight.place.in_bytes(filter.dtype));
-      before->next_bytes = std::min(filter.columns, kernels::best().panel_width) * filter.depth() *
-                           static_cast<int64_t>(c10::elementSize(filter.dtype));
+      before->next_bytes =
+          std::min(filter.columns, kernels::best().panel_width) * filter.column_bytes();
     }
     before = product;
+  }
+}
+
+void choose_streaming(std::vector<Step>& steps) {
+  int64_t bytes = 0;
+  for (const Step& step : steps) {
+    if (const auto* product = std::get_if<kernels::Gemm>(&step.task))
+      bytes += product->filter.columns * product->filter.column_bytes();
+  }
+  for (Step& step : steps) {
+    if (auto* product = std::get_if<kernels::Gemm>(&step.task))
+      product->streams = kernels::should_stream(bytes);
   }
 }
 
@@ -212,6 +224,7 @@ void Builder::finish(Plan& plan) {
   }
   std::ranges::reverse(plan.steps);
   link_products(plan.steps);
+  choose_streaming(plan.steps);
   for (size_t i = 0; i < plan.steps.size(); ++i) {
     const auto* product = std::get_if<kernels::Gemm>(&plan.steps[i].task);
     if (product != nullptr && product->quantization && product->quantization->nibbles)

@@ -1,6 +1,7 @@
 #include "fxx/plan/weights.h"
 
 #include <ATen/TensorUtils.h>
+#include <malloc.h>
 
 #include "fxx/interpreter/conditions.h"
 #include "fxx/interpreter/storage.h"
@@ -87,6 +88,8 @@ at::Tensor pack(const at::Tensor& weight) {
 }
 
 void Weights::pack_in_place(const Program& program, std::span<at::Tensor> state) {
+  constexpr size_t kMostIdleBytes = size_t{32} << 20;
+  size_t freed = 0;
   for (size_t i = 0; i < state.size(); ++i) {
     if (any_variant(program, [&](auto& variant) { return has_other_use(variant, i); }) ||
         !may_replace(state[i]))
@@ -94,6 +97,11 @@ void Weights::pack_in_place(const Program& program, std::span<at::Tensor> state)
     const at::Tensor fake = fake_like(state[i]);
     packed_.emplace(storage_of(fake), Packed{fake, pack(state[i])});
     state[i] = fake;
+    // The holes that weights leave in the heap are too small for their aligned copies.
+    if ((freed += fake.nbytes()) > kMostIdleBytes) {
+      malloc_trim(0);
+      freed = 0;
+    }
   }
 }
 

@@ -31,6 +31,16 @@ void in_parallel(int64_t count, int64_t cycles_each,
 
 int64_t thread_count() { return at::get_num_threads(); }
 
+/// They would only push all else out. The gain has been measured on AMD's cores alone.
+bool should_stream([[maybe_unused]] int64_t bytes) {
+#ifdef __x86_64__
+  constexpr int64_t kBeyondTheCaches = int64_t{96} << 20;
+  return bytes > kBeyondTheCaches && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 bool has_bfloat16_products() {
   static const bool has_products = [] {
     const c10::IValue flag = at::cpu::get_cpu_capabilities()["avx512_bf16"];

@@ -165,6 +165,7 @@ struct Filter {
   };
 
   int64_t depth() const { return channels * taps; }
+  int64_t column_bytes() const { return depth() * static_cast<int64_t>(c10::elementSize(dtype)); }
   /// A product takes this many channels at a time, so that their weights stay in the cache.
   int64_t block_channels() const {
     constexpr int64_t kBlockDepth = 256;
@@ -239,6 +240,8 @@ struct Gemm {
   /// The start of the next product's weight, in bytes. This one fetches it at its end.
   BufferRef next_weight;
   int64_t next_bytes = 0;
+  bool streams =
+      false;  ///< Whether to keep the weight out of the outer caches, if it is read once.
 };
 
 /// `softmax(query @ key.T * scale + mask) @ value` in float, for each head of each batch.
@@ -330,6 +333,8 @@ struct Kernels {
 
 /// Those for the instruction set that ATen chose, so `ATEN_CPU_CAPABILITY` holds for them too.
 const Kernels& best();
+/// Whether a call that reads so many bytes of weights is quicker if they pass by the outer caches.
+bool should_stream(int64_t bytes);
 /// Whether the processor has products of bfloat16, and oneDNN is there to use them.
 bool has_bfloat16_products();
 /// Whether `torch.set_float32_matmul_precision` also allows them for float.

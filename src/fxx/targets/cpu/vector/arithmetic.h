@@ -113,7 +113,17 @@ struct Arithmetic {
   static V Hardswish(V x) { return x * Hardsigmoid(x); }
 
   static V ToHalf(V x) { return rounded<c10::Half>(x); }
-  static V ToBFloat16(V x) { return rounded<c10::BFloat16>(x); }
+  static V ToBFloat16(V x) {
+    if constexpr (std::is_same_v<T, float>) {
+      // To the nearest even, without leaving the lanes.
+      using Bits = Vec<int32_t>;
+      const Bits bits = at::vec::cast<int32_t>(x);
+      const Bits half = Bits(0x7FFF) - ((bits & Bits(0x1'0000)) != Bits(0));
+      return V::blendv(at::vec::cast<float>((bits + half) & Bits(~0xFFFF)), x, x.isnan());
+    } else {
+      return rounded<c10::BFloat16>(x);
+    }
+  }
 
   static V Add(V a, V b) { return a + b; }
   static V Sub(V a, V b) { return a - b; }

@@ -22,10 +22,10 @@ inline int64_t count_of(const Dims& sizes) {
   return count;
 }
 
-/// Into the second cache. GCC would drop a lambda that does nothing else, but for the empty
-/// statement.
-C10_ALWAYS_INLINE void fetch(const void* address) {
-  __builtin_prefetch(address, 0, 2);
+/// Into the second cache, or only into the first. GCC would drop a lambda that does nothing else,
+/// but for the empty statement.
+C10_ALWAYS_INLINE void fetch(const void* address, bool is_read_once = false) {
+  is_read_once ? __builtin_prefetch(address, 0, 0) : __builtin_prefetch(address, 0, 2);
   asm volatile("");
 }
 

@@ -23,7 +23,8 @@ struct FewRows {
   int64_t width;
   int64_t depth;
   const T* next;  ///< The weights that follow the panel.
-  float* sums;    ///< Rows of `pitch()`, with room for a multiple of a vector's lanes of them.
+  bool streams;
+  float* sums;  ///< Rows of `pitch()`, with room for a multiple of a vector's lanes of them.
 };
 
 /// The weights that lie `ahead` columns after the column `n`.
@@ -87,6 +88,7 @@ template <class T>
   constexpr int kSums = 4;
   constexpr int64_t kStep = kSums * V::size();
   const float* row = panel.rows[0];
+  const bool streams = panel.streams;
   const int64_t columns_ahead = divide_up(kBytesAhead, panel.depth * sizeof(T));
   std::array<V, V::size()> totals;
   for (int64_t n = 0; n < panel.pitch(); ++n) {
@@ -96,14 +98,14 @@ template <class T>
     int64_t k = 0;
     for (; k + kStep <= panel.depth; k += kStep) {
       unrolled<divide_up(kStep * sizeof(T), kCacheLine)>(
-          [&](auto line) { fetch(bytes(ahead + k) + (line * kCacheLine)); });
+          [&](auto line) { fetch(bytes(ahead + k) + (line * kCacheLine), streams); });
       unrolled<kSums>([&](auto i) {
         const int64_t at = k + (i * V::size());
         sums[i] = at::vec::fmadd(V::loadu(row + at), widened(column + at), sums[i]);
       });
     }
     for (; k < panel.depth; k += V::size()) {
-      fetch(ahead + k);
+      fetch(ahead + k, streams);
       sums[0] = at::vec::fmadd(widened(row + k, panel.depth - k),
                                widened(column + k, panel.depth - k), sums[0]);
     }

@@ -117,6 +117,7 @@ class GemmKernel {
                              .depth = filter_.channels,
                              .next = p + 1 == panels_ ? reinterpret_cast<const T*>(next_weight())
                                                       : weight + (kPanelWidth * stride),
+                             .streams = task_.streams,
                              .sums = sums};
       multiply(panel, packed);
       output.at(0, column).finish(sums, std::ssize(rows), panel.width);
