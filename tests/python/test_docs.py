@@ -71,6 +71,8 @@ def test_commands_succeed(page):
     fxx.export.save(fxx.export.export(Small(), (x,)), "model.pt2")
     np.save("x.npy", x.numpy())
     Path("net.py").write_text(blocks(ROOT / "docs" / "cli.md", "python")[0])
+    if "llm.pt2" in page.read_text():
+        test_python_runs(page)
     for line in "".join(blocks(page, "sh")).splitlines():
         program, *words = shlex.split(line, comments=True)
         if program == "make":

@@ -1,6 +1,7 @@
 #include "fxx/record/undo.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/InferenceMode.h>
 
 #include <cstring>
@@ -27,6 +28,18 @@ void Undo::save(const at::Tensor& tensor) {
   memory_.push_back({tensor, span, span.clone(), version});
 }
 
+void Undo::save(const at::Tensor& tensor, c10::List<std::optional<at::Tensor>> indices) try {
+  const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  for (size_t i = 0; i < indices.size(); ++i) {
+    if (const std::optional<at::Tensor> index = indices.get(i)) indices.set(i, index->clone());
+  }
+  const int64_t version = tensor.is_inference() ? 0 : tensor._version();
+  memory_.push_back({tensor, at::Tensor(), tensor.index(indices), version, indices});
+} catch (const c10::Error&) {
+  save(tensor);  // The write will fail too, but perhaps not at once.
+}
+
 void Undo::save(at::Generator generator) {
   const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
   const std::scoped_lock lock(generator.mutex());
@@ -36,8 +49,10 @@ void Undo::save(at::Generator generator) {
 void Undo::restore() {
   const c10::InferenceMode any_tensor;
   const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecordKey);
-  for (const auto& [owner, span, copy, version] : std::views::reverse(memory_)) {
-    if (span.defined()) {
+  for (const auto& [owner, span, copy, version, indices] : std::views::reverse(memory_)) {
+    if (indices) {
+      owner.variable_data().index_put_(*indices, copy);
+    } else if (span.defined()) {
       span.copy_(copy);
     } else {
       std::memcpy(owner.mutable_data_ptr(), copy.const_data_ptr(), copy.nbytes());

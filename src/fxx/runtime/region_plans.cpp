@@ -2,7 +2,8 @@
 
 namespace fxx {
 
-RegionPlans::RegionPlans(const Program& program) : parts_(plan::partition(program)) {
+RegionPlans::RegionPlans(const Program& program)
+    : journal(program), parts_(plan::partition(program)) {
   for (const plan::Part& part : parts_) {
     runners_.push_back(part.is_pure ? std::make_unique<RegionRunner>(part.region, caches_)
                                     : nullptr);
@@ -16,7 +17,11 @@ Executor::Schedule RegionPlans::schedule() const {
       schedule.emplace_back(Executor::Stage{runner->inputs, runner->outputs,
                                             [runner](Stack& stack) { runner->run(stack); }});
     } else {
-      schedule.insert(schedule.end(), parts_[i].region.nodes.begin(), parts_[i].region.nodes.end());
+      for (const Node* node : parts_[i].region.nodes) {
+        if (std::optional<Executor::Stage> stage = journal.stage_before(*node))
+          schedule.emplace_back(std::move(*stage));
+        schedule.emplace_back(node);
+      }
     }
   }
   return schedule;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "fxx/plan/partition.h"
+#include "fxx/runtime/journal.h"
 #include "fxx/runtime/region_runner.h"
 
 namespace fxx {
@@ -16,6 +17,8 @@ class RegionPlans {
   Executor::Schedule schedule() const;
   /// How each region ran last, and why each barrier is one. One line for each step.
   std::string describe() const;
+
+  const Journal journal;
 
  private:
   std::vector<plan::Part> parts_;

@@ -11,7 +11,9 @@ from torchao import quantization
 from torchao.utils import unwrap_tensor_subclass
 
 import fxx
+from compile_helpers import cached_calls
 from language_models import prompt, tiny
+from measure import peak_bytes
 
 INT8 = quantization.Int8WeightOnlyConfig()
 INT4 = quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(32))
@@ -164,3 +166,47 @@ def test_lowering_keeps_quantized_weights_small(config, unwraps):
     program = lowered.program()
     state = {**program.state_dict, **program.constants}
     assert sum(tensor.nbytes for tensor in state.values()) < 2 * (32 * 32 + 32 * 8)
+
+
+WRITES = {
+    "index_copy_": lambda cache, at, x: cache.index_copy_(1, at, x),
+    "subscript": lambda cache, at, x: cache.__setitem__((slice(None), at), x),
+    "twice, through a view": lambda cache, at, x: [
+        cache[row].index_put_((at,), x[0], accumulate=True) for row in (0, 0, 1)
+    ],
+    "and all of it": lambda cache, at, x: cache.index_copy_(1, at, x).mul_(2),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_failure_after_a_write_to_a_cache_takes_it_back(write):
+    def step(cache, at, x, row):
+        try:
+            before = cache.sum()
+            write(cache, at, x)
+            at += 1
+            return cache.index_select(0, row).sum() + before
+        except IndexError:
+            return before
+
+    outcomes = []
+    for version in (step, fxx.compile(step, fullgraph=True)):
+        torch.manual_seed(0)
+        cache, at = torch.randn(2, 6), torch.tensor([0, 0])[:1]
+        rows = [torch.tensor([row]) for row in (0, 1, 0, 9, 1, 9, 0, 0)]
+        results = [version(cache, at, torch.randn(2, 1), row) for row in rows]
+        outcomes.append((results, cache, at))
+    assert_close(*outcomes)
+    assert cached_calls(version) >= 3
+
+
+def test_a_step_does_not_copy_its_cache():
+    def step(cache, at, x, row):
+        cache.index_copy_(0, at, x)
+        return cache[:4].index_select(0, row)
+
+    fast, arguments = fxx.compile(step), (torch.tensor([1]), torch.ones(1, 8), torch.tensor([1]))
+    cache = torch.zeros(10_000, 8)
+    for _ in range(3):
+        assert_close(fast(cache, *arguments), torch.ones(1, 8))
+    assert peak_bytes(fast, ((cache, *arguments), {})) < cache.nbytes / 10

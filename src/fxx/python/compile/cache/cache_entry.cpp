@@ -11,6 +11,7 @@
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/frames.h"
 #include "fxx/record/operators.h"
+#include "fxx/runtime/region_plans.h"
 
 namespace fxx::compile {
 namespace {
@@ -185,10 +186,14 @@ std::vector<int64_t> CacheEntry::find_aliasing(const Registers& registers) const
 }
 
 void CacheEntry::save(Undo& undo, const Registers& registers, size_t count) const {
+  const RegionPlans* plans = executable && !compiled ? executable->region_plans() : nullptr;
+  const auto save_input = [&](size_t i) {
+    if (plans == nullptr || !plans->journal.covers(i))
+      undo.save(as_tensor(inputs[i].get(registers, {})));
+  };
   for (const Mutations::Change& change : std::span(mutations.changes).first(count)) {
     std::visit(
-        c10::overloaded([&](size_t i) { undo.save(as_tensor(inputs[i].get(registers, {}))); },
-                        [&](const at::Generator& generator) { undo.save(generator); }),
+        c10::overloaded(save_input, [&](const at::Generator& generator) { undo.save(generator); }),
         change);
   }
 }
@@ -203,6 +208,7 @@ CacheEntry::Outcome CacheEntry::run_natively(Registers& registers, Objects& valu
   Undo undo;
   save(undo, registers, mutations.changes_before_failure);
   try {
+    const Journal::Scope journal(undo);
     (keeps_gil ? run_with_gil : run_without_gil)([&] { stack = executable->run(stack); });
   } catch (const NodeError& failure) {
     const std::exception_ptr cause =
