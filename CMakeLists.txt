@@ -56,7 +56,7 @@ set(common_headers <ATen/core/dispatch/Dispatcher.h> <torch/library.h> <algorith
 
 # An object library, because an archive would drop the objects that only register operators.
 fxx_sources(core_sources ir ops shape shape/rules record interpreter passes targets plan plan/rules
-            runtime archive)
+            training runtime archive)
 include(cmake/kernels.cmake)
 add_library(fxx_core OBJECT ${core_sources})
 target_include_directories(fxx_core PUBLIC src)

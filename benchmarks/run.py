@@ -42,7 +42,8 @@ from measure import (
 from quantized import int8
 from serving import memory, shapes
 from toolkit import partition
-from whole_programs import breaks, decoding, training
+from training import training, training_drift, training_start
+from whole_programs import breaks, decoding
 
 # It branches on the values of its mask, so it fits no single graph.
 MODELS = {name: build for name, build in zoo.MODELS.items() if name != "nn_transformer"}
@@ -266,7 +267,8 @@ SECTIONS: dict[str, Callable[[], None]] = {
     f.__name__: f
     for f in (
         *(export, dynamic, programs, run, scaling, startup, trace, make_fx, edit, partition),
-        *(compile, steady, decoding, training, breaks),
+        *(compile, steady, decoding, breaks),
+        *(training, training_start, training_drift),
         *(generation, perplexity, one_file),
         *(full_size, bfloat16, shapes, memory, lowered, cold, fusion, int8, cuda),
     )

@@ -1,8 +1,7 @@
-"""Programs that change their sizes, train and branch on data, beside eager."""
+"""Programs that change their sizes and branch on data, beside eager."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from time import process_time
@@ -55,35 +54,6 @@ def decoding() -> None:
         assert torch.equal(decode(warm, longer), decode(model, longer))
         after = fxx.explain(warm)(**arguments).graph_count
     verdict("captures for a new length of prompt", after - before, 0, at_most=True)
-
-
-def training() -> None:
-    case = zoo.MODELS["gpt2"]()
-    ids = zoo.tokens(2, 16)
-
-    def make_step() -> Callable[[], float]:
-        model = copy.deepcopy(case.module).train()
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-
-        def step() -> float:
-            loss = model(input_ids=ids, labels=ids).loss
-            loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            return float(loss.item())
-
-        return step
-
-    steps = make_step(), fxx.compile(make_step())
-    losses = []
-    for step in steps:
-        torch.manual_seed(0)
-        losses.append([step() for _ in range(5)])
-    assert losses[0] == losses[1]
-    eager, ours = interleaved([partial(cpu_seconds, step) for step in steps], rounds=31)
-    print(f"a step of AdamW on gpt2, ms: eager {eager * 1e3:.1f}, fxx {ours * 1e3:.1f}")
-    verdict("ratio", eager / ours, 1.2)
 
 
 def breaks() -> None:

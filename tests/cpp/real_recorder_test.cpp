@@ -19,6 +19,8 @@ class RealRecorderTest : public ::testing::Test, public RealRecorder::Host {
   void fix_sizes() override {}
   bool is_sized_by_data(const Operator& /*op*/) const override { return false; }
   bool would_notice_failure() override { return false; }
+  bool would_handle_failure() override { return false; }
+  bool may_break() const override { return false; }
   bool may_speculate_on_data() const override { return false; }
 
   std::vector<Reason> reasons;

@@ -9,6 +9,7 @@ import collections
 import copy
 import dataclasses
 import math
+import os
 import random
 import types
 
@@ -48,10 +49,26 @@ def cached_calls(compiled):
     return (compiled._fxx_target() if isinstance(compiled, CompiledModule) else compiled)._hits()
 
 
+def plans_of(compiled):
+    function = compiled._fxx_target() if isinstance(compiled, CompiledModule) else compiled
+    return "".join(row[4] for row in function._report()[0])
+
+
 def ran_kernels(compiled):
     """Whether a region of one of its graphs has run on a plan, or has just got one."""
-    function = compiled._fxx_target() if isinstance(compiled, CompiledModule) else compiled
-    return any(" steps on " in row[4] for row in function._report()[0])
+    return " steps on " in plans_of(compiled)
+
+
+def ran_planned_backward(compiled):
+    """Such a plan is made only when it is about to run."""
+    return ", backward, from " in plans_of(compiled)
+
+
+def leave_process_group():
+    """Ends the process. A thread of gloo that asks for the GIL during shutdown would abort it."""
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+    os._exit(0)
 
 
 def assert_same(actual, expected, exact=True):
@@ -96,7 +113,7 @@ def check_story(story, *, captured=True, cached=True, on_kernels=False, **option
             made.append(fxx.compile(fn, fullgraph=captured, **options))
             return made[-1]
 
-        assert_same(tell(compiling), expected, exact="backend" in options)
+        assert_same(tell(compiling), expected, exact=options.get("backend") is not None)
         served = [cached_calls(fn) > 0 for fn in made]
         assert any(served) if cached else served
         assert not captured or all(served)

@@ -173,7 +173,7 @@ def rows(rng):
     )
     # The product and the sum before it are fused in any case.
     is_covered = shape[dim] > 1 and shape[-1] > 1 and math.prod(shape) <= 4096
-    assert not is_covered or " row_" in plan, plan
+    assert not is_covered or " row_" in plan or " column_sum" in plan, plan
     return plan
 
 

@@ -602,5 +602,5 @@ def test_named_layers_stay_float(capture, names, expected):
 
 def test_a_name_of_no_layer_is_an_error():
     model, x = outlier_net()
-    with pytest.raises(ValueError, match="'hea', which names no layer. The first are 'first'"):
+    with pytest.raises(ValueError, match=r"'hea', which names no layer\. The first are 'first'"):
         float_layers(fxx.symbolic_trace(model), x, keep_float=["hea"])

@@ -37,6 +37,8 @@ class Explanation:
     """For each graph, how it ran last: what was fused, what was left to ATen, and why."""
     subgraphs: list[Explanation] = field(default_factory=list)
     """A report on each checkpointed block, branch and loop body that a graph calls."""
+    joint_graphs: list[GraphModule] = field(default_factory=list)
+    """For each planned node of autograd, its forward and its backward pass as one graph."""
 
     @property
     def graph_count(self) -> int:
@@ -80,6 +82,8 @@ class Explanation:
             lines += _section("Captured again, because this guard failed", guard)
         for number, gm in enumerate(self.graphs, start=1):
             lines += _section(f"Graph {number}", gm.code)
+        for number, gm in enumerate(self.joint_graphs, start=1):
+            lines += _section(f"Joint graph {number}", gm.code)
         for number, plan in enumerate(self.plans, start=1):
             lines += _section(f"Kernels of graph {number}", plan) if plan else []
         for number, guards in enumerate(self.guards, start=1):
@@ -133,4 +137,5 @@ def _report_on(compiled: Compiled, result: Any = None) -> Explanation:
         recompiles=recompiles,
         cached_calls=compiled._hits(),
         subgraphs=[_report_on(subgraph) for subgraphs in inner for subgraph in subgraphs],
+        joint_graphs=[GraphModule(nn.Module(), graph) for row in entries for graph in row[6]],
     )

@@ -116,12 +116,12 @@ ROLES: dict[str, list[Any]] = {
     "check": [torch._check, torch._assert],
     # Each would break somewhere inside. Breaking before it names the call that the user wrote.
     "eager": [
-        Tensor.backward,
-        torch.autograd.backward,
         torch.autograd.grad,
         torch.manual_seed,
         *(f for f in vars(random.Random).values() if isinstance(f, types.FunctionType)),
     ],
+    "backward": [Tensor.backward, torch.autograd.backward],
+    "hides_from_dynamo": ["torch._compile:_disable_dynamo.<locals>.inner"],
     "numpy": [getattr(_NUMPY, name, None) for name in ("ones", "full", "eye", "identity")],
     "lazy": [
         vars(torch).get("__getattr__"),
@@ -207,6 +207,12 @@ class Callback(functools.partial[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ((self.function,), 0)
+
+
+def hidden_optimizer_code(wrapper: Any) -> Any:
+    """What a wrapper that keeps Dynamo out of PyTorch's optimizers calls, or None."""
+    inner = getattr(wrapper, "__wrapped__", None)
+    return inner if str(getattr(inner, "__module__", "")).startswith("torch.optim.") else None
 
 
 def describe_callee(callee: Any) -> str:

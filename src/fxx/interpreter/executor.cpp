@@ -108,11 +108,6 @@ Executor::Executor(std::shared_ptr<const Graph> graph, Schedule schedule)
     : graph_(std::move(graph)) {
   // Autograd may save the numbers wrapped here, and it refuses those made in inference mode.
   const c10::InferenceMode normal_tensors(false);
-  for (const Node& node : graph_->nodes()) {
-    if (node.opcode() != Opcode::Placeholder) continue;
-    if (!node.uses().empty()) input_slots_.emplace_back(input_count_, node.id());
-    ++input_count_;
-  }
   steps_.reserve(schedule.size());
   for (auto& item : schedule) {
     Stage* stage = std::get_if<Stage>(&item);
@@ -121,6 +116,11 @@ Executor::Executor(std::shared_ptr<const Graph> graph, Schedule schedule)
   }
   std::vector<bool> read_later(graph_->id_limit());
   for (Step& step : std::views::reverse(steps_)) move_last_uses(step.operands, read_later);
+  for (const Node& node : graph_->nodes()) {
+    if (node.opcode() != Opcode::Placeholder) continue;
+    if (read_later[node.id()]) input_slots_.emplace_back(input_count_, node.id());
+    ++input_count_;
+  }
 }
 
 Executor::~Executor() = default;

@@ -110,6 +110,9 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "Use a variant that reports the failure in a tensor, such as torch.linalg.cholesky_ex."},
     {Reason::CannotUndo, "{} may fail on its data, after an effect that cannot be taken back",
      "Move that effect after it, or out of the compiled function."},
+    {Reason::Backward, "fxx cannot tell which gradients this backward pass sets, since {}",
+     "Call backward() outside the compiled function. The model's own backward pass still uses\n"
+     "the fused kernels."},
     {Reason::OutOfOrder, "{} is shared with code that runs outside the graph, such as a hook",
      "Let only one of the two change it, or pass its value as an argument."},
     {Reason::Finalizer, "this may drop {}, whose death a finalizer or a weak reference would see",

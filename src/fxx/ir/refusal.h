@@ -62,6 +62,7 @@ enum class Reason : uint8_t {
   UnknownInstruction,
   CaughtOperatorError,
   CannotUndo,
+  Backward,
   OutOfOrder,
   Finalizer,
   Contended,

@@ -13,6 +13,23 @@ Region Region::between(const Node& before, const Node& after) {
   return region;
 }
 
+std::vector<Node*> Region::inputs() const {
+  std::vector<Node*> found;
+  collect_inputs({}, found);
+  return found;
+}
+
+std::vector<Node*> Region::outputs() const {
+  const ska::flat_hash_set<const Node*> members(nodes.begin(), nodes.end());
+  std::vector<Node*> found;
+  for (Node* node : nodes) {
+    bool escapes = false;
+    for (const Use& use : node->uses()) escapes = escapes || members.count(use.user) == 0;
+    if (escapes) found.push_back(node);
+  }
+  return found;
+}
+
 void Region::collect_inputs(const Arguments& results, std::vector<Node*>& inputs) const {
   ska::flat_hash_set<const Node*> known(nodes.begin(), nodes.end());
   known.insert(inputs.begin(), inputs.end());

@@ -15,6 +15,9 @@ struct Region {
   /// Those between two nodes, without them.
   static Region between(const Node& before, const Node& after);
 
+  /// The outside nodes that it reads, and its own that are read from outside.
+  std::vector<Node*> inputs() const;
+  std::vector<Node*> outputs() const;
   /// Adds to `inputs` the outside nodes that the region or `results` read, unless it has them.
   void collect_inputs(const Arguments& results, std::vector<Node*>& inputs) const;
   /// A graph with a placeholder for each of `inputs`, which may be nodes of the region.

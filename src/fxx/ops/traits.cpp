@@ -84,6 +84,8 @@ constexpr auto kTraits = std::to_array<Row>({
      "broadcast_tensors tensor_split.indices atleast_1d atleast_2d atleast_3d"},
     // Besides views, pointwise operators and reductions.
     {Trait::Infallible,
+     "_foreach_add _foreach_sub _foreach_mul _foreach_div _foreach_neg _foreach_sqrt _foreach_lerp "
+     "_foreach_addcmul _foreach_addcdiv _foreach_maximum _foreach_norm "
      "linear bilinear matmul mm bmm mv dot outer addmm baddbmm einsum tensordot conv1d conv2d "
      "conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d "
      "scaled_dot_product_attention batch_norm instance_norm layer_norm group_norm rms_norm softmax "

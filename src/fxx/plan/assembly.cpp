@@ -21,7 +21,7 @@ std::vector<bool> live_terms(const Fusion& fusion, const std::vector<bool>& want
   std::vector<bool> live(fusion.terms.size());
   for (size_t i = live.size(); i-- > 0;) {
     const Fusion::Term& term = fusion.terms[i];
-    if (term.op == Op::Store) live[i] = wanted[buffers.id_of(term.tensor)];
+    if (is_store(term.op)) live[i] = wanted[buffers.id_of(term.tensor)];
     if (term.op == Op::Gather) live[i] = true;  // It checks its positions.
     if (!live[i]) continue;
     for (const int16_t operand : operands_of(term)) live[operand] = true;
@@ -109,6 +109,8 @@ bool is_invariant(const Task& task, const Task::Access& access) {
          (access.step == 0 || (!task.rows.empty() && task.length <= kLeastBlock));
 }
 
+}  // namespace
+
 void assign_registers(Task& task) {
   std::vector<size_t> last_reader(task.code.size());
   for (size_t i = 0; i < task.code.size(); ++i) {
@@ -130,7 +132,7 @@ void assign_registers(Task& task) {
     };
     // Arithmetic may write over what it reads.
     if (instruction.op < Op::Constant) release_operands();
-    if (instruction.op != Op::Constant && instruction.op != Op::Store) {
+    if (instruction.op != Op::Constant && !is_store(instruction.op)) {
       if (free.empty() || is_pinned(instruction))
         free.push_back(static_cast<int16_t>(task.register_count++));
       instruction.result = free.back();
@@ -139,8 +141,6 @@ void assign_registers(Task& task) {
     release_operands();
   }
 }
-
-}  // namespace
 
 std::optional<Step> assemble(const Fusion& fusion, const std::vector<bool>& wanted,
                              Buffers& buffers) {
@@ -161,7 +161,7 @@ std::optional<Step> assemble(const Fusion& fusion, const std::vector<bool>& want
       instruction.access = static_cast<int16_t>(task.accesses.size());
       task.accesses.push_back({buffers.place_of(term.tensor), term.tensor.scalar_type(),
                                broadcast_strides(term.tensor, fusion.sizes.size())});
-      (term.op == Op::Store ? step.writes : step.reads).push_back(buffers.id_of(term.tensor));
+      (is_store(term.op) ? step.writes : step.reads).push_back(buffers.id_of(term.tensor));
     }
     if (term.op == Op::Store) {
       if (!term.per_row) leads = instruction.access;
@@ -174,7 +174,8 @@ std::optional<Step> assemble(const Fusion& fusion, const std::vector<bool>& want
 
   const bool has_whole_rows =
       std::ranges::any_of(task.code, [](const Task::Instruction& instruction) {
-        return instruction.per_row || instruction.op == Op::SwapHalves;
+        return instruction.per_row || instruction.op == Op::SwapHalves ||
+               instruction.op == Op::ColumnSum;
       });
   arrange(task, fusion.sizes, has_whole_rows ? fusion.axis : std::nullopt,
           has_whole_rows ? leads : choose_lead(task, fusion.sizes, leads));

@@ -66,7 +66,11 @@ void choose_streaming(std::vector<Step>& steps) {
 
 Builder::Open Builder::producer(const at::Tensor& tensor) {
   if (!Buffers::is_stand_in(tensor)) return open_.end();
-  return std::ranges::find_if(open_, [&](const Fusion& open) { return open.store_into(tensor); });
+  const auto found = std::ranges::find_if(
+      open_, [&](const Fusion& open) { return open.store_into(tensor) || open.sums_into(tensor); });
+  if (found == open_.end() || found->store_into(tensor) != nullptr) return found;
+  close(found);
+  return open_.end();
 }
 
 void Builder::close(Open fusion) {

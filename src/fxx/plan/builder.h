@@ -61,6 +61,7 @@ class Builder {
 
  private:
   using Open = std::list<Fusion>::iterator;
+  /// A sum over rows is complete only at the end of its fusion, which this therefore closes.
   Open producer(const at::Tensor& tensor);
   void close(Open fusion);
 

@@ -26,6 +26,13 @@ const Fusion::Term* Fusion::store_into(const at::Tensor& tensor) const {
   return found != terms.end() ? &*found : nullptr;
 }
 
+bool Fusion::sums_into(const at::Tensor& tensor) const {
+  return std::ranges::any_of(terms, [&](const Term& term) {
+    return term.op == Op::ColumnSum &&
+           term.tensor.storage().unsafeGetStorageImpl() == tensor.storage().unsafeGetStorageImpl();
+  });
+}
+
 Dims Fusion::row_sizes() const {
   Dims reduced = sizes;
   if (axis) reduced[*axis] = 1;
@@ -82,6 +89,12 @@ void Formula::store(const at::Tensor& tensor) const {
   const int16_t value = per_row ? index_ : spread().index_;
   fusion_->terms.push_back(
       {.op = Op::Store, .per_row = per_row, .operands = {value}, .tensor = tensor});
+}
+
+void Formula::store_sum(const at::Tensor& tensor, double scale) const {
+  const int16_t value = spread().index_;
+  fusion_->terms.push_back(
+      {.op = Op::ColumnSum, .operands = {value}, .constant = scale, .tensor = tensor});
 }
 
 Formula Formula::apply(Op op, std::initializer_list<Formula> operands) const {

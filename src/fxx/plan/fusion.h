@@ -18,6 +18,7 @@ struct Fusion {
 
   /// The term that stores into the buffer of `tensor`, if any.
   const Term* store_into(const at::Tensor& tensor) const;
+  bool sums_into(const at::Tensor& tensor) const;
   /// An operand of a term, before any rounding to `dtype`.
   const Term& operand(const Term& term, size_t index, c10::ScalarType dtype) const;
   /// The sizes of a value with one number for each row.
@@ -35,6 +36,9 @@ struct Fusion {
 std::optional<Step> assemble(const Fusion& fusion, const std::vector<bool>& wanted,
                              Buffers& buffers);
 
+/// Gives each instruction a register that no later one needs.
+void assign_registers(kernels::Elementwise& task);
+
 /// A term of a fusion, to write formulas with. A number in a formula becomes a constant.
 class Formula {
  public:
@@ -48,6 +52,9 @@ class Formula {
   /// To a float of 16 bits. Any other dtype leaves it as it is.
   Formula rounded(c10::ScalarType dtype) const;
   void store(const at::Tensor& tensor) const;
+  /// Stores the sum of all rows times `scale`. Only a later fusion can read that.
+  void store_sum(const at::Tensor& tensor, double scale) const;
+  int16_t index() const { return index_; }  ///< Of its term.
   Formula number(double value) const { return constant(*fusion_, value); }
 
   template <class... Others>

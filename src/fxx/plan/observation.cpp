@@ -111,8 +111,11 @@ void Observation::note_call(const Node& node, const c10::IValue& result) {
   seen.copy = copy;
   if (builtin_of(node) == Builtin::GetItem) {
     seen.is_view = seen_[node.args()[0].node()->id()].is_view;
+  } else if (is_bookkeeping(node)) {
+    note_bookkeeping(node);
   } else if (const Operator* pure = pure_operator_of(node); pure != operator_of(node)) {
     graph_->retarget(*copy, Opcode::CallFunction, pure);
+    made_.in_place.push_back(copy);
     note_write(node);
   } else {
     for (const Use& use : node.inputs()) {
@@ -120,6 +123,19 @@ void Observation::note_call(const Node& node, const c10::IValue& result) {
       const bool may_share = reads_open(node) && pure != nullptr && may_alias(*pure);
       if (may_share || share_memory(node, *use.value))
         seen.is_view = seen_[use.value->id()].has_view = true;
+    }
+  }
+}
+
+/// The write will come at the end of the region, which another view of that memory would show.
+void Observation::note_bookkeeping(const Node& node) {
+  made_.writes_inputs = true;
+  for (const size_t position : written_arguments(node)) {
+    const Node& target = *given_argument(node, position)->node();
+    for (const Node* input = region_.root()->next(); input->opcode() == Opcode::Placeholder;
+         input = input->next()) {
+      if (input != &target && share_memory(*input, target))
+        obstacle_ = c10::str("'", node.name().str(), "' has to write in place");
     }
   }
 }
@@ -138,7 +154,7 @@ void Observation::note_write(const Node& node) {
 
 Specialization Observation::finish() && {
   TORCH_CHECK(obstacle_.empty(), obstacle_);
-  Specialization made;
+  Specialization made = std::move(made_);
   std::vector<bool> is_needed(region_.id_limit());
   ska::flat_hash_set<const c10::StorageImpl*> storages;
   Arguments results;

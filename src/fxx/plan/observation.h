@@ -19,6 +19,9 @@ struct Specialization {
   std::vector<Node*> bases;
   /// The calls that take its results from those and from its inputs, and then its output node.
   std::vector<const Node*> views;
+  /// The program's calls that stand for a write to their first argument.
+  std::vector<const Node*> in_place;
+  bool writes_inputs = false;  ///< If so, the program still has those writes.
 };
 
 class Observation {
@@ -48,6 +51,7 @@ class Observation {
   void note_value(const Node& node, const c10::IValue& value);
   void note_number(const Node& node, const c10::IValue& number);
   void note_call(const Node& node, const c10::IValue& result);
+  void note_bookkeeping(const Node& node);
   void note_write(const Node& node);
   bool share_memory(const Node& a, const Node& b) const;
   bool reads_open(const Node& node) const;
@@ -60,6 +64,7 @@ class Observation {
   std::shared_ptr<Graph> graph_ = std::make_shared<Graph>();
   std::vector<Seen> seen_;  ///< By id.
   std::string obstacle_;
+  Specialization made_;
 };
 
 }  // namespace fxx::plan

@@ -9,6 +9,7 @@
 #include "fxx/passes/dequantization.h"
 #include "fxx/passes/effects.h"
 #include "fxx/plan/rule.h"
+#include "fxx/plan/update_chains.h"
 #include "fxx/record/operator_facts.h"
 
 namespace fxx::plan {
@@ -29,23 +30,23 @@ bool has_kernel(const Node& node) {
   return op != nullptr && !may_alias(*op) && Rules::find(*op) != nullptr;
 }
 
-/// A lone pointwise call is as quick in ATen.
-bool is_worth_planning(const Region& region) {
-  size_t count = 0;
-  return std::ranges::any_of(region.nodes, [&](const Node* node) {
-    return has_kernel(*node) &&
-           (++count > 1 || !pure_operator_of(*node)->handle().hasTag(at::Tag::pointwise));
-  });
-}
-
 class Partitioner {
  public:
   explicit Partitioner(const Program& program)
       : sized_by_data_(program.sized_by_data.begin(), program.sized_by_data.end()),
         overridden_(program.overridden.begin(), program.overridden.end()),
+        trains_(program.training == true),
         part_of_(program.graph->id_limit(), kNoPart) {
-    for (Node& node : program.graph->nodes()) {
-      if (node.opcode() != Opcode::Placeholder) add(node);
+    const std::vector<Region> chains =
+        overridden_.empty() ? find_update_chains(*program.graph) : std::vector<Region>();
+    auto chain = chains.begin();
+    for (Node* node = program.graph->root()->next(); node != program.graph->root();
+         node = node->next()) {
+      if (chain != chains.end() && chain->nodes.front() == node) {
+        node = parts_.emplace_back(Part{.region = *chain++, .is_update = true}).region.nodes.back();
+      } else if (node->opcode() != Opcode::Placeholder) {
+        add(*node);
+      }
     }
   }
 
@@ -83,7 +84,7 @@ class Partitioner {
   bool writes_privately(const Node& call) const {
     const auto is_new = [](const Node& node) {
       const Operator* op = pure_operator_of(node);
-      return op != nullptr && !may_alias(*op);
+      return op != nullptr ? !may_alias(*op) : operation_of(node) == "batch_norm";
     };
     const Node* target = call.args().front().node();
     if (!is_in_open_region(target) || !is_new(*target)) return false;
@@ -125,6 +126,7 @@ class Partitioner {
     if (sized_by_data_.contains(&node)) return "the data decides its sizes";
     if (has_trait(node, Trait::SeesMemory)) return "it depends on how memory is laid out";
     if (reads_free_number(node)) return "it takes a number that varies";
+    if (trains_ && is_bookkeeping(node)) return std::nullopt;
     if (!written_arguments(node).empty() && !(pure_operator_of(node) && writes_privately(node)))
       return "it writes to a tensor that is seen elsewhere";
     return std::nullopt;
@@ -132,11 +134,31 @@ class Partitioner {
 
   std::unordered_set<const Node*> sized_by_data_;
   std::unordered_set<const Node*> overridden_;
+  bool trains_;
   std::vector<size_t> part_of_;  ///< By id, for the nodes of regions.
   std::vector<Part> parts_;
 };
 
 }  // namespace
+
+bool is_worth_planning(const Region& region) {
+  size_t count = 0;
+  return std::ranges::any_of(region.nodes, [&](const Node* node) {
+    return has_kernel(*node) &&
+           (++count > 1 || !pure_operator_of(*node)->handle().hasTag(at::Tag::pointwise));
+  });
+}
+
+bool is_bookkeeping(const Node& node) {
+  const Positions written = written_arguments(node);
+  const bool counts =
+      operation_of(node) == "add_" && node.inputs().size() == 1 && node.uses().empty();
+  return !written.empty() && (counts || operation_of(node) == "batch_norm") &&
+         std::ranges::all_of(written, [&](size_t position) {
+           const Node* target = given_argument(node, position)->node();
+           return target != nullptr && !target->is_call() && target->user_count() == 1;
+         });
+}
 
 std::vector<Part> partition(const Program& program) { return Partitioner(program).take(); }
 

@@ -15,7 +15,14 @@ struct Part {
   /// Why these nodes are left to ATen. Empty if that is not worth telling.
   std::string_view obstacle;
   bool is_pure = false;
+  bool is_update = false;  ///< Whether it is a chain of writes, as `update_chains.h` finds them.
 };
+
+/// Whether a call updates a batch norm's statistics or a counter, which nothing else in the graph
+/// reads. In training a region may hold it, and makes that write at its end.
+bool is_bookkeeping(const Node& node);
+/// A lone pointwise call is as quick in ATen.
+bool is_worth_planning(const Region& region);
 
 /// All nodes but the placeholders, in order.
 std::vector<Part> partition(const Program& program);

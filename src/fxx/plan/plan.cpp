@@ -187,7 +187,7 @@ std::string describe(const kernels::Attention& task) {
 }
 
 std::string describe(const kernels::Window& task) {
-  constexpr std::array kNames = {"weighted", "max", "mean", "mean"};
+  constexpr std::array kNames = {"weighted", "max", "mean", "mean", "gradient of the weight"};
   return c10::str("window ", task.height.taps, " x ", task.width.taps, ", ",
                   kNames.at(static_cast<size_t>(task.kind)), describe(task.epilogue));
 }
@@ -265,6 +265,11 @@ Stack Plan::run(const Stack& values, Workspace& workspace) const {
     }
   }
   return run.results();
+}
+
+bool Plan::has_kernels() const {
+  return std::ranges::any_of(
+      steps, [](const Step& step) { return !std::holds_alternative<FallbackCall>(step.task); });
 }
 
 std::string Plan::str() const {

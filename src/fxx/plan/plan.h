@@ -95,6 +95,7 @@ struct Plan {
   /// The inputs must have the sizes and dtypes that the plan was made for, and may have any
   /// strides. A failure leaves the workspace unfit for use.
   Stack run(const Stack& values, Workspace& workspace) const;
+  bool has_kernels() const;
   /// One line for each step.
   std::string str() const;
 

@@ -214,6 +214,9 @@ bool RealRecorder::anticipate(const OperatorFacts& facts, c10::ArrayRef<c10::IVa
   if (sizing == Sizing::ByData) note_may_fail(facts.op->path());
   const bool fails_on_data = fallible_ || boxes.from_data;
   fallible_ |= sizing == Sizing::Varying && !mutations_.irreversible;
+  if (!is_overridden_ && sizing == Sizing::Fixed && !facts.may_fail(arguments) &&
+      overlooks_unlikely_failure())
+    return fails_on_data;
   if (boxes.any || !mutations_.is_empty()) prepare_for_failure(facts.op->path(), can_take_back);
   return fails_on_data;
 }
@@ -298,11 +301,12 @@ void RealRecorder::record_opaque(Target target, const Stack& arguments, const c1
   forget_modes();
   origin_ = host_.origin();
   Arguments args = spell(arguments);
-  const Sizing sizing = std::max(least, sizing_of(arguments));
-  prepare_for_failure("a call of Python", !mutations_.irreversible);
+  const bool is_trusted = std::exchange(is_commit_next_, false);
+  const Sizing sizing = is_trusted ? Sizing::Fixed : std::max(least, sizing_of(arguments));
+  if (!is_trusted) prepare_for_failure("a call of Python", !mutations_.irreversible);
   bind(append(std::move(target), std::move(args)), result, sizing, sizing != Sizing::Fixed);
   note_values(result, /*literal=*/false);
-  check_results(result, sizing);
+  if (!is_trusted) check_results(result, sizing);
   fallible_ = false;
 }
 
@@ -355,9 +359,23 @@ void RealRecorder::note_fallible(std::string_view subject) {
   fallible_ = true;
 }
 
+void RealRecorder::commit(std::string_view subject) {
+  const bool was_irreversible = std::exchange(mutations_.irreversible, true);
+  if (host_.would_notice_failure() && host_.would_handle_failure()) {
+    mutations_.irreversible = was_irreversible;
+    throw Refusal(Reason::CannotUndo, subject);
+  }
+  is_committed_ = has_committed_call_ = is_commit_next_ = true;
+}
+
 void RealRecorder::note_speculation_on_data(std::string_view subject) {
   note_fallible(subject);
   mutations_.speculates_on_data = true;
+}
+
+/// An optimizer makes its state between its first writes, and those fail only for want of memory.
+bool RealRecorder::overlooks_unlikely_failure() {
+  return has_committed_call_ && !host_.would_handle_failure();
 }
 
 /// Any node can fail, if only for want of memory. Saving tensors for that is wasted unless the

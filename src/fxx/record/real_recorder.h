@@ -75,6 +75,10 @@ class RealRecorder final : public GraphBuilder {
     virtual bool is_sized_by_data(const Operator& op) const = 0;
     /// Whether an error at this point needs more than to be raised to the program's caller.
     virtual bool would_notice_failure() = 0;
+    /// Whether that is so because of a handler, rather than of effects that would be lost.
+    virtual bool would_handle_failure() = 0;
+    /// If so, a break beats a graph that is slow or holds for few calls.
+    virtual bool may_break() const = 0;
     /// Whether a graph for each outcome that the data may have beats a break.
     virtual bool may_speculate_on_data() const = 0;
   };
@@ -132,6 +136,7 @@ class RealRecorder final : public GraphBuilder {
   /// Whether it is from outside, and no node has changed it.
   bool is_as_declared(const at::Tensor& tensor) const;
   Sizing sizing_of(const at::Tensor& tensor) const;
+  void set_sizing(const at::Tensor& tensor, Sizing sizing);
   /// Whether the data is unlikely to decide this size, whatever it does to the tensor's others.
   bool is_likely_static(const at::Tensor& tensor, int64_t dim) const;
   bool may_speculate_on_data() const { return host_.may_speculate_on_data(); }
@@ -159,6 +164,10 @@ class RealRecorder final : public GraphBuilder {
   }
   /// The next check may fail for inputs of the same sizes.
   void note_speculation_on_data(std::string_view subject);
+  /// The next node cannot run twice, and fails only for want of memory. Its errors and all later
+  /// ones go to the caller as they are.
+  /// The sizes of its results go unchecked, and count as fixed until `set_sizing` says otherwise.
+  void commit(std::string_view subject);
   void note_irreversible() { mutations_.irreversible = true; }
   /// A call with these arguments may draw random numbers.
   void note_draw(c10::ArrayRef<c10::IValue> arguments);
@@ -247,6 +256,7 @@ class RealRecorder final : public GraphBuilder {
   void attempt(c10::function_ref<void()> work);
 
   void note_effects(const OperatorFacts& facts, c10::ArrayRef<c10::IValue> arguments);
+  bool overlooks_unlikely_failure();
   void prepare_for_failure(std::string_view subject, bool can_take_back);
   void note_write(Storage storage, bool reversible);
   void note_values(c10::ArrayRef<c10::IValue> tensors, bool literal);
@@ -274,6 +284,7 @@ class RealRecorder final : public GraphBuilder {
   bool fallible_ = false;               ///< Of the node that comes next.
   bool reads_sizes_from_data_ = false;  ///< Likewise.
   bool is_overridden_ = false;          ///< Likewise.
+  bool is_commit_next_ = false;         ///< Likewise.
   bool has_few_counts_ = false;         ///< Likewise.
   std::optional<DataDimsGuess> guess_;  ///< Likewise, if it is sized by data.
   bool accepts_boxes_ = false;
@@ -281,6 +292,7 @@ class RealRecorder final : public GraphBuilder {
   /// Whether other processes, or a `__torch_dispatch__`, have seen a call. Such calls come in
   /// numbers, so a break before each that may fail would leave no graph.
   bool is_committed_ = false;
+  bool has_committed_call_ = false;  ///< Whether `commit` is why.
   size_t call_count_ = 0;
   std::optional<ModeTracker> modes_;
   std::unordered_map<const c10::FunctionSchema*, OperatorFacts> facts_;

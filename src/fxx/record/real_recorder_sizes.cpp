@@ -96,7 +96,9 @@ Node* RealRecorder::number_input(uint32_t source, const c10::Scalar& example) {
 Node* RealRecorder::compute(Target function, Arguments operands, const c10::Scalar& example,
                             Failure failure) {
   if (failure == Failure::Likely && !mutations_.irreversible) fallible_ = true;
-  if (failure != Failure::Impossible && !mutations_.is_empty())
+  const bool is_safe = failure == Failure::Impossible ||
+                       (failure == Failure::Unlikely && overlooks_unlikely_failure());
+  if (!is_safe && !mutations_.is_empty())
     prepare_for_failure("arithmetic", !mutations_.irreversible);
   origin_ = host_.origin();
   Node* node = append(std::move(function), std::move(operands));
@@ -107,6 +109,8 @@ Node* RealRecorder::compute(Target function, Arguments operands, const c10::Scal
 }
 
 void RealRecorder::speculate(const Operator& check, Arguments args) {
+  if (has_committed_call_ && host_.may_break())
+    return host_.give_up(Reason::CannotUndo, "a decision on a size");
   if (mutations_.irreversible) return host_.fix_sizes();
   fallible_ = true;
   append(&check, std::move(args));
@@ -144,6 +148,10 @@ void RealRecorder::speculate_unique(const at::Tensor& tensor) {
     if (is_asked(twins)) speculate(expect_same, {twins.first, twins.second, c10::IValue(false)});
   }
   std::erase_if(twins_, is_asked);
+}
+
+void RealRecorder::set_sizing(const at::Tensor& tensor, Sizing sizing) {
+  bindings_.at(tensor.unsafeGetTensorImpl()).sizing = sizing;
 }
 
 void RealRecorder::check_results(const c10::IValue& result, Sizing sizing) {

@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include "fxx/plan/nibble_cache.h"
+#include "fxx/runtime/training_plan.h"
 #include "fxx/shape/infer.h"
 
 namespace fxx {
@@ -33,6 +34,12 @@ struct IdleWorkspaces {
 };
 
 }  // namespace
+
+std::string reason_of(const std::exception& error) {
+  const auto* own = dynamic_cast<const c10::Error*>(&error);
+  const std::string text = own != nullptr ? own->what_without_backtrace() : error.what();
+  return text.substr(0, text.find('\n'));
+}
 
 bool is_watched() {
   const c10::DispatchKeySet watchers(
@@ -70,6 +77,7 @@ int64_t PlanCache::settings() {
 }
 
 std::string PlanCache::Entry::describe() const {
+  if (training) return training->describe();
   return plan ? plan->str() : "no plan for the latest sizes: " + obstacle;
 }
 
@@ -98,7 +106,8 @@ bool PlanCache::is_due(const Key& key) {
 }
 
 bool PlanCache::add(const Key& key, std::shared_ptr<const Entry> entry) {
-  const size_t bytes = std::max(entry->plan ? entry->plan->own_bytes : 0, kLeastBytesEach);
+  const size_t bytes = std::max({entry->plan ? entry->plan->own_bytes : 0,
+                                 entry->training ? entry->training->bytes() : 0, kLeastBytesEach});
   std::list<Slot> dropped;
   const std::scoped_lock lock(mutex_);
   const auto drop = [&](std::list<Slot>::iterator slot) {

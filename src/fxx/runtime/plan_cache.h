@@ -11,6 +11,11 @@
 
 namespace fxx {
 
+class TrainingPlan;
+
+/// Why a plan could not be made.
+std::string reason_of(const std::exception& error);
+
 /// Whether a recorder, a mode or a transform would miss the work of native kernels.
 bool is_watched();
 
@@ -28,8 +33,9 @@ class PlanCache {
     std::string describe() const;
 
     std::shared_ptr<const plan::Plan> plan;
-    std::string obstacle;                      ///< If there is no plan.
-    std::unique_ptr<const Executor> executor;  ///< Of a region: the plan, and then the views.
+    std::shared_ptr<const TrainingPlan> training;  ///< In its place, if gradients are needed.
+    std::string obstacle;                          ///< If there is no plan.
+    std::unique_ptr<const Executor> executor;      ///< Of a region: the plan, and then the views.
   };
 
   PlanCache() = default;

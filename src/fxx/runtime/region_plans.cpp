@@ -1,5 +1,7 @@
 #include "fxx/runtime/region_plans.h"
 
+#include "fxx/runtime/training_plan.h"
+
 namespace fxx {
 
 RegionPlans::RegionPlans(const Program& program)
@@ -7,15 +9,21 @@ RegionPlans::RegionPlans(const Program& program)
   for (const plan::Part& part : parts_) {
     runners_.push_back(part.is_pure ? std::make_unique<RegionRunner>(part.region, caches_)
                                     : nullptr);
+    updaters_.push_back(part.is_update ? std::make_unique<UpdateRunner>(part.region) : nullptr);
   }
 }
 
 Executor::Schedule RegionPlans::schedule() const {
   Executor::Schedule schedule;
+  const auto add = [&](const auto* runner) {
+    schedule.emplace_back(Executor::Stage{runner->inputs, runner->outputs,
+                                          [runner](Stack& stack) { runner->run(stack); }});
+  };
   for (size_t i = 0; i < parts_.size(); ++i) {
-    if (const RegionRunner* runner = runners_[i].get()) {
-      schedule.emplace_back(Executor::Stage{runner->inputs, runner->outputs,
-                                            [runner](Stack& stack) { runner->run(stack); }});
+    if (runners_[i]) {
+      add(runners_[i].get());
+    } else if (updaters_[i]) {
+      add(updaters_[i].get());
     } else {
       for (const Node* node : parts_[i].region.nodes) {
         if (std::optional<Executor::Stage> stage = journal.stage_before(*node))
@@ -31,12 +39,22 @@ std::string RegionPlans::describe() const {
   std::string text;
   for (size_t i = 0; i < parts_.size(); ++i) {
     if (runners_[i]) text += runners_[i]->describe() + '\n';
+    if (updaters_[i]) text += updaters_[i]->describe() + '\n';
     if (parts_[i].obstacle.empty()) continue;
     const Node& barrier = *parts_[i].region.nodes.front();
     text += c10::str(barrier.name().str(), ": call ", qualified_name(barrier.target()), ", since ",
                      parts_[i].obstacle, '\n');
   }
   return text;
+}
+
+std::vector<std::shared_ptr<Graph>> RegionPlans::joint_graphs() const {
+  std::vector<std::shared_ptr<Graph>> graphs;
+  for (const auto& runner : runners_) {
+    const auto entry = runner ? runner->latest() : nullptr;
+    if (entry && entry->training) entry->training->collect_joint_graphs(graphs);
+  }
+  return graphs;
 }
 
 }  // namespace fxx

@@ -5,6 +5,7 @@
 #include "fxx/plan/partition.h"
 #include "fxx/runtime/journal.h"
 #include "fxx/runtime/region_runner.h"
+#include "fxx/runtime/update_runner.h"
 
 namespace fxx {
 
@@ -17,13 +18,16 @@ class RegionPlans {
   Executor::Schedule schedule() const;
   /// How each region ran last, and why each barrier is one. One line for each step.
   std::string describe() const;
+  /// Of the plan that each region has used last.
+  std::vector<std::shared_ptr<Graph>> joint_graphs() const;
 
   const Journal journal;
 
  private:
   std::vector<plan::Part> parts_;
   RegionRunner::Caches caches_;
-  std::vector<std::unique_ptr<const RegionRunner>> runners_;  ///< For each part, or null.
+  std::vector<std::unique_ptr<const RegionRunner>> runners_;   ///< For each part, or null.
+  std::vector<std::unique_ptr<const UpdateRunner>> updaters_;  ///< Likewise.
 };
 
 }  // namespace fxx

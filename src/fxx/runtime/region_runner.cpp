@@ -1,7 +1,6 @@
 #include "fxx/runtime/region_runner.h"
 
 #include <ATen/Context.h>
-#include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/forward_grad.h>
 
 #include "fxx/ir/interrupts.h"
@@ -9,46 +8,14 @@
 #include "fxx/passes/dequantization.h"
 #include "fxx/passes/effects.h"
 #include "fxx/plan/planner.h"
-#include "fxx/shape/fake_tensor.h"
+#include "fxx/runtime/training_plan.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx {
 namespace {
 
-std::vector<Node*> inputs_of(const Region& region) {
-  std::vector<Node*> inputs;
-  region.collect_inputs({}, inputs);
-  return inputs;
-}
-
-std::vector<Node*> outputs_of(const Region& region) {
-  const ska::flat_hash_set<const Node*> members(region.nodes.begin(), region.nodes.end());
-  std::vector<Node*> outputs;
-  for (Node* node : region.nodes) {
-    bool escapes = false;
-    for (const Use& use : node->uses()) escapes = escapes || members.count(use.user) == 0;
-    if (escapes) outputs.push_back(node);
-  }
-  return outputs;
-}
-
-/// What keeps this call on eager's kernels, if anything does.
-const char* find_obstacle(const Stack& inputs) {
-  const auto is_usual = [](const c10::IValue& input) {
-    if (!input.isTensor()) return input.isInt() || input.isDouble() || input.isBool();
-    const at::Tensor& tensor = input.toTensor();
-    // Libraries free the memory of a weight while they have no use for it.
-    return is_plain(tensor) && tensor.is_cpu() && !is_fake(tensor) && !tensor.is_neg() &&
-           !tensor.is_conj() && !tensor._is_zerotensor() &&
-           (tensor.storage().nbytes() > 0 || tensor.numel() == 0);
-  };
-  if (c10::GradMode::is_enabled() && any_tensor_in(inputs, &at::Tensor::requires_grad))
-    return "gradients are needed. Use torch.no_grad() for inference";
-  if (at::globalContext().deterministicAlgorithms()) return "deterministic algorithms are on";
-  if (at::autocast::is_autocast_enabled(at::kCPU)) return "autocast is on";
-  if (is_watched() || torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr)
-    return "a mode, a transform or forward-mode AD must see each operator";
-  return std::ranges::all_of(inputs, is_usual) ? nullptr : "an input is no plain tensor on the CPU";
+bool needs_gradients(const Stack& inputs) {
+  return c10::GradMode::is_enabled() && any_tensor_in(inputs, &at::Tensor::requires_grad);
 }
 
 /// A heavy call, after any that only make its weight. Empty for another node. Convolutions are left
@@ -65,7 +32,7 @@ Region heavy_region(Node& node) {
     }
   }
   region.nodes.push_back(&node);
-  if (!conversion.empty() && outputs_of(region).size() == 1) return region;
+  if (!conversion.empty() && region.outputs().size() == 1) return region;
   return kHeavy.contains(operation_of(node)) ? Region{{&node}} : Region();
 }
 
@@ -73,7 +40,7 @@ Region heavy_region(Node& node) {
 bool are_alike(const Region& a, const Region& b) {
   if (a.nodes.size() != b.nodes.size()) return false;
   const auto values_of = [](const Region& region) {
-    std::vector<Node*> values = inputs_of(region);
+    std::vector<Node*> values = region.inputs();
     values.insert(values.end(), region.nodes.begin(), region.nodes.end());
     return values;
   };
@@ -93,17 +60,35 @@ bool are_alike(const Region& a, const Region& b) {
   });
 }
 
-bool has_kernels(const plan::Plan& plan) {
-  return std::ranges::any_of(plan.steps, [](const plan::Step& step) {
-    return !std::holds_alternative<plan::FallbackCall>(step.task);
-  });
+/// The plan, and then the views of what it gives.
+std::unique_ptr<Executor> around(const std::shared_ptr<const Graph>& region,
+                                 const plan::Specialization& special,
+                                 std::function<void(Stack&)> plan) {
+  Executor::Stage stage{.outputs = special.bases, .run = std::move(plan)};
+  for (Node& node : region->nodes()) {
+    if (node.opcode() == Opcode::Placeholder) stage.inputs.push_back(&node);
+  }
+  Executor::Schedule schedule = {std::move(stage)};
+  schedule.insert(schedule.end(), special.views.begin(), special.views.end());
+  return std::make_unique<Executor>(region, std::move(schedule));
 }
 
 }  // namespace
 
+const char* find_obstacle(const Stack& inputs) {
+  const auto is_usual = [](const c10::IValue& input) {
+    return input.isTensor() ? suits_kernels(input.toTensor())
+                            : input.isInt() || input.isDouble() || input.isBool();
+  };
+  if (at::globalContext().deterministicAlgorithms()) return "deterministic algorithms are on";
+  if (is_watched() || torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr)
+    return "a mode, a transform or forward-mode AD must see each operator";
+  return std::ranges::all_of(inputs, is_usual) ? nullptr : "an input is no plain tensor on the CPU";
+}
+
 RegionRunner::RegionRunner(Region region, Caches& caches)
-    : inputs(inputs_of(region)),
-      outputs(outputs_of(region)),
+    : inputs(region.inputs()),
+      outputs(region.outputs()),
       region_(std::move(region)),
       caches_(caches),
       graph_(region_.extract(inputs, Arguments(outputs.begin(), outputs.end()))),
@@ -120,9 +105,13 @@ void RegionRunner::run(Stack& stack) const {
 }
 
 Stack RegionRunner::compute(const Stack& values) const {
+  const bool trains = needs_gradients(values);
   const char* obstacle = find_obstacle(values);
+  if (obstacle == nullptr && trains) obstacle = find_training_obstacle(values);
+  if (obstacle == nullptr && !trains && autocast_dtype()) obstacle = "autocast is on";
   obstacle_.store(obstacle, std::memory_order_relaxed);
   if (obstacle != nullptr) return executor_.run(values);
+  if (trains) return compute_for_training(values);
   const PlanCache::Key key = open_inputs_.key(values);
   if (const auto entry = caches_.regions.find(key)) {
     std::optional<Stack> results = try_to_run(*entry, values);
@@ -145,6 +134,20 @@ Stack RegionRunner::compute(const Stack& values) const {
   const bool is_large =
       any_tensor_in(values, [](const at::Tensor& t) { return t.numel() >= kLarge; });
   return (is_large ? by_calls() : executor_).run(values);
+}
+
+Stack RegionRunner::compute_for_training(const Stack& values) const {
+  PlanCache::Key key = open_inputs_.key(values);
+  key.push_back(static_cast<int64_t>(autocast_dtype().value_or(at::kFloat)));
+  for_each_tensor(values, [&](const at::Tensor& t) { key.push_back(t.requires_grad() ? 1 : 0); });
+  if (const auto entry = caches_.regions.find(key)) {
+    std::optional<Stack> results = try_to_run(*entry, values);
+    return results ? std::move(*results) : executor_.run(values);
+  }
+  if (is_new_.exchange(false) || caches_.regions.is_due(key))
+    return run_and_plan(values, caches_.regions, key);
+  obstacle_ = "its sizes are new";
+  return executor_.run(values);
 }
 
 Stack RegionRunner::run_call(const Stack& values) const {
@@ -188,7 +191,7 @@ const Executor& RegionRunner::by_calls() const {
       if (kind == kinds.end())
         kind = kinds.insert(kind, std::make_shared<RegionRunner>(region, caches_));
       schedule.emplace_back(
-          Executor::Stage{inputs_of(region), {&node}, [runner = *kind, &node](Stack& stack) {
+          Executor::Stage{region.inputs(), {&node}, [runner = *kind, &node](Stack& stack) {
                             try {
                               stack = runner->run_call(stack);
                             } catch (NodeError& error) {
@@ -242,31 +245,31 @@ std::shared_ptr<PlanCache::Entry> RegionRunner::make_entry(plan::Observation obs
   auto entry = std::make_shared<PlanCache::Entry>();
   try {
     const plan::Specialization special = std::move(observation).finish();
+    if (needs_gradients(values)) {
+      const auto plan = std::make_shared<TrainingPlan>(special);
+      entry->executor = around(graph_, special, [plan](Stack& stack) { plan->run(stack); });
+      entry->training = plan;
+      return entry;
+    }
+    TORCH_CHECK(!special.writes_inputs, "it updates statistics, and needs no gradient");
     plan::Weights weights;
     const auto plan = std::make_shared<plan::Plan>(
         plan::make_plan(special.program, values, weights, plan::StridePolicy::Exact, open));
-    TORCH_CHECK(has_kernels(*plan), "none of its calls suits a kernel");
-    Executor::Stage stage{.outputs = special.bases,
-                          .run = [plan](Stack& stack) { stack = run_plan(*plan, stack); }};
-    for (Node& node : graph_->nodes()) {
-      if (node.opcode() == Opcode::Placeholder) stage.inputs.push_back(&node);
-    }
-    Executor::Schedule schedule = {std::move(stage)};
-    schedule.insert(schedule.end(), special.views.begin(), special.views.end());
-    entry->executor = std::make_unique<Executor>(graph_, std::move(schedule));
+    TORCH_CHECK(plan->has_kernels(), "none of its calls suits a kernel");
+    entry->executor =
+        around(graph_, special, [plan](Stack& stack) { stack = run_plan(*plan, stack); });
     entry->plan = plan;
   } catch (const std::exception& error) {
     // The call has its results, and must not fail for want of a plan.
     raise_if_interrupt(std::current_exception());
-    const auto* own = dynamic_cast<const c10::Error*>(&error);
-    entry->obstacle = own != nullptr ? own->what_without_backtrace() : error.what();
+    entry->obstacle = reason_of(error);
   }
   return entry;
 }
 
 std::string RegionRunner::describe() const {
   const char* obstacle = obstacle_;
-  const auto entry = obstacle == nullptr ? caches_.regions.latest(number_) : nullptr;
+  const auto entry = obstacle == nullptr ? latest() : nullptr;
   return c10::str(region_.nodes.front()->name().str(), " to ", region_.nodes.back()->name().str(),
                   ": ",
                   entry ? entry->describe()

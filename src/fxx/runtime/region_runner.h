@@ -15,6 +15,9 @@
 
 namespace fxx {
 
+/// What keeps a call with these inputs on eager's kernels, if anything does.
+const char* find_obstacle(const Stack& inputs);
+
 /// Any number of threads may use one at once.
 class RegionRunner {
  public:
@@ -31,12 +34,14 @@ class RegionRunner {
   void run(Stack& stack) const;
   /// How it ran last.
   std::string describe() const;
+  std::shared_ptr<const PlanCache::Entry> latest() const { return caches_.regions.latest(number_); }
 
   const std::vector<Node*> inputs;
   const std::vector<Node*> outputs;
 
  private:
   Stack compute(const Stack& values) const;
+  Stack compute_for_training(const Stack& values) const;
   /// For a region that is one heavy call. It makes a plan at once.
   Stack run_call(const Stack& values) const;
   /// Nothing if a step has failed.

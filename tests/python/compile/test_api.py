@@ -209,7 +209,7 @@ def test_threads():
     def work(seed):
         for size in (1, 2, 3) * 20:
             x = torch.full((size, 3), float(seed))
-            assert_same(fn(x), net(x))
+            assert_same(fn(x), net(x), exact=False)
 
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)

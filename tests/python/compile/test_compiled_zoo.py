@@ -145,7 +145,7 @@ def test_gradients_in_training_mode_equal_eagers(name, checkpointing):
     case = zoo.MODELS[name]()
     if checkpointing:
         case.module.gradient_checkpointing_enable()
-    compiled = fxx.compile(case.module.train(), fullgraph=True)
+    compiled = fxx.compile(case.module.train(), backend="exact", fullgraph=True)
     args, kwargs = other_inputs(case)
     gradients = []
     for net in (compiled, compiled, compiled, case.module):

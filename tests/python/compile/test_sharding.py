@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.testing import assert_close
 
 import fxx
-from compile_helpers import cached_calls, outcome
+from compile_helpers import cached_calls, leave_process_group, outcome, ran_planned_backward
 
 
 def block():
@@ -48,7 +48,8 @@ def work(rank, store):
         train(model, batches[:, rank])
         assert_close([p.full_tensor() for p in model.parameters()], [*expected.parameters()])
         assert [cached_calls(layer) for layer in model] == [3, 3]
-    distributed.destroy_process_group()
+        assert all(map(ran_planned_backward, model))
+    leave_process_group()
 
 
 def test_fully_shard(tmp_path, monkeypatch):
@@ -93,7 +94,7 @@ def work_in_parallel(rank, store):
         result = outcome(pick, torch.full((2,), float(step)), torch.tensor([index]))
         assert result[0] == ("IndexError" if index == 5 else 2 * step), result
     assert cached_calls(pick) >= 2
-    distributed.destroy_process_group()
+    leave_process_group()
 
 
 def test_tensor_parallelism(tmp_path, monkeypatch):

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 import multiprocessing
 import os
 
@@ -15,7 +14,13 @@ from torch.testing import assert_close
 
 import fxx
 import zoo
-from compile_helpers import cached_calls, check_story, operators_in_graphs
+from compile_helpers import (
+    cached_calls,
+    check_story,
+    leave_process_group,
+    operators_in_graphs,
+    ran_planned_backward,
+)
 
 OPTIMIZERS = {
     "sgd": functools.partial(torch.optim.SGD, lr=0.01, momentum=0.9, weight_decay=1e-4),
@@ -27,13 +32,6 @@ OPTIMIZERS = {
     "nadam": torch.optim.NAdam,
     "radam": torch.optim.RAdam,
 }
-
-
-@pytest.fixture(autouse=True)
-def without_dynamos_patches(monkeypatch):
-    """Once Dynamo has run in a process, it marks this method as disabled, which is a break."""
-    for kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
-        monkeypatch.setattr(kind, "_init_group", inspect.unwrap(kind._init_group))
 
 
 def make_step(model, optimizer, autocast=False):
@@ -80,8 +78,7 @@ def test_twenty_steps_equal_eagers(name, optimizer, autocast):
     step = check_training(case.module, optimizer, lambda n: case.inputs(2, 8 + n % 3), autocast)
     assert cached_calls(step) >= 17
     report = fxx.explain(step)(*case.inputs(2, 8))
-    assert report.reasons == report.breaks
-    assert len(report.breaks) == 2  # `backward`, and `zero_grad`, which PyTorch marks as disabled.
+    assert not report.reasons
 
 
 def small_model():
@@ -128,14 +125,14 @@ def test_optimizer_step_alone_is_one_graph():
     assert cached_calls(compiled) >= 2
 
 
-def train_as_one_of_two(rank, folder):
+def train_as_one_of_two(rank, folder, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     arrangements = {
         "eager": DistributedDataParallel,
-        "inside": lambda model: DistributedDataParallel(fxx.compile(model)),
-        "around": lambda model: fxx.compile(DistributedDataParallel(model)),
+        "inside": lambda model: DistributedDataParallel(fxx.compile(model, backend=backend)),
+        "around": lambda model: fxx.compile(DistributedDataParallel(model), backend=backend),
     }
     results = {}
     for name, arrange in arrangements.items():
@@ -143,17 +140,21 @@ def train_as_one_of_two(rank, folder):
         net = arrange(model)
         step = make_step(net, torch.optim.SGD(net.parameters(), lr=0.1))
         torch.manual_seed(rank)
-        losses = [step(*small_inputs((2 * number) + rank)) for number in range(8)]
+        losses = [step(*small_inputs((2 * number) + rank)) for number in range(12)]
         compiled = {"eager": None, "inside": getattr(net, "module", None), "around": net}[name]
         hits = cached_calls(compiled) if compiled is not None else None
+        assert compiled is None or ran_planned_backward(compiled) == (backend is None)
         results[name] = losses, dict(model.named_parameters()), hits
     torch.save(results, f"{folder}/{rank}.pt")
-    dist.destroy_process_group()
+    leave_process_group()
 
 
-def test_inside_and_around_distributed_data_parallel(tmp_path):
+@pytest.mark.parametrize("backend", [None, "exact"])
+def test_inside_and_around_distributed_data_parallel(tmp_path, backend):
     spawn = multiprocessing.get_context("spawn")
-    workers = [spawn.Process(target=train_as_one_of_two, args=(r, tmp_path)) for r in range(2)]
+    workers = [
+        spawn.Process(target=train_as_one_of_two, args=(r, tmp_path, backend)) for r in range(2)
+    ]
     for worker in workers:
         worker.start()
     for worker in workers:
@@ -161,9 +162,10 @@ def test_inside_and_around_distributed_data_parallel(tmp_path):
         worker.kill()
     assert [worker.exitcode for worker in workers] == [0, 0]
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    bounds = {"rtol": 0, "atol": 0} if backend else {"rtol": 1e-4, "atol": 1e-5}
     assert first["eager"][0] != second["eager"][0]
     for name in ("inside", "around"):
         assert_close(first[name][1], second[name][1], rtol=0, atol=0)
         for results in (first, second):
-            assert_close(results[name][:2], results["eager"][:2], rtol=0, atol=0)
+            assert_close(results[name][:2], results["eager"][:2], **bounds)
             assert results[name][2] >= 3

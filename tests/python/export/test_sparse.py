@@ -87,7 +87,7 @@ def test_a_sparse_argument(layout):
     a, x = matrix().to_sparse(layout=layout), torch.randn(6, 3)
     for module in later_steps(program):
         torch.testing.assert_close(module(a, x), model(a, x))
-    with pytest.raises((ValueError, RuntimeError), match="has layout torch.strided"):
+    with pytest.raises((ValueError, RuntimeError), match=r"has layout torch\.strided"):
         program.module()(a.to_dense(), x)
 
 

@@ -25,6 +25,12 @@ std::vector<at::Tensor> sources(Builder& builder, const Stack& args) {
   return tensors;
 }
 
+int64_t distinct_elements(const at::Tensor& tensor) {
+  int64_t count = 1;
+  for (int64_t d = 0; d < tensor.dim(); ++d) count *= tensor.stride(d) != 0 ? tensor.size(d) : 1;
+  return count;
+}
+
 std::optional<c10::Scalar> number_in(const c10::IValue& value) {
   if (!value.isTensor()) return value.toScalar();
   if (is_wrapped_number(value.toTensor())) return value.toTensor().item();
@@ -71,12 +77,17 @@ Formula Terms::operator[](size_t index) const {
 at::Tensor Terms::result(Formula value, c10::IntArrayRef sizes) const {
   const c10::ScalarType stored = site_.recorded.dtype;
   value = value.rounded(stored);
+  // What is only broadcast says nothing about the order of the dimensions.
   const auto model = std::ranges::max_element(inputs_, {}, [&](const at::Tensor& input) {
-    return std::pair(input.dim() == std::ssize(sizes) ? input.numel() : 0,
+    return std::pair(input.dim() == std::ssize(sizes) ? distinct_elements(input) : 0,
                      Buffers::is_stand_in(input));
   });
-  at::Tensor tensor = site_.builder.buffers.add(model->dim() == std::ssize(sizes)
-                                                    ? Layout::dense(stored, sizes, model->strides())
+  const bool has_model = model->dim() == std::ssize(sizes) &&
+                         distinct_elements(*model) >= c10::multiply_integers(sizes);
+  const c10::IntArrayRef strides =
+      has_model ? model->strides() : c10::IntArrayRef(site_.recorded.strides);
+  at::Tensor tensor = site_.builder.buffers.add(strides.size() == sizes.size()
+                                                    ? Layout::dense(stored, sizes, strides)
                                                     : Layout::contiguous(stored, sizes));
   value.store(tensor);
   return tensor;

@@ -65,6 +65,37 @@ at::Tensor depthwise(Site& site, const Axes& axes) {
                                 /*takes_residual=*/false));
 }
 
+/// The arguments are the gradient, the input, the weight, the stride, the padding and the dilation.
+at::Tensor depthwise_weight_gradient(Site& site) {
+  Builder& builder = site.builder;
+  const Dims& sizes = site.recorded.sizes;
+  if (!is_kernel_float(site.recorded.dtype) || sizes[3] > Window::kMostGradientTaps) return {};
+  const auto image = [&](size_t i) {
+    return builder.conform(builder.widen(site.tensor(i)),
+                           Layout::channels_last(at::kFloat, site.tensor(i).sizes()));
+  };
+  const at::Tensor gradient = image(0);
+  const at::Tensor input = image(1);
+  const auto axis = [&](int64_t d) {
+    const auto number = [&](size_t i) { return for_each_axis(site.args[i], 2)[d]; };
+    return Window::Axis{input.size(d + 2), gradient.size(d + 2), sizes[d + 2], number(3), number(4),
+                        number(5)};
+  };
+  const at::Tensor by_tap =
+      builder.buffers.add(Layout::contiguous(at::kFloat, {1, sizes[2], sizes[3], sizes[0]}));
+  Step step{.node = builder.node, .writes = {builder.buffers.id_of(by_tap)}};
+  step.task = Window{.kind = Window::Kind::WeightGradient,
+                     .images = input.size(0),
+                     .channels = input.size(1),
+                     .height = axis(0),
+                     .width = axis(1),
+                     .input = builder.read_by(step, input),
+                     .output = builder.buffers.place_of(by_tap),
+                     .weight = builder.read_by(step, gradient)};
+  builder.emit(std::move(step));
+  return builder.narrow(by_tap, site.recorded.dtype).movedim(-1, 0);
+}
+
 at::Tensor padded_input(Site& site, const at::Tensor& input, const Axes& axes) {
   Dims sizes(input.sizes());
   Dims before(2, 0);
@@ -213,6 +244,7 @@ void add_image_rules(Rules& rules) {
     const bool is_transposed = site.args[6].toBool();
     return is_transposed ? at::Tensor() : convolve(site, site.args[8].toInt());
   });
+  rules.add({"depthwise_weight_gradient"}, depthwise_weight_gradient, "fxx");
   rules.add({"max_pool2d"}, [](Site& site) {
     return pool(site, Window::Kind::Max, for_each_axis(site.args[4], 2));
   });

@@ -111,6 +111,10 @@ void add_activations(Rules& rules) {
     const Op op = site.args[1].toStringView() == "tanh" ? Op::GeluTanh : Op::Gelu;
     return arithmetic(unary(op))(site);
   });
+  rules.add({"gelu_backward"}, [](Site& site) {
+    const Op slope = site.args[2].toStringView() == "tanh" ? Op::GeluTanhSlope : Op::GeluSlope;
+    return arithmetic([slope](const Terms& x) { return x[0] * x[1](slope); })(site);
+  });
   rules.add({"leaky_relu"}, arithmetic([](const Terms& x) {
               return x.constant(0)(Op::Lt, x[0])(Op::Where, x[0], x[0] * x.number(1));
             }));

@@ -22,9 +22,46 @@ bool uses_bfloat16_products(const Site& site, int64_t rows, const at::Tensor& we
          (rows >= kWorthPairing || site.weights.panels_of(weight).defined());
 }
 
+/// As the gradient of a weight reads that of a result.
+bool has_dense_columns(const at::Tensor& input) {
+  return input.dim() == 2 && input.stride(0) == 1 && input.size(0) > 1 && input.stride(1) > 1 &&
+         input.size(1) > 1;
+}
+
+at::Tensor emit_product(Site& site, const at::Tensor& given, const at::Tensor& weight,
+                        c10::function_ref<Epilogue(const Layout&)> epilogue) {
+  Builder& builder = site.builder;
+  const bool rounds = uses_bfloat16_products(site, given.numel() / weight.size(1), weight);
+  at::Tensor input = rounds ? builder.widest(given) : builder.widen(given);
+  const bool transposes = !rounds && has_dense_columns(input);
+  if (!transposes) input = builder.with_dense_rows(input);
+  const int64_t rank = input.dim() - 1;
+  const Layout layout = Layout::contiguous(at::kFloat, site.recorded.sizes);
+  at::Tensor output = builder.buffers.add(layout);
+  emit_layer(site,
+             {.method = rounds ? kernels::Gemm::Method::BFloat16 : kernels::Gemm::Method::Direct,
+              .rows = Dims(input.sizes().slice(0, rank)),
+              .row_strides = Dims(input.strides().slice(0, rank)),
+              .input_step = transposes ? input.stride(1) : 1,
+              .output_stride = weight.size(0)},
+             input, weight, epilogue(layout), output);
+  return output;
+}
+
+/// A band of such long rows would not stay in the cache, so each step adds a piece of the sum.
+at::Tensor deep_product(Site& site, const at::Tensor& input, const at::Tensor& weight) {
+  constexpr int64_t kPiece = 2048;
+  at::Tensor sums;
+  for (int64_t k = 0; k < weight.size(1); k += kPiece) {
+    sums = emit_product(site, input.slice(-1, k, k + kPiece), weight.slice(1, k, k + kPiece),
+                        [&](const Layout&) { return Epilogue{.residual = sums}; });
+  }
+  return site.builder.narrow(sums, site.recorded.dtype);
+}
+
 at::Tensor linear(Site& site, const at::Tensor& given, const at::Tensor& weight,
                   const at::Tensor& bias) {
-  if (!is_float_layer(site) || weight.dim() != 2 || weight.size(1) > kGreatestDepth) return {};
+  if (!is_float_layer(site) || weight.dim() != 2) return {};
   if (given.size(-1) != weight.size(1) ||
       (bias.defined() && !bias.sizes().equals({weight.size(0)})))
     return {};
@@ -36,20 +73,15 @@ at::Tensor linear(Site& site, const at::Tensor& given, const at::Tensor& weight,
       weight.scalar_type() == at::kFloat && weight.numel() > kCachedWeight && rows <= kFewRows &&
       !Dequantized::find(site.builder, weight))
     return {};
-  Builder& builder = site.builder;
-  const bool rounds = uses_bfloat16_products(site, rows, weight);
-  const at::Tensor input =
-      builder.with_dense_rows(rounds ? builder.widest(given) : builder.widen(given));
-  const int64_t rank = input.dim() - 1;
-  const Layout layout = Layout::contiguous(at::kFloat, site.recorded.sizes);
-  const at::Tensor output = builder.buffers.add(layout);
-  emit_layer(site,
-             {.method = rounds ? kernels::Gemm::Method::BFloat16 : kernels::Gemm::Method::Direct,
-              .rows = Dims(input.sizes().slice(0, rank)),
-              .row_strides = Dims(input.strides().slice(0, rank)),
-              .output_stride = weight.size(0)},
-             input, weight, Epilogue::absorb(site, bias, layout, rank), output);
-  return builder.narrow(output, site.recorded.dtype);
+  constexpr int64_t kDeep = 4096;
+  if (weight.size(1) > kDeep && weight.stride(0) == 1 && !bias.defined() && rows > kFewRows &&
+      !site.weights.panels_of(weight).defined() && !Dequantized::find(site.builder, weight))
+    return deep_product(site, given, weight);
+  if (weight.size(1) > kGreatestDepth) return {};
+  const at::Tensor sums = emit_product(site, given, weight, [&](const Layout& layout) {
+    return Epilogue::absorb(site, bias, layout, given.dim() - 1);
+  });
+  return site.builder.narrow(sums, site.recorded.dtype);
 }
 
 at::Tensor product_with_bias(Site& site) {

@@ -6,11 +6,12 @@
 namespace fxx::plan {
 namespace {
 
+constexpr int64_t kLongestRow = 1 << 16;
+
 using WriteRow = std::function<Formula(const Terms&, double length)>;
 
 /// `axis` is a dimension or a list of them, of which only a single one is covered.
 at::Tensor along(Site& site, const c10::IValue& axis, bool reduces, const WriteRow& write) {
-  constexpr int64_t kLongestRow = 1 << 16;
   constexpr int64_t kWorthGathering = 1 << 12;
   const at::Tensor input = site.tensor(0);
   const c10::ScalarType dtype = site.recorded.dtype;
@@ -26,6 +27,43 @@ at::Tensor along(Site& site, const c10::IValue& axis, bool reduces, const WriteR
   if (reduces) sizes[dim] = 1;
   const at::Tensor result = terms.result(write(terms, static_cast<double>(length)), sizes);
   return site.recorded.sizes.size() < sizes.size() ? result.squeeze(dim) : result;
+}
+
+/// A sum or a mean over all dimensions but one, along which the elements lie side by side.
+at::Tensor over_rows(Site& site, bool is_mean) {
+  constexpr int64_t kLeastColumns = 8;
+  const at::Tensor input = site.tensor(0);
+  const c10::ScalarType dtype = site.recorded.dtype;
+  if (site.args[1].isNone() || dtype == at::kDouble || !Terms::cover(dtype, site.args) ||
+      input.scalar_type() != dtype)
+    return {};
+  Dims sizes(input.sizes());
+  for (const int64_t dim : site.args[1].toDimVector()) {
+    if (!sizes.empty()) sizes[c10::maybe_wrap_dim(dim, input.dim())] = 1;
+  }
+  const int64_t columns = c10::multiply_integers(site.recorded.sizes);
+  const int64_t axis = std::ranges::find(sizes, columns) - sizes.begin();
+  if (columns < kLeastColumns || columns > kLongestRow || axis == input.dim() ||
+      input.stride(axis) != 1)
+    return {};
+
+  const Terms terms(site, dtype, input.sizes(), axis);
+  const at::Tensor sums =
+      site.builder.buffers.add(Layout::contiguous(at::kFloat, site.recorded.sizes));
+  terms[0].store_sum(
+      sums.view(sizes),
+      is_mean ? static_cast<double>(columns) / static_cast<double>(input.numel()) : 1);
+  return site.builder.narrow(sums, dtype);
+}
+
+/// `op` is `RowSum` or `RowMean`.
+Rule total(Op op) {
+  return [op](Site& site) {
+    const at::Tensor sums = over_rows(site, op == Op::RowMean);
+    return sums.defined()
+               ? sums
+               : along(site, site.args[1], true, [op](const Terms& x, double) { return x[0](op); });
+  };
 }
 
 Rule over_argument(bool reduces, WriteRow write) {
@@ -78,10 +116,8 @@ Formula rms_norm(const Terms& x, double length) {
 }  // namespace
 
 void add_row_rules(Rules& rules) {
-  rules.add({"sum.dim_IntList"},
-            over_argument(true, [](const Terms& x, double) { return x[0](Op::RowSum); }));
-  rules.add({"mean.dim"},
-            over_argument(true, [](const Terms& x, double) { return x[0](Op::RowMean); }));
+  rules.add({"sum.dim_IntList"}, total(Op::RowSum));
+  rules.add({"mean.dim"}, total(Op::RowMean));
   rules.add({"amax"}, over_argument(true, [](const Terms& x, double) { return x[0](Op::RowMax); }));
   rules.add({"softmax.int", "_softmax"},
             over_argument(false, [](const Terms& x, double) { return softmax(x[0], false); }));

@@ -33,6 +33,7 @@ namespace fxx {
   X(dict, TENSOR_OPERATORS) X(dict, TEXT_OPERATORS) \
   X(function, call_getter) X(function, choose) \
   X(function, code_at) X(function, describe_callee) \
+  X(function, hidden_optimizer_code) \
   X(function, describe_opcode) X(function, ended_profiler_range) \
   X(function, error_filters) X(function, gather_if_tensors) \
   X(function, gather_numbers) X(function, has_compound_fields) \

@@ -62,7 +62,7 @@ void multiply_bfloat16(const BFloat16Product& product) {
 }
 
 void* scratch(size_t bytes, Scratch kind) {
-  thread_local std::array<std::pair<c10::DataPtr, size_t>, 2> kinds;
+  thread_local std::array<std::pair<c10::DataPtr, size_t>, 3> kinds;
   auto& [memory, size] = kinds[static_cast<size_t>(kind)];
   if (bytes > size) {
     memory = c10::GetDefaultCPUAllocator()->allocate(bytes);

@@ -32,7 +32,7 @@ struct BFloat16Product {
 };
 void multiply_bfloat16(const BFloat16Product& product);
 
-enum class Scratch : uint8_t { General, Weights };
+enum class Scratch : uint8_t { General, Weights, Rows };
 /// Aligned memory of this thread's, which is good until it asks for the same kind again.
 void* scratch(size_t bytes, Scratch kind = Scratch::General);
 

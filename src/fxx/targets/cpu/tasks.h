@@ -37,47 +37,49 @@ struct BufferRef {
 };
 
 // X(enumerator, name, number of operands). A truth is 1 or 0.
-#define FXX_ARITHMETIC(X)           \
-  X(Neg, "neg", 1)                  \
-  X(Abs, "abs", 1)                  \
-  X(Sqrt, "sqrt", 1)                \
-  X(Rsqrt, "rsqrt", 1)              \
-  X(Exp, "exp", 1)                  \
-  X(Expm1, "expm1", 1)              \
-  X(Log, "log", 1)                  \
-  X(Log1p, "log1p", 1)              \
-  X(Sin, "sin", 1)                  \
-  X(Cos, "cos", 1)                  \
-  X(Tanh, "tanh", 1)                \
-  X(Erf, "erf", 1)                  \
-  X(Floor, "floor", 1)              \
-  X(Ceil, "ceil", 1)                \
-  X(Round, "round", 1)              \
-  X(Trunc, "trunc", 1)              \
-  X(Relu, "relu", 1)                \
-  X(Relu6, "relu6", 1)              \
-  X(Sigmoid, "sigmoid", 1)          \
-  X(Silu, "silu", 1)                \
-  X(Gelu, "gelu", 1)                \
-  X(GeluTanh, "gelu_tanh", 1)       \
-  X(Hardsigmoid, "hardsigmoid", 1)  \
-  X(Hardswish, "hardswish", 1)      \
-  X(ToHalf, "to_half", 1)           \
-  X(ToBFloat16, "to_bfloat16", 1)   \
-  X(Add, "add", 2)                  \
-  X(Sub, "sub", 2)                  \
-  X(Mul, "mul", 2)                  \
-  X(Div, "div", 2)                  \
-  X(Pow, "pow", 2)                  \
-  X(Maximum, "maximum", 2)          \
-  X(Minimum, "minimum", 2)          \
-  X(AtLeast, "at_least", 2)         \
-  X(AtMost, "at_most", 2)           \
-  X(Eq, "eq", 2)                    \
-  X(Ne, "ne", 2)                    \
-  X(Lt, "lt", 2)                    \
-  X(Le, "le", 2)                    \
-  X(MultiplyAdd, "multiply_add", 3) \
+#define FXX_ARITHMETIC(X)                \
+  X(Neg, "neg", 1)                       \
+  X(Abs, "abs", 1)                       \
+  X(Sqrt, "sqrt", 1)                     \
+  X(Rsqrt, "rsqrt", 1)                   \
+  X(Exp, "exp", 1)                       \
+  X(Expm1, "expm1", 1)                   \
+  X(Log, "log", 1)                       \
+  X(Log1p, "log1p", 1)                   \
+  X(Sin, "sin", 1)                       \
+  X(Cos, "cos", 1)                       \
+  X(Tanh, "tanh", 1)                     \
+  X(Erf, "erf", 1)                       \
+  X(Floor, "floor", 1)                   \
+  X(Ceil, "ceil", 1)                     \
+  X(Round, "round", 1)                   \
+  X(Trunc, "trunc", 1)                   \
+  X(Relu, "relu", 1)                     \
+  X(Relu6, "relu6", 1)                   \
+  X(Sigmoid, "sigmoid", 1)               \
+  X(Silu, "silu", 1)                     \
+  X(Gelu, "gelu", 1)                     \
+  X(GeluTanh, "gelu_tanh", 1)            \
+  X(GeluSlope, "gelu_slope", 1)          \
+  X(GeluTanhSlope, "gelu_tanh_slope", 1) \
+  X(Hardsigmoid, "hardsigmoid", 1)       \
+  X(Hardswish, "hardswish", 1)           \
+  X(ToHalf, "to_half", 1)                \
+  X(ToBFloat16, "to_bfloat16", 1)        \
+  X(Add, "add", 2)                       \
+  X(Sub, "sub", 2)                       \
+  X(Mul, "mul", 2)                       \
+  X(Div, "div", 2)                       \
+  X(Pow, "pow", 2)                       \
+  X(Maximum, "maximum", 2)               \
+  X(Minimum, "minimum", 2)               \
+  X(AtLeast, "at_least", 2)              \
+  X(AtMost, "at_most", 2)                \
+  X(Eq, "eq", 2)                         \
+  X(Ne, "ne", 2)                         \
+  X(Lt, "lt", 2)                         \
+  X(Le, "le", 2)                         \
+  X(MultiplyAdd, "multiply_add", 3)      \
   X(Where, "where", 3)
 
 // `Spread` repeats one number for each row along that row, and the reductions do the opposite.
@@ -91,6 +93,7 @@ struct BufferRef {
   X(Spread, "spread", 1)          \
   X(SwapHalves, "swap_halves", 1) \
   X(Gather, "gather", 1)          \
+  X(ColumnSum, "column_sum", 1)   \
   X(RowSum, "row_sum", 1)         \
   X(RowMean, "row_mean", 1)       \
   X(RowMax, "row_max", 1)
@@ -112,6 +115,10 @@ constexpr OpInfo info(Op op) {
 #undef FXX_INFO
   return kInfos[static_cast<size_t>(op)];
 }
+
+/// It writes to memory, and has no value. A `ColumnSum` stores the sum of all rows times its
+/// constant, as dense floats.
+constexpr bool is_store(Op op) { return op == Op::Store || op == Op::ColumnSum; }
 
 /// A list of instructions over rows of `length` elements. It runs a block at a time: several rows,
 /// or a piece of a long one. A register holds one value for the whole block.
@@ -226,6 +233,9 @@ struct Gemm {
   Matrices input;
   c10::ScalarType input_dtype = c10::kFloat;  ///< Only that method also takes its own dtype.
   Dims row_strides;
+  /// Along a row. If it is not 1, the input is a matrix with dense columns, and the method is
+  /// direct.
+  int64_t input_step = 1;
   /// Where each starts in a row. One may hold several taps if all channels are one block.
   std::vector<int64_t> runs = {0};
 
@@ -281,7 +291,8 @@ struct Attention {
 
 /// Slides a window over dense float images with the channels last, each channel on its own.
 struct Window {
-  enum class Kind : uint8_t { Weighted, Max, Mean, MeanWithPadding };
+  /// The last gives the gradient of a weighted window's weight. Its `weight` is that of the output.
+  enum class Kind : uint8_t { Weighted, Max, Mean, MeanWithPadding, WeightGradient };
   struct Axis {
     int64_t input;
     int64_t output;
@@ -290,6 +301,8 @@ struct Window {
     int64_t padding = 0;
     int64_t dilation = 1;
   };
+
+  static constexpr int kMostGradientTaps = 7;  ///< In a row.
 
   Kind kind;
   int64_t images;

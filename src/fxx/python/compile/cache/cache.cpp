@@ -66,9 +66,13 @@ py::tuple Cache::report() const {
   py::list rows;
   for (const auto& entry : entries) {
     const RegionPlans* plans = entry->executable ? entry->executable->region_plans() : nullptr;
+    py::list joint;
+    if (plans != nullptr) {
+      for (const auto& graph : plans->joint_graphs()) joint.append(graph_object(*graph));
+    }
     rows.append(py::make_tuple(entry->graph ? graph_object(*entry->graph) : py::none(),
                                entry->guards.describe_all(), entry->refusal, entry->break_cause,
-                               plans != nullptr ? plans->describe() : "", entry->subgraphs));
+                               plans != nullptr ? plans->describe() : "", entry->subgraphs, joint));
   }
   py::list breaks;
   for (const LateBreak& late : late_breaks_) breaks.append(late.cause.what());

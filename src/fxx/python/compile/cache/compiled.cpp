@@ -66,6 +66,9 @@ void make_executable(CacheEntry& entry, Engine& engine, bool grad_mode,
   Program program = Program::of(entry.graph);
   program.sized_by_data = engine.recorder.sized_by_data();
   program.overridden = engine.recorder.overridden();
+  program.training = grad_mode && std::ranges::any_of(engine.recorder.inputs(), [](auto& input) {
+                       return input.tensor.defined() && input.tensor.requires_grad();
+                     });
   entry.executable.emplace(program, kernels);
 }
 

@@ -101,6 +101,12 @@ py::object actions::set_member(Values values) {
   return {};
 }
 
+py::object actions::set_gradient(Values values) {
+  static const py::handle name = interned("grad");
+  check(PyObject_GenericSetAttr(values[0], name.ptr(), values[1]));
+  return {};
+}
+
 bool PythonSteps::reads_alike(const Registers& a, const Registers& b) const {
   return std::ranges::all_of(steps_, [&](const Step& step) {
     return std::ranges::all_of(step.operands, [&](const Operand& operand) {

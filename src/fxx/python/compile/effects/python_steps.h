@@ -63,6 +63,8 @@ py::object set_entry(Values values);
 py::object set_class_attribute(Values values);
 /// An object, an offset, and a value or null.
 py::object set_member(Values values);
+/// A tensor, and its gradient or None.
+py::object set_gradient(Values values);
 }  // namespace actions
 
 class PythonSteps {
@@ -93,8 +95,9 @@ class PythonSteps {
 struct EarlyWrites {
   /// Those that came before a node.
   void run(Registers& registers, uint32_t node_id) const {
-    script.run(registers, {}, 0,
-               std::ranges::upper_bound(next_nodes, node_id) - next_nodes.begin());
+    for (size_t i = 0; i < next_nodes.size(); ++i) {
+      if (next_nodes[i] <= node_id) script.run(registers, {}, i, i + 1);
+    }
   }
 
   PythonSteps script;

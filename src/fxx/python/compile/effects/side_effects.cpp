@@ -4,6 +4,7 @@
 
 #include "fxx/ir/words.h"
 #include "fxx/python/compile/rules/support.h"
+#include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/generators.h"
 
 namespace fxx::compile {
@@ -55,7 +56,7 @@ bool SideEffects::needs_no_graph(py::handle value) {
   return term != nullptr && term->source == Term::Source::Guard;
 }
 
-void SideEffects::add(Pending write) {
+void SideEffects::add_early(const Pending& write) {
   // A call begins with its keywords and its method.
   const std::span<const py::object> values = write.values;
   const size_t fixed = write.action == actions::call ? 2 : 0;
@@ -70,6 +71,10 @@ void SideEffects::add(Pending write) {
     early_writes_.script.add(write.action, std::move(operands), heap_.guards().new_register());
     early_writes_.next_nodes.push_back(recorder_.next_id());
   }
+}
+
+void SideEffects::add(Pending write) {
+  add_early(write);
   if (heap_.numbers().find(write.old) == nullptr) write.old = {};
   pending_.push_back(std::move(write));
 }
@@ -175,7 +180,39 @@ void SideEffects::change_unknown(py::handle object) {
   announce(object, heap_.kind_of(object), {});
 }
 
+void SideEffects::set_gradient(py::handle tensor, py::handle value) {
+  undo_.push_back({actions::set_gradient, {borrow(tensor), gradient_of(tensor)}});
+  add_early({actions::set_gradient, {borrow(tensor), borrow(value)}});
+  if (is_early_) early_gradients_.push_back(early_writes_.next_nodes.size() - 1);
+  if (!std::exchange(changed_gradients_[tensor.ptr()], true))
+    assigned_gradients_.push_back(borrow(tensor));
+}
+
+Objects SideEffects::hand_over_gradients(const Objects& leaves) {
+  has_run_backward_ = true;
+  for (const size_t i : std::exchange(early_gradients_, {}))
+    early_writes_.next_nodes[i] = std::numeric_limits<uint32_t>::max();
+  for (auto& [tensor, is_waiting] : changed_gradients_) is_waiting = false;
+  for (const py::object& leaf : leaves) {
+    changed_gradients_.emplace(leaf.ptr(), false);
+    undo_.push_back({actions::set_gradient, {leaf, gradient_of(leaf)}});
+  }
+  return std::exchange(assigned_gradients_, {});
+}
+
+bool SideEffects::has_first_gradient(py::handle tensor) const {
+  const auto found = changed_gradients_.find(tensor.ptr());
+  if (has_run_backward_ && heap_.find(tensor) == nullptr && heap_.phase() == Phase::Program)
+    throw Refusal(Reason::Backward, "the call reads the gradient of a tensor that it has made");
+  if (found != changed_gradients_.end() && found->second && heap_.phase() == Phase::Opaque)
+    throw Refusal(Reason::OutOfOrder, "a gradient");
+  return found == changed_gradients_.end();
+}
+
 void SideEffects::flush(bool all) {
+  // They wait longer than other writes, since a backward pass may still take them over.
+  for (const py::object& tensor : all ? std::exchange(assigned_gradients_, {}) : Objects())
+    pending_.push_back({actions::set_gradient, {tensor, gradient_of(tensor)}});
   for (const auto& [action, values, result, read, old] : std::exchange(pending_, {})) {
     // `n += 1` starts from what the place holds by then, which another thread may have changed.
     const bool is_update = old && heap_.numbers().derives(values.back(), old);

@@ -28,6 +28,14 @@ class SideEffects {
   /// A change that only C code understands.
   void change_unknown(py::handle object);
 
+  /// The program is about to assign the `grad` of an outer tensor.
+  void set_gradient(py::handle tensor, py::handle value);
+  /// The next node is a backward pass, which sets the `grad` of the `leaves`. Gives the tensors
+  /// whose `grad` it must assign first.
+  Objects hand_over_gradients(const Objects& leaves);
+  /// Checks that a `grad` may be read. Says whether it is still the one that guards can see.
+  bool has_first_gradient(py::handle tensor) const;
+
   /// How many writes are waiting.
   size_t size() const { return pending_.size(); }
   /// Writes the steps for all that has happened so far.
@@ -52,6 +60,7 @@ class SideEffects {
   /// Null unless the write must be repeated.
   Outer* announce(py::handle object, Kind kind, py::handle key, py::handle value = {});
   void add(Pending write);
+  void add_early(const Pending& write);
   bool needs_no_graph(py::handle value);
 
   Heap& heap_;
@@ -61,6 +70,11 @@ class SideEffects {
   std::vector<Pending> undo_;
   ska::flat_hash_set<const PyObject*> rewritten_;
   std::vector<std::pair<Outer*, const _PyInterpreterFrame*>> under_way_;
+  /// Whether each `grad` that the call has changed is still to be assigned.
+  ska::flat_hash_map<const PyObject*, bool> changed_gradients_;
+  Objects assigned_gradients_;           ///< The tensors of those that are.
+  std::vector<size_t> early_gradients_;  ///< Their places among the early writes.
+  bool has_run_backward_ = false;
   EarlyWrites early_writes_;
   bool is_early_ = true;
 };

@@ -202,7 +202,11 @@ bool Engine::has_handlers(const Continuation& start) {
 bool Engine::would_notice_failure() {
   // There can be no break, and the error would not be a silent one.
   if (options_.fullgraph && recorder.mutations().irreversible) return false;
-  if (began_with_handlers_ || notes.has_effects || !side_effects.is_early()) return true;
+  return notes.has_effects || !side_effects.is_early() || would_handle_failure();
+}
+
+bool Engine::would_handle_failure() {
+  if (began_with_handlers_) return true;
   const py::gil_scoped_acquire gil;
   const Stepper::Switch off(false);
   return std::ranges::any_of(segmenter_.frames(), [&](const Frame& frame) {

@@ -211,6 +211,7 @@ py::object Engine::perform_function(Call& call) {
     case Role::Log: return located_effect(*this, call, kNoRule);
     case Role::Query: return query(*this, call, kNoRule);
     case Role::Eager: return unknown(*this, call, kNoRule);
+    case Role::Backward: return backward(*this, call, kNoRule);
     case Role::UsesDynamo: return unwatched(*this, call, kNoRule);
     case Role::Draw: return draw(*this, call, kNoRule);
     case Role::CallsModes:
@@ -233,6 +234,12 @@ py::object Engine::perform_function(Call& call) {
       if (py::object copy = in_program ? copy_tensor(*this, call) : py::object()) return copy;
       break;
     default: break;
+  }
+  if (role == Role::HidesFromDynamo || is_disabled(call.callee)) {
+    if (const py::object inner = hooks().hidden_optimizer_code(call.callee); !inner.is_none()) {
+      attempt([&] { heap.pin(call.callee); });
+      return perform_with(inner, call);
+    }
   }
   attempt([&] {
     heap.enter_function(call.callee);

@@ -94,6 +94,7 @@ class Engine final : public RuleContext, private Observer {
   void abort_if_due();
   /// Whether the program would notice that an operator failed in a graph, and not in Python.
   bool would_notice_failure() override;
+  bool would_handle_failure() override;
   bool has_handlers(const Continuation& start);
 
   // instructions.cpp

@@ -68,6 +68,7 @@ class Access {
   void fallback_attribute(py::handle object, py::handle name);
   void getter(py::handle descriptor, py::handle object, py::handle name);
   void track_shape(py::handle tensor, py::handle result);
+  bool can_assign_gradient(py::handle tensor, py::handle value);
   void tensor_getter(py::handle descriptor, py::handle tensor, py::handle name);
 
   void inspect(py::handle object, bool addresses, ska::flat_hash_set<const PyObject*>& seen);

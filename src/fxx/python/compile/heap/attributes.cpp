@@ -224,7 +224,7 @@ void Access::tensor_getter(py::handle descriptor, py::handle tensor, py::handle 
   } else if (text == "grad") {
     if (heap_.find(tensor) != nullptr && !as_tensor(tensor).is_leaf())
       refuse_attribute(tensor, name);
-    heap_.probe(tensor, descriptor);
+    if (side_effects_.has_first_gradient(tensor)) heap_.probe(tensor, descriptor);
   } else if (text == "is_leaf" || text == "grad_fn") {
     if (heap_.phase() != Phase::Program) return;
     recorder_.speculate_unique(as_tensor(tensor));
@@ -285,6 +285,17 @@ void Access::set_native_attribute(py::handle object, py::handle name, py::handle
     side_effects_.set_entry(dict, name, value);
 }
 
+/// Whether the assignment is sure to succeed on later calls too, when it comes after the graph.
+bool Access::can_assign_gradient(py::handle tensor, py::handle value) {
+  const auto is_fixed = [&](py::handle t) {
+    return is_tensor(t) && recorder_.knows(as_tensor(t)) &&
+           recorder_.sizing_of(as_tensor(t)) == Sizing::Fixed;
+  };
+  return heap_.find(tensor) != nullptr && as_tensor(tensor).is_leaf() &&
+         !has_torch_function(tensor) &&
+         (!value || value.is_none() || (is_fixed(tensor) && is_fixed(value)));
+}
+
 void Access::set_through(py::handle descriptor, py::handle object, py::handle name,
                          py::handle value) {
   static const py::handle set = interned("__set__");
@@ -306,6 +317,8 @@ void Access::set_through(py::handle descriptor, py::handle object, py::handle na
   const std::string_view text = text_of(PyDescr_NAME(descriptor.ptr()));
   if (kind == Kind::Cell) return set_cell(object, value);
   if (kind == Kind::Tensor && heap_.phase() == Phase::Program) {
+    if (text == "grad" && can_assign_gradient(object, value))
+      return side_effects_.set_gradient(object, value ? value : py::handle(Py_None));
     if (text != "requires_grad") refuse_attribute(object, name);
     await_result([this, tensor = borrow(object)](py::handle) {
       recorder_.follow_requires_grad(as_tensor(tensor));

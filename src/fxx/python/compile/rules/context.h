@@ -60,9 +60,8 @@ class RuleContext : protected RealRecorder::Host {
   /// Whether the code of the running function is among `codes`.
   virtual bool is_called_from(py::handle codes) const = 0;
   virtual bool is_called_by_user() = 0;
+  using Host::may_break;
   using Host::may_speculate_on_data;
-  /// If so, a break beats a graph that calls Python for each number.
-  virtual bool may_break() const = 0;
   /// Makes the call with a function of Python in the place of its callee.
   py::object perform_with(py::handle substitute, const Call& call) {
     attempt([&] { heap.adopt_known(substitute); });
@@ -95,6 +94,7 @@ class RuleContext : protected RealRecorder::Host {
     /// Of the context variables that the opaque call under way has set, and not reset.
     std::vector<py::object> tokens;
     std::vector<OpaqueCall> opaque_calls;
+    size_t backward_calls = 0;  ///< Among those.
   } notes;
 
  protected:

@@ -87,6 +87,8 @@ Rule::Handler unknown;
 /// Likewise, but it is known to change nothing.
 Rule::Handler unknown_computation;
 
+/// `backward()` as a node of the graph, whose results are the gradients that it sets.
+py::object backward(RuleContext& context, Call& call, const Rule& rule);
 /// As `opaque`. `examine` is shown the result first.
 py::object repeat_in_graph(RuleContext& context, const Call& call,
                            c10::function_ref<void(py::handle)> examine = {});

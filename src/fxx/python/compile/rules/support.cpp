@@ -81,6 +81,8 @@ Role role_of(py::handle function) {
       {"initializes", Role::Initializes},
       {"graph_break", Role::GraphBreak},
       {"eager", Role::Eager},
+      {"backward", Role::Backward},
+      {"hides_from_dynamo", Role::HidesFromDynamo},
       {"numpy", Role::NumPy},
   });
   struct Roles {
@@ -130,6 +132,8 @@ bool is_disabled(py::handle function) {
   static const py::handle wrapped = interned("_torchdynamo_orig_callable");
   return own_attribute(function, mark).ptr() == Py_True || own_attribute(function, wrapped);
 }
+
+py::object gradient_of(py::handle tensor) { return to_python(as_tensor(tensor).mutable_grad()); }
 
 void refuse_if_disabled(py::handle function) {
   if (is_disabled(function))

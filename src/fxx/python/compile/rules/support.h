@@ -30,6 +30,8 @@ enum class Role : uint8_t {
   Lazy,
   Check,
   Eager,
+  Backward,
+  HidesFromDynamo,
   NumPy,
   Substituted,
   Checkpoint,
@@ -53,6 +55,9 @@ inline bool passes(Reason reason) {
 
 /// Lets PyTorch fill in an attribute that it makes on first use, where no one watches.
 void warm_up(py::handle object, Kind kind, py::handle name, RealRecorder& recorder);
+
+/// Its `grad`, or None.
+py::object gradient_of(py::handle tensor);
 
 /// Whether it is a `torch.Size`.
 inline bool is_shape(py::handle object) { return has_type(object, "torch.Size"); }

@@ -92,18 +92,29 @@ struct Arithmetic {
   static V Relu6(V x) { return AtMost(Relu(x), V(6)); }
   static V Sigmoid(V x) { return V(1) / (V(1) + Exp(x.neg())); }
   static V Silu(V x) { return x / (V(1) + Exp(x.neg())); }
-  static V Gelu(V x) {
+  static V normal_distribution(V x) {
     if constexpr (std::is_same_v<T, double>)
-      return x * V(0.5) * (V(1) + (x * V(std::numbers::sqrt2 / 2)).erf());
-    // A minimax fit of the normal distribution function up to this bound, where that rounds to 1.
-    // It is within 2e-7, as `at::vec` is with an exponential.
+      return V(0.5) * (V(1) + (x * V(std::numbers::sqrt2 / 2)).erf());
+    // A minimax fit up to this bound, where it rounds to 1. It is within 2e-7, as `at::vec` is with
+    // an exponential.
     constexpr T kBound = 5.5;
     constexpr std::array kAbove = {1.11757242e-10, -2.20822862e-8, 3.24105508e-6, 1.70373693e-4,
                                    4.50916309e-3,  3.59222144e-2,  0.398942143};
     constexpr std::array kBelow = {6.23263913e-5, 1.83064223e-3, 2.90914923e-2, 0.256708205, 1.};
     const V z = within(x, kBound);
     const V share = (z * polynomial(z * z, kAbove) / polynomial(z * z, kBelow)) + V(0.5);
-    return x * (share & (x > V(-kBound)));
+    return share & (x > V(-kBound));
+  }
+  static V Gelu(V x) { return x * normal_distribution(x); }
+  static V GeluSlope(V x) {
+    const V density = Exp(x * x * V(-0.5)) * V(std::numbers::inv_sqrtpi / std::numbers::sqrt2);
+    return at::vec::fmadd(x, density, normal_distribution(x));
+  }
+  static V GeluTanhSlope(V x) {
+    constexpr double kScale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+    const V gate = Sigmoid(x * at::vec::fmadd(x * x, V(0.044715 * kScale), V(kScale)));
+    const V inner = x * at::vec::fmadd(x * x, V(3 * 0.044715 * kScale), V(kScale));
+    return at::vec::fmadd(gate * (V(1) - gate), inner, gate);
   }
   static V GeluTanh(V x) {
     constexpr double kScale = -2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "fxx/targets/cpu/vector/arithmetic.h"
+#include "fxx/targets/cpu/vector/column_sums.h"
 #include "fxx/targets/cpu/vector/conversions.h"
 #include "fxx/targets/cpu/vector/reductions.h"
 
@@ -16,9 +17,10 @@ class Machine {
   using Access = Elementwise::Access;
   using V = Vec<T>;
 
-  Machine(const Elementwise& task, Buffers buffers)
+  Machine(const Elementwise& task, Buffers buffers, ColumnSums& sums)
       : task_(task),
         buffers_(buffers),
+        sums_(sums),
         // The spare vector lets a row be filled with whole ones.
         register_size_(round_up(task.block_rows * task.block_length, kLanes<T>) + kLanes<T>) {
     const int64_t in_registers = task.register_count * register_size_;
@@ -42,7 +44,9 @@ class Machine {
       rows_ = std::min(task_.block_rows, rows - row_);
       length_ = std::min(task_.block_length, task_.length - column_);
       for (size_t i = 0; i < task_.code.size(); ++i) run(task_.code[i], values_[i]);
+      sums_.end_block();
     }
+    sums_.finish();
   }
 
  private:
@@ -64,6 +68,9 @@ class Machine {
   void run(const Instruction& instruction, Source<T>& value) {
     if (instruction.op == Op::Constant) return;
     const auto [a, b, c] = instruction.operands;
+    if constexpr (std::is_same_v<T, float>) {
+      if (instruction.op == Op::ColumnSum) return sums_.add(values_[a].data, rows_);
+    }
     T* const direct = in_place(instruction);
     if (instruction.op == Op::Store) {
       if (values_[a].data != direct) store(instruction, values_[a]);
@@ -158,6 +165,7 @@ class Machine {
 
   const Elementwise& task_;
   Buffers buffers_;
+  ColumnSums::Share sums_;
   int64_t register_size_;
   T* registers_;
   std::array<Source<T>, Elementwise::kMaxInstructions> values_;
@@ -172,10 +180,12 @@ inline void run_elementwise(const Elementwise& task, Buffers buffers) {
   const int64_t blocks =
       divide_up(count_of(task.rows), task.block_rows) * divide_up(task.length, task.block_length);
   const int64_t cycles = (task.block_rows * task.block_length * std::ssize(task.code) / 4) + 1;
+  ColumnSums sums(task);
   in_parallel(blocks, cycles, [&](int64_t begin, int64_t end) {
-    if (task.is_double) return Machine<double>(task, buffers).run(begin, end);
-    Machine<float>(task, buffers).run(begin, end);
+    if (task.is_double) return Machine<double>(task, buffers, sums).run(begin, end);
+    Machine<float>(task, buffers, sums).run(begin, end);
   });
+  sums.store(buffers);
 }
 
 }  // namespace fxx::kernels::CPU_CAPABILITY

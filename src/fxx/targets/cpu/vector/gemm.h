@@ -126,6 +126,28 @@ class GemmKernel {
 
   const std::byte* next_weight() const { return task_.next_weight.in<std::byte>(buffers_); }
 
+  /// Makes dense copies of rows that lie side by side, and points to those.
+  void transpose_band(std::span<const float*> rows) const {
+    constexpr int64_t kSide = kLanes<float>;
+    const int64_t pitch = round_up(filter_.channels, kSide) + kSide;
+    const auto [count, step] = std::pair(std::ssize(rows), task_.input_step);
+    auto* band = static_cast<float*>(scratch(count * pitch * sizeof(float), Scratch::Rows));
+    for (int64_t k = 0; k < filter_.channels; k += kSide) {
+      const auto depth = static_cast<int>(std::min(kSide, filter_.channels - k));
+      for (int64_t r = 0; r < count; r += kSide) {
+        const auto height = static_cast<int>(std::min(kSide, count - r));
+        const float* from = rows[0] + (k * step) + r;
+        float* to = band + (r * pitch) + k;
+        if (depth == kSide && height == kSide) {
+          transpose_square(from, step, to, pitch);
+        } else {
+          at::vec::transpose_mxn<float>(from, step, to, pitch, depth, height);
+        }
+      }
+    }
+    for (int64_t r = 0; r < count; ++r) rows[r] = band + (r * pitch);
+  }
+
   void run_band(int64_t batch, int64_t first_row, int64_t first_panel, int64_t end_panel) const {
     const int64_t count = std::min(band_, rows_ - first_row);
     const OutputTile output =
@@ -143,6 +165,7 @@ class GemmKernel {
     Cursor(task_.rows, task_.row_strides, first_row).take(count, [&](int64_t offset) {
       *next++ = input + offset;
     });
+    if (task_.input_step != 1) transpose_band(std::span(starts).first(count));
     const std::span<const float* const> rows = std::span(starts).first(count);
     if (run_nibbles(task_, buffers_, rows, output, first_panel, end_panel)) return;
     if (has_few_rows() && is_narrow() && !task_.quantization && rows_ <= kDotRows) {

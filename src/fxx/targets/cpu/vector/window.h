@@ -176,9 +176,57 @@ void slide(const Window& task, Buffers buffers) {
   });
 }
 
+/// The sums of one row of taps for one vector of channels, with at most `kTaps` taps in a row.
+template <int kTaps>
+[[gnu::flatten]] void sum_tap_row(const Window& task, Buffers buffers, int64_t row,
+                                  int64_t channel) {
+  using V = Vec<float>;
+  const auto [height, width, channels] = std::tuple(task.height, task.width, task.channels);
+  const int64_t count = std::min<int64_t>(kLanes<float>, channels - channel);
+  const auto zeros = [] { return array_of<kTaps>([](int) { return V(0); }); };
+  auto totals = zeros();
+  for (int64_t image = 0; image < task.images; ++image) {
+    auto sums = zeros();  // Adding image by image keeps the error small.
+    for (int64_t y = 0; y < height.output; ++y) {
+      const int64_t source = (y * height.stride) - height.padding + (row * height.dilation);
+      if (source < 0 || source >= height.input) continue;
+      const float* line = task.input.in<float>(buffers) +
+                          (((image * height.input) + source) * width.input * channels) + channel;
+      const float* slopes = task.weight.in<float>(buffers) +
+                            (((image * height.output) + y) * width.output * channels) + channel;
+      for (int64_t x = 0; x < width.output; ++x) {
+        const V slope = V::loadu(slopes + (x * channels), count);
+        unrolled<kTaps>([&](auto j) {
+          const int64_t column = (x * width.stride) - width.padding + (j * width.dilation);
+          if (static_cast<uint64_t>(column) < static_cast<uint64_t>(width.input)) [[likely]]
+            sums[j] = at::vec::fmadd(slope, V::loadu(line + (column * channels), count), sums[j]);
+        });
+      }
+    }
+    unrolled<kTaps>([&](auto j) { totals[j] += sums[j]; });
+  }
+  for (int64_t j = 0; j < width.taps; ++j)
+    totals[j].store(
+        task.output.in<float>(buffers) + (((row * width.taps) + j) * channels) + channel, count);
+}
+
+inline void sum_taps(const Window& task, Buffers buffers) {
+  const int64_t rows = task.height.taps;
+  const auto sum = task.width.taps <= 3   ? sum_tap_row<3>
+                   : task.width.taps <= 5 ? sum_tap_row<5>
+                                          : sum_tap_row<Window::kMostGradientTaps>;
+  const int64_t cycles = task.images * task.height.output * task.width.output * task.width.taps;
+  in_parallel(divide_up(task.channels, kLanes<float>) * rows, cycles,
+              [&](int64_t begin, int64_t end) {
+                for (int64_t i = begin; i < end; ++i)
+                  sum(task, buffers, i % rows, i / rows * kLanes<float>);
+              });
+}
+
 inline void run_window(const Window& task, Buffers buffers) {
   using enum Window::Kind;
-  constexpr std::array kSlides = {slide<Weighted>, slide<Max>, slide<Mean>, slide<MeanWithPadding>};
+  constexpr std::array kSlides = {slide<Weighted>, slide<Max>, slide<Mean>, slide<MeanWithPadding>,
+                                  sum_taps};
   kSlides[static_cast<size_t>(task.kind)](task, buffers);
 }
 
