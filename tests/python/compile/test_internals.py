@@ -103,6 +103,44 @@ def test_writes_and_decisions_in_numpy_are_breaks(fn):
     refusal(fn, torch.ones(3), match=".")
 
 
+def total(values: list[float]):
+    return torch.tensor(sum(values))
+
+
+class Total(nn.Module):
+    def forward(self, values):
+        return sum(values)
+
+
+@pytest.mark.parametrize("reader", ["numpy", "nested", "script", "program"])
+def test_c_code_sees_an_earlier_write_to_its_argument(reader):
+    script = torch.jit.script(total) if reader == "script" else None
+    program = fxx.export.export(Total(), ([torch.ones(()), torch.ones(())],)).module()
+
+    def story(wrap):
+        values = [1.0, 2.0]
+        tensors, rows = [torch.ones(()), torch.ones(())], [values]
+        read = {
+            "numpy": lambda: torch.from_numpy(np.array(values)),
+            "nested": lambda: torch.from_numpy(np.array(rows)),
+            "script": lambda: script(values),
+            "program": lambda: program(tensors),
+        }[reader]
+
+        @wrap
+        def fn(x):
+            values[0], tensors[0] = 5.0, x * 2
+            return read() + x
+
+        results = []
+        for step in range(5):
+            values[0], tensors[0] = 1.0, torch.ones(())
+            results.append(fn(torch.tensor(float(step))))
+        return results
+
+    check_story(story, captured=False)
+
+
 def test_array_whose_shape_follows_its_data():
     def fn(x):
         a = x.numpy()

@@ -249,3 +249,23 @@ def test_optimizer_with_a_log_and_batches_of_many_sizes(name):
     step, actual = train(fxx.compile(backend="exact"))
     assert_close(actual, train(lambda step: step)[1], rtol=0, atol=0)
     assert cached_calls(step) >= 6
+
+
+@pytest.mark.parametrize("is_logged", [False, True])
+def test_losses_in_a_list_that_outlives_the_call(is_logged):
+    def story(wrap):
+        layer, losses = nn.Linear(4, 4), []
+
+        @wrap
+        def step(x):
+            layer.zero_grad()
+            losses.append(layer(x).sum())
+            if is_logged:
+                print(losses)
+            torch.autograd.backward(losses)
+            losses.clear()
+            return layer.weight.grad.clone()
+
+        return [step(torch.randn(3, 4)) for _ in range(6)]
+
+    check_story(story, captured=False)

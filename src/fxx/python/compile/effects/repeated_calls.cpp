@@ -163,6 +163,16 @@ void require_self_contained(RuleContext& context, const Call& call) {
     throw Refusal(Reason::UnknownCall, describe_callee(call));
 }
 
+/// C code reads its arguments unseen, and a cached call makes its writes only after the graph.
+void require_unwritten(const Heap& heap, py::handle value) {
+  const Kind kind = classify(Py_TYPE(value.ptr()));
+  if (!is_container(kind)) return;
+  if (const Outer* outer = heap.find(value); outer != nullptr && outer->writes)
+    throw Refusal(Reason::OutOfOrder, describe_object(value));
+  const Nesting nesting;
+  for (const py::object& part : contents_of(value, kind)) require_unwritten(heap, part);
+}
+
 }  // namespace
 
 py::object query(RuleContext& context, Call& call, const Rule& /*rule*/) {
@@ -318,6 +328,9 @@ py::object repeat_in_graph(RuleContext& context, const Call& call,
   Reg result_register = 0;
   const auto done = c10::make_scope_exit([&] { context.reconstructor.write_to(nullptr); });
   context.attempt([&] {
+    if (context.heap.has_writes()) {
+      for (const py::object& value : call.values) require_unwritten(context.heap, value);
+    }
     context.reconstructor.write_to(&inside);
     result_register = context.reconstructor.emit_call(call);
   });

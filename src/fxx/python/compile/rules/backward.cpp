@@ -114,6 +114,7 @@ py::object backward(RuleContext& context, Call& call, const Rule& rule) {
     for (const py::object& leaf : leaves)
       sizings.push_back(sizing_of_gradient(context.recorder, as_tensor(leaf)));
     context.recorder.commit("backward()");
+    context.note_progress();  // From here on, only the node would assign the gradients.
     Objects assigned;
     for (const py::object& tensor : context.side_effects.hand_over_gradients(leaves))
       assigned.insert(assigned.end(), {tensor, gradient_of(tensor)});
