@@ -12,12 +12,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, timedelta
-from types import FunctionType, MemberDescriptorType
+from types import MemberDescriptorType
 from typing import Any
 
 from torch import nn
 
-from fxx._authors import is_users_file
 from fxx.export._support import holds_model_state
 
 _HARMLESS_PACKAGES = (
@@ -58,19 +57,23 @@ _ROLES = {
     "text": {"builtins": "str repr format join strip upper lower replace center ljust rjust zfill"},
     "harmless": dict.fromkeys(_HARMLESS_PACKAGES.split(), "*"),
 }
+_ROLE_BY_NAME = {
+    (package, name): role
+    for role, table in _ROLES.items()
+    for package, names in table.items()
+    for name in names.split()
+}
 
 
 def role_in_replay(function: Any) -> str:
-    """The first role that lists it. Code that export can follow is the user's."""
-    if isinstance(function, FunctionType) and is_users_file(function.__code__.co_filename):
-        return "user"
+    """For any callee but a function of the user's. Code that export can follow counts as theirs."""
     if isinstance(function, type) and issubclass(function, BaseException):
         return "message"
     self = getattr(function, "__self__", None)
     owner = getattr(function, "__objclass__", None) or type(function if self is None else self)
     package = str(getattr(function, "__module__", None) or owner.__module__).partition(".")[0]
-    for role, table in _ROLES.items():
-        if {"*", getattr(function, "__name__", "")} & set(table.get(package, "").split()):
+    for name in (getattr(function, "__name__", ""), "*"):
+        if role := _ROLE_BY_NAME.get((package, name)):
             return role
     runs_python = isinstance(function, nn.Module) or (
         package not in sys.stdlib_module_names

@@ -94,15 +94,29 @@ bool is_type_test(py::handle function) {
   return Words("isinstance hasattr getattr callable").contains(function_name(function));
 }
 
+/// A C method is bound anew for each call, and a model has many modules of each class.
+Callees::Key Callees::key_of(py::handle function) {
+  static const py::handle module = import_forever("torch.nn", "Module");
+  if (PyCFunction_Check(function.ptr())) {
+    const auto* method = reinterpret_cast<PyCFunctionObject*>(function.ptr());
+    return {method->m_ml, method->m_self != nullptr ? Py_TYPE(method->m_self) : nullptr};
+  }
+  return {is_instance(function, module) ? nullptr : function.ptr(), Py_TYPE(function.ptr())};
+}
+
 Callees::Role Callees::role_of(py::handle function) {
   constexpr auto kNames = std::to_array<std::string_view>(
       {"user", "output", "open", "message", "text", "harmless", "unknown"});
-  auto known = roles_.find(function.ptr());
+  if (PyFunction_Check(function.ptr()) &&
+      CodeFacts::of(PyFunction_GET_CODE(function.ptr())).is_users())
+    return Role::User;
+  const Key key = key_of(function);
+  auto known = roles_.find(key);
   if (known == roles_.end()) {
     const auto* name =
         std::ranges::find(kNames, hooks().role_in_replay(function).cast<std::string>());
     const auto role = static_cast<Role>(name - kNames.begin());
-    known = roles_.emplace(function.ptr(), std::pair(borrow(function), role)).first;
+    known = roles_.emplace(key, std::pair(borrow(function), role)).first;
   }
   return known->second.second;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/util/flat_hash_map.h>
+#include <c10/util/hash.h>
 
 #include <vector>
 
@@ -51,7 +52,10 @@ class Callees {
   static void skip(Step& call);
 
  private:
-  ska::flat_hash_map<const PyObject*, std::pair<py::object, Role>> roles_;
+  using Key = std::pair<const void*, const void*>;
+  static Key key_of(py::handle function);
+
+  ska::flat_hash_map<Key, std::pair<py::object, Role>, c10::hash<Key>> roles_;
 };
 
 std::string function_name(py::handle function);
