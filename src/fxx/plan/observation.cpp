@@ -7,6 +7,7 @@
 #include "fxx/ops/traits.h"
 #include "fxx/passes/grouped_heads.h"
 #include "fxx/plan/partition.h"
+#include "fxx/record/heap_trimming.h"
 #include "fxx/shape/tensors.h"
 
 namespace fxx::plan {
@@ -73,6 +74,7 @@ void Observation::note_value(const Node& node, const c10::IValue& value) {
       earlier_ != nullptr && !is_same(values_[node.id()], (*earlier_)[node.id()]);
   for_each_tensor(value, [&](const at::Tensor& tensor) {
     seen_[node.id()].storages.push_back(tensor.storage().getWeakStorageImpl());
+    if (tensor.requires_grad()) trim_heap_after(tensor);
     if (!tensor.is_cpu() || tensor.is_neg() || tensor._is_zerotensor())
       obstacle_ = c10::str("'", node.name().str(), "' is no plain tensor on the CPU");
   });

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "fxx/record/heap_trimming.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/tensors.h"
 
@@ -554,6 +555,7 @@ void RealRecorder::bind(Node* node, const c10::IValue& result, Sizing sizing, bo
   binding.sizing = tensor.dim() > 0 ? sizing : Sizing::Fixed;
   binding.data_dims.set();
   binding.requires_grad = tensor.requires_grad();
+  if (binding.requires_grad) trim_heap_after(tensor);
 }
 
 }  // namespace fxx

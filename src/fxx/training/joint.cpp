@@ -3,7 +3,7 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/engine.h>
 
 #include <ranges>
 
@@ -13,6 +13,7 @@
 #include "fxx/plan/layout.h"
 #include "fxx/record/bindings.h"
 #include "fxx/record/graph_builder.h"
+#include "fxx/record/heap_trimming.h"
 #include "fxx/record/operator_facts.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/infer.h"
@@ -23,6 +24,8 @@
 namespace fxx::training {
 namespace {
 
+namespace autograd = torch::autograd;
+using autograd::impl::gradient_edge;
 using plan::Layout;
 
 bool is_composite(const c10::OperatorHandle& handle) {
@@ -107,6 +110,7 @@ class JointRecorder final : public GraphBuilder {
                   "'", node->name().str(), "' is no plain tensor on the CPU");
       node->value = Value(TensorSpec::of(tensor));
       hold(node, tensor);
+      trim_heap_after(tensor);
     }
   }
 
@@ -350,11 +354,11 @@ JointGraph record_joint(const Graph& forward, const std::vector<bool>& in_place,
   });
   at::autocast::set_autocast_cache_enabled(false);
   std::vector<at::Tensor> leaves;
-  std::vector<at::Tensor> wanted;
+  autograd::edge_list wanted;
   const Node* input = forward.root();
   for (const c10::IValue& value : inputs) {
     leaves.push_back(leaf_like(value.toTensor(), *(input = input->next())));
-    if (leaves.back().requires_grad()) wanted.push_back(leaves.back());
+    if (leaves.back().requires_grad()) wanted.push_back(gradient_edge(leaves.back()));
   }
   const TensorSpec& spec = *results_of(forward)[0].node()->value.tensor();
   const Layout eager{spec.dtype, plan::Dims(c10::asIntArrayRefUnchecked(spec.sizes)),
@@ -376,8 +380,10 @@ JointGraph record_joint(const Graph& forward, const std::vector<bool>& in_place,
 
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   joint.seed = recorder.add_input(seed, "grad");
-  const std::vector<at::Tensor> gradients =
-      torch::autograd::grad({result}, wanted, {seed}, false, false, /*allow_unused=*/true);
+  // Python's engine would refuse a graph that holds the GIL.
+  const std::vector<at::Tensor> gradients = autograd::Engine::get_base_engine().execute(
+      {gradient_edge(result)}, {seed}, /*keep_graph=*/false, /*create_graph=*/false,
+      /*accumulate_grad=*/false, wanted);
   for (size_t i = 0, next = 0; i < leaves.size(); ++i) {
     const at::Tensor& leaf = leaves[i];
     const at::Tensor gradient = leaf.requires_grad() ? gradients[next++] : at::Tensor();

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import threading
 
 import pytest
 import torch
@@ -60,6 +61,32 @@ def test_step_is_one_graph_with_one_loop_for_each_parameter(kind, options, forea
     assert ran_planned_backward(step)
     counters = 0 if kind is torch.optim.SGD else 6
     assert sum(map(int, re.findall(r"update in place, in (\d+)", report.plans[-1]))) == 6 + counters
+
+
+def test_step_has_a_plan_while_another_thread_lives():
+    """As in a notebook. A graph that counts its calls then holds the GIL."""
+    model, x = network(), torch.randn(4, 8)
+    eager = copy.deepcopy(model)
+    optimizers = {m: torch.optim.SGD(m.parameters(), lr=0.1) for m in (model, eager)}
+
+    model.calls = eager.calls = 0
+
+    def step(model, x):
+        model.calls += 1
+        model(x).square().mean().backward()
+        optimizers[model].step()
+        optimizers[model].zero_grad()
+
+    compiled, done = fxx.compile(step), threading.Event()
+    threading.Thread(target=done.wait).start()
+    try:
+        for n in range(6):
+            compiled(model, x + n)
+            step(eager, x + n)
+    finally:
+        done.set()
+    assert ran_planned_backward(compiled)
+    assert_close(model.state_dict(), eager.state_dict())
 
 
 def test_step_is_one_graph_after_dynamo_has_marked_the_optimizers():

@@ -1,0 +1,30 @@
+#include "fxx/record/heap_trimming.h"
+
+#include <malloc.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <fstream>
+
+namespace fxx {
+namespace {
+
+int64_t resident_bytes() {
+  int64_t mapped = 0;
+  int64_t resident = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  return resident * sysconf(_SC_PAGESIZE);
+}
+
+}  // namespace
+
+void trim_heap_after(const at::Tensor& result) {
+  constexpr int64_t kLeastElements = 1 << 15;
+  constexpr int64_t kSlackBytes = 32 << 20;
+  static std::atomic<int64_t> trimmed_peak;
+  if (result.numel() < kLeastElements || resident_bytes() < trimmed_peak + kSlackBytes) return;
+  malloc_trim(0);
+  trimmed_peak = std::max<int64_t>(trimmed_peak, resident_bytes());
+}
+
+}  // namespace fxx
