@@ -71,6 +71,7 @@ Write scaled_sum(size_t a, size_t b, Op op) {
 
 std::optional<Formula> power(const Terms& x) {
   const double exponent = x.number(1);
+  if (exponent == 1) return x[0] * x.constant(1);  // In the derivative of a square.
   if (exponent == 2) return x[0] * x[0];
   if (c10::isReducedFloatingType(x.dtype)) return std::nullopt;
   if (exponent == 3) return x[0] * x[0] * x[0];
