@@ -327,11 +327,15 @@ bool Recorder::record_is_set_to(const Operator& op, const Stack& arguments) {
                       a.sym_storage_offset() == b.sym_storage_offset();
   Node* asked = append(&op, spell(op, arguments).args);
   asked->value = Value(c10::Scalar(answer));
-  Node* is_same = append(Builtin::Eq, {asked, c10::IValue(answer)});
-  is_same->value = Value(c10::Scalar(true));
-  append(&Operator::named("aten::_assert_scalar"),
-         {is_same, c10::IValue("is_set_to() has another answer than during the export")});
+  assert_equal(asked, c10::IValue(answer), "is_set_to() has another answer than during the export");
   return answer;
+}
+
+void Recorder::assert_equal(Node* actual, const Argument& expected, const char* message) {
+  static const Operator& assertion = Operator::named("aten::_assert_scalar");
+  Node* is_same = append(Builtin::Eq, {actual, expected});
+  is_same->value = Value(c10::Scalar(true));
+  append(&assertion, {is_same, c10::IValue(message)});
 }
 
 /// For a custom operator that does not describe its results. Only their ranks are taken on trust.
@@ -357,10 +361,20 @@ Stack Recorder::record_untyped(const Operator& op, const Stack& arguments, CallA
 
 void Recorder::check_sizes(const Stack& values) {
   static const Operator& check = Operator::named("aten::_assert_tensor_metadata");
+  static const Operator& size_of = Operator::named("aten::sym_size.int");
   for_each_tensor(values, [&](const at::Tensor& tensor) {
     Sequence sizes{Sequence::Kind::List, {}};
     for (const c10::SymInt& size : tensor.sym_sizes()) sizes.items.push_back(argument(size));
-    append(&check, {tensor_argument(tensor), std::move(sizes)});
+    if (tensor.layout() == at::kStrided) {
+      append(&check, {tensor_argument(tensor), std::move(sizes)});
+      return;
+    }
+    // That check would ask for its strides.
+    for (int64_t d = 0; d < tensor.dim(); ++d) {
+      Node* size = append(&size_of, {tensor_argument(tensor), c10::IValue(d)});
+      size->value = Value(c10::Scalar(tensor.sym_size(d)));
+      assert_equal(size, sizes.items[d], "a sparse result has other sizes than the export found");
+    }
   });
 }
 

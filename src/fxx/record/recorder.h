@@ -177,6 +177,7 @@ class Recorder final : public GraphBuilder {
   bool prepare_arguments(const Operator& op, Stack& arguments);
   Stack record_operator(const Operator& op, c10::DispatchKeySet keys, Stack arguments);
   Stack record_untyped(const Operator& op, const Stack& arguments, CallArguments call);
+  void assert_equal(Node* actual, const Argument& expected, const char* message);
   bool record_is_set_to(const Operator& op, const Stack& arguments);
   Stack record_literal(const at::Tensor& real);
   Stack record_mode_change(const Operator& op, Stack arguments);

@@ -43,6 +43,7 @@ FUNCTIONS = {
     "and back": lambda x: (x * 2).to_sparse().to_dense() + 1,
     "product": lambda x: torch.sparse.mm(x.to_sparse(), x.T.sin()).relu(),
     "csr product": lambda x: x.to_sparse_csr() @ x.T,
+    "sampled": lambda x: torch.sparse.sampled_addmm(x.to_sparse_csr(), x, x.T @ x),
     "arithmetic": lambda x: (x.to_sparse() * 2 + x.to_sparse()).t().coalesce(),
     "indices": lambda x: x.to_sparse().indices() * 2,
     "rows": lambda x: x.to_sparse_csr().crow_indices() + 1,
