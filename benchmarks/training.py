@@ -127,7 +127,8 @@ def training() -> None:
             print(f"{'a step, ms':16}{'fxx':>9}{'eager':>9}{'Inductor':>10}")
             for name in TASKS:
                 steps, _ = steps_of(name, ["fxx", "eager", "inductor"])
-                for step in (*[steps[0]] * 4, *steps[1:]):
+                # Dynamo patches classes as it compiles, and fxx would then capture again.
+                for step in (*steps[1:], *[steps[0]] * 4):
                     step()
                 ours, eager, inductor = milliseconds(steps, 200 if name == "mlp" else 3)
                 ratios[0][name], ratios[1][name] = eager / ours, inductor / ours
