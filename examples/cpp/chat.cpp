@@ -11,7 +11,7 @@ int main(int count, char** words) try {
 
   const fxx::Model model = fxx::Model::load(words[1]).lower();
   const auto print = [](const at::Tensor& token) {
-    std::cout << token.item<int64_t>() << std::endl;
+    std::cout << token.item<int64_t>() << '\n' << std::flush;
   };
   fxx::generate(model, at::tensor(prompt),
                 {.max_new_tokens = 64,

@@ -97,8 +97,9 @@ void Weights::pack_in_place(const Program& program, std::span<at::Tensor> state)
     const at::Tensor fake = fake_like(state[i]);
     packed_.emplace(storage_of(fake), Packed{fake, pack(state[i])});
     state[i] = fake;
+    freed += fake.nbytes();
     // The holes that weights leave in the heap are too small for their aligned copies.
-    if ((freed += fake.nbytes()) > kMostIdleBytes) {
+    if (freed > kMostIdleBytes) {
       malloc_trim(0);
       freed = 0;
     }

@@ -124,6 +124,19 @@ bool sets_memory_format(const Operator& op, const Stack& arguments) {
   return index && !arguments[*index].isNone();
 }
 
+void admit_results(const Operator& op, Stack& results) {
+  for_each_tensor(results, [&](const at::Tensor& result) {
+    if (!is_plain(result) && !is_formatted(result))
+      refuse(Reason::UnsupportedTensor, "the result of " + op.path());
+  });
+  for (c10::IValue& result : results) {
+    // It is real if all the operands were numbers.
+    if (result.isTensor() && result.toTensor().defined() && !is_fake(result.toTensor())) {
+      result = fake_like(result.toTensor());
+    }
+  }
+}
+
 }  // namespace
 
 void Host::refuse_foreign_tensor() { refuse(Reason::UnknownOrigin); }
@@ -285,16 +298,7 @@ Stack Recorder::record_operator(const Operator& op, c10::DispatchKeySet keys, St
     sensitivity_.autocast = true;
     return results;
   }
-  for_each_tensor(results, [&](const at::Tensor& result) {
-    if (!is_plain(result) && !is_formatted(result))
-      refuse(Reason::UnsupportedTensor, "the result of " + op.path());
-  });
-  for (c10::IValue& result : results) {
-    // It is real if all the operands were numbers.
-    if (result.isTensor() && result.toTensor().defined() && !is_fake(result.toTensor())) {
-      result = fake_like(result.toTensor());
-    }
-  }
+  admit_results(op, results);
 
   note_sharing(op, arguments);
   if (has_trait(op, Trait::SharesParts)) {

@@ -193,10 +193,11 @@ const plan::Plan& DifferentiablePlan::backward_for(const std::vector<bool>& want
   return backwards_.emplace(wanted, plan_pass(passes_->backward(wanted), inputs)).first->second;
 }
 
-at::Tensor DifferentiablePlan::run_eagerly(Stack inputs, Updates updates) const {
+at::Tensor DifferentiablePlan::run_eagerly(Stack inputs, const Updates& updates) const {
   const Node* input = graph_->root();
   for (c10::IValue& value : inputs) {
-    if (!training::is_written(*(input = input->next()))) continue;
+    input = input->next();
+    if (!training::is_written(*input)) continue;
     updates.push_back(value.toTensor());
     value = value.toTensor().clone();
     updates.push_back(value.toTensor());
@@ -204,9 +205,9 @@ at::Tensor DifferentiablePlan::run_eagerly(Stack inputs, Updates updates) const 
   return std::move(executor_.run(inputs)[0]).toTensor();
 }
 
-at::Tensor DifferentiablePlan::run(Stack inputs, Updates updates) const {
+at::Tensor DifferentiablePlan::run(Stack inputs, const Updates& updates) const {
   prepare(inputs);
-  if (!forward_) return run_eagerly(std::move(inputs), std::move(updates));
+  if (!forward_) return run_eagerly(std::move(inputs), updates);
   Stack values = [&] {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const c10::NoGradGuard no_grad;

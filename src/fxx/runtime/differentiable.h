@@ -22,7 +22,7 @@ class DifferentiablePlan : public std::enable_shared_from_this<DifferentiablePla
 
   /// The first call makes the plans. If there can be none, it and all others run on eager's
   /// kernels.
-  at::Tensor run(Stack inputs, Updates updates) const;
+  at::Tensor run(Stack inputs, const Updates& updates) const;
   std::string describe() const;
   /// Null unless it has a backward pass.
   std::shared_ptr<Graph> joint_graph() const;
@@ -31,7 +31,7 @@ class DifferentiablePlan : public std::enable_shared_from_this<DifferentiablePla
   class Backward;
 
   void prepare(const Stack& inputs) const;
-  at::Tensor run_eagerly(Stack inputs, Updates updates) const;
+  at::Tensor run_eagerly(Stack inputs, const Updates& updates) const;
   const plan::Plan& backward_for(const std::vector<bool>& wanted, const Stack& inputs) const;
 
   const std::shared_ptr<const Graph> graph_;

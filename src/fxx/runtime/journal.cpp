@@ -23,6 +23,24 @@ std::optional<std::vector<Node*>> indices_of(const Node& node) {
   return indices;
 }
 
+/// The calls that write to `input` by indices. None if any other call may write to it.
+std::vector<const Node*> indexed_writes(const Node& input, EffectAnalysis& effects) {
+  std::vector<const Node*> writes;
+  std::vector<const Node*> aliases = {&input};
+  for (size_t next = 0; next < aliases.size(); ++next) {
+    for (const Use& use : aliases[next]->uses()) {
+      if (!use.user->is_call()) continue;
+      const Effects effect = effects.of(*use.user);
+      if (effect.writes && std::ranges::count(written_by(*use.user), use.value) == 0) continue;
+      if (!effect.known || (effect.writes && !indices_of(*use.user))) return {};
+      if (effect.writes) writes.push_back(use.user);
+      if (effect.result == Effects::Result::Alias && std::ranges::count(aliases, use.user) == 0)
+        aliases.push_back(use.user);
+    }
+  }
+  return writes;
+}
+
 }  // namespace
 
 Journal::Journal(const Program& program)
@@ -32,27 +50,9 @@ Journal::Journal(const Program& program)
   if (!has_any || !program.overridden.empty()) return;
   EffectAnalysis effects;
   for (size_t i = 0; i < covered_.size(); ++i) {
-    std::vector<const Node*> writes;
-    bool has_other_writer = false;
-    std::vector<const Node*> aliases = {program.inputs[i].placeholder};
-    for (size_t next = 0; next < aliases.size() && !has_other_writer; ++next) {
-      for (const Use& use : aliases[next]->uses()) {
-        if (!use.user->is_call()) continue;
-        const Effects effect = effects.of(*use.user);
-        if (effect.writes && std::ranges::count(written_by(*use.user), use.value) > 0) {
-          writes.push_back(use.user);
-          has_other_writer = has_other_writer || !indices_of(*use.user);
-        } else if (effect.writes) {
-          continue;
-        }
-        has_other_writer = has_other_writer || !effect.known;
-        if (effect.result == Effects::Result::Alias && std::ranges::count(aliases, use.user) == 0)
-          aliases.push_back(use.user);
-      }
-    }
-    covered_[i] = !has_other_writer && !writes.empty();
-    for (const Node* write : writes)
-      is_logged_[write->id()] = is_logged_[write->id()] || covered_[i];
+    const std::vector<const Node*> writes = indexed_writes(*program.inputs[i].placeholder, effects);
+    covered_[i] = !writes.empty();
+    for (const Node* write : writes) is_logged_[write->id()] = true;
   }
 }
 
@@ -66,7 +66,7 @@ std::optional<Executor::Stage> Journal::stage_before(const Node& node) const {
     size_t next = 1;
     for (const Node* index : indices)
       values.push_back(index != nullptr ? std::optional(stack[next++].toTensor()) : std::nullopt);
-    if (open_undo != nullptr) open_undo->save(stack[0].toTensor(), std::move(values));
+    if (open_undo != nullptr) open_undo->save(stack[0].toTensor(), values);
     stack.clear();
   };
   return stage;

@@ -43,8 +43,8 @@ TrainingPlan::TrainingPlan(const plan::Specialization& special) {
         group.extract(stage.inputs, {group.nodes.back()}), std::move(in_place)));
     stage.inputs.push_back(updates);
     stage.run = [plan](Stack& stack) {
-      DifferentiablePlan::Updates pending = torch::jit::pop(stack).toTensorList();
-      stack = {plan->run(std::move(stack), std::move(pending))};
+      const DifferentiablePlan::Updates pending = torch::jit::pop(stack).toTensorList();
+      stack = {plan->run(std::move(stack), pending)};
     };
     stages.emplace(group.nodes.back(), std::move(stage));
   }

@@ -29,15 +29,18 @@ bool is_fusible(const Node& node) {
           operation_of(node) == "where");
 }
 
-}  // namespace
+/// What the backward pass asks of each node.
+struct Demands {
+  std::vector<bool> is_kept;  ///< Autograd has saved it, or a view of it.
+  /// A product or the like reads it, which needs it in memory anyway.
+  std::vector<bool> needs_memory;
+};
 
-Passes::Passes(JointGraph joint) : joint_(std::move(joint)) {
-  const Graph& graph = *joint_.graph;
-  std::vector<bool> is_kept = joint_.is_saved;
-  // Whether a product or the like reads it, which needs it in memory anyway.
-  std::vector<bool> needs_memory(graph.id_limit());
-  for (const Node& node : graph.nodes_backwards()) {
-    const bool is_forward = joint_.is_forward(node);
+Demands find_demands(const JointGraph& joint) {
+  std::vector<bool> is_kept = joint.is_saved;
+  std::vector<bool> needs_memory(joint.graph->id_limit());
+  for (const Node& node : joint.graph->nodes_backwards()) {
+    const bool is_forward = joint.is_forward(node);
     if (is_forward && !is_view(node)) continue;
     for (const Use& use : node.inputs()) {
       const size_t id = use.value->id();
@@ -45,13 +48,27 @@ Passes::Passes(JointGraph joint) : joint_(std::move(joint)) {
       if (is_view(node) ? needs_memory[node.id()] : !is_fusible(node)) needs_memory[id] = true;
     }
   }
-  std::vector<bool> can_repeat(graph.id_limit());
-  for (const Node& node : graph.nodes()) {
-    can_repeat[node.id()] = joint_.is_forward(node) && (is_view(node) || is_fusible(node)) &&
+  return {std::move(is_kept), std::move(needs_memory)};
+}
+
+/// The calls of the forward pass that are cheap to make again from the values that are kept.
+std::vector<bool> find_repeatable(const JointGraph& joint, const std::vector<bool>& is_kept) {
+  std::vector<bool> can_repeat(joint.graph->id_limit());
+  for (const Node& node : joint.graph->nodes()) {
+    can_repeat[node.id()] = joint.is_forward(node) && (is_view(node) || is_fusible(node)) &&
                             std::ranges::all_of(node.inputs(), [&](const Use& use) {
                               return is_kept[use.value->id()] || can_repeat[use.value->id()];
                             });
   }
+  return can_repeat;
+}
+
+}  // namespace
+
+Passes::Passes(JointGraph joint) : joint_(std::move(joint)) {
+  const Graph& graph = *joint_.graph;
+  const auto [is_kept, needs_memory] = find_demands(joint_);
+  const std::vector<bool> can_repeat = find_repeatable(joint_, is_kept);
 
   std::vector<bool> is_needed(graph.id_limit());
   for (const Node* gradient : joint_.gradients) {
@@ -67,8 +84,8 @@ Passes::Passes(JointGraph joint) : joint_(std::move(joint)) {
         continue;
       }
     }
-    for (const Use& use : node.inputs())
-      is_needed[use.value->id()] = is_needed[use.value->id()] || is_needed[id];
+    if (!is_needed[id]) continue;
+    for (const Use& use : node.inputs()) is_needed[use.value->id()] = true;
   }
   std::ranges::reverse(saved_);
 }

@@ -284,7 +284,7 @@ TEST(Loop, FeedsOutputsToInputs) {
   const auto next = [](const Tensor& a, const Tensor& b) { return std::tuple(b * 1, a + b); };
   fxx::Loop loop(fxx::capture(next, torch::zeros(1), torch::zeros(1)), {{"x1", torch::ones(1)}},
                  {{"x0", "output.0"}, {"x1", "output.1"}});
-  for (const float fibonacci : {1, 2, 3, 5, 8})
+  for (const float fibonacci : {1.F, 2.F, 3.F, 5.F, 8.F})
     EXPECT_EQ(loop.step()[1].toTensor().item<float>(), fibonacci);
 }
 

@@ -26,7 +26,7 @@ struct AttentionCall {
     const auto [heads, groups, keys] = std::array{query.size(1), key.size(1), key.size(2)};
     if (!is_kernel_float(dtype) || dropout != 0 || value.size(1) != groups ||
         value.size(2) != keys || key.size(3) != query.size(3) || heads % groups != 0 ||
-        !(has_groups || groups == heads || groups == 1))
+        (!has_groups && groups != heads && groups != 1))
       return std::nullopt;
     auto masking = is_causal ? Attention::Masking::Causal : Attention::Masking::None;
     if (mask.defined()) {

@@ -115,32 +115,33 @@ py::dict preserved_calls(const PythonProgram& program) {
   return calls;
 }
 
+Range bounds_of(const Expr& expr, std::span<const Program::Dimension> served, bool branches) {
+  const std::optional<Affine> form = Affine::of(expr);
+  for (const Program::Dimension& dimension : served) {
+    if (!form || original_expr_of(dimension.symbol) != form->symbol) continue;
+    const auto at = [&](int64_t root) {
+      const double size = static_cast<double>(root) * static_cast<double>(form->scale);
+      return root == Program::Dimension().max ? Range::kInfinity
+                                              : size + static_cast<double>(form->offset);
+    };
+    if (branches) return Range{at(dimension.min), at(dimension.max)};
+    if (dimension.admits_small && expr.is_symbol())
+      return Range{at(dimension.min), expr.range.high};
+  }
+  return expr.range;
+}
+
 /// The bounds of each size of an input, and of each number that the data decides.
 py::dict ranges(const PythonProgram& program) {
   const Program& general = most_general(program.flat);
   const std::vector<Program::Dimension> served = served_dimensions(program.flat);
   const bool branches =
       std::ranges::count(general.conditions, Condition::Kind::Size, &Condition::kind) > 0;
-  const auto bounds_of = [&](const Expr& expr) {
-    const std::optional<Affine> form = Affine::of(expr);
-    for (const Program::Dimension& dimension : served) {
-      if (!form || original_expr_of(dimension.symbol) != form->symbol) continue;
-      const auto at = [&](int64_t root) {
-        const double size = static_cast<double>(root) * static_cast<double>(form->scale);
-        return root == Program::Dimension().max ? Range::kInfinity
-                                                : size + static_cast<double>(form->offset);
-      };
-      if (branches) return Range{at(dimension.min), at(dimension.max)};
-      if (dimension.admits_small && expr.is_symbol())
-        return Range{at(dimension.min), expr.range.high};
-    }
-    return expr.range;
-  };
   py::dict bounds;
   const auto add = [&](const c10::SymInt& number, bool is_input) {
     const Expr* expr = expr_of(number);
     if (expr == nullptr || (!is_input && !expr->is_symbol())) return;
-    const auto [low, high] = bounds_of(*expr);
+    const auto [low, high] = bounds_of(*expr, served, branches);
     bounds[py::str(expr->str())] = py::make_tuple(low, high);
   };
   for (const Program::Dimension& dimension : served) add(dimension.symbol, true);

@@ -99,8 +99,9 @@ Results sparse_rank(const BoundCall& call) {
 Results dense_rank(const BoundCall& call) { return {std::ssize(Parts(call.self()).dense)}; }
 
 Results tried(const BoundCall& call) {
+  const auto& [name, overload] = call.schema().operator_name();
   const Operator& op =
-      Operator::of(*c10::Dispatcher::singleton().findSchema(call.schema().operator_name()));
+      Operator::of(c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()));
   for (const size_t i : written_arguments(op, call.arguments())) {
     if (any_tensor_in(call.arguments()[i], is_formatted))
       refuse(Reason::UnsupportedCall, "a write to a sparse tensor");

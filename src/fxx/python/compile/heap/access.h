@@ -70,6 +70,7 @@ class Access {
   void track_shape(py::handle tensor, py::handle result);
   bool can_assign_gradient(py::handle tensor, py::handle value);
   void tensor_getter(py::handle descriptor, py::handle tensor, py::handle name);
+  void read_history(py::handle descriptor, py::handle tensor, py::handle name);
 
   void inspect(py::handle object, bool addresses, ska::flat_hash_set<const PyObject*>& seen);
   void tensor_index(py::handle tensor, py::handle index, int depth);

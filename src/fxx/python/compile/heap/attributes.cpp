@@ -210,6 +210,19 @@ void Access::track_shape(py::handle tensor, py::handle result) {
   heap_.numbers().track_sizes(tensor, result);
 }
 
+/// Its `is_leaf` or its `grad_fn`.
+void Access::read_history(py::handle descriptor, py::handle tensor, py::handle name) {
+  recorder_.speculate_unique(as_tensor(tensor));
+  if (text_of(PyDescr_NAME(descriptor.ptr())) == "is_leaf" || as_tensor(tensor).is_leaf()) return;
+  // Which kernel made a tensor, and so the class of its node, may follow its sizes.
+  if (recorder_.mutations().irreversible) refuse_attribute(tensor, name);
+  if (heap_.find(tensor) != nullptr) {
+    heap_.probe(tensor, descriptor);
+  } else {
+    require_tensor(tensor, ".grad_fn");
+  }
+}
+
 void Access::tensor_getter(py::handle descriptor, py::handle tensor, py::handle name) {
   static const Operator& data = Operator::named("aten::data");
   const std::string_view text = text_of(PyDescr_NAME(descriptor.ptr()));
@@ -226,16 +239,7 @@ void Access::tensor_getter(py::handle descriptor, py::handle tensor, py::handle 
       refuse_attribute(tensor, name);
     if (side_effects_.has_first_gradient(tensor)) heap_.probe(tensor, descriptor);
   } else if (text == "is_leaf" || text == "grad_fn") {
-    if (heap_.phase() != Phase::Program) return;
-    recorder_.speculate_unique(as_tensor(tensor));
-    if (text == "is_leaf" || as_tensor(tensor).is_leaf()) return;
-    // Which kernel made a tensor, and so the class of its node, may follow its sizes.
-    if (recorder_.mutations().irreversible) refuse_attribute(tensor, name);
-    if (heap_.find(tensor) != nullptr) {
-      heap_.probe(tensor, descriptor);
-    } else {
-      require_tensor(tensor, ".grad_fn");
-    }
+    if (heap_.phase() == Phase::Program) read_history(descriptor, tensor, name);
   } else if (text == "data") {
     if (heap_.phase() != Phase::Program) return;
     await_result([this, source = borrow(tensor)](py::handle result) {

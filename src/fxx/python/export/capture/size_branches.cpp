@@ -147,7 +147,7 @@ class WayFinder {
   }
 
   std::vector<Recording> finish() && {
-    // It grows as it is walked.
+    // NOLINTNEXTLINE(modernize-loop-convert): it grows as it is walked.
     for (size_t way = 0; way < ways_.size(); ++way) {
       for (const Recording& recording : ways_[way]) {
         for (const SizeBranch& branch : recording.branches) explore(recording, branch);

@@ -27,14 +27,14 @@ class ColumnSums {
       using V = Vec<float>;
       const int64_t length = all_.task_.length;
       float* sums = recent_.data() + std::exchange(next_, next_ + length);
-      const auto add_columns = [&](int64_t c, int64_t width) C10_ALWAYS_INLINE_ATTRIBUTE {
+      const auto add_columns = [&](int64_t c, int width) C10_ALWAYS_INLINE_ATTRIBUTE {
         V sum(0);
         for (int64_t row = 0; row < count; ++row) sum += V::loadu(rows + (row * length) + c, width);
         (V::loadu(sums + c, width) + sum).store(sums + c, width);
       };
       int64_t c = 0;
       for (; c + kLanes<float> <= length; c += kLanes<float>) add_columns(c, kLanes<float>);
-      if (c < length) add_columns(c, length - c);
+      if (c < length) add_columns(c, static_cast<int>(length - c));
     }
 
     void end_block() {

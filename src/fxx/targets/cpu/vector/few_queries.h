@@ -21,7 +21,7 @@ class Query {
 
   void run() const {
     compute_scores();
-    const float highest = row_max<float>({scores_, scores_ + length_});
+    const auto highest = row_max<float>({scores_, scores_ + length_});
     const V center(highest == kNever ? 0 : highest);
     for (int64_t key = 0; key < length_; key += kWidth)
       inline_exp(V::loadu(scores_ + key) - center).store(scores_ + key);

@@ -69,7 +69,7 @@ template <int kRows, class T>
     if (whole < panel.depth) step(whole, panel.depth - whole);
     const T* ahead = ahead_of(panel, n, columns_ahead);
     for (int64_t k = 0; k < whole; k += V::size()) {
-      unrolled<divide_up(kDotColumns * V::size() * sizeof(T), kCacheLine)>(
+      unrolled<divide_up(sizeof(T) * kDotColumns * V::size(), kCacheLine)>(
           [&](auto line) { fetch(bytes(ahead + (k * kDotColumns)) + (line * kCacheLine)); });
       step(k, V::size());
     }
@@ -86,7 +86,7 @@ template <class T>
 [[gnu::flatten]] void multiply_row(const FewRows<T>& panel) {
   using V = Vec<float>;
   constexpr int kSums = 4;
-  constexpr int64_t kStep = kSums * V::size();
+  constexpr int64_t kStep = int64_t{kSums} * V::size();
   const float* row = panel.rows[0];
   const bool streams = panel.streams;
   const int64_t columns_ahead = divide_up(kBytesAhead, panel.depth * sizeof(T));

@@ -48,13 +48,13 @@ inline void pack_nibbles(const Gemm& task, Buffers buffers,
   std::vector<float> zeros(columns * groups);
   read_numbers(scale, buffers, 0, std::ssize(scales), scales.data());
   if (zero) read_numbers(*zero, buffers, 0, std::ssize(zeros), zeros.data());
-  for (float& number : zeros) number -= middle;
+  for (float& number : zeros) number -= static_cast<float>(middle);
 
   const auto is_short = [](float number) { return c10::BFloat16(number) == number; };
   NibbleHeader header{
       std::ranges::any_of(zeros, [](float number) { return number != 0; }),
       std::ranges::all_of(scales, is_short) && std::ranges::all_of(zeros, is_short)};
-  const int64_t numbers_bytes = (header.has_zeros ? 2 : 1) * (header.is_bfloat16 ? 2 : 4);
+  const int numbers_bytes = (header.has_zeros ? 2 : 1) * (header.is_bfloat16 ? 2 : 4);
   header.panel_bytes = groups * kPanelWidth * ((group / 2) + numbers_bytes);
   auto* to = static_cast<std::byte*>(
       allocate(sizeof header + (divide_up(columns, kPanelWidth) * header.panel_bytes)));
@@ -124,7 +124,7 @@ template <int kRows>
   constexpr int kSets = kRows == 1 ? 2 : 1;
   const int64_t pitch = panel.groups * (panel.group + 2);
   const std::byte* data = panel.data;
-  const auto next_numbers = [&]() {
+  const auto next_numbers = [&] {
     const auto read = [&]<class T>(const T* from) {
       data += kPanelWidth * sizeof(T);
       return array_of<kTileVectors>([&](int v) { return widened(from + (v * V::size())); });

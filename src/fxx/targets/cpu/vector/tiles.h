@@ -69,7 +69,7 @@ struct OutputTile {
     using V = Vec<float>;
     const auto shared = [](const float* numbers, float neutral) {
       return array_of<kTileVectors>(
-          [&](int v) { return numbers ? V::loadu(numbers + (v * V::size())) : V(neutral); });
+          [&](int64_t v) { return numbers ? V::loadu(numbers + (v * V::size())) : V(neutral); });
     };
     const auto biases = shared(bias, -0.F);
     const auto scales = shared(scale, 1);
