@@ -12,9 +12,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -153,16 +155,27 @@ def training_start() -> None:
     verdict("peak memory over eager's, worst model", max(peaks.values()), 1, at_most=True)
 
 
+def as_if_compiled() -> AbstractContextManager[object]:
+    """transformers builds another mask when it is compiled, and eager must run the same program."""
+
+    def is_compiling() -> bool:
+        return not sys._getframe(1).f_globals["__name__"].startswith("torch.")
+
+    return mock.patch("torch.compiler.is_compiling", is_compiling)
+
+
 def training_drift() -> None:
     """Eager on two threads shows how far rounding alone takes 50 steps."""
     print(f"{'after 50 steps':16}{'loss':>10}{'weights':>10}{'eager on 2':>12}{'':8}{'exact':>8}")
     for name in TASKS:
-        steps, models = steps_of(name, ["eager", "fxx", "eager", "exact"])
+        tools = ["eager", "fxx", "eager", "exact"]
+        steps, models = steps_of(name, tools)
         results = []
-        for step, model, threads in zip(steps, models, (1, 1, 2, 1), strict=True):
+        for tool, step, model, threads in zip(tools, steps, models, (1, 1, 2, 1), strict=True):
             torch.manual_seed(0)
             torch.set_num_threads(threads)
-            losses = torch.stack([step() for _ in range(50)])
+            with as_if_compiled() if tool == "eager" else nullcontext():
+                losses = torch.stack([step() for _ in range(50)])
             trained = [p for p in model.parameters() if p.requires_grad]
             results.append((losses, torch.cat([p.detach().flatten() for p in trained])))
         errors = [
