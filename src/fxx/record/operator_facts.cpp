@@ -17,6 +17,13 @@ bool gives_only_tensors(const c10::FunctionSchema& schema) {
   });
 }
 
+/// As `x[mask] = 0` does. With two masks, their counts would have to agree.
+bool fills_by_mask(c10::ArrayRef<c10::IValue> arguments) {
+  const c10::ArrayRef<c10::IValue> indices = arguments[1].toListRef();
+  return indices.size() == 1 && indices[0].isTensor() &&
+         indices[0].toTensor().scalar_type() == at::kBool && arguments[2].toTensor().dim() == 0;
+}
+
 }  // namespace
 
 OperatorFacts::OperatorFacts(const Operator& of) : op(&of) {
@@ -91,6 +98,8 @@ bool OperatorFacts::may_copy(c10::ArrayRef<c10::IValue> arguments) const {
 }
 
 bool OperatorFacts::may_fail(c10::ArrayRef<c10::IValue> arguments) const {
+  static const Operator& index_put = Operator::named("aten::index_put_");
+  if (op == &index_put) return !fills_by_mask(arguments);
   return !infallible_ || (has_trait(*op, Trait::Divides) &&
                           !any_tensor_in(arguments, &at::Tensor::is_floating_point));
 }

@@ -89,6 +89,23 @@ def test_step_has_a_plan_while_another_thread_lives():
     assert_close(model.state_dict(), eager.state_dict())
 
 
+def test_filling_by_a_mask_after_an_update_is_no_break():
+    """On torch 2.11, `x[mask] = 0` is this call, as in Rprop."""
+    model, log = nn.Linear(4, 4), []
+
+    def step(x):
+        model(x).sum().backward()
+        log.append(model.weight.grad.clone())
+        model.weight.grad.index_put_((model.weight.grad < 0,), torch.tensor(0.0))
+
+    compiled = fxx.compile(step)
+    for _ in range(4):
+        compiled(torch.randn(4, 4))
+        assert torch.equal(model.weight.grad, log[-1].relu())
+    assert cached_calls(compiled) > 0
+    assert not fxx.explain(compiled)(torch.randn(4, 4)).reasons
+
+
 def test_step_is_one_graph_after_dynamo_has_marked_the_optimizers():
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
 
