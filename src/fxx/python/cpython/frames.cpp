@@ -23,6 +23,14 @@ class PythonCode final : public Code {
  public:
   PythonCode(py::object code, bool belongs_to_user)
       : code_(std::move(code)), belongs_to_user_(belongs_to_user) {}
+  PythonCode(const PythonCode&) = delete;
+  PythonCode& operator=(const PythonCode&) = delete;
+  /// A node of autograd may be the last to hold a graph, and is dropped without the GIL.
+  ~PythonCode() override {
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    code_.release().dec_ref();
+    PyGILState_Release(gil);
+  }
 
   bool belongs_to_user() const override { return belongs_to_user_; }
 
