@@ -25,7 +25,8 @@ from fxx.export import _replays
 from fxx.export import _support as export_support
 from fxx.export._errors import ArchiveError, ExportError, InputError, add_context
 from fxx.export._higher_order import kernel_of_higher_order
-from fxx.export._trees import Record
+from fxx.export._record import Record
+from fxx.export._subclasses import SubclassSpec
 from fxx.export._unflatten import OWN_DETOURS, InterpreterModule, require_unchanged
 from fxx.export.dynamic_shapes import axes_of
 from fxx.graph import Graph

@@ -5,7 +5,7 @@ from fxx.export._decompositions import CustomDecompTable, default_decompositions
 from fxx.export._errors import ArchiveError, DroppedEffectWarning, ExportError, InputError
 from fxx.export._export import draft_export, export, register_dataclass
 from fxx.export._files import load, save
-from fxx.export._trees import Record
+from fxx.export._record import Record
 from fxx.export._unflatten import FlatArgsAdapter, InterpreterModule, UnflattenedModule, unflatten
 from fxx.export.dynamic_shapes import AdditionalInputs, Dim, ShapesCollection, dims
 from fxx.export.exported_program import ExportedModule, ExportedProgram

@@ -119,6 +119,8 @@ def _tensors_in(value: Any) -> dict[int, torch.Tensor]:
         def persistent_id(self, item: Any) -> int | None:
             if not isinstance(item, torch.Tensor):
                 return None
+            if hasattr(item, "__tensor_unflatten__"):
+                raise pickle.PicklingError("loading a subclass would run its code")
             if type(item) in (torch.Tensor, torch.nn.Parameter) and not item.is_meta:
                 tensors[id(item)] = item
             return id(item)

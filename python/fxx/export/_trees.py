@@ -7,18 +7,21 @@ A file only names types. They are looked up among those that are registered with
 from __future__ import annotations
 
 import collections
+import dataclasses
 import enum
 import json
 import keyword
+import math
 import re
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from fxx.export._errors import ArchiveError, ExportError
+from fxx.export._record import Record
+from fxx.export._subclasses import SubclassSpec, qualified
 
 Tree = tuple[Any, Any, list[Any]] | None
 """None for a leaf, and otherwise a type, its context and its children."""
@@ -27,6 +30,8 @@ Signature = tuple[list[str], int, list[Tree], Tree]
 
 _VERSION = 1
 _NAMED_TUPLE = "collections.namedtuple"
+_SEQUENCES: tuple[Any, ...] = (tuple, list, dict, torch.Size)
+_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _FACTORIES = {cls.__name__: cls for cls in (bool, dict, float, int, list, set, str, tuple)}
 
 
@@ -42,7 +47,8 @@ def identifiers(names: list[str]) -> list[str]:
 
 
 def _is_named_tuple(cls: type) -> bool:
-    return issubclass(cls, tuple) and hasattr(cls, "_fields") and cls not in pytree.SUPPORTED_NODES
+    is_known = cls is SubclassSpec or cls in pytree.SUPPORTED_NODES
+    return issubclass(cls, tuple) and hasattr(cls, "_fields") and not is_known
 
 
 def to_spec(tree: Tree) -> pytree.TreeSpec:
@@ -63,10 +69,6 @@ def dumps(tree: Tree) -> str:
     return json.dumps([_VERSION, _encode(tree)])
 
 
-def _qualified(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
-
-
 def _encode(tree: Tree) -> dict[str, Any]:
     if tree is None:
         return {"type": None, "context": None, "children_spec": []}
@@ -79,6 +81,9 @@ def _encode(tree: Tree) -> dict[str, Any]:
         named = (name, "null") if cls is torch.Size else (_NAMED_TUPLE, name)
         kind = named if is_named else ("builtins.tuple", "null")
         node["fxx"] = {"name": cls.__name__, "fields": getattr(cls, "_fields", None)}
+    elif cls is SubclassSpec:
+        kind = "builtins.dict", json.dumps(context.names)
+        node["fxx"] = {"subclass": context._replace(metadata=_dump_metadata(context.metadata))}
     elif cls is Record and len(context) > 1:
         kind = context[1]  # As the file had it.
     elif cls is Record or cls not in pytree.SUPPORTED_NODES:
@@ -86,7 +91,7 @@ def _encode(tree: Tree) -> dict[str, Any]:
     elif known and known.to_dumpable_context:
         kind = name, known.to_dumpable_context(context)
     else:
-        kind = name if is_named else _qualified(cls), _dump_context(cls, context)
+        kind = name if is_named else qualified(cls), _dump_context(cls, context)
     return {"type": kind[0], "context": kind[1], **node}
 
 
@@ -104,14 +109,62 @@ def _dump_context(cls: type, context: Any) -> str:
     )
 
 
+def _find_imported(name: str) -> Any:
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+def _dump_metadata(value: Any) -> Any:
+    """What a subclass keeps besides tensors. All that JSON lacks is a pair of a tag and contents."""
+    cls = type(value)
+    if cls in (type(None), bool, int, str) or (cls is float and math.isfinite(value)):
+        return value
+    if cls in (float, torch.device):
+        return [cls.__name__, str(value)]
+    if cls in _SEQUENCES:
+        items = value.items() if cls is dict else value
+        return [cls.__name__, [_dump_metadata(item) for item in items]]
+    if cls in _TORCH_CONSTANTS:
+        return [str(value).replace(".", ":"), None]
+    name = f"{cls.__module__}:{cls.__qualname__}"
+    if isinstance(value, enum.Enum) and _find_imported(name) is cls:
+        return [name, value.name]
+    if dataclasses.is_dataclass(cls) and hasattr(value, "__dict__") and _find_imported(name) is cls:
+        return [name, _dump_metadata(vars(value))]
+    raise ExportError(
+        f"a tensor subclass with the metadata {value!r} cannot be written to a .pt2 file. Pass and "
+        "return the tensors inside it instead"
+    )
+
+
+def _load_metadata(stored: Any) -> Any:
+    if not isinstance(stored, list):
+        return stored
+    tag, contents = stored
+    if make := {"float": float, "device": torch.device}.get(tag):
+        return make(contents)
+    if sequence := next((cls for cls in _SEQUENCES if cls.__name__ == tag), None):
+        return sequence(map(_load_metadata, contents))
+    found = _find_imported(tag)
+    if type(found) in _TORCH_CONSTANTS:
+        return found
+    if isinstance(found, enum.EnumType):
+        return found[contents]
+    if isinstance(found, type) and dataclasses.is_dataclass(found):
+        instance = object.__new__(found)
+        vars(instance).update(_load_metadata(contents))
+        return instance
+    raise ArchiveError(f"a tensor subclass in it needs {tag!r}. Import that first")
+
+
 def _load_context(text: str) -> Any:
     def member(value: dict[str, Any]) -> Any:
         if "__enum__" not in value:
             return value
-        module, _, path = value["fqn"].partition(":")
-        found: Any = sys.modules.get(module)
-        for name in path.split("."):
-            found = getattr(found, "__dict__", {}).get(name)
+        found = _find_imported(value["fqn"])
         return found[value["name"]] if isinstance(found, enum.EnumType) else value["name"]
 
     return json.loads(text, object_hook=member)
@@ -131,7 +184,7 @@ def loads(arguments: str, result: str, names: list[str]) -> Signature:
         return [*first, *map(str, keywords)], count, [*positional, *named], _decode(returned)
     except ArchiveError:
         raise
-    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise ArchiveError("the containers around its inputs or results are malformed") from error
 
 
@@ -140,6 +193,10 @@ def _decode(node: dict[str, Any]) -> Tree:
     if name is None:
         return None
     children = [_decode(child) for child in node["children_spec"]]
+    if "subclass" in own:
+        spec = SubclassSpec(*own["subclass"])
+        spec.require_consistent(len(children))
+        return SubclassSpec, spec._replace(metadata=_load_metadata(spec.metadata)), children
     types = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE
     if name == _NAMED_TUPLE and _is_named_tuple(types.get(context, object)):
         return types[context], None, children
@@ -156,7 +213,7 @@ def _decode(node: dict[str, Any]) -> Tree:
         factory = _FACTORIES.get(context["default_factory_name"])
         return collections.defaultdict, [factory, context["dict_context"]], children
 
-    unnamed = (cls for cls in pytree.SUPPORTED_NODES if _qualified(cls) == name)
+    unnamed = (cls for cls in pytree.SUPPORTED_NODES if qualified(cls) == name)
     cls = types.get(name) or next(unnamed, None)
     if cls is None or cls is Record or own.get("record"):
         keys = _load_context(context) if isinstance(context, str) and context[:1] == "[" else []
@@ -185,38 +242,3 @@ def _named_tuple(name: str, fields: list[str], count: int) -> type:
         "__new__": lambda cls, *values: tuple.__new__(cls, values),
     }
     return type(name, (tuple,), members)
-
-
-class Record(dict[Any, Any]):
-    """What a loaded program has in the place of a class that this process does not know.
-
-    Its fields can be read by key, as attributes or by position.
-    """
-
-    __module__ = "fxx.export"
-
-    @classmethod
-    def of(cls, keys: Iterable[Any], values: Iterable[Any]) -> Record:
-        return cls(zip(keys, values, strict=True))
-
-    def __getattribute__(self, name: str) -> Any:
-        # A field such as `keys` or `values` must not hide the method, which `dict` code relies on.
-        is_field = name in self and not hasattr(dict, name)
-        return self[name] if is_field else super().__getattribute__(name)
-
-    def __missing__(self, key: Any) -> Any:
-        if not isinstance(key, int):
-            raise KeyError(key)
-        return list(self.values())[key]
-
-
-pytree.register_pytree_node(
-    Record,
-    lambda record: (list(record.values()), list(record)),
-    lambda values, keys: Record.of(keys, values),
-    serialized_type_name="fxx.export.Record",
-    flatten_with_keys_fn=lambda record: (
-        [(pytree.MappingKey(key), value) for key, value in record.items()],
-        list(record),
-    ),
-)

@@ -65,8 +65,7 @@ bool is_strided(const at::TensorBase& tensor) {
 }
 
 bool is_python_subclass(const at::TensorBase& tensor) {
-  return tensor.key_set().has(c10::DispatchKey::Python) && is_strided(tensor) &&
-         !has_symbolic_shape(tensor);
+  return tensor.key_set().has(c10::DispatchKey::Python) && is_strided(tensor);
 }
 
 }  // namespace
@@ -82,7 +81,7 @@ bool has_python_dispatch(const at::TensorBase& tensor) {
 bool is_pytorchs_fake(const at::TensorBase& tensor) {
   // It lies on the meta device, and claims another.
   return is_python_subclass(tensor) && tensor.storage().device().is_meta() &&
-         !tensor.device().is_meta();
+         !tensor.device().is_meta() && !has_symbolic_shape(tensor);
 }
 
 bool has_twin(const at::TensorBase& tensor) {

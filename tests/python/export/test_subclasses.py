@@ -118,7 +118,7 @@ class Returns(nn.Module):
         return self.inner[0].weight.t()
 
 
-def test_a_subclass_may_not_enter_or_leave():
+def test_a_subclass_that_cannot_be_rebuilt_is_refused():
     with pytest.raises(ExportError, match="cannot be exported"):
         export(Returns(), (torch.ones(1),))
     with pytest.raises(ExportError, match="cannot be exported"):

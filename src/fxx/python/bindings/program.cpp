@@ -268,7 +268,8 @@ void bind_program(py::module_& module) {
   module.def("set_subgraph", set_subgraph);
   module.def("flatten", [](py::handle tree) {
     Leaves leaves;
-    const TreeSpec spec = TreeSpec::flatten(tree, "an argument", leaves);
+    const TreeSpec spec =
+        TreeSpec::flatten(tree, "an argument", leaves, TreeSpec::Subclasses::Whole);
     return py::make_tuple(leaves, spec.describe());
   });
 

@@ -54,7 +54,7 @@ namespace fxx {
   X(type, InputError) X(function, add_context) \
   X(function, has_hidden_items) X(function, hidden_items) \
   X(function, restore_hidden_items) \
-  X(type, Record) \
+  X(type, Record) X(type, SubclassSpec) \
   X(type, RandomStates) X(function, do_nothing) \
   X(function, holds_state) X(function, much_later) \
   X(function, position_of) \

@@ -4,6 +4,8 @@
 
 #include "fxx/python/convert/hooks.h"
 #include "fxx/python/convert/values.h"
+#include "fxx/record/recorder.h"
+#include "fxx/shape/fake_tensor.h"
 
 namespace fxx {
 namespace {
@@ -21,6 +23,10 @@ std::string type_name(py::handle type) { return py::str(type.attr("__name__")); 
 
 std::string text(py::handle object) { return py::repr(object); }
 
+bool is_wrapper(py::handle tensor) {
+  return has_python_dispatch(as_tensor(tensor)) && py::hasattr(tensor, "__tensor_unflatten__");
+}
+
 }  // namespace
 
 Leaves to_leaves(c10::ArrayRef<c10::IValue> values) {
@@ -31,18 +37,25 @@ std::vector<c10::IValue> to_values(std::span<const py::object> leaves) {
   return c10::fmap(leaves, to_ivalue);
 }
 
-TreeSpec TreeSpec::flatten(py::handle tree, std::string path, Leaves& leaves) {
-  return flatten(tree, std::move(path), leaves, 0);
+TreeSpec TreeSpec::flatten(py::handle tree, std::string path, Leaves& leaves,
+                           Subclasses subclasses) {
+  return flatten(tree, std::move(path), leaves, subclasses, 0);
 }
 
-TreeSpec TreeSpec::flatten(py::handle tree, std::string path, Leaves& leaves, int depth) {
+TreeSpec TreeSpec::flatten(py::handle tree, std::string path, Leaves& leaves, Subclasses subclasses,
+                           int depth) {
   if (depth > kMaxDepth) {
     throw py::value_error("'" + path.substr(0, path.find_first_of("[.")) +
                           "' contains itself, or is nested more than 100 levels deep");
   }
   TreeSpec spec;
   spec.path_ = std::move(path);
-  spec.set_type(py::type::handle_of(tree));
+  if (!is_tensor(tree)) {
+    spec.set_type(py::type::handle_of(tree));
+  } else if (subclasses == Subclasses::Unwrapped && is_wrapper(tree)) {
+    spec.set_type(hooks().SubclassSpec);
+    spec.context_ = spec.type_.attr("of")(tree, spec.path_);
+  }
   std::vector<std::string> labels;
   if (spec.kind_ == Kind::Leaf) {
     leaves.push_back(borrow(tree));
@@ -63,7 +76,7 @@ TreeSpec TreeSpec::flatten(py::handle tree, std::string path, Leaves& leaves, in
   for (const py::handle child : spec.children_of(tree)) {
     const size_t i = spec.children_.size();
     const std::string label = i < labels.size() ? labels[i] : spec.label(i);
-    spec.children_.push_back(flatten(child, spec.path_ + label, leaves, depth + 1));
+    spec.children_.push_back(flatten(child, spec.path_ + label, leaves, subclasses, depth + 1));
   }
   return spec;
 }
@@ -78,6 +91,8 @@ void TreeSpec::set_type(py::handle type) {
     kind_ = Kind::Dict;
   } else if (type.is(hooks().Record)) {
     kind_ = Kind::Record;
+  } else if (type.is(hooks().SubclassSpec)) {
+    kind_ = Kind::Subclass;
   } else if (py::object definition = registered_definition(type)) {
     kind_ = Kind::Registered;
     definition_ = std::move(definition);
@@ -92,7 +107,7 @@ std::string TreeSpec::label(size_t child) const {
   const py::int_ index(child);
   if (kind_ == Kind::Dict) return '[' + text(context_[index]) + ']';
   if (kind_ == Kind::NamedTuple) return '.' + std::string(py::str(type_.attr("_fields")[index]));
-  if (kind_ == Kind::Object || kind_ == Kind::Record)
+  if (kind_ == Kind::Object || kind_ == Kind::Record || kind_ == Kind::Subclass)
     return '.' + std::string(py::str(context_[py::int_(0)][index]));
   return '[' + std::to_string(child) + ']';
 }
@@ -118,6 +133,7 @@ py::list TreeSpec::children_of(py::handle tree) const {
                      "' does not have the attributes that the program was exported with, " +
                      text(context_[py::int_(0)]));
   }
+  if (kind_ == Kind::Subclass) return context_.attr("parts_of")(tree);
   if (kind_ != Kind::Registered) return as_list(tree);
   const py::tuple parts = definition_.attr("flatten_fn")(tree);
   if (!context_.equal(parts[1])) throw other_keys(parts[1]);
@@ -126,9 +142,10 @@ py::list TreeSpec::children_of(py::handle tree) const {
 
 void TreeSpec::match(py::handle tree, Leaves& leaves) const {
   if (kind_ == Kind::Leaf) return leaves.push_back(borrow(tree));
+  if (kind_ == Kind::Subclass) context_.attr("check")(tree, path_);
   // A file cannot hold a class, so a loaded program has a record or a named tuple in its place.
   const py::handle type = py::type::handle_of(tree);
-  const bool is_alike = kind_ == Kind::Record ||
+  const bool is_alike = kind_ == Kind::Record || kind_ == Kind::Subclass ||
                         (kind_ == Kind::NamedTuple &&
                          py::getattr(type, "_fields", py::none()).equal(type_.attr("_fields")));
   if (!type.is(type_) && !is_alike) {
@@ -153,6 +170,7 @@ py::object TreeSpec::unflatten(std::span<const py::object>& leaves) const {
     case Kind::Registered: return definition_.attr("unflatten_fn")(children, context_);
     case Kind::Object: return hooks().build_object(type_, context_, children);
     case Kind::Record: return type_.attr("of")(context_[py::int_(0)], children);
+    case Kind::Subclass: return context_.attr("build")(children, Recorder::listening() != nullptr);
     case Kind::Dict: {
       py::dict dict;
       for (size_t i = 0; i < children_.size(); ++i)
@@ -169,8 +187,10 @@ py::object TreeSpec::rebuild(c10::ArrayRef<c10::IValue> values) const {
   return unflatten(rest);
 }
 
-void TreeSpec::distribute(py::handle annotations, Leaves& leaves) const {
-  if (kind_ == Kind::Leaf) return leaves.push_back(borrow(annotations));
+void TreeSpec::distribute(py::handle given_annotations, Leaves& leaves) const {
+  py::object annotations = borrow(given_annotations);
+  if (kind_ == Kind::Leaf) return leaves.push_back(annotations);
+  if (kind_ == Kind::Subclass) annotations = context_.attr("annotate_parts")(annotations, path_);
   Leaves parts(children_.size(), py::none());
   const auto misfit = [&](const std::string& why) {
     return InputError("dynamic_shapes does not fit '" + path_ + "', a " + type_name(type_) + ": " +
@@ -223,6 +243,10 @@ TreeSpec TreeSpec::described_by(py::handle description, std::string path) {
 void TreeSpec::append_leaf_paths(std::vector<std::string>& paths) const {
   if (kind_ == Kind::Leaf) paths.push_back(path_);
   for (const TreeSpec& child : children_) child.append_leaf_paths(paths);
+}
+
+bool TreeSpec::has_subclass() const {
+  return kind_ == Kind::Subclass || std::ranges::any_of(children_, &TreeSpec::has_subclass);
 }
 
 }  // namespace fxx

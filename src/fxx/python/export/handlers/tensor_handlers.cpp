@@ -9,6 +9,7 @@
 #include "fxx/python/cpython/frames.h"
 #include "fxx/python/export/capture/module_calls.h"
 #include "fxx/python/export/handlers/handlers.h"
+#include "fxx/python/export/watch/code_facts.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/symbolic.h"
 
@@ -213,10 +214,16 @@ py::object reads_layout(Recorder& recorder, const Intercepted& call) {
     return call.proceed();
   const at::Tensor& self = as_tensor(call.self);
   const bool offset = call.patch.name() == "storage_offset";
+  // A subclass copies the layout of its parts, and has no node whose own could be checked.
+  const bool is_wrapper = has_python_dispatch(self);
+  const bool wraps =
+      caller.raw != nullptr && caller.code.attr("co_names").contains("_make_wrapper_subclass");
+  if (offset && is_wrapper && !wraps && is_called_by_user())
+    refuse(Reason::UnsupportedCall, "storage_offset() of a tensor subclass");
   // Views leave symbolic amounts out of their offset.
-  if (offset && recorder.has_symbols())
+  if (offset && !is_wrapper && !wraps && recorder.has_symbols())
     refuse(Reason::UnsupportedCall, "storage_offset() while sizes are dynamic");
-  if (is_transformed(call)) {
+  if (is_wrapper || wraps || is_transformed(call)) {
     recorder.sensitivity().strides = true;
   } else {
     dispatch("fxx::check_layout",
