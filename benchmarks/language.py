@@ -31,9 +31,11 @@ THREADS = (1, 2)
 class Weights(NamedTuple):
     dtype: torch.dtype
     bits: int
+    """That fxx reads for each."""
     peer: str
     """What llama.cpp calls them."""
     config: Any = None
+    freezing: bool = False
 
 
 INT4 = quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(32))
@@ -41,12 +43,13 @@ WEIGHTS = {
     "float32": Weights(torch.float32, 32, "F32"),
     "bfloat16": Weights(torch.bfloat16, 16, "BF16"),
     "int8": Weights(torch.bfloat16, 8, "Q8_0", quantization.Int8WeightOnlyConfig()),
-    "int4": Weights(torch.bfloat16, 4, "Q4_0", INT4),
+    "int4": Weights(torch.bfloat16, 8, "Q4_0", INT4),
+    "packed": Weights(torch.bfloat16, 4, "Q4_0", INT4, freezing=True),
 }
 
 
 def load(kind: str) -> Any:
-    dtype, _, _, config = WEIGHTS[kind]
+    dtype, config = WEIGHTS[kind].dtype, WEIGHTS[kind].config
     model = AutoModelForCausalLM.from_pretrained(chat.MODEL, dtype=dtype).eval()
     model.generation_config.eos_token_id = None
     if config is not None:
@@ -54,8 +57,9 @@ def load(kind: str) -> Any:
     return model
 
 
-def compiled(model: Any) -> Any:
-    model.forward = fxx.compile(model.forward)
+def compiled(kind: str) -> Any:
+    model = load(kind)
+    model.forward = fxx.compile(model.forward, options={"freezing": WEIGHTS[kind].freezing})
     return model
 
 
@@ -95,11 +99,11 @@ def bytes_per_token(model: nn.Module, bits: int) -> float:
 def generation() -> None:
     ids = prose("torch")[:, :PROMPT]
     eager = {kind: load(kind) for kind in ("float32", "bfloat16")}
-    ours = {kind: compiled(load(kind)) for kind in WEIGHTS}
+    ours = {kind: compiled(kind) for kind in WEIGHTS}
     assert generate(ours["float32"], ids, NEW).equal(generate(eager["float32"], ids, NEW))
     peer = {}
     if llama_cpp.is_installed():
-        kinds = [weights.peer for weights in WEIGHTS.values()]
+        kinds = list(dict.fromkeys(weights.peer for weights in WEIGHTS.values()))
         peer = llama_cpp.measure(eager["float32"].config, kinds, THREADS, PROMPT, NEW)
     else:
         print(f"llama.cpp is left out. To install it: {llama_cpp.HOW_TO_INSTALL}")
@@ -123,7 +127,7 @@ def generation() -> None:
             row = f"{whole[kind]:7.2f}{plain.get(kind, math.nan):7.2f}{theirs[kind]:11.2f}"
             print(f"{kind:10}{row}{token * 1e3:12.2f}{shares[kind]:10.0%}".replace("nan", "   "))
         verdict("bfloat16 over eager bfloat16", plain["bfloat16"] / whole["bfloat16"], 1.6)
-        for kind, target in (("int8", 2.7), ("int4", 3.2)):
+        for kind, target in (("int8", 2.7), ("int4", 3.2), ("packed", 3.2)):
             verdict(f"{kind} over eager float32", plain["float32"] / whole[kind], target)
             if peer:
                 verdict(f"{kind} over llama.cpp", theirs[kind] / whole[kind], 1)
@@ -150,7 +154,7 @@ def perplexity() -> None:
     for kind in WEIGHTS:
         model = load(kind)
         eager = perplexity_of(model(ids).logits, ids)
-        ours = perplexity_of(token_by_token(compiled(model), ids), ids)
+        ours = perplexity_of(token_by_token(compiled(kind), ids), ids)
         print(f"{kind:26}{ours:8.2f}{eager:8.2f}")
         verdict("difference, %", abs(ours / eager - 1) * 100, 1, at_most=True)
 

@@ -7,16 +7,17 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-HOW_TO_INSTALL = "micromamba create -p DIR -c conda-forge llama.cpp, and put DIR/bin on the PATH"
+HOW_TO_INSTALL = "pip install gguf, micromamba create -p DIR -c conda-forge llama.cpp, and put DIR/bin on the PATH"
 
 
 def is_installed() -> bool:
-    return all(map(shutil.which, ("llama-bench", "llama-quantize")))
+    return all(map(shutil.which, ("llama-bench", "llama-quantize"))) and bool(find_spec("gguf"))
 
 
 def write_model(config: Any, path: Path) -> None:

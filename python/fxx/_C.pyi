@@ -327,17 +327,23 @@ def flatten(tree: Any, /) -> tuple[list[Any], Tree]: ...
 def leaf_names(arguments: str, result: str, names: list[str], /) -> tuple[list[str], list[str]]: ...
 def unknown_size(low: float, high: float, /) -> SymInt: ...
 
+class Kernels:
+    EAGER: Kernels
+    FUSED: Kernels
+    FREEZING: Kernels
+
 class Compiled:
     def __init__(
         self,
         function: Callable[..., Any],
         backend: Callable[[Graph, list[Any], list[int | None]], Callable[..., Any]] | None,
-        fuses: bool,
-        fullgraph: bool,
-        dynamic: bool | None,
-        capture_limit: int | None,
+        kernels: Kernels,
+        *,
+        fullgraph: bool = False,
+        dynamic: bool | None = None,
+        capture_limit: int | None = None,
         name: str,
-        is_subgraph: bool,
+        is_subgraph: bool = False,
     ) -> None: ...
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
     def _report(

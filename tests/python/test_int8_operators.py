@@ -4,6 +4,7 @@ import platform
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -166,12 +167,15 @@ def test_a_weight_is_packed_again_when_it_changes(mode):
             assert_close(plain_linear(x, weight), x.float() @ weight.float().T)
 
 
+@pytest.mark.parametrize("alias", [torch.Tensor.numpy, np.from_dlpack])
+@pytest.mark.parametrize("is_shared", [False, True])
 @pytest.mark.parametrize("is_early", [False, True])
-def test_an_array_of_the_weight_may_write_at_any_time(is_early):
+def test_an_array_of_the_weight_may_write_at_any_time(is_early, is_shared, alias):
     x, weight = codes(3, 16), torch.ones(8, 16, dtype=torch.int8)
+    weight = weight._lazy_clone() if is_shared else weight
     if not is_early:
         plain_linear(x, weight)
-    array = weight.numpy()
+    array = alias(weight)
     for value in (1, 2, 3):
         array.fill(value)
         assert_close(plain_linear(x, weight), x.float() @ weight.float().T)

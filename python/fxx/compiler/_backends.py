@@ -21,6 +21,7 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
 )
 
+from fxx._C import Kernels
 from fxx.compiler import _examples, _floats, _pieces
 from fxx.compiler._calls import as_torch_module, is_wrapper, set_autocast
 from fxx.compiler._errors import EagerWarning, FailedSpeculation, NeedsRealTensors
@@ -42,7 +43,23 @@ _CANNOT_TRACE = (
 )
 
 
+_FREEZING = "fxx, freezing"  # Pickles hold it.
+_OWN_KERNELS = {
+    None: Kernels.FUSED,
+    "fxx": Kernels.FUSED,
+    "exact": Kernels.EAGER,
+    _FREEZING: Kernels.FREEZING,
+}
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+def _is_own(backend: Backend) -> bool:
+    return backend in tuple(_OWN_KERNELS)
+
+
+def kernels_of(backend: Backend) -> Kernels:
+    """Those for the graphs that no other backend gets."""
+    return next((each for name, each in _OWN_KERNELS.items() if name == backend), Kernels.EAGER)
 
 
 def configure(backend: Backend, mode: str | None, options: dict[str, Any] | None) -> Backend:
@@ -51,9 +68,11 @@ def configure(backend: Backend, mode: str | None, options: dict[str, Any] | None
         raise RuntimeError("compile takes either mode or options, and not both")
     if options is not None and not isinstance(options, dict):
         raise TypeError(f"options must be a dict, but got {options!r}")
-    is_own = backend is None or backend in ("fxx", "exact")
+    is_own = _is_own(backend)
     if (is_own or backend == "inductor") and mode is not None and mode not in _MODES:
         raise ValueError(f"there is no mode {mode!r}. There are {', '.join(_MODES)}")
+    if kernels_of(backend) == Kernels.FUSED and options and options.get("freezing"):
+        return _FREEZING
     settings = {"options": options} if options else {"mode": mode}
     if backend is None or is_own or settings.get("mode", "options") in (None, "default"):
         return backend
@@ -72,7 +91,7 @@ def _with_settings(
 
 def adapt(backend: Backend) -> Callable[..., Callable[..., Any]] | None:
     """What the engine calls for each graph, or None for its own runtime."""
-    if backend is None or backend in ("fxx", "exact"):
+    if backend is None or _is_own(backend):
         return None
     compiler = _look_up(backend) if isinstance(backend, str) else backend
     if not callable(compiler):

@@ -15,7 +15,7 @@ from torch import nn
 
 from fxx import _C
 from fxx._dynamo import hidden_from_dynamo
-from fxx.compiler._backends import Backend, adapt, configure
+from fxx.compiler._backends import Backend, adapt, configure, kernels_of
 from fxx.compiler._errors import EagerWarning
 from fxx.compiler._views import ModuleView
 
@@ -47,10 +47,15 @@ class CompiledFunction(_C.Compiled):
         recompile_limit: int | None = None,
         name: str | None = None,
     ) -> None:
-        fuses = backend in (None, "fxx")
         label = name or getattr(function, "__qualname__", type(function).__qualname__)
         super().__init__(
-            function, adapt(backend), fuses, fullgraph, dynamic, recompile_limit, str(label), False
+            function,
+            adapt(backend),
+            kernels_of(backend),
+            fullgraph=fullgraph,
+            dynamic=dynamic,
+            capture_limit=recompile_limit,
+            name=str(label),
         )
         if not isinstance(function, nn.Module):
             functools.update_wrapper(self, function, updated=())
@@ -143,7 +148,8 @@ def compile(
             call is split into several.
         dynamic: Whether one graph serves all sizes and numbers. With None, each becomes dynamic
             when it first changes. With True, those of the arguments are from the start.
-        mode, options: For the backend. fxx's own kernels need neither.
+        mode, options: For the backend. fxx's own kernels know only `{"freezing": True}`, which
+            lets them keep a packed copy of 4-bit weights.
         name: What the logs call it.
         disable: Return `model` as it is.
         recompile_limit: How often a segment may be captured, if not 32 times.

@@ -28,8 +28,8 @@ def _call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 class Subgraph(_C.Compiled):
     """Takes a function and its arguments, as `operator.call` does, and gives the same."""
 
-    def __init__(self, fuses: bool) -> None:
-        super().__init__(_call, None, fuses, False, None, None, "a subgraph", True)
+    def __init__(self, kernels: _C.Kernels) -> None:
+        super().__init__(_call, None, kernels, name="a subgraph", is_subgraph=True)
         self._fxx_function = _call
 
 

@@ -43,6 +43,7 @@ def quantize_filter(layer: Layer, input_means: Tensor) -> Filter:
     errors = (codes * step - rows).view(layer.groups, len(rows) // layer.groups, means.size(1), -1)
     shift = (errors.sum(-1) @ means).flatten()
     weight = codes.view(layer.weight.shape).to(torch.int8, memory_format=torch.contiguous_format)
+    weight = weight._lazy_clone()  # The kernel can then tell whether anyone has touched it.
     return Filter(weight, step.flatten() * layer.gain, layer.bias - shift * layer.gain)
 
 

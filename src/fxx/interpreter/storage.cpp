@@ -83,9 +83,12 @@ at::Tensor empty_on_pages(c10::IntArrayRef sizes, const at::TensorOptions& optio
 }
 
 bool can_watch_writes(const c10::StorageImpl& storage) {
-  namespace cow = c10::impl::cow;
   return storage.resizable() &&
-         (cow::has_simple_data_ptr(storage) || cow::is_cow_data_ptr(storage.data_ptr()));
+         (c10::impl::cow::has_simple_data_ptr(storage) || is_copy_on_write(storage));
+}
+
+bool is_copy_on_write(const c10::StorageImpl& storage) {
+  return c10::impl::cow::is_cow_data_ptr(storage.data_ptr());
 }
 
 std::vector<at::Tensor> held_elsewhere(std::span<const at::Tensor> tensors) {

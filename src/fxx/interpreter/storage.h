@@ -28,6 +28,8 @@ at::Tensor empty_on_pages(c10::IntArrayRef sizes, const at::TensorOptions& optio
 /// Whether copy-on-write would see all later writes. NumPy's arrays, mapped files and shared memory
 /// have other writers.
 bool can_watch_writes(const c10::StorageImpl& storage);
+/// If so, no one has asked for a mutable pointer since it was made so.
+bool is_copy_on_write(const c10::StorageImpl& storage);
 
 /// Those of `tensors` whose memory anything else can reach.
 std::vector<at::Tensor> held_elsewhere(std::span<const at::Tensor> tensors);

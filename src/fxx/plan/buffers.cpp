@@ -34,4 +34,10 @@ kernels::BufferRef Buffers::place_of(const at::Tensor& tensor) {
   return {id_of(tensor), tensor.storage_offset()};
 }
 
+bool Buffers::may_pack(const at::Tensor& tensor) {
+  const Buffer& buffer = (*this)[tensor];
+  return buffer.kind == Buffer::Kind::Constant ||
+         (weights_.may_pack_inputs && buffer.is_input && !buffer.is_updated);
+}
+
 }  // namespace fxx::plan

@@ -24,6 +24,8 @@ class Buffers {
   View view_of(const at::Tensor& tensor);
   kernels::BufferRef place_of(const at::Tensor& tensor);
   Buffer& operator[](const at::Tensor& tensor) { return all_[id_of(tensor)]; }
+  /// Whether a copy that is made of it now would serve later calls.
+  bool may_pack(const at::Tensor& tensor);
 
   size_t size() const { return all_.size(); }
   std::vector<Buffer> take() { return std::move(all_); }

@@ -17,9 +17,7 @@ using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 /// Those of the codes, the scales and any zeros.
 using Sources = c10::SmallVector<c10::StorageImpl*, 3>;
 
-bool is_untouched(const c10::StorageImpl* storage) {
-  return c10::impl::cow::is_cow_data_ptr(storage->data_ptr());
-}
+bool is_untouched(const c10::StorageImpl* storage) { return is_copy_on_write(*storage); }
 
 class NibbleCache {
  public:

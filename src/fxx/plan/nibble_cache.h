@@ -1,6 +1,6 @@
 // Copies of quantized weights with four bits for each code, which all plans share.
 //
-// A weight that is no constant may change, and its version counter does not show every write. So
+// A frozen input may change all the same, and its version counter does not show every write. So
 // its storage is made copy-on-write, with no other owner: nothing is copied, but any mutable access
 // ends that state. From then on products read the weight where it lies, since whoever took the
 // pointer may write through it at any time.

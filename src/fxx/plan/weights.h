@@ -38,6 +38,9 @@ class Weights {
   /// Forgets those that no plan holds.
   void trim();
 
+  /// A pointer that was taken earlier may write to an input, and nothing would tell.
+  bool may_pack_inputs = false;
+
  private:
   struct Packed {
     at::Tensor fake;

@@ -13,7 +13,9 @@ Executable::Executable(const Program& program, Kernels kernels, const Executable
     : frozen_(kernels == Kernels::Frozen ? std::make_shared<FrozenPlans>(
                                                program, sibling ? sibling->frozen_plans() : nullptr)
                                          : nullptr),
-      regions_(kernels == Kernels::Regions ? std::make_shared<RegionPlans>(program) : nullptr),
+      regions_(kernels == Kernels::Regions || kernels == Kernels::FreezingRegions
+                   ? std::make_shared<RegionPlans>(program, kernels == Kernels::FreezingRegions)
+                   : nullptr),
       executor_(regions_ ? Executor(program.graph, regions_->schedule()) : Executor(program.graph)),
       updates_(program.updates) {}
 

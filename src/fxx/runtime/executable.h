@@ -20,6 +20,8 @@ class Executable {
     /// Planned and fused, in the pure regions of any graph from a `RealRecorder`. Only rounding
     /// tells the results from eager's.
     Regions,
+    /// The same, where the user has promised that no pointer from earlier writes to a weight.
+    FreezingRegions,
   };
 
   /// It runs the program itself, and none of its alternatives. A `sibling` runs another variant.

@@ -4,8 +4,8 @@
 
 namespace fxx {
 
-RegionPlans::RegionPlans(const Program& program)
-    : journal(program), parts_(plan::partition(program)) {
+RegionPlans::RegionPlans(const Program& program, bool freezes)
+    : journal(program), parts_(plan::partition(program)), caches_{freezes} {
   for (const plan::Part& part : parts_) {
     runners_.push_back(part.is_pure ? std::make_unique<RegionRunner>(part.region, caches_)
                                     : nullptr);

@@ -12,7 +12,7 @@ namespace fxx {
 /// Any number of threads may use one at once.
 class RegionPlans {
  public:
-  explicit RegionPlans(const Program& program);
+  RegionPlans(const Program& program, bool freezes);
 
   /// For an executor of the program's graph, which must not outlive this.
   Executor::Schedule schedule() const;

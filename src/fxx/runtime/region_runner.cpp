@@ -253,6 +253,7 @@ std::shared_ptr<PlanCache::Entry> RegionRunner::make_entry(plan::Observation obs
     }
     TORCH_CHECK(!special.writes_inputs, "it updates statistics, and needs no gradient");
     plan::Weights weights;
+    weights.may_pack_inputs = caches_.freezes;
     const auto plan = std::make_shared<plan::Plan>(
         plan::make_plan(special.program, values, weights, plan::StridePolicy::Exact, open));
     TORCH_CHECK(plan->has_kernels(), "none of its calls suits a kernel");

@@ -23,6 +23,7 @@ class RegionRunner {
  public:
   /// What the regions of one graph share.
   struct Caches {
+    bool freezes;  ///< Whether plans may keep packed copies of inputs.
     PlanCache regions;
     PlanCache calls;
     std::atomic<int64_t> runner_count = 0;

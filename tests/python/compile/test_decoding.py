@@ -1,6 +1,7 @@
 """`generate` on compiled models: caches, batches, beams, experts and quantized weights."""
 
 import copy
+import ctypes
 import re
 
 import pytest
@@ -99,7 +100,7 @@ def test_narrow_weights_are_as_near_to_float64_as_eagers(config, dtype):
         steps = [module(ids[:, [i]], cache=result.cache, use_cache=True) for i in range(4, 14)]
         return torch.cat([step.logits for step in steps], 1).double()
 
-    fast, expected = fxx.compile(model), exact(ids).logits[:, 4:]
+    fast, expected = fxx.compile(model, options={"freezing": True}), exact(ids).logits[:, 4:]
     ours = [scores(fast) for _ in range(4)][-1]
     assert (ours - expected).norm() <= 1.5 * (scores(model) - expected).norm() + 1e-4
     assert steps_of(lambda: scores(fast))["fxx::product"] == 11 * 15
@@ -134,10 +135,34 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("freezing", [False, True])
+def test_only_freezing_packs_a_weight(freezing):
+    model, x = quantized_layer(INT4), torch.randn(1, 64)
+    fast = fxx.compile(model, options={"freezing": freezing})
+    for _ in range(5):
+        assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+    assert torch._C._is_cow_tensor(model[0].weight.qdata) == freezing
+
+
+def test_a_pointer_that_was_taken_earlier_still_writes():
+    model, x = quantized_layer(INT4), torch.ones(1, 64)
+    fast, codes = fxx.compile(model), model[0].weight.qdata
+    alias, last = (
+        torch.from_dlpack(codes),
+        ctypes.c_int8.from_address(codes.data_ptr() + 48 * 64 - 1),
+    )
+    for code in (7, -8, 3):
+        for _ in range(5):
+            assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+        alias[::2].fill_(code)
+        last.value = code
+    assert "in groups of 32" in fxx.explain(fast)(x).plans[0]
+
+
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_packed_weight_follows_every_change(change):
     model, x = quantized_layer(INT4), torch.randn(1, 64)
-    fast = fxx.compile(model)
+    fast = fxx.compile(model, options={"freezing": True})
     for _ in range(3):
         for _ in range(5):
             assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
@@ -147,7 +172,7 @@ def test_a_packed_weight_follows_every_change(change):
 
 def test_an_array_that_was_taken_earlier_still_writes():
     model, x = quantized_layer(INT4), torch.randn(1, 64)
-    fast, codes = fxx.compile(model), model[0].weight.qdata.numpy()
+    fast, codes = fxx.compile(model, options={"freezing": True}), model[0].weight.qdata.numpy()
     for code in (1, -3):
         for _ in range(5):
             assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)

@@ -96,7 +96,7 @@ std::optional<kernels::Quantization> Dequantized::read_by(Step& step, Builder& b
   kernels::Quantization made{group, numbers(scale)};
   if (zero.defined()) made.zero = numbers(zero);
   const auto lasts = [&](const at::Tensor& tensor) {
-    return !tensor.defined() || builder.buffers[tensor].is_lasting();
+    return !tensor.defined() || builder.buffers.may_pack(tensor);
   };
   if (rows <= kernels::Quantization::kMostNibbleRows && lasts(codes) && lasts(scale) && lasts(zero))
     made.nibbles =

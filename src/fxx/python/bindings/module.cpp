@@ -7,6 +7,7 @@
 #include "fxx/python/convert/pytree.h"
 #include "fxx/python/convert/values.h"
 #include "fxx/python/cpython/collector.h"
+#include "fxx/runtime/executable.h"
 
 namespace {
 
@@ -66,6 +67,11 @@ PYBIND11_MODULE(_C, module) {
   fxx::bind_passes(module);
   fxx::bind_codegen(module);
   fxx::bind_tracing(module);
+  using Kernels = fxx::Executable::Kernels;
+  pybind11::enum_<Kernels>(module, "Kernels")
+      .value("EAGER", Kernels::Eager)
+      .value("FUSED", Kernels::Regions)
+      .value("FREEZING", Kernels::FreezingRegions);
   module.attr("Compiled") = fxx::compile::define_compiled();
   module.def("call_strictly", fxx::compile::call_strictly);
   module.def("call_opaque", fxx::compile::call_opaque);

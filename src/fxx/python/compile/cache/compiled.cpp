@@ -237,7 +237,7 @@ class Run {
                    .undo = options_.fullgraph || has_backend ? &undo : nullptr,
                    .speculates_on_data = options_.fullgraph ||
                                          cache_->site_at(at_.place).captures < Site::kMaxGuesses,
-                   .fuses = options_.kernels == Executable::Kernels::Regions,
+                   .kernels = options_.kernels,
                    .is_subgraph = options_.is_subgraph});
     // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the call may change it.
     const TorchFunctionTLS overrides = TorchFunctionTLS::get_state();
@@ -374,22 +374,20 @@ py::handle define_compiled() {
   using Type = NativeType<Compiled>;
   const py::handle type = Type::define("fxx._C.Compiled", "A function and its captured calls.");
   Members(type)
-      .method("__init__",
-              [](py::handle self, py::object function, py::object backend, bool fuses,
-                 bool fullgraph, std::optional<bool> dynamic, std::optional<size_t> capture_limit,
-                 std::string name, bool is_subgraph) {
-                Compiled& compiled = Type::of(self);
-                compiled.function = std::move(function);
-                compiled.options = {
-                    std::move(backend),
-                    fuses ? Executable::Kernels::Regions : Executable::Kernels::Eager,
-                    fullgraph,
-                    dynamic,
-                    capture_limit,
-                    std::move(name),
-                    is_subgraph};
-                compiled.reset();
-              })
+      .method(
+          "__init__",
+          [](py::handle self, py::object function, py::object backend, Executable::Kernels kernels,
+             bool fullgraph, std::optional<bool> dynamic, std::optional<size_t> capture_limit,
+             std::string name, bool is_subgraph) {
+            Compiled& compiled = Type::of(self);
+            compiled.function = std::move(function);
+            compiled.options = {std::move(backend), kernels,         fullgraph,  dynamic,
+                                capture_limit,      std::move(name), is_subgraph};
+            compiled.reset();
+          },
+          py::arg("function"), py::arg("backend"), py::arg("kernels"), py::kw_only(),
+          py::arg("fullgraph") = false, py::arg("dynamic") = py::none(),
+          py::arg("capture_limit") = py::none(), py::arg("name"), py::arg("is_subgraph") = false)
       .method("__call__",
               [](py::handle self, const py::args& args, const py::kwargs& kwargs) {
                 return Type::of(self).call(args, kwargs);

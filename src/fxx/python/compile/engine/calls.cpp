@@ -252,7 +252,7 @@ py::object Engine::perform_function(Call& call) {
 
 py::object Engine::new_subgraph() {
   note_progress();
-  py::object subgraph = hooks().Subgraph(options_.fuses);
+  py::object subgraph = hooks().Subgraph(options_.kernels);
   attempt([&] {
     heap.adopt(subgraph, heap.guards().load_constant(subgraph));
     entry_.subgraphs.push_back(subgraph);

@@ -22,7 +22,7 @@ class Engine final : public RuleContext, private Observer {
     bool fullgraph;           ///< Whether a break ends the call.
     Undo* undo;               ///< Where to save tensors and generators before they change, or null.
     bool speculates_on_data;  ///< Whether a graph for each outcome of a comparison beats a break.
-    bool fuses;               ///< Whether subgraphs run on the fused kernels.
+    Executable::Kernels kernels;  ///< Of subgraphs.
     bool is_subgraph;
   };
 

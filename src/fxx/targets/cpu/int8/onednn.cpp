@@ -98,8 +98,9 @@ std::shared_ptr<const Packed> pack_anew(const Filter& filter, const at::Tensor& 
   return packed;
 }
 
-/// A write through `.data` or NumPy leaves the version as it is. So a copy of the weight shares its
-/// memory until the first mutable access, and from then on each call compares their bytes.
+/// A write through `.data` or NumPy leaves the version as it is. So each call compares the weight's
+/// bytes with a copy. A weight that was made copy-on-write shares its memory with that copy
+/// instead, until the first mutable access.
 class PackCache {
  public:
   std::shared_ptr<const Packed> get(const Filter& filter, const at::Tensor& input) {
@@ -107,9 +108,9 @@ class PackCache {
     std::shared_ptr<const Entry> entry = find(filter);
     if (entry && has_same_bytes(weight, entry->copy)) return entry->packed;
     std::shared_ptr<const Packed> packed = pack_anew(filter, input);
-    // Whoever has changed it once may have kept a pointer.
-    const bool shares = !entry && weight.is_contiguous() &&
-                        can_watch_writes(*weight.storage().unsafeGetStorageImpl());
+    // Someone may have kept a pointer to any other.
+    const bool shares =
+        weight.is_contiguous() && is_copy_on_write(*weight.storage().unsafeGetStorageImpl());
     entry = std::make_shared<Entry>(
         Entry{WeakTensor(weight.getIntrusivePtr()),
               shares ? weight._lazy_clone() : weight.clone(c10::MemoryFormat::Contiguous),

@@ -9,7 +9,16 @@ namespace fxx::kernels::CPU_CAPABILITY {
 
 constexpr int kDotColumns = 4;
 constexpr int kDotRows = kLanes<float> / kDotColumns;
+/// With more rows, it pays to widen a narrow weight only once.
+constexpr int64_t kMostNarrowRows = 8;
 constexpr int64_t kMostFewRows = 2 * kLanes<float>;
+
+/// A code stands for `code * scale + shift`. Both have a number for each group of each column.
+struct GroupScales {
+  int64_t group;  ///< Its channels, which are whole vectors.
+  const float* scales;
+  const float* shifts;
+};
 
 /// One panel of such a product.
 template <class T>
@@ -47,6 +56,16 @@ C10_ALWAYS_INLINE Vec<float> totals_of(const Vectors& vectors, size_t first) {
   }
 }
 
+/// Of each row's dot products with the columns from `n` on.
+template <int kRows>
+C10_ALWAYS_INLINE void store_totals(const auto& panel, const auto& sums, int64_t n) {
+  std::array<float, kLanes<float>> totals;
+  totals_of<kLanes<float>>(sums, 0).store(totals.data());
+  unrolled<kRows>([&](auto r) {
+    std::copy_n(&totals[r * kDotColumns], kDotColumns, panel.sums + (r * panel.pitch()) + n);
+  });
+}
+
 /// Dot products: the vectors run along the depth.
 template <int kRows, class T>
 [[gnu::flatten]] void multiply_by_dots(const FewRows<T>& panel) {
@@ -73,11 +92,41 @@ template <int kRows, class T>
           [&](auto line) { fetch(bytes(ahead + (k * kDotColumns)) + (line * kCacheLine)); });
       step(k, V::size());
     }
-    std::array<float, V::size()> totals;
-    totals_of<V::size()>(sums, 0).store(totals.data());
-    unrolled<kRows>([&](auto r) {
-      std::copy_n(&totals[r * kDotColumns], kDotColumns, panel.sums + (r * panel.pitch()) + n);
-    });
+    store_totals<kRows>(panel, sums, n);
+  }
+}
+
+/// The same for codes in groups.
+template <int kRows, class T>
+[[gnu::flatten]] void multiply_groups(const FewRows<T>& panel, const GroupScales& numbers) {
+  using V = Vec<float>;
+  const auto rows = array_of<kRows>([&](int r) { return panel.rows[r]; });
+  const int64_t group = numbers.group;
+  const int64_t groups = panel.depth / group;
+  const int64_t columns_ahead = round_up(divide_up(kBytesAhead, panel.depth), kDotColumns);
+  for (int64_t n = 0; n < panel.pitch(); n += kDotColumns) {
+    auto sums = array_of<kRows * kDotColumns>([](int) { return V(0); });
+    const auto columns = array_of<kDotColumns>([&](int c) { return panel.column(n + c); });
+    const T* ahead = ahead_of(panel, n, columns_ahead);
+    for (int64_t k = 0, g = n * groups; k < panel.depth; ++g) {
+      const auto spread = [&](const float* each) {
+        return array_of<kDotColumns>([&](int c) { return V(each[g + (c * groups)]); });
+      };
+      const auto scales = spread(numbers.scales);
+      const auto shifts = spread(numbers.shifts);
+      for (const int64_t end = k + group; k < end; k += V::size()) {
+        fetch(ahead + (k * kDotColumns), panel.streams);
+        const auto inputs = array_of<kRows>([&](int r) { return V::loadu(rows[r] + k); });
+        unrolled<kDotColumns>([&](auto c) {
+          const V weight = at::vec::fmadd(widened(columns[c] + k), scales[c], shifts[c]);
+          unrolled<kRows>([&](auto r) {
+            V& sum = sums[(r * kDotColumns) + c];
+            sum = at::vec::fmadd(inputs[r], weight, sum);
+          });
+        });
+      }
+    }
+    store_totals<kRows>(panel, sums, n);
   }
 }
 
@@ -173,16 +222,38 @@ template <int kVectors>
   }
 }
 
-/// Only a float weight may have more than `kDotRows` rows to multiply.
+/// Calls the kernel for as many rows as it takes, again and again. The panel stays in the cache.
+template <class T>
+void in_dots(FewRows<T> panel, const auto& kernels, const auto&... more) {
+  while (!panel.rows.empty()) {
+    const size_t count = std::min(panel.rows.size(), kernels.size());
+    kernels[count - 1](panel, more...);
+    panel.rows = panel.rows.subspan(count);
+    panel.sums += count * panel.pitch();
+  }
+}
+
+/// A float weight needs the rows `packed` if there are more than `kDotRows`.
 template <class T>
 void multiply(const FewRows<T>& panel, const float* packed) {
   static constexpr auto kDots = []<int... kEach>(std::integer_sequence<int, kEach...>) {
     return std::array{multiply_row<T>, multiply_by_dots<kEach + 2, T>...};
   }(std::make_integer_sequence<int, kDotRows - 1>());
-  const int64_t rows = std::ssize(panel.rows);
-  if (rows <= kDotRows) return kDots[rows - 1](panel);
-  if constexpr (std::is_same_v<T, float>)
-    (rows <= kLanes<float> ? multiply_transposed<1> : multiply_transposed<2>)(panel, packed);
+  if constexpr (std::is_same_v<T, float>) {
+    if (const int64_t rows = std::ssize(panel.rows); rows > kDotRows)
+      return (rows <= kLanes<float> ? multiply_transposed<1> : multiply_transposed<2>)(panel,
+                                                                                       packed);
+  }
+  in_dots(panel, kDots);
+}
+
+/// The `numbers` cover the whole pitch of the panel.
+template <class T>
+void multiply(const FewRows<T>& panel, const GroupScales& numbers) {
+  static constexpr auto kDots = []<int... kEach>(std::integer_sequence<int, kEach...>) {
+    return std::array{multiply_groups<kEach + 1, T>...};
+  }(std::make_integer_sequence<int, kDotRows>());
+  in_dots(panel, kDots, numbers);
 }
 
 }  // namespace fxx::kernels::CPU_CAPABILITY

@@ -106,7 +106,8 @@ class GemmKernel {
     auto* sums = static_cast<float*>(scratch(
         height * (kPanelWidth + round_up(filter_.channels, kLanes<float>)) * sizeof(float)));
     float* packed = sums + (height * kPanelWidth);
-    if (std::ssize(rows) > kDotRows) transpose_rows(rows, filter_.channels, packed);
+    if (std::is_same_v<T, float> && std::ssize(rows) > kDotRows)
+      transpose_rows(rows, filter_.channels, packed);
     for (int64_t p = first_panel; p < end_panel; ++p) {
       const int64_t column = p * kPanelWidth;
       const T* weight = weight_at(column);
@@ -119,7 +120,12 @@ class GemmKernel {
                                                       : weight + (kPanelWidth * stride),
                              .streams = task_.streams,
                              .sums = sums};
-      multiply(panel, packed);
+      if constexpr (std::is_integral_v<T>) {
+        task_.quantization ? multiply(panel, NarrowPanel(task_, buffers_, column).group_scales())
+                           : multiply(panel, packed);
+      } else {
+        multiply(panel, packed);
+      }
       output.at(0, column).finish(sums, std::ssize(rows), panel.width);
     }
   }
@@ -168,7 +174,9 @@ class GemmKernel {
     if (task_.input_step != 1) transpose_band(std::span(starts).first(count));
     const std::span<const float* const> rows = std::span(starts).first(count);
     if (run_nibbles(task_, buffers_, rows, output, first_panel, end_panel)) return;
-    if (has_few_rows() && is_narrow() && !task_.quantization && rows_ <= kDotRows) {
+    const bool splits_vectors =
+        task_.quantization && task_.quantization->group % kLanes<float> != 0;
+    if (has_few_rows() && is_narrow() && !splits_vectors && rows_ <= kMostNarrowRows) {
       return with_weight_type(filter_.dtype, [&]<class T>(T*) {
         const int64_t stride = task_.filter.strides.value_or(Filter::Strides{}).column;
         const T* weight = task_.weight.place.in<T>(buffers_);

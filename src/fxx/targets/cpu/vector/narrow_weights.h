@@ -2,8 +2,7 @@
 // come from memory, and the panel stays in the cache.
 #pragma once
 
-#include "fxx/targets/cpu/vector/conversions.h"
-#include "fxx/targets/cpu/vector/packing.h"
+#include "fxx/targets/cpu/vector/few_rows.h"
 
 namespace fxx::kernels::CPU_CAPABILITY {
 
@@ -11,8 +10,12 @@ inline void read_numbers(const Quantization::Numbers& numbers, Buffers buffers, 
                          int64_t count, float* to) {
   with_weight_type(numbers.dtype, [&]<class T>(T*) {
     const T* from = numbers.place.in<T>(buffers) + first;
-    for (int64_t i = 0; i < count; i += kLanes<float>)
-      widened(from + i, count - i).store(to + i, std::min(kLanes<float>, count - i));
+    int64_t i = 0;
+    for (; i + kLanes<float> <= count; i += kLanes<float>) {
+      fetch(from + i + count);  // Those of the next panel.
+      widened(from + i).store(to + i);
+    }
+    if (i < count) widened(from + i, count - i).store(to + i, count - i);
   });
 }
 
@@ -51,6 +54,15 @@ class NarrowPanel {
     return wide;
   }
 
+  /// For a kernel that reads the codes themselves.
+  GroupScales group_scales() {
+    using V = Vec<float>;
+    prepare(0);
+    for (int64_t i = 0; i < kPanelWidth * groups_; i += V::size())
+      (V::loadu(zeros_ + i) * V::loadu(scales_ + i)).neg().store(zeros_ + i);
+    return {depth_ / groups_, scales_, zeros_};
+  }
+
   /// For dense channels. Two numbers of bfloat16 move as one float, so this packs them in pairs.
   void pack_pairs(float* pairs) {
     const auto pack = [&](const void* columns, int64_t stride) {
@@ -72,15 +84,19 @@ class NarrowPanel {
  private:
   /// Reads the scales and zeros, and gives room for `count` floats.
   float* prepare(int64_t count) {
-    const int64_t numbers = width_ * groups_;
+    const int64_t whole = kPanelWidth * groups_;
     auto* room = static_cast<float*>(
-        scratch((count + (2 * numbers) + kLanes<float>)*sizeof(float), Scratch::Weights));
+        scratch((count + (2 * whole) + kLanes<float>)*sizeof(float), Scratch::Weights));
     scales_ = room + count + kLanes<float>;
-    zeros_ = scales_ + numbers;
+    zeros_ = scales_ + whole;
+    const auto read = [&](const std::optional<Quantization::Numbers>& numbers, float* to) {
+      const int64_t given = numbers ? width_ * groups_ : 0;
+      if (numbers) read_numbers(*numbers, buffers_, column_ * groups_, given, to);
+      std::fill(to + given, to + whole, 0.F);
+    };
     if (const std::optional<Quantization>& codes = task_.quantization) {
-      read_numbers(codes->scale, buffers_, column_ * groups_, numbers, scales_);
-      std::fill_n(zeros_, numbers, 0.F);
-      if (codes->zero) read_numbers(*codes->zero, buffers_, column_ * groups_, numbers, zeros_);
+      read(codes->scale, scales_);
+      read(codes->zero, zeros_);
     }
     return room;
   }
