@@ -134,6 +134,11 @@ at::Tensor Builder::widest(const at::Tensor& tensor) const {
   return Layout::of(tensor).with(at::kFloat).on(twin->second, tensor.storage_offset());
 }
 
+at::Tensor Builder::as_rounded(const at::Tensor& tensor) {
+  wide_twins_.erase(storage_of(tensor));
+  return tensor;
+}
+
 at::Tensor Builder::widen(const at::Tensor& tensor) {
   if (!tensor.defined() || !c10::isReducedFloatingType(tensor.scalar_type())) return tensor;
   const auto fusion = producer(tensor);

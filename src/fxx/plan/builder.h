@@ -50,6 +50,8 @@ class Builder {
   /// same.
   at::Tensor widen(const at::Tensor& tensor);
   at::Tensor narrow(const at::Tensor& tensor, c10::ScalarType dtype);
+  /// Gives `tensor`, whose readers then get its rounded numbers.
+  at::Tensor as_rounded(const at::Tensor& tensor);
   /// The result of `widen` if that is at hand, and otherwise `tensor`.
   at::Tensor widest(const at::Tensor& tensor) const;
 

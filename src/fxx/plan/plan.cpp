@@ -61,6 +61,9 @@ class Run {
         c10::overloaded([&](const kernels::Elementwise& task) { best_.elementwise(task, buffers); },
                         [&](const kernels::Gemm& task) { best_.gemm(task, buffers); },
                         [&](const kernels::Attention& task) { best_.attention(task, buffers); },
+                        [&](const kernels::AttentionBackward& task) {
+                          best_.attention_backward(task, buffers);
+                        },
                         [&](const kernels::Window& task) { best_.window(task, buffers); },
                         [&](const kernels::Moments& task) { best_.moments(task, buffers); },
                         [&](const auto& call) { run(call); }),
@@ -170,7 +173,7 @@ std::string describe(const kernels::Gemm& task) {
   std::string text = c10::str("product ", c10::multiply_integers(task.rows), " x ",
                               task.filter.depth(), " x ", task.filter.columns);
   if (!task.batches.empty()) text += c10::str(", ", c10::multiply_integers(task.batches), " times");
-  constexpr std::array kMethods = {"", ", Winograd", ", in bfloat16"};
+  constexpr std::array kMethods = {"", ", Winograd", ", in bfloat16", ", by BLAS"};
   text += kMethods.at(static_cast<size_t>(task.method));
   if (task.filter.dtype != at::kFloat)
     text += c10::str(", ", dtype_name(task.filter.dtype).substr(std::strlen("torch.")), " weights");
@@ -184,6 +187,10 @@ std::string describe(const kernels::Attention& task) {
   return c10::str("attention ", task.queries, " x ", task.keys, ", ", task.batches * task.heads,
                   " times", kMasks.at(static_cast<size_t>(task.masking)),
                   task.in_bfloat16 ? ", in bfloat16" : "");
+}
+
+std::string describe(const kernels::AttentionBackward& task) {
+  return "gradients of " + describe(task.forward);
 }
 
 std::string describe(const kernels::Window& task) {
@@ -233,8 +240,9 @@ void prefetch_next(std::span<const Step> steps) {
 
 /// A call of ATen shows in a profile by itself.
 void run_profiled(Run& run, const Step& step) {
-  constexpr std::array kNames = {"fxx::fused",  "fxx::product", "fxx::attention",
-                                 "fxx::window", "fxx::moments", "fxx::int8_layer"};
+  constexpr std::array kNames = {
+      "fxx::fused",  "fxx::product", "fxx::attention", "fxx::attention_backward",
+      "fxx::window", "fxx::moments", "fxx::int8_layer"};
   if (std::holds_alternative<FallbackCall>(step.task)) return run.run(step);
   RECORD_FUNCTION(kNames.at(step.task.index()), c10::ArrayRef<const c10::IValue>());
   run.run(step);
@@ -242,12 +250,13 @@ void run_profiled(Run& run, const Step& step) {
 
 }  // namespace
 
-Stack Plan::run(const Stack& values, Workspace& workspace) const {
+Stack Plan::run(const Stack& values, Workspace& workspace, c10::function_ref<void()> let_go) const {
   Run run(*this, workspace);
   for (const auto& input : inputs)
     std::visit([&](const auto& place) { run.take_input(values[input.first], place); },
                input.second);
   for (const size_t i : quantized) run.take_nibbles(std::get<kernels::Gemm>(steps[i].task));
+  if (let_go) let_go();
   const bool is_profiled = at::hasCallbacks();
   for (const Step& step : steps) {
     poll_interrupts();

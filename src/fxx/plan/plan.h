@@ -22,9 +22,6 @@ struct Buffer {
     Given,      ///< By the caller, or as the result of an ordinary call.
   };
 
-  /// Whether later calls may well find the same numbers in the same memory.
-  bool is_lasting() const { return kind == Kind::Constant || (is_input && !is_updated); }
-
   Kind kind;
   size_t bytes = 0;
   size_t offset = 0;     ///< In the arena.
@@ -71,8 +68,8 @@ struct Int8Call {
 
 struct Step {
   const Node* node;
-  std::variant<kernels::Elementwise, kernels::Gemm, kernels::Attention, kernels::Window,
-               kernels::Moments, Int8Call, FallbackCall>
+  std::variant<kernels::Elementwise, kernels::Gemm, kernels::Attention, kernels::AttentionBackward,
+               kernels::Window, kernels::Moments, Int8Call, FallbackCall>
       task;
   std::vector<BufferId> reads;
   std::vector<BufferId> writes;
@@ -94,7 +91,10 @@ struct Workspace {
 struct Plan {
   /// The inputs must have the sizes and dtypes that the plan was made for, and may have any
   /// strides. A failure leaves the workspace unfit for use.
-  Stack run(const Stack& values, Workspace& workspace) const;
+  /// `let_go` is called once the plan holds its inputs. If the caller then drops them, each is
+  /// freed after its last reader.
+  Stack run(const Stack& values, Workspace& workspace,
+            c10::function_ref<void()> let_go = nullptr) const;
   bool has_kernels() const;
   /// One line for each step.
   std::string str() const;

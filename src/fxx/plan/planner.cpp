@@ -462,13 +462,18 @@ class Planner::NodeSite final : public Site {
 };
 
 bool Planner::apply_rule(const Rule& rule, const Node& node, const Stack& args) {
-  const std::optional<Layout> layout = recorded(node.value);
+  const auto* items = node.value.items();
+  if (items != nullptr && (items->empty() || !wanted_results(node))) return false;
+  const std::optional<Layout> layout = recorded(items != nullptr ? items->front() : node.value);
   if (!layout || !std::ranges::all_of(tensors_in(args), [](auto& t) { return is_plannable(t); }))
     return false;
   NodeSite site(*this, node, args, *layout);
   const at::Tensor result = rule(site);
-  if (result.defined()) (*this)[*site.last] = result;
-  return result.defined();
+  if (!result.defined()) return false;
+  Stack& results = site.later_results;
+  results.emplace(results.begin(), result);
+  (*this)[*site.last] = items != nullptr ? c10::ivalue::Tuple::create(results) : results[0];
+  return true;
 }
 
 }  // namespace

@@ -45,7 +45,8 @@ class Site {
   Builder& builder;
   Weights& weights;
   const Stack& args;       ///< As the schema lists them.
-  const Layout& recorded;  ///< The result as eager has it, less any gaps and overlap.
+  const Layout& recorded;  ///< The first result as eager has it, less any gaps and overlap.
+  Stack later_results;     ///< Of an operator that has several.
 };
 
 using Rule = std::function<at::Tensor(Site&)>;

@@ -9,6 +9,8 @@
 namespace fxx {
 namespace {
 
+constexpr int64_t kSlackBytes = 32 << 20;
+
 int64_t resident_bytes() {
   int64_t mapped = 0;
   int64_t resident = 0;
@@ -20,11 +22,14 @@ int64_t resident_bytes() {
 
 void trim_heap_after(const at::Tensor& result) {
   constexpr int64_t kLeastElements = 1 << 15;
-  constexpr int64_t kSlackBytes = 32 << 20;
   static std::atomic<int64_t> trimmed_peak;
   if (result.numel() < kLeastElements || resident_bytes() < trimmed_peak + kSlackBytes) return;
   malloc_trim(0);
   trimmed_peak = std::max<int64_t>(trimmed_peak, resident_bytes());
+}
+
+void trim_heap_after_freeing(int64_t bytes) {
+  if (bytes > kSlackBytes) malloc_trim(0);
 }
 
 }  // namespace fxx

@@ -10,6 +10,7 @@
 #include "fxx/ir/interrupts.h"
 #include "fxx/ops/torch_versions.h"
 #include "fxx/plan/planner.h"
+#include "fxx/record/heap_trimming.h"
 #include "fxx/record/modes.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/training/groups.h"
@@ -23,6 +24,13 @@ namespace {
 plan::Plan plan_pass(std::shared_ptr<const Graph> graph, const Stack& inputs) {
   plan::Weights weights;
   return plan::make_plan(Program::of(std::move(graph)), inputs, weights, plan::StridePolicy::Exact);
+}
+
+int64_t allocated_bytes(const plan::Plan& plan) {
+  size_t bytes = 0;
+  for (const plan::Buffer& buffer : plan.buffers)
+    bytes += buffer.kind == plan::Buffer::Kind::Allocated ? buffer.bytes : 0;
+  return static_cast<int64_t>(bytes);
 }
 
 /// Its calls are functional, but autograd must notice each write that the program has made.
@@ -89,6 +97,8 @@ class DifferentiablePlan::Backward final : public autograd::Node {
 
   std::string name() const override { return "FxxBackward"; }
 
+  void will_release_variables() override { is_last_run_ = true; }
+
   void release_variables() override {
     const std::scoped_lock lock(mutex_);
     for (autograd::SavedVariable& variable : saved_) variable.reset_data();
@@ -104,6 +114,8 @@ class DifferentiablePlan::Backward final : public autograd::Node {
     for (const autograd::SavedVariable& variable : saved_)
       values.emplace_back(variable.unpack(getptr()));
     values.emplace_back(std::move(seeds[0]));
+    // As in eager, the gradients then take the place of what was saved.
+    if (is_last_run_) std::ranges::for_each(saved_, &autograd::SavedVariable::reset_data);
     std::vector<bool> wanted(gradients.size());
     for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = task_should_compute_output(i);
     Stack results = c10::GradMode::is_enabled()
@@ -116,14 +128,14 @@ class DifferentiablePlan::Backward final : public autograd::Node {
   }
 
  private:
-  Stack run_pass(const std::vector<bool>& wanted, const Stack& values) const try {
+  Stack run_pass(const std::vector<bool>& wanted, Stack& values) const try {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const bool is_usual = std::ranges::all_of(
         values, suits_kernels, [](auto& value) -> const at::Tensor& { return value.toTensor(); });
     const bool has_tangents = autograd::ForwardADLevel::try_get_by_idx(0) != nullptr;
     if (!is_usual || is_watched() || has_tangents)
       return Executor(plan_->passes_->backward(wanted)).run(values);
-    return run_plan(plan_->backward_for(wanted, values), values);
+    return run_plan(plan_->backward_for(wanted, values), values, [&] { values.clear(); });
   } catch (const NodeError& error) {
     std::rethrow_if_nested(error);
     throw;
@@ -162,6 +174,7 @@ class DifferentiablePlan::Backward final : public autograd::Node {
   std::shared_ptr<const DifferentiablePlan> plan_;
   std::vector<autograd::SavedVariable> saved_;
   std::vector<std::pair<at::Tensor, int64_t>> inputs_;  ///< With their versions.
+  std::atomic<bool> is_last_run_ = false;
 };
 
 DifferentiablePlan::DifferentiablePlan(std::shared_ptr<const Graph> graph,
@@ -178,6 +191,7 @@ void DifferentiablePlan::prepare(const Stack& inputs) const {
     passes_.emplace(training::record_joint(*graph_, in_place_, inputs));
     forward_ = plan_pass(passes_->forward(), inputs);
     TORCH_CHECK(forward_->has_kernels(), "none of its calls suits a kernel");
+    trim_heap_after_freeing(allocated_bytes(*forward_));  // The recording has held as much.
   } catch (const std::exception& error) {
     forward_.reset();
     raise_if_interrupt(std::current_exception());

@@ -1,6 +1,7 @@
 #include "fxx/training/convolutions.h"
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/mm.h>
@@ -77,9 +78,31 @@ Tensor input_gradient(const Convolution& layer, const Tensor& g) {
   return convolve(g.flip({2, 3}), weight.transpose(0, 1)).flip({2, 3});
 }
 
+/// The product of the gradient with a copy of all patches. ATen would spend more time rearranging a
+/// large weight.
+Tensor weight_gradient_of_patches(const Convolution& layer, const Tensor& g) {
+  const auto& [input, weight, stride, padding, dilation, groups] = layer;
+  Tensor patches = at::constant_pad_nd(input, {padding[1], padding[1], padding[0], padding[0]});
+  for (int64_t d = 0; d < 2; ++d) {
+    const int64_t reach = (dilation[d] * (weight.size(d + 2) - 1)) + 1;
+    patches = patches.unfold(d + 2, reach, stride[d]).slice(-1, 0, reach, dilation[d]);
+  }
+  const Tensor rows = as_rows(g).t();
+  // The taps must come last in the weight. That takes a slow copy, so the smaller tensor has it.
+  const bool has_taps_last = weight.stride(1) > 1 && rows.size(1) < rows.size(0);
+  patches =
+      has_taps_last ? patches.permute({0, 2, 3, 1, 4, 5}) : patches.permute({0, 2, 3, 4, 5, 1});
+  const Tensor sums =
+      at::mm(rows, patches.reshape({rows.size(1), -1})).unflatten(1, patches.sizes().slice(3));
+  return has_taps_last ? sums : sums.movedim(-1, 1);
+}
+
 Tensor weight_gradient(const Convolution& layer, const Tensor& g) {
   const auto& [input, weight, stride, padding, dilation, groups] = layer;
   if (layer.is_product()) return at::mm(as_rows(g).t(), as_rows(input)).reshape(weight.sizes());
+  constexpr int64_t kMostCopied = 3 << 20;
+  const int64_t copied = g.numel() / g.size(1) * (weight.numel() / weight.size(0));
+  if (groups == 1 && copied <= kMostCopied) return weight_gradient_of_patches(layer, g);
   if (!layer.is_depthwise()) return layer.library_gradient(g, /*of_input=*/false);
   return call_operator("fxx::depthwise_weight_gradient",
                        {g, input, weight, c10::IntArrayRef(stride), c10::IntArrayRef(padding),

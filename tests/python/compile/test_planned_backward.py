@@ -119,6 +119,33 @@ def test_hooks_of_parameters_that_come_later_keep_their_order():
     assert orders[0] == orders[1]
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_weight_gradient_of_a_convolution_as_a_product(seed):
+    rng = random.Random(seed)
+    stride, padding, dilation, taps = (
+        [rng.randint(least, 3) for _ in "hw"] for least in (1, 0, 1, 1)
+    )
+    layer = nn.Conv2d(rng.choice([1, 3, 20]), rng.choice([2, 70]), taps, stride, padding, dilation)
+    layer = layer.to(memory_format=rng.choice([torch.contiguous_format, torch.channels_last]))
+    x = torch.randn(rng.randint(1, 2), layer.in_channels, rng.randint(7, 12), rng.randint(7, 12))
+    assert compare(layer, lambda: ((x,), {})) == PLANNED
+
+
+@pytest.mark.parametrize("rows", [[130], [2, 70]], ids=str)
+def test_large_products(rows):
+    """With AVX2 they are BLAS's, and the epilogue is a pass of its own."""
+    model = nn.Sequential(nn.Linear(129, 131), nn.GELU(), nn.Linear(131, 129, bias=False))
+    residual = Function(lambda _, x: (model(x) + x).relu())
+    residual.first, x = model, torch.randn(*rows, 129)
+    compiled = fxx.compile(residual)
+    with torch.no_grad():
+        for scale in range(5):
+            assert_close(compiled(x * scale), residual(x * scale), rtol=1e-4, atol=1e-4)
+    has_blas = torch.backends.mkl.is_available() and " on AVX2 " in plans_of(compiled)
+    assert (", by BLAS, residual, relu" in plans_of(compiled)) == has_blas
+    assert compare(model, lambda: ((x,), {})) == PLANNED
+
+
 def test_retain_graph():
     def story(net, x):
         loss = net(x).sum()

@@ -41,6 +41,11 @@ def test_random_narrow_layers_are_near_float64(capability):
     assert run_seeds("random_narrow_kernels.py", 300, capability) == [NAMES[capability]]
 
 
+@capabilities
+def test_random_gradients_of_attention_equal_eager(capability):
+    assert run_seeds("random_backward_kernels.py", 150, capability) == [NAMES[capability]]
+
+
 def test_threads_change_no_bit():
     conv, linear = torch.nn.Conv2d(32, 40, 3), torch.nn.Linear(46, 300)
     model = Call(lambda x: linear(torch.max_pool2d(conv(x), 3, 1)).softmax(-1).sin() + 1)

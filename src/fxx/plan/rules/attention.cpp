@@ -1,6 +1,7 @@
 #include "fxx/plan/rules/attention.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/Parallel.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <torch/library.h>
 
@@ -60,11 +61,13 @@ struct AttentionCall {
 };
 
 /// Heads are joined next, and this layout makes that a view.
+Layout joined_layout(c10::ScalarType dtype, const Dims& sizes) {
+  const int64_t row = sizes[1] * sizes[3];
+  return {dtype, sizes, {sizes[2] * row, sizes[3], row, 1}};
+}
+
 Layout output_layout(const Attention& task) {
-  const int64_t row = task.heads * task.value_depth;
-  return {task.dtype,
-          {task.batches, task.heads, task.queries, task.value_depth},
-          {task.queries * row, task.value_depth, row, 1}};
+  return joined_layout(task.dtype, {task.batches, task.heads, task.queries, task.value_depth});
 }
 
 /// A mask may be broadcast.
@@ -75,38 +78,133 @@ Attention::Heads heads_of(const at::Tensor& tensor, kernels::BufferRef place) {
   return {place, stride(-4), stride(-3), stride(-2)};
 }
 
-at::Tensor attention(Site& site) {
-  const AttentionCall call{site.tensor(0),
-                           site.tensor(1),
-                           site.tensor(2),
-                           site.tensor(3),
-                           site.args[4].toDouble(),
-                           site.args[5].toBool(),
-                           site.args[6].toOptional<double>(),
-                           site.args[7].toBool()};
+/// The step for either pass, in the making.
+class AttentionStep {
+ public:
+  AttentionStep(Builder& builder, const Attention& task)
+      : builder_(builder),
+        dtype_(task.dtype),
+        widens_(!task.has_few_queries()),
+        trains_(task.log_sum.has_value()) {}
+
+  Attention::Heads read(const at::Tensor& given) {
+    const at::Tensor tensor =
+        builder_.with_dense_rows(widens_ ? builder_.widen(as_saved(given)) : given);
+    return heads_of(tensor, builder_.read_by(step_, tensor));
+  }
+
+  void read_inputs(const AttentionCall& call, Attention& task) {
+    if (trains_) task.weight_dtype = dtype_;
+    if (widens_) task.dtype = at::kFloat;
+    task.query = read(call.query);
+    task.key = read(call.key);
+    task.value = read(call.value);
+    if (call.mask.defined()) task.mask = read(call.mask);
+  }
+
+  at::Tensor write(const Layout& layout, Attention::Heads& heads) {
+    at::Tensor tensor = builder_.buffers.add(layout);
+    step_.writes.push_back(builder_.buffers.id_of(tensor));
+    heads = heads_of(tensor, builder_.buffers.place_of(tensor));
+    return tensor;
+  }
+
+  void emit(const auto& task) {
+    step_.task = task;
+    builder_.emit(std::move(step_));
+  }
+
+  /// For what the step has written.
+  at::Tensor result(const at::Tensor& tensor) {
+    return widens_ ? as_saved(builder_.narrow(tensor, dtype_)) : tensor;
+  }
+
+ private:
+  /// Both passes must see the same numbers, and only the rounded ones are saved.
+  at::Tensor as_saved(const at::Tensor& tensor) {
+    return trains_ ? builder_.as_rounded(tensor) : tensor;
+  }
+
+  Builder& builder_;
+  c10::ScalarType dtype_;
+  bool widens_;
+  bool trains_;
+  Step step_{builder_.node};
+};
+
+bool gains_by_bfloat16(const Attention& task, int64_t least_length) {
+  return task.dtype == at::kBFloat16 && std::min(task.queries, task.keys) >= least_length &&
+         kernels::has_bfloat16_products();
+}
+
+at::Tensor forward(Site& site, const AttentionCall& call, bool trains) {
   std::optional<Attention> task = call.task();
   if (!task) return {};
-  const bool widens = !task->has_few_queries();
+  if (trains) task->log_sum.emplace();
   constexpr int64_t kWorthPairing = 48;
-  task->in_bfloat16 = widens && task->dtype == at::kBFloat16 && task->depth % 2 == 0 &&
-                      std::min(task->queries, task->keys) >= kWorthPairing &&
-                      kernels::has_bfloat16_products();
-  if (widens) task->dtype = at::kFloat;
-  Builder& builder = site.builder;
-  const at::Tensor output = builder.buffers.add(output_layout(*task));
-  Step step{.node = builder.node, .writes = {builder.buffers.id_of(output)}};
-  const auto read = [&](const at::Tensor& given) {
-    const at::Tensor tensor = builder.with_dense_rows(widens ? builder.widen(given) : given);
-    return heads_of(tensor, builder.read_by(step, tensor));
+  task->in_bfloat16 = task->depth % 2 == 0 && gains_by_bfloat16(*task, kWorthPairing);
+  AttentionStep step(site.builder, *task);
+  step.read_inputs(call, *task);
+  const at::Tensor output = step.write(output_layout(*task), task->output);
+  if (task->log_sum) {
+    const Layout layout = joined_layout(at::kFloat, {task->batches, task->heads, task->queries, 1});
+    site.later_results = {step.write(layout, *task->log_sum).squeeze(-1)};
+  }
+  step.emit(*task);
+  return step.result(output);
+}
+
+at::Tensor attention(Site& site) {
+  return forward(
+      site,
+      {site.tensor(0), site.tensor(1), site.tensor(2), site.tensor(3), site.args[4].toDouble(),
+       site.args[5].toBool(), site.args[6].toOptional<double>(), site.args[7].toBool()},
+      /*trains=*/false);
+}
+
+/// Both of ATen's passes end in the dropout, whether it is causal, the mask and the scale.
+AttentionCall flash_call(const Site& site, size_t query) {
+  const size_t options = site.args.size() - 4;
+  return {site.tensor(query),
+          site.tensor(query + 1),
+          site.tensor(query + 2),
+          site.tensor(options + 2),
+          site.args[options].toDouble(),
+          site.args[options + 1].toBool(),
+          site.args[options + 3].toOptional<double>(),
+          /*has_groups=*/true};
+}
+
+at::Tensor flash_attention(Site& site) {
+  return forward(site, flash_call(site, 0), /*trains=*/true);
+}
+
+/// The arguments begin with the gradient, the query, the key, the value, the output and the
+/// logarithms.
+at::Tensor flash_attention_backward(Site& site) {
+  // From this length on, ATen's blocks are large enough for the processor's own products.
+  constexpr int64_t kLong = 256;
+  const AttentionCall call = flash_call(site, 1);
+  const std::optional<Attention> attention = call.task();
+  if (!attention || gains_by_bfloat16(*attention, kLong)) return {};
+  // The kernel gives each head of keys to one thread.
+  if (2 * call.key.size(0) * call.key.size(1) < at::get_num_threads()) return {};
+  kernels::AttentionBackward task{*attention};
+  task.forward.log_sum.emplace();
+  AttentionStep step(site.builder, task.forward);
+  step.read_inputs(call, task.forward);
+  task.output = step.read(site.tensor(0));
+  task.forward.output = step.read(site.tensor(4));
+  task.forward.log_sum = step.read(site.tensor(5).unsqueeze(-1));
+  const auto gradient_of = [&](const at::Tensor& input, Attention::Heads& heads) {
+    return step.write(joined_layout(at::kFloat, Dims(input.sizes())), heads);
   };
-  task->query = read(call.query);
-  task->key = read(call.key);
-  task->value = read(call.value);
-  if (call.mask.defined()) task->mask = read(call.mask);
-  task->output = heads_of(output, builder.buffers.place_of(output));
-  step.task = *task;
-  builder.emit(std::move(step));
-  return widens ? builder.narrow(output, site.recorded.dtype) : output;
+  const at::Tensor query = gradient_of(call.query, task.query);
+  const at::Tensor key = gradient_of(call.key, task.key);
+  const at::Tensor value = gradient_of(call.value, task.value);
+  step.emit(task);
+  site.later_results = {step.result(key), step.result(value)};
+  return step.result(query);
 }
 
 at::Tensor attend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -153,6 +251,10 @@ const Operator* for_any_sizes(const Operator* op) {
              : op;
 }
 
-void add_attention_rules(Rules& rules) { rules.add({"scaled_dot_product_attention"}, attention); }
+void add_attention_rules(Rules& rules) {
+  rules.add({"scaled_dot_product_attention"}, attention);
+  rules.add({"_scaled_dot_product_flash_attention_for_cpu"}, flash_attention);
+  rules.add({"_scaled_dot_product_flash_attention_for_cpu_backward"}, flash_attention_backward);
+}
 
 }  // namespace fxx::plan

@@ -3,6 +3,7 @@
 
 #include "fxx/plan/rules/layers.h"
 #include "fxx/plan/rules/quantized.h"
+#include "fxx/shape/tensors.h"
 
 namespace fxx::plan {
 namespace {
@@ -28,6 +29,20 @@ bool has_dense_columns(const at::Tensor& input) {
          input.size(1) > 1;
 }
 
+/// Whether the product is large, and both factors are matrices of floats that BLAS can read.
+bool suits_blas(Site& site, const at::Tensor& input, const at::Tensor& weight) {
+  constexpr int64_t kLeastSide = 128;
+  const auto is_matrix = [](const at::Tensor& t) {
+    return t.scalar_type() == at::kFloat &&
+           (t.is_contiguous() || (t.dim() == 2 && t.t().is_contiguous()));
+  };
+  const int64_t rows = input.numel() / weight.size(1);
+  return kernels::is_blas_quicker() && is_matrix(input) && is_matrix(weight) &&
+         std::min({rows, weight.size(0), weight.size(1)}) >= kLeastSide &&
+         Buffers::is_stand_in(weight) && !site.weights.panels_of(weight).defined() &&
+         !Dequantized::find(site.builder, weight);
+}
+
 at::Tensor emit_product(Site& site, const at::Tensor& given, const at::Tensor& weight,
                         c10::function_ref<Epilogue(const Layout&)> epilogue) {
   Builder& builder = site.builder;
@@ -38,8 +53,11 @@ at::Tensor emit_product(Site& site, const at::Tensor& given, const at::Tensor& w
   const int64_t rank = input.dim() - 1;
   const Layout layout = Layout::contiguous(at::kFloat, site.recorded.sizes);
   at::Tensor output = builder.buffers.add(layout);
+  using enum kernels::Gemm::Method;
   emit_layer(site,
-             {.method = rounds ? kernels::Gemm::Method::BFloat16 : kernels::Gemm::Method::Direct,
+             {.method = rounds                            ? BFloat16
+                        : suits_blas(site, input, weight) ? Blas
+                                                          : Direct,
               .rows = Dims(input.sizes().slice(0, rank)),
               .row_strides = Dims(input.strides().slice(0, rank)),
               .input_step = transposes ? input.stride(1) : 1,
@@ -74,10 +92,12 @@ at::Tensor linear(Site& site, const at::Tensor& given, const at::Tensor& weight,
       !Dequantized::find(site.builder, weight))
     return {};
   constexpr int64_t kDeep = 4096;
-  if (weight.size(1) > kDeep && weight.stride(0) == 1 && !bias.defined() && rows > kFewRows &&
-      !site.weights.panels_of(weight).defined() && !Dequantized::find(site.builder, weight))
+  const bool is_for_blas = suits_blas(site, given, weight);
+  if (!is_for_blas && weight.size(1) > kDeep && weight.stride(0) == 1 && !bias.defined() &&
+      rows > kFewRows && !site.weights.panels_of(weight).defined() &&
+      !Dequantized::find(site.builder, weight))
     return deep_product(site, given, weight);
-  if (weight.size(1) > kGreatestDepth) return {};
+  if (!is_for_blas && weight.size(1) > kGreatestDepth) return {};
   const at::Tensor sums = emit_product(site, given, weight, [&](const Layout& layout) {
     return Epilogue::absorb(site, bias, layout, given.dim() - 1);
   });
@@ -127,6 +147,9 @@ at::Tensor int8_layer(Site& site) {
     return &value == &residual || !value.isTensor() || !Buffers::is_stand_in(value.toTensor());
   };
   if (!std::ranges::all_of(std::span(site.args).subspan(1), is_settled)) return {};
+  // No pointer writes to a constant, so its packed form needs no copy to be compared with.
+  const at::Tensor& weight = site.args[2].toTensor();
+  if (can_watch_writes(*storage_of(weight))) weight._lazy_clone();
   Buffers& buffers = site.builder.buffers;
   at::Tensor result = buffers.add(site.recorded, Buffer::Kind::Given);
   Step step{.node = site.builder.node, .writes = {buffers.id_of(result)}};

@@ -5,6 +5,8 @@
 #include <ATen/Version.h>
 #include <ATen/cpu/Utils.h>
 #include <ATen/native/CPUBlas.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/mm.h>
 #include <c10/core/CPUAllocator.h>
 
 namespace fxx::kernels {
@@ -30,6 +32,9 @@ void in_parallel(int64_t count, int64_t cycles_each,
 }
 
 int64_t thread_count() { return at::get_num_threads(); }
+
+/// MKL does not use AVX-512 on every processor that has it.
+bool is_blas_quicker() { return at::hasMKL() && best().name == "AVX2"; }
 
 /// They would only push all else out. The gain has been measured on AMD's cores alone.
 bool should_stream([[maybe_unused]] int64_t bytes) {
@@ -59,6 +64,20 @@ void multiply_bfloat16(const BFloat16Product& product) {
   const auto& [rows, columns, depth, a, a_pitch, b, b_pitch, sums, sums_pitch, adds] = product;
   at::native::cpublas::brgemm(rows, columns, depth, a_pitch, b_pitch, sums_pitch, adds, a, b, sums);
   at::native::cpublas::brgemm_release();
+}
+
+void multiply_by_blas(const Gemm& task, Buffers buffers) {
+  const auto matrix = [&](const Gemm::Matrices& given, c10::IntArrayRef sizes,
+                          c10::IntArrayRef strides) {
+    return at::from_blob(given.place.in<float>(buffers), sizes, strides, at::kFloat);
+  };
+  const auto [rows, depth, columns] =
+      std::array{c10::multiply_integers(task.rows), task.filter.channels, task.filter.columns};
+  const Filter::Strides strides = task.filter.strides.value_or(Filter::Strides{});
+  at::Tensor sums = matrix(task.output, {rows, columns}, {task.output_stride, 1});
+  at::mm_out(sums,
+             matrix(task.input, {rows, depth}, {task.input_step == 1 ? depth : 1, task.input_step}),
+             matrix(task.weight, {depth, columns}, {strides.channel, strides.column}));
 }
 
 void* scratch(size_t bytes, Scratch kind) {

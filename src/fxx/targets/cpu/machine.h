@@ -32,6 +32,9 @@ struct BFloat16Product {
 };
 void multiply_bfloat16(const BFloat16Product& product);
 
+/// The sums of a task, without its epilogue.
+void multiply_by_blas(const Gemm& task, Buffers buffers);
+
 enum class Scratch : uint8_t { General, Weights, Rows };
 /// Aligned memory of this thread's, which is good until it asks for the same kind again.
 void* scratch(size_t bytes, Scratch kind = Scratch::General);

@@ -224,6 +224,7 @@ struct Gemm {
                ///< pixels.
     BFloat16,  ///< The factors are rounded to it. The filter has one tap for all the runs, and an
                ///< even number of channels.
+    Blas,  ///< libtorch's, for one batch. The rows are evenly spaced, and the weight is not packed.
   };
 
   Method method = Method::Direct;
@@ -234,7 +235,7 @@ struct Gemm {
   c10::ScalarType input_dtype = c10::kFloat;  ///< Only that method also takes its own dtype.
   Dims row_strides;
   /// Along a row. If it is not 1, the input is a matrix with dense columns, and the method is
-  /// direct.
+  /// direct or BLAS.
   int64_t input_step = 1;
   /// Where each starts in a row. One may hold several taps if all channels are one block.
   std::vector<int64_t> runs = {0};
@@ -267,7 +268,9 @@ struct Attention {
   };
   enum class Masking : uint8_t { None, Causal, Bool, Float };
 
-  bool has_few_queries() const { return queries <= kFewQueries && masking != Masking::Causal; }
+  bool has_few_queries() const {
+    return queries <= kFewQueries && masking != Masking::Causal && !log_sum;
+  }
 
   /// Of all but a mask of truths. It is float unless the queries are few.
   c10::ScalarType dtype;
@@ -287,6 +290,20 @@ struct Attention {
   Heads output;
   /// Whether both products round their factors to bfloat16. The depth is then even.
   bool in_bfloat16 = false;
+  /// For the backward pass: the logarithm of each query's sum of exponentials.
+  std::optional<Heads> log_sum;
+  /// What the weights and the gradient of the scores are rounded to. In training that is the dtype
+  /// of the call, as in ATen, so that a run stays close to eager's.
+  c10::ScalarType weight_dtype = c10::kFloat;
+};
+
+/// The gradients of an `Attention` in float, whose output and logarithms it reads.
+struct AttentionBackward {
+  Attention forward;
+  Attention::Heads output;  ///< The one that is given.
+  Attention::Heads query;
+  Attention::Heads key;
+  Attention::Heads value;
 };
 
 /// Slides a window over dense float images with the channels last, each channel on its own.
@@ -340,6 +357,7 @@ struct Kernels {
   void (*elementwise)(const Elementwise&, Buffers);
   void (*gemm)(const Gemm&, Buffers);
   void (*attention)(const Attention&, Buffers);
+  void (*attention_backward)(const AttentionBackward&, Buffers);
   void (*window)(const Window&, Buffers);
   void (*moments)(const Moments&, Buffers);
 };
@@ -348,6 +366,8 @@ struct Kernels {
 const Kernels& best();
 /// Whether a call that reads so many bytes of weights is quicker if they pass by the outer caches.
 bool should_stream(int64_t bytes);
+/// Whether libtorch's BLAS beats the kernels on large products with a weight that is not packed.
+bool is_blas_quicker();
 /// Whether the processor has products of bfloat16, and oneDNN is there to use them.
 bool has_bfloat16_products();
 /// Whether `torch.set_float32_matmul_precision` also allows them for float.

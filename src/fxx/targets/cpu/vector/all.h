@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fxx/targets/cpu/vector/attention.h"
+#include "fxx/targets/cpu/vector/attention_backward.h"
 #include "fxx/targets/cpu/vector/elementwise.h"
 #include "fxx/targets/cpu/vector/few_queries.h"
 #include "fxx/targets/cpu/vector/gemm.h"
@@ -12,6 +13,7 @@
 namespace fxx::kernels::CPU_CAPABILITY {
 
 inline void run_product(const Gemm& task, Buffers buffers) {
+  if (task.method == Gemm::Method::Blas) return run_blas(task, buffers);
   if (task.method != Gemm::Method::Winograd || !run_winograd(task, buffers))
     run_gemm(task, buffers);
 }
@@ -21,8 +23,10 @@ inline void attend(const Attention& task, Buffers buffers) {
 }
 
 constexpr Kernels all(std::string_view name) noexcept {
-  return {name,        kPanelWidth, pack,       unpack,     pack_nibbles, run_elementwise,
-          run_product, attend,      run_window, run_moments};
+  return {name,        kPanelWidth,  pack,
+          unpack,      pack_nibbles, run_elementwise,
+          run_product, attend,       run_attention_backward,
+          run_window,  run_moments};
 }
 
 }  // namespace fxx::kernels::CPU_CAPABILITY

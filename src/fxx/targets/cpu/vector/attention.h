@@ -1,27 +1,25 @@
-// Attention, for a block of queries at a time. Their scores stay in the cache, and the keys that a
-// mask hides at either end of a row are never multiplied. It finds those by reading the mask, so it
-// does not matter how the model has built it.
+// Attention, for a block of queries at a time, whose scores stay in the cache.
 #pragma once
 
 #include "fxx/targets/cpu/vector/bfloat16.h"
+#include "fxx/targets/cpu/vector/query_block.h"
 #include "fxx/targets/cpu/vector/reductions.h"
 
 namespace fxx::kernels::CPU_CAPABILITY {
 
-constexpr int64_t kQueryBlock = int64_t{4} * kTileRows;
-
 /// One thread's share of a task.
-class AttentionKernel {
+class AttentionKernel : QueryBlock {
  public:
+  static constexpr int64_t kBlockRows = int64_t{4} * kTileRows;
+
   AttentionKernel(const Attention& task, Buffers buffers)
-      : task_(task),
-        buffers_(buffers),
+      : QueryBlock(task, buffers),
         // The spare vector keeps the rows from falling into the same sets of the cache.
         pitch_(round_up(task.keys, kPanelWidth) + kWidth) {
     const int64_t keys = round_up(task.keys, kPanelWidth) * task.depth;
     const int64_t values =
         round_up(task.value_depth, kPanelWidth) * round_up(task.keys, kPanelWidth);
-    const int64_t scores = kQueryBlock * pitch_;
+    const int64_t scores = kBlockRows * pitch_;
     const int64_t rounded = task.in_bfloat16 ? std::max(scores, kPanelWidth * task.depth) : 0;
     keys_ = static_cast<float*>(scratch((keys + values + scores + rounded) * sizeof(float)));
     values_ = keys_ + keys;
@@ -31,53 +29,19 @@ class AttentionKernel {
 
   /// The blocks are counted through all heads of all batches.
   void run(int64_t first_block, int64_t end_block) {
-    const int64_t blocks = divide_up(task_.queries, kQueryBlock);
+    const int64_t blocks = divide_up(task_.queries, kBlockRows);
     for (int64_t block = first_block; block < end_block; ++block) {
       batch_ = block / blocks / task_.heads;
       head_ = block / blocks % task_.heads;
-      first_ = block % blocks * kQueryBlock;
+      first_ = block % blocks * kBlockRows;
       if (block == first_block || (first_ == 0 && head_ % task_.group == 0)) pack_keys_and_values();
-      const int64_t count = std::min(kQueryBlock, task_.queries - first_);
+      const int64_t count = std::min(kBlockRows, task_.queries - first_);
       if (head_ + 1 < task_.heads) fetch_next_head(count);
       run_block(count);
     }
   }
 
  private:
-  using V = Vec<float>;
-  using Masking = Attention::Masking;
-  static constexpr int64_t kWidth = kLanes<float>;
-  static constexpr float kNever = -std::numeric_limits<float>::infinity();
-
-  /// Of keys. It begins at a whole vector.
-  struct Range {
-    int64_t begin;
-    int64_t end;
-  };
-
-  static Range hull(std::span<const Range> ranges) {
-    return {std::ranges::min(ranges, {}, &Range::begin).begin,
-            std::ranges::max(ranges, {}, &Range::end).end};
-  }
-
-  template <class T = float>
-  T* row_of(const Attention::Heads& heads, int64_t head, int64_t row) const {
-    return heads.place.in<T>(buffers_) + (batch_ * heads.batch_stride) +
-           (head * heads.head_stride) + (row * heads.row_stride);
-  }
-
-  /// The sum of the absolute values.
-  static float magnitude(const float* row, int64_t stride, int64_t rows, int64_t length) {
-    V total(0);
-    for (int64_t r = 0; r < rows; ++r, row += stride) {
-      V sum(0);
-      for (int64_t i = 0; i < length; i += kWidth)
-        sum = sum + V::loadu(row + i, std::min(kWidth, length - i)).abs();
-      total = total + sum;
-    }
-    return at::vec::vec_reduce_all<float>(std::plus<>(), total);
-  }
-
   /// The rows of a head are short and far apart, so the processor would not fetch them by itself.
   void fetch_next_head(int64_t count) const {
     const auto fetch_rows = [&](const Attention::Heads& heads, int64_t head, int64_t length) {
@@ -97,10 +61,7 @@ class AttentionKernel {
     const float* value = row_of(task_.value, head_ / task_.group, 0);
     const int64_t key_stride = task_.key.row_stride;
     const int64_t value_stride = task_.value.row_stride;
-    if (task_.masking != Masking::None) {
-      magnitude_ = magnitude(key, key_stride, task_.keys, task_.depth) +
-                   (0 * magnitude(value, value_stride, task_.keys, task_.value_depth));
-    }
+    measure_keys();
     // The pairs cover hidden keys too, which must then be harmless.
     has_pairs_ = task_.in_bfloat16 && !std::isnan(magnitude_);
     if (has_pairs_) return pack_pairs(key, value);
@@ -140,53 +101,6 @@ class AttentionKernel {
                         values_ + (((n * all) + (k * kPanelWidth)) / 2));
       }
     }
-  }
-
-  /// Whether hidden keys make no difference. One does if a number is huge or not finite.
-  bool may_skip(int64_t count) const {
-    if (task_.masking == Masking::None) return false;
-    const float queries =
-        magnitude(row_of(task_.query, head_, first_), task_.query.row_stride, count, task_.depth);
-    return magnitude_ * queries * std::max(std::abs(task_.scale), 1.F) < 1e25F;
-  }
-
-  /// What a mask adds to the scores of the keys from `key` on.
-  C10_ALWAYS_INLINE V added(const float* mask, int64_t key) const {
-    const int64_t count = task_.keys - key;
-    return count >= kWidth ? V::loadu(mask + key)
-                           : V::set(V(kNever), V::loadu(mask + key, count), count);
-  }
-  C10_ALWAYS_INLINE V added(const uint8_t* mask, int64_t key) const {
-    const int64_t count = task_.keys - key;
-    const auto truths =
-        count >= kWidth
-            ? Vec<uint8_t>::loadu(mask + key, kWidth)
-            : Vec<uint8_t>::set(Vec<uint8_t>(0), Vec<uint8_t>::loadu(mask + key, count), count);
-    return V(kNever) & (at::vec::convert<float>(truths) == V(0));
-  }
-  static V added(std::nullptr_t, int64_t /*key*/) { return {0}; }
-
-  /// Calls `f` with the mask's row for a query of the block, or with a null pointer.
-  auto with_mask(int64_t row, const auto& f) const {
-    if (task_.masking == Masking::Bool) return f(row_of<uint8_t>(task_.mask, head_, first_ + row));
-    if (task_.masking == Masking::Float) return f(row_of(task_.mask, head_, first_ + row));
-    return f(nullptr);
-  }
-
-  /// Models also hide a key with the lowest finite number. A row of nothing else sees all of them.
-  Range visible_keys(int64_t row, bool skips) const {
-    if (task_.masking == Masking::Causal) return {0, std::min(task_.keys, first_ + row + 1)};
-    if (!skips) return {0, task_.keys};
-    return with_mask(row, [&](auto mask) {
-      const auto is_hidden = [&](int64_t key) {
-        return (added(mask, key) <= V(-1e37F)).zero_mask() == 0;
-      };
-      Range range{0, round_up(task_.keys, kWidth)};
-      while (range.end > 0 && is_hidden(range.end - kWidth)) range.end -= kWidth;
-      if (range.end == 0) return Range{0, task_.keys};
-      while (is_hidden(range.begin)) range.begin += kWidth;
-      return Range{range.begin, std::min(range.end, task_.keys)};
-    });
   }
 
   /// Scales and masks a row, and gives what must be taken from it before `exp`.
@@ -229,14 +143,22 @@ class AttentionKernel {
     each_row([&](int64_t r, float* scores) {
       const auto total =
           row_sum<float>({scores + visible[r].begin, scores + round_up(visible[r].end, kWidth)});
+      if (task_.log_sum)
+        *row_of(*task_.log_sum, head_, first_ + row + r) =
+            numbers[r] + std::log(total == 0 ? 1 : total);
       numbers[r] = total == 0 ? 0 : 1 / total;
+    });
+    if (task_.weight_dtype == c10::kFloat) return numbers;
+    each_row([&](int64_t r, float* scores) {
+      for (int64_t key = visible[r].begin; key < visible[r].end; key += kWidth)
+        rounded(V::loadu(scores + key)).store(scores + key);
     });
     return numbers;
   }
 
   void compute_scores(std::span<const Range> visible) {
     const int64_t count = std::ssize(visible);
-    std::array<const float*, kQueryBlock> rows;
+    std::array<const float*, kBlockRows> rows;
     for (int64_t r = 0; r < count; ++r) rows[r] = row_of(task_.query, head_, first_ + r);
     const Range keys = hull(visible);
     for (int64_t key = keys.begin - (keys.begin % kPanelWidth); key < keys.end;
@@ -303,7 +225,7 @@ class AttentionKernel {
       multiply_bfloat16({rows, kPanelWidth, task_.depth, rounded_, task_.depth,
                          pairs(keys_) + (key * task_.depth), kPanelWidth, scores_ + key, pitch_});
     }
-    std::array<float, kQueryBlock> factors;
+    std::array<float, kBlockRows> factors;
     for (int64_t r = 0; r < count; r += kTileRows) {
       const int64_t height = std::min<int64_t>(kTileRows, count - r);
       std::copy_n(exponentiate(r, visible.subspan(r, height), keys).begin(), height, &factors[r]);
@@ -328,7 +250,7 @@ class AttentionKernel {
     constexpr int64_t kCausalBand = 512;
     const bool skips = may_skip(count);
     const bool reads_bands = task_.masking == Masking::Causal && !skips;
-    std::array<Range, kQueryBlock> visible;
+    std::array<Range, kBlockRows> visible;
     for (int64_t r = 0; r < count; ++r) visible[r] = visible_keys(r, skips);
     if (has_pairs_) return run_in_pairs(std::span(visible).first(count));
     compute_scores(std::span(visible).first(count));
@@ -341,25 +263,19 @@ class AttentionKernel {
     }
   }
 
-  const Attention& task_;
-  Buffers buffers_;
   int64_t pitch_;
   float* keys_;
   float* values_;
   float* scores_;
   c10::BFloat16* rounded_;
   bool has_pairs_ = false;
-  float magnitude_ = 0;  ///< Of the keys. It is NaN if a value is not finite.
-  alignas(kCacheLine) std::array<float, kQueryBlock * kPanelWidth> partial_;
-  // The block.
-  int64_t batch_ = 0;
-  int64_t head_ = 0;
-  int64_t first_ = 0;
+  alignas(kCacheLine) std::array<float, kBlockRows * kPanelWidth> partial_;
 };
 
 inline void run_attention(const Attention& task, Buffers buffers) {
-  const int64_t blocks = task.batches * task.heads * divide_up(task.queries, kQueryBlock);
-  const int64_t work = std::min(task.queries + kTileRows, kQueryBlock) * task.keys;
+  constexpr int64_t kBlockRows = AttentionKernel::kBlockRows;
+  const int64_t blocks = task.batches * task.heads * divide_up(task.queries, kBlockRows);
+  const int64_t work = std::min(task.queries + kTileRows, kBlockRows) * task.keys;
   in_parallel(blocks, (work * (task.depth + task.value_depth + 32) / (2 * kLanes<float>)) + 1,
               [&](int64_t begin, int64_t end) { AttentionKernel(task, buffers).run(begin, end); });
 }

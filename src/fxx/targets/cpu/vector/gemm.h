@@ -269,4 +269,22 @@ inline void run_gemm(const Gemm& task, Buffers buffers) {
               [&](int64_t begin, int64_t end) { kernel.run(begin, end); });
 }
 
+inline void run_blas(const Gemm& task, Buffers buffers) {
+  multiply_by_blas(task, buffers);
+  const auto& [bias, scale, shift, residual, activation] = task.epilogue;
+  if (!bias && !scale && !residual && !activation) return;
+  const OutputTile output(task.epilogue, buffers, task.output.place.in<float>(buffers),
+                          task.output_stride);
+  const int64_t columns = task.filter.columns;
+  in_parallel(count_of(task.rows), columns / 2, [&](int64_t begin, int64_t end) {
+    auto* sums = static_cast<float*>(scratch((columns + kLanes<float>)*sizeof(float)));
+    std::fill_n(sums + columns, kLanes<float>, 0.F);
+    for (int64_t r = begin; r < end; ++r) {
+      const OutputTile row = output.at(r, 0);
+      copy_elements(row.output, sums, columns);
+      row.finish(sums, 1, columns);
+    }
+  });
+}
+
 }  // namespace fxx::kernels::CPU_CAPABILITY

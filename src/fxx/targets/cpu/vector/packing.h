@@ -27,6 +27,23 @@ namespace fxx::kernels::CPU_CAPABILITY {
   }
 }
 
+/// The `rows` of `from` become columns.
+inline void transpose(const float* from, int64_t stride, int64_t rows, int64_t columns, float* to,
+                      int64_t pitch) {
+  constexpr int64_t kSide = kLanes<float>;
+  for (int64_t r = 0; r < rows; r += kSide) {
+    for (int64_t n = 0; n < columns; n += kSide) {
+      const auto height = static_cast<int>(std::min(kSide, rows - r));
+      const auto width = static_cast<int>(std::min(kSide, columns - n));
+      const float* source = from + (r * stride) + n;
+      float* target = to + (n * pitch) + r;
+      height == kSide&& width == kSide
+          ? transpose_square(source, stride, target, pitch)
+          : at::vec::transpose_mxn<float>(source, stride, target, pitch, height, width);
+    }
+  }
+}
+
 /// `count` numbers of each column lie side by side. They are `taps` for each channel, and become
 /// rows in the order of a block.
 inline void transpose_into_panel(const float* from, int64_t stride, int64_t count, int64_t taps,
