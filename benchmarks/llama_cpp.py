@@ -13,7 +13,9 @@ from typing import Any
 
 import numpy as np
 
-HOW_TO_INSTALL = "pip install gguf, micromamba create -p DIR -c conda-forge llama.cpp, and put DIR/bin on the PATH"
+HOW_TO_INSTALL = (
+    "micromamba create -p DIR -c conda-forge llama.cpp, put DIR/bin on the PATH, pip install gguf"
+)
 
 
 def is_installed() -> bool:

@@ -56,7 +56,8 @@ def attention(rng):
         rounding = max(4 * torch.finfo(dtype).eps, 1e-5)
         assert_close([t.float() for t in actual], expected, rtol=0, atol=rounding * largest)
     plans = plans_of(compiled)
-    assert ": attention" in plans and ": gradients of attention" in plans, plans
+    assert ": attention" in plans, plans
+    assert ": gradients of attention" in plans, plans
 
 
 if __name__ == "__main__":

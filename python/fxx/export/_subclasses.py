@@ -21,7 +21,8 @@ def qualified(cls: type) -> str:
 
 
 def _subclasses(base: type = Tensor) -> Iterator[type]:
-    for cls in reversed(type.__subclasses__(base)):  # The latest of one name comes first.
+    children: list[type] = type.__subclasses__(base)
+    for cls in reversed(children):  # The latest of one name comes first.
         yield cls
         yield from _subclasses(cls)
 
@@ -139,10 +140,10 @@ class SubclassSpec(NamedTuple):
 
         if qualified(type(wrapper)) != self.type_name:
             raise misfit(f"is a {type(wrapper).__name__}", f"a {self.type_name}")
-        if wrapper.requires_grad and torch.is_grad_enabled():
+        if wrapper.requires_grad:
             raise InputError(
                 f"'{path}' requires a gradient, but an exported program takes only the tensors "
-                "inside a subclass. Detach it, or use torch.no_grad()"
+                "inside a subclass. Detach it"
             )
         names, metadata = wrapper.__tensor_flatten__()
         if (list(names), metadata) != (self.names, self.metadata):

@@ -118,7 +118,7 @@ def _find_imported(name: str) -> Any:
 
 
 def _dump_metadata(value: Any) -> Any:
-    """What a subclass keeps besides tensors. All that JSON lacks is a pair of a tag and contents."""
+    """What a subclass keeps besides tensors. What JSON lacks becomes a tag and the contents."""
     cls = type(value)
     if cls in (type(None), bool, int, str) or (cls is float and math.isfinite(value)):
         return value

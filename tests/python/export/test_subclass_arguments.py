@@ -104,7 +104,8 @@ CASES = {
 
 def assert_same(actual, expected):
     if isinstance(expected, (dict, tuple)):
-        assert type(actual) is type(expected) and len(actual) == len(expected)
+        assert type(actual) is type(expected)
+        assert len(actual) == len(expected)
         for key in expected if isinstance(expected, dict) else range(len(expected)):
             assert_same(actual[key], expected[key])
     elif hasattr(expected, "__tensor_flatten__"):
@@ -193,6 +194,8 @@ def test_no_gradient_is_lost_in_silence():
     assert_close(result.a, model(x).a)
     with pytest.raises(RuntimeError, match="no gradient flows back"):
         result.sum().backward()
+    with pytest.raises(InputError, match="'x' requires a gradient"):
+        export(Model(CASES["in"][1]), (two(2).requires_grad_(),))
 
 
 @torch.no_grad()

@@ -223,9 +223,10 @@ void ExportSession::lift_state() {
 
 void ExportSession::declare_arguments() {
   const Leaves leaves = signature_.learn(job_.model, job_.args, job_.kwargs);
-  // A subclass gets its strides from its parts, and no one sees who reads them.
-  recorder_.sensitivity().strides |=
-      std::ranges::any_of(signature_.arguments, &TreeSpec::has_subclass);
+  if (std::ranges::any_of(signature_.arguments, &TreeSpec::has_subclass)) {
+    signature_.match(job_.args, job_.kwargs);  // Refuses one that requires a gradient.
+    recorder_.sensitivity().strides = true;    // No one sees who reads those of a subclass.
+  }
   Leaves annotations;
   for (size_t i = 0; i < signature_.arguments.size(); ++i)
     signature_.arguments[i].distribute(job_.options.dynamic_shapes[i], annotations);

@@ -180,7 +180,7 @@ class AttentionBackwardKernel : QueryBlock {
     const bool skips = may_skip(count);
     for (int64_t r = 0; r < count; ++r) {
       visible_[r] = visible_keys(r, skips);
-      log_sums_[r] = *row_of(*task_.log_sum, head_, first_ + r);
+      log_sums_[r] = *row_of(task_.log_sum.value_or(Attention::Heads{}), head_, first_ + r);
       shifts_[r] = output_times_gradient(r);
     }
     for (const Side* side : {&keys_, &values_}) {

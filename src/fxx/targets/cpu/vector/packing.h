@@ -27,14 +27,14 @@ namespace fxx::kernels::CPU_CAPABILITY {
   }
 }
 
-/// The `rows` of `from` become columns.
-inline void transpose(const float* from, int64_t stride, int64_t rows, int64_t columns, float* to,
+/// `count` rows of `length` numbers become columns.
+inline void transpose(const float* from, int64_t stride, int64_t count, int64_t length, float* to,
                       int64_t pitch) {
   constexpr int64_t kSide = kLanes<float>;
-  for (int64_t r = 0; r < rows; r += kSide) {
-    for (int64_t n = 0; n < columns; n += kSide) {
-      const auto height = static_cast<int>(std::min(kSide, rows - r));
-      const auto width = static_cast<int>(std::min(kSide, columns - n));
+  for (int64_t r = 0; r < count; r += kSide) {
+    for (int64_t n = 0; n < length; n += kSide) {
+      const auto height = static_cast<int>(std::min(kSide, count - r));
+      const auto width = static_cast<int>(std::min(kSide, length - n));
       const float* source = from + (r * stride) + n;
       float* target = to + (n * pitch) + r;
       height == kSide&& width == kSide
