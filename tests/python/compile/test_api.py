@@ -265,6 +265,18 @@ def test_under_a_debugger_it_warns_once_and_runs_eagerly():
     assert (len(caught), entered.count("<lambda>")) == (1, 3)
 
 
+def test_module_made_in_a_call_between_calls_of_dynamo():
+    layers, theirs = (
+        nn.ModuleList([nn.ReLU(), nn.Tanh()]),
+        torch.compile(torch.sin, backend="eager"),
+    )
+    compiled = fxx.compile(lambda x: layers[:1][0](x))
+    for _ in range(4):
+        x = theirs(torch.randn(3))
+        assert torch.equal(compiled(x), x.relu())
+    assert cached_calls(compiled) == 3
+
+
 def test_module_made_in_a_call_after_dynamo_has_run():
     torch.compile(torch.sin, backend="eager")(torch.ones(1))
     layers = nn.ModuleList([nn.Tanh(), nn.ReLU()])

@@ -76,7 +76,7 @@ bool Engine::watches(py::handle code) {
   if (!PyUnicode_IS_ASCII(raw->co_qualname)) return true;
   const std::string_view name = text_of(raw->co_qualname);
   const bool is_bookkeeping =
-      name == "GenerationTracker.tag" || name.starts_with("SymInt.") ||
+      name.ends_with("GenerationTracker.tag") || name.starts_with("SymInt.") ||
       name.starts_with("SymFloat.") || name.starts_with("ExactWeakKeyDictionary.") ||
       name == "DeviceContext.__init__" || name == "DeviceContext.__torch_function__" ||
       name == "_device_constructors";

@@ -37,7 +37,7 @@ inline void transpose(const float* from, int64_t stride, int64_t count, int64_t 
       const auto width = static_cast<int>(std::min(kSide, length - n));
       const float* source = from + (r * stride) + n;
       float* target = to + (n * pitch) + r;
-      height == kSide&& width == kSide
+      (height == kSide && width == kSide)
           ? transpose_square(source, stride, target, pitch)
           : at::vec::transpose_mxn<float>(source, stride, target, pitch, height, width);
     }
