@@ -124,14 +124,14 @@ class GraphModule(nn.Module):
     def delete_all_unused_submodules(self) -> None:
         used = _attribute_paths(self.graph)
         on_the_way = {way for path in used for way in itertools.accumulate(path.split("."), _join)}
-        todo: list[tuple[str, nn.Module]] = [("", self)]
-        for prefix, module in todo:
+        pending: list[tuple[str, nn.Module]] = [("", self)]
+        for prefix, module in pending:
             for name, child in list(module._modules.items()):
                 path = _join(prefix, name)
                 if path not in on_the_way:
                     delattr(module, name)
                 elif path not in used and child is not None:
-                    todo.append((path, child))
+                    pending.append((path, child))
         if traced_mode(self.graph) is not None:
             self.recompile()  # The checks of modes name submodules.
 

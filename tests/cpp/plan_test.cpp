@@ -31,12 +31,12 @@ struct Planned {
     return at::allclose(plan.run(inputs(), workspace).at(0).toTensor(), function(tensors), 1e-4,
                         1e-4);
   }
-  /// A letter for each step: elementwise, gemm, attention, its backward, window, moments, int8 or a
-  /// call of ATen.
+  /// A letter for each step: elementwise, gemm, attention, its backward, window, a weight's
+  /// gradient, moments, int8 or a call of ATen.
   std::string steps() const {
     std::string letters;
     for (const Step& step : std::span(plan.steps).first(plan.steps.size() - 1))
-      letters += std::string_view("egabwmic").at(step.task.index());
+      letters += std::string_view("egabwdmic").at(step.task.index());
     return letters;
   }
 

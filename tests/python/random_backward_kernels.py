@@ -1,4 +1,4 @@
-"""Seeded random calls of attention, whose gradients are compared with eager's in float32.
+"""Seeded random calls of attention and convolutions, whose gradients are compared with eager's.
 
 `random_backward_kernels.py FIRST COUNT` runs those seeds on the instruction set that ATen chose.
 """
@@ -60,12 +60,44 @@ def attention(rng):
     assert ": gradients of attention" in plans, plans
 
 
+def convolution(rng):
+    channels, filters = (rng.choice([16, 17, 24, 40, 64, 70, 131]) for _ in range(2))
+    sides, padding = (
+        [rng.randint(low, low + more) for _ in range(2)] for low, more in ((4, 9), (0, 3))
+    )
+    images = math.ceil(rng.choice([256, 400, 900]) / math.prod(sides))
+    layout = rng.choice([torch.contiguous_format, torch.channels_last])
+    torch.set_num_threads(rng.choice([1, 2, 7]))
+
+    def run(x, weight):
+        return F.conv2d(x, weight, padding=padding) * 2
+
+    compiled = fxx.compile(run)
+    for call in range(7):
+        sizes = [side + 2 - 2 * width for side, width in zip(sides, padding, strict=True)]
+        x = torch.randn(images, channels, *(max(size, 1) for size in sizes)) + 1
+        weight = torch.randn(filters, channels, 3, 3).to(memory_format=layout).requires_grad_()
+        if call == 6:  # It must reach only the taps that meet it.
+            x[0, 1, 0, 0], x[-1, 2, -1, -1] = math.inf, math.nan
+        result = compiled(x, weight)
+        seed = torch.randn_like(result)
+        (actual,) = torch.autograd.grad(result, weight, seed)
+        if call >= 4:
+            (expected,) = torch.autograd.grad(
+                run(x.double(), weight.double()), weight, seed.double()
+            )
+            largest = float(expected.nan_to_num(0, 0, 0).abs().max())
+            assert_close(actual, expected, rtol=0, atol=2e-6 * largest, equal_nan=True)
+    torch.set_num_threads(1)
+    assert "x 3 x 3, Winograd" in plans_of(compiled), plans_of(compiled)
+
+
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     for seed in range(first, first + count):
         torch.manual_seed(seed)
         try:
-            attention(random.Random(seed))
+            (convolution if seed % 4 == 3 else attention)(random.Random(seed))
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise

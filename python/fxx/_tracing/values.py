@@ -70,14 +70,14 @@ class Values:
     def _ask_state(self, node: Node, question: Callable[[Any], Any]) -> Any:
         """What depends only on the module's tensors can be computed for real."""
         effects = _C.Effects(self._graph, self._root)
-        needed, todo = set[Node](), [node]
-        while todo:
-            if (next_node := todo.pop()).op == "placeholder" or not effects.is_repeatable(
+        needed, pending = set[Node](), [node]
+        while pending:
+            if (next_node := pending.pop()).op == "placeholder" or not effects.is_repeatable(
                 next_node
             ):
                 return UNKNOWN
             needed.add(next_node)
-            todo += set(next_node.all_input_nodes) - needed
+            pending += set(next_node.all_input_nodes) - needed
         values: dict[Node, Any] = {}
         with torch.no_grad():
             for each in sorted(needed):

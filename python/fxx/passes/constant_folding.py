@@ -38,11 +38,11 @@ def constant_results(gm: GraphModule, skip: Skip) -> list[Node]:
 
 
 def _ancestry(results: list[Node]) -> list[Node]:
-    found, todo = set(results), list(results)
-    while todo:
-        new = set(todo.pop().all_input_nodes) - found
+    found, pending = set(results), list(results)
+    while pending:
+        new = set(pending.pop().all_input_nodes) - found
         found |= new
-        todo += new
+        pending += new
     return sorted(found)
 
 

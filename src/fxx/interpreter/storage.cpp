@@ -16,17 +16,30 @@ namespace fxx {
 
 constexpr size_t kHugePage = size_t{2} << 20;
 
-c10::Storage allocate_pages(size_t bytes) {
+namespace {
+
+c10::Storage allocate_aligned(size_t bytes, size_t alignment) {
   const c10::Storage::use_byte_size_t in_bytes;
   c10::Allocator* usual = c10::GetCPUAllocator();
   void* memory = nullptr;
   // The usual allocator has the usual error, too.
-  if (bytes < kHugePage || posix_memalign(&memory, kHugePage, bytes) != 0)
+  if (bytes < kHugePage || posix_memalign(&memory, alignment, bytes) != 0)
     return {in_bytes, static_cast<int64_t>(bytes), usual, /*resizable=*/true};
   c10::DataPtr owner(memory, memory, std::free, c10::kCPU);
-  madvise(memory, bytes - (bytes % kHugePage), MADV_HUGEPAGE);  // A refusal only costs time.
+  // A refusal only costs time.
+  if (size_t rest = bytes; std::align(kHugePage, kHugePage, memory, rest) != nullptr)
+    madvise(memory, rest - (rest % kHugePage), MADV_HUGEPAGE);
   return {in_bytes, bytes, std::move(owner), usual, /*resizable=*/true};
 }
+
+/// glibc fits no aligned block into the hole that one of its size has left, and the heap grows.
+c10::Storage allocate_block(size_t bytes) {
+  return allocate_aligned(bytes, alignof(std::max_align_t));
+}
+
+}  // namespace
+
+c10::Storage allocate_pages(size_t bytes) { return allocate_aligned(bytes, kHugePage); }
 
 struct PagePool::Spares {
   /// It stands before the data. Copy-on-write takes only a `DataPtr` with no other context.
@@ -49,11 +62,11 @@ struct PagePool::Spares {
 
   c10::Storage take(size_t bytes) {
     const std::unique_lock lock(mutex, std::try_to_lock);
-    if (!lock) return allocate_pages(bytes);
+    if (!lock) return allocate_block(bytes);
     const auto found = std::ranges::find(blocks, bytes, &c10::Storage::nbytes);
     if (found == blocks.end()) {
       blocks.clear();
-      return allocate_pages(bytes);
+      return allocate_block(bytes);
     }
     c10::Storage block = std::move(*found);
     blocks.erase(found);
@@ -68,8 +81,10 @@ PagePool::PagePool() : spares_(std::make_shared<Spares>()) {}
 
 c10::Storage PagePool::allocate(size_t bytes) {
   if (bytes < kHugePage) return allocate_pages(bytes);
-  c10::Storage block = spares_->take(sizeof(Spares::Loan) + bytes);
+  size_t room = c10::gAlignment + sizeof(Spares::Loan) + bytes;
+  c10::Storage block = spares_->take(room);
   void* start = block.mutable_data();
+  std::align(c10::gAlignment, sizeof(Spares::Loan) + bytes, start, room);
   void* data = new (start) Spares::Loan{std::move(block), spares_} + 1;
   return {c10::Storage::use_byte_size_t(), bytes,
           c10::DataPtr(data, data, Spares::give_back, c10::kCPU), c10::GetCPUAllocator(),

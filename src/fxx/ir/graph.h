@@ -205,7 +205,7 @@ class Graph {
 
  private:
   /// Nodes lie side by side in blocks, which makes a walk quick, and never move.
-  static constexpr size_t kBlockSize = 64;
+  static constexpr size_t kBlockSize = 16;
   using Block = std::array<std::optional<Node>, kBlockSize>;
 
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every id below the limit has its node.

@@ -38,13 +38,13 @@ Labels label_by_depth(const Graph& graph, const Dependencies& dependencies,
 /// Whether a path from one group to another passes through a third.
 bool has_detour(const Labels& labels, const NodesByLabel& followers, size_t from, size_t to) {
   std::vector<bool> seen(labels.size());
-  for (std::vector<size_t> todo = {from}; !todo.empty();) {
-    const size_t at = todo.back();
-    todo.pop_back();
+  for (std::vector<size_t> pending = {from}; !pending.empty();) {
+    const size_t at = pending.back();
+    pending.pop_back();
     for (const Node* follower : followers[at]) {
       const size_t next = labels[follower->id()];
       if (next == to && at != from) return true;
-      if (next != to && next != from && !seen[next]) todo.push_back(next);
+      if (next != to && next != from && !seen[next]) pending.push_back(next);
       seen[next] = true;
     }
   }

@@ -88,15 +88,15 @@ NodeSet visible_choices(const Graph& graph) {
 
 /// Whether other strides of the graph's inputs could give this tensor other strides.
 bool follows_input_layout(const Node& tensor, NodeSet& cleared) {
-  for (std::vector<const Node*> todo = {&tensor}; !todo.empty();) {
-    const Node& node = *todo.back();
-    todo.pop_back();
+  for (std::vector<const Node*> pending = {&tensor}; !pending.empty();) {
+    const Node& node = *pending.back();
+    pending.pop_back();
     const TensorSpec* spec = node.value.tensor();
     const bool has_layout = spec != nullptr ? !spec->sizes.empty() : !node.value.number();
     if (!has_layout || !cleared.insert(&node).second || has_trait(node, Trait::GivesContiguous))
       continue;
     if (node.opcode() == Opcode::Placeholder) return true;
-    for (const Use& use : node.inputs()) todo.push_back(use.value);
+    for (const Use& use : node.inputs()) pending.push_back(use.value);
   }
   return false;
 }

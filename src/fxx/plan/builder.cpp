@@ -78,6 +78,20 @@ void Builder::close(Open fusion) {
   open_.erase(fusion);
 }
 
+void Builder::close_if(c10::function_ref<bool(const Fusion&)> is_due) {
+  for (auto next = open_.begin(); next != open_.end();) {
+    if (const auto fusion = next++; is_due(*fusion)) close(fusion);
+  }
+}
+
+void Builder::close_unread(c10::function_ref<bool(const at::Tensor&)> is_read_later) {
+  close_if([&](const Fusion& fusion) {
+    return std::ranges::none_of(std::views::reverse(fusion.terms), [&](const Fusion::Term& term) {
+      return is_store(term.op) && is_read_later(term.tensor);
+    });
+  });
+}
+
 BufferId Builder::read(const at::Tensor& tensor) {
   if (const auto fusion = producer(tensor); fusion != open_.end()) close(fusion);
   return buffers.id_of(tensor);
@@ -175,10 +189,7 @@ void Builder::prepare_write(const at::Tensor& tensor) {
   const auto touches = [&](const Fusion::Term& term) {
     return term.tensor.defined() && storage_of(term.tensor) == storage_of(tensor);
   };
-  for (auto next = open_.begin(); next != open_.end();) {
-    const auto fusion = next++;
-    if (std::ranges::any_of(fusion->terms, touches)) close(fusion);
-  }
+  close_if([&](const Fusion& fusion) { return std::ranges::any_of(fusion.terms, touches); });
 }
 
 void Builder::overwrite(const at::Tensor& from, const at::Tensor& to) {
@@ -240,7 +251,6 @@ void Builder::finish(Plan& plan) {
       plan.quantized.push_back(i);
   }
   plan.buffers = buffers.take();
-  assign_memory(plan);
 }
 
 }  // namespace fxx::plan

@@ -55,6 +55,10 @@ class Builder {
   /// The result of `widen` if that is at hand, and otherwise `tensor`.
   at::Tensor widest(const at::Tensor& tensor) const;
 
+  /// Emits the fusions that no work can join any more. They would keep their inputs alive, and
+  /// find them out of the cache.
+  void close_unread(c10::function_ref<bool(const at::Tensor&)> is_read_later);
+
   /// Gives `plan` the steps that its calls need, and the buffers.
   void finish(Plan& plan);
 
@@ -66,6 +70,7 @@ class Builder {
   /// A sum over rows is complete only at the end of its fusion, which this therefore closes.
   Open producer(const at::Tensor& tensor);
   void close(Open fusion);
+  void close_if(c10::function_ref<bool(const Fusion&)> is_due);
 
   std::list<Fusion> open_;
   /// For a buffer of 16 bits, one of floats with the same numbers in the same places.

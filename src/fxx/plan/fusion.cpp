@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "fxx/shape/tensors.h"
+
 namespace fxx::plan {
 namespace {
 
@@ -20,16 +22,14 @@ const Fusion::Term& Fusion::operand(const Term& term, size_t index, c10::ScalarT
 
 const Fusion::Term* Fusion::store_into(const at::Tensor& tensor) const {
   const auto found = std::ranges::find_if(terms, [&](const Term& term) {
-    return term.op == Op::Store &&
-           term.tensor.storage().unsafeGetStorageImpl() == tensor.storage().unsafeGetStorageImpl();
+    return term.op == Op::Store && storage_of(term.tensor) == storage_of(tensor);
   });
   return found != terms.end() ? &*found : nullptr;
 }
 
 bool Fusion::sums_into(const at::Tensor& tensor) const {
   return std::ranges::any_of(terms, [&](const Term& term) {
-    return term.op == Op::ColumnSum &&
-           term.tensor.storage().unsafeGetStorageImpl() == tensor.storage().unsafeGetStorageImpl();
+    return term.op == Op::ColumnSum && storage_of(term.tensor) == storage_of(tensor);
   });
 }
 

@@ -58,7 +58,7 @@ std::vector<std::vector<BufferId>> last_uses(const Plan& plan) {
 
 }  // namespace
 
-void assign_memory(Plan& plan) {
+void assign_memory(Plan& plan, size_t largest_in_arena) {
   using Kind = Buffer::Kind;
   const std::vector<std::vector<BufferId>> ending = last_uses(plan);
   std::vector<bool> begun(plan.buffers.size());
@@ -69,6 +69,8 @@ void assign_memory(Plan& plan) {
       if (begun[id]) continue;
       begun[id] = true;
       Buffer& buffer = plan.buffers[id];
+      if (buffer.kind == Kind::Arena && buffer.bytes > largest_in_arena)
+        buffer.kind = Kind::Allocated;
       if (buffer.kind == Kind::Arena) buffer.offset = arena.take(buffer.bytes);
       if (buffer.kind == Kind::Allocated) step.allocates.push_back(id);
     }

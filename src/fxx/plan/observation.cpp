@@ -74,7 +74,10 @@ void Observation::note_value(const Node& node, const c10::IValue& value) {
       earlier_ != nullptr && !is_same(values_[node.id()], (*earlier_)[node.id()]);
   for_each_tensor(value, [&](const at::Tensor& tensor) {
     seen_[node.id()].storages.push_back(tensor.storage().getWeakStorageImpl());
-    if (tensor.requires_grad()) trim_heap_after(tensor);
+    if (tensor.requires_grad()) {
+      trim_heap_after(tensor);
+      activation_bytes_ += node.is_call() ? static_cast<int64_t>(tensor.nbytes()) : 0;
+    }
     if (!tensor.is_cpu() || tensor.is_neg() || tensor._is_zerotensor())
       obstacle_ = c10::str("'", node.name().str(), "' is no plain tensor on the CPU");
   });
@@ -155,6 +158,7 @@ void Observation::note_write(const Node& node) {
 }
 
 Specialization Observation::finish() && {
+  trim_heap_after_freeing(activation_bytes_);  // The backward pass would add to their holes.
   TORCH_CHECK(obstacle_.empty(), obstacle_);
   Specialization made = std::move(made_);
   std::vector<bool> is_needed(region_.id_limit());

@@ -63,6 +63,7 @@ class Observation {
   std::vector<bool> open_inputs_;
   std::shared_ptr<Graph> graph_ = std::make_shared<Graph>();
   std::vector<Seen> seen_;  ///< By id.
+  int64_t activation_bytes_ = 0;
   std::string obstacle_;
   Specialization made_;
 };

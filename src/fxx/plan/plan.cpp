@@ -58,15 +58,17 @@ class Run {
     }
     const kernels::Buffers buffers = space_.addresses.data();
     std::visit(
-        c10::overloaded([&](const kernels::Elementwise& task) { best_.elementwise(task, buffers); },
-                        [&](const kernels::Gemm& task) { best_.gemm(task, buffers); },
-                        [&](const kernels::Attention& task) { best_.attention(task, buffers); },
-                        [&](const kernels::AttentionBackward& task) {
-                          best_.attention_backward(task, buffers);
-                        },
-                        [&](const kernels::Window& task) { best_.window(task, buffers); },
-                        [&](const kernels::Moments& task) { best_.moments(task, buffers); },
-                        [&](const auto& call) { run(call); }),
+        c10::overloaded(
+            [&](const kernels::Elementwise& task) { best_.elementwise(task, buffers); },
+            [&](const kernels::Gemm& task) { best_.gemm(task, buffers); },
+            [&](const kernels::Attention& task) { best_.attention(task, buffers); },
+            [&](const kernels::AttentionBackward& task) {
+              best_.attention_backward(task, buffers);
+            },
+            [&](const kernels::Window& task) { best_.window(task, buffers); },
+            [&](const kernels::WeightGradient& task) { best_.weight_gradient(task, buffers); },
+            [&](const kernels::Moments& task) { best_.moments(task, buffers); },
+            [&](const auto& call) { run(call); }),
         step.task);
     for (const BufferId id : step.releases) space_.storages[id] = {};
   }
@@ -199,6 +201,11 @@ std::string describe(const kernels::Window& task) {
                   kNames.at(static_cast<size_t>(task.kind)), describe(task.epilogue));
 }
 
+std::string describe(const kernels::WeightGradient& task) {
+  return c10::str("gradient of a weight ", task.gradient.channels, " x ", task.input.channels,
+                  " x 3 x 3, Winograd");
+}
+
 std::string describe(const kernels::Moments& task) {
   return c10::str("moments ", task.pixels, " x ", task.channels, ", in ", task.groups, " groups");
 }
@@ -241,8 +248,8 @@ void prefetch_next(std::span<const Step> steps) {
 /// A call of ATen shows in a profile by itself.
 void run_profiled(Run& run, const Step& step) {
   constexpr std::array kNames = {
-      "fxx::fused",  "fxx::product", "fxx::attention", "fxx::attention_backward",
-      "fxx::window", "fxx::moments", "fxx::int8_layer"};
+      "fxx::fused",  "fxx::product",         "fxx::attention", "fxx::attention_backward",
+      "fxx::window", "fxx::weight_gradient", "fxx::moments",   "fxx::int8_layer"};
   if (std::holds_alternative<FallbackCall>(step.task)) return run.run(step);
   RECORD_FUNCTION(kNames.at(step.task.index()), c10::ArrayRef<const c10::IValue>());
   run.run(step);
@@ -250,13 +257,14 @@ void run_profiled(Run& run, const Step& step) {
 
 }  // namespace
 
-Stack Plan::run(const Stack& values, Workspace& workspace, c10::function_ref<void()> let_go) const {
+Stack Plan::run(const Stack& values, Workspace& workspace,
+                c10::function_ref<void()> release_inputs) const {
   Run run(*this, workspace);
   for (const auto& input : inputs)
     std::visit([&](const auto& place) { run.take_input(values[input.first], place); },
                input.second);
   for (const size_t i : quantized) run.take_nibbles(std::get<kernels::Gemm>(steps[i].task));
-  if (let_go) let_go();
+  if (release_inputs) release_inputs();
   const bool is_profiled = at::hasCallbacks();
   for (const Step& step : steps) {
     poll_interrupts();

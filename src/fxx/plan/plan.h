@@ -18,7 +18,7 @@ struct Buffer {
   enum class Kind : uint8_t {
     Arena,      ///< A stretch of the workspace, which other buffers use before and after it.
     Constant,   ///< It belongs to the plan.
-    Allocated,  ///< Anew on each call, since something other than a kernel may keep it.
+    Allocated,  ///< Anew on each call, since it is large or an ordinary call may keep it.
     Given,      ///< By the caller, or as the result of an ordinary call.
   };
 
@@ -69,7 +69,7 @@ struct Int8Call {
 struct Step {
   const Node* node;
   std::variant<kernels::Elementwise, kernels::Gemm, kernels::Attention, kernels::AttentionBackward,
-               kernels::Window, kernels::Moments, Int8Call, FallbackCall>
+               kernels::Window, kernels::WeightGradient, kernels::Moments, Int8Call, FallbackCall>
       task;
   std::vector<BufferId> reads;
   std::vector<BufferId> writes;
@@ -91,10 +91,10 @@ struct Workspace {
 struct Plan {
   /// The inputs must have the sizes and dtypes that the plan was made for, and may have any
   /// strides. A failure leaves the workspace unfit for use.
-  /// `let_go` is called once the plan holds its inputs. If the caller then drops them, each is
-  /// freed after its last reader.
+  /// `release_inputs` is called once the plan holds its inputs. If the caller then drops them, each
+  /// is freed after its last reader.
   Stack run(const Stack& values, Workspace& workspace,
-            c10::function_ref<void()> let_go = nullptr) const;
+            c10::function_ref<void()> release_inputs = nullptr) const;
   bool has_kernels() const;
   /// One line for each step.
   std::string str() const;
@@ -112,6 +112,6 @@ struct Plan {
 };
 
 /// Decides when each buffer is allocated and released, or where in the arena it lies.
-void assign_memory(Plan& plan);
+void assign_memory(Plan& plan, size_t largest_in_arena);
 
 }  // namespace fxx::plan

@@ -36,7 +36,8 @@ class Planner final : public Interpreter {
           std::vector<bool> open)
       : graph_(*program.graph),
         strides_(strides),
-        last_readers_(last_readers(graph_)),
+        last_calls_(graph_.id_limit()),
+        is_result_(graph_.id_limit()),
         sizes_(program.dimensions, false),
         weights_(weights),
         code_casts_(find_code_casts(graph_)),
@@ -44,6 +45,7 @@ class Planner final : public Interpreter {
         absorbed_(graph_.id_limit()) {
     plan_.graph = program.graph;
     plan_.slot_count = graph_.id_limit();
+    find_readers();
     open.resize(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (!open[i]) sizes_.observe(inputs[i], program.inputs[i].placeholder->value, {});
@@ -70,10 +72,7 @@ class Planner final : public Interpreter {
     for (const Node& node : graph_.nodes()) {
       builder_.node = &node;
       if (node.opcode() != Opcode::Placeholder && !absorbed_[node.id()]) run(node);
-      note_readers(node);
-      for (const Use& use : node.inputs()) {
-        if (last_readers_[use.value->id()] == &node) (*this)[*use.value] = {};
-      }
+      if (node.opcode() != Opcode::Output) retire_values(node);
     }
     builder_.finish(plan_);
     mark_spent_slots();
@@ -86,6 +85,19 @@ class Planner final : public Interpreter {
 
  private:
   class NodeSite;
+
+  void find_readers() {
+    for (const Node& node : graph_.nodes()) {
+      last_calls_[node.id()] = graph_.position(node);
+      for (const Use& use : node.inputs()) {
+        if (node.opcode() == Opcode::Output) {
+          is_result_[use.value->id()] = true;
+        } else {
+          last_calls_[use.value->id()] = last_calls_[node.id()];
+        }
+      }
+    }
+  }
 
   void add_input(size_t position, const Node& node, bool is_updated) {
     const std::optional<Layout> layout = recorded(node.value, strides_);
@@ -107,9 +119,10 @@ class Planner final : public Interpreter {
   bool is_last_reader(const at::Tensor& tensor) {
     if (!Buffers::is_stand_in(tensor) || !tensor.is_non_overlapping_and_dense()) return false;
     const Buffer& buffer = builder_.buffers[tensor];
+    const Readers& readers = readers_[storage_of(tensor)];
     return (buffer.kind == Buffer::Kind::Arena || buffer.is_updated) &&
-           buffer.bytes == tensor.nbytes() &&
-           read_until_[storage_of(tensor)] == graph_.position(*builder_.node);
+           buffer.bytes == tensor.nbytes() && !readers.has_output &&
+           readers.last_call == graph_.position(*builder_.node);
   }
 
   /// Nothing unless the value is a plannable tensor whose sizes follow from those of the inputs.
@@ -140,12 +153,33 @@ class Planner final : public Interpreter {
   }
 
   void note_readers(const Node& node) {
-    const Node* reader = last_readers_[node.id()];
-    if (reader == nullptr) return;
     for_each_tensor((*this)[node], [&](const at::Tensor& tensor) {
       if (!Buffers::is_stand_in(tensor)) return;
-      uint32_t& until = read_until_[storage_of(tensor)];
-      until = std::max(until, graph_.position(*reader));
+      Readers& readers = readers_[storage_of(tensor)];
+      readers.last_call = std::max(readers.last_call, last_calls_[node.id()]);
+      readers.has_output = readers.has_output || is_result_[node.id()];
+    });
+  }
+
+  /// Drops the values that no call after `node` reads, or finishes them if they are results. Work
+  /// that waited for the output would hold all its inputs until then.
+  void retire_values(const Node& node) {
+    const uint32_t now = graph_.position(node);
+    const auto retire = [&](const Node& value) {
+      if (last_calls_[value.id()] != now) return;
+      c10::IValue& held = (*this)[value];
+      if (!is_result_[value.id()]) {
+        held = {};
+      } else if (held.isTensor() && strides_ == StridePolicy::Exact) {
+        held = made_new(value);
+      }
+    };
+    note_readers(node);
+    retire(node);
+    for (const Use& use : node.inputs()) retire(*use.value);
+    builder_.close_unread([&](const at::Tensor& tensor) {
+      const auto readers = readers_.find(storage_of(tensor));
+      return readers != readers_.end() && readers->second.last_call > now;
     });
   }
 
@@ -233,7 +267,9 @@ class Planner final : public Interpreter {
     tensor =
         builder_.conform(tensor, Layout::dense(layout->dtype, tensor.sizes(), layout->strides));
     if (!Buffers::is_stand_in(tensor)) return tensor;
-    if (builder_.buffers[tensor].bytes > tensor.nbytes()) {
+    const bool is_new_result =
+        strides_ == StridePolicy::Exact && readers_[storage_of(tensor)].has_output;
+    if (is_new_result || builder_.buffers[tensor].bytes > tensor.nbytes()) {
       const at::Tensor part = tensor;
       builder_.copy(part, tensor = builder_.buffers.add(Layout::of(part)));
     }
@@ -361,11 +397,9 @@ class Planner final : public Interpreter {
       const Node& input = *use.value;
       if (boxed_[input.id()]) continue;
       c10::IValue value = (*this)[input];
-      if (value.isTensor() && node.opcode() == Opcode::Output && strides_ == StridePolicy::Exact) {
-        value = made_new(input);
-      } else if (value.isTensor() && (sensitive || !takes_any_order(node))) {
+      const bool is_finished = node.opcode() == Opcode::Output && strides_ == StridePolicy::Exact;
+      if (value.isTensor() && !is_finished && (sensitive || !takes_any_order(node)))
         value = sensitive ? handed_over(input) : in_accurate_order(input, node);
-      }
       pass(step, call, input.id(), value);
     }
     if (!layouts) {
@@ -398,18 +432,24 @@ class Planner final : public Interpreter {
   }
 
   using Storage = const c10::StorageImpl*;
+  /// Of all the values in one buffer.
+  struct Readers {
+    uint32_t last_call = 0;  ///< Its position.
+    bool has_output = false;
+  };
 
   const Graph& graph_;
   StridePolicy strides_;
-  std::vector<const Node*> last_readers_;
+  std::vector<uint32_t> last_calls_;  ///< The position of the last call to read or make each value.
+  std::vector<bool> is_result_;
   InputCheck sizes_;
   Weights& weights_;
   EffectAnalysis effects_;
   std::vector<bool> code_casts_;
   std::vector<bool> boxed_;
-  std::vector<bool> absorbed_;                        ///< By the step of an earlier node.
-  ska::flat_hash_map<Storage, uint32_t> read_until_;  ///< The position of the last node to read it.
-  ska::flat_hash_set<Storage> new_results_;           ///< Of calls, unless the plan returns them.
+  std::vector<bool> absorbed_;  ///< By the step of an earlier node.
+  ska::flat_hash_map<Storage, Readers> readers_;
+  ska::flat_hash_set<Storage> new_results_;  ///< Of calls, unless the plan returns them.
   std::unordered_map<Storage, c10::weak_intrusive_ptr<c10::StorageImpl>> folded_;
   Builder builder_{weights_};
   Plan plan_;
@@ -473,18 +513,21 @@ bool Planner::apply_rule(const Rule& rule, const Node& node, const Stack& args) 
   Stack& results = site.later_results;
   results.emplace(results.begin(), result);
   (*this)[*site.last] = items != nullptr ? c10::ivalue::Tuple::create(results) : results[0];
+  note_readers(*site.last);
   return true;
 }
 
 }  // namespace
 
-Plan make_plan(const Program& program, const Stack& inputs, Weights& weights, StridePolicy strides,
-               const std::vector<bool>& open) {
+Plan make_plan(const Program& program, const Stack& inputs, Weights& weights,
+               const Options& options) {
   const c10::InferenceMode lasting_constants(false);
   const c10::NoGradGuard no_grad;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  return Planner(program, inputs, weights, strides, open).finish();
+  Plan plan = Planner(program, inputs, weights, options.strides, options.open).finish();
+  assign_memory(plan, options.largest_in_arena);
+  return plan;
 }
 
 const Rule* Rules::find(const Operator& op) {

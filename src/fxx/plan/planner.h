@@ -12,13 +12,19 @@ enum class StridePolicy : uint8_t {
   Exact,  ///< With the recorded strides. Each result is a new tensor.
 };
 
+struct Options {
+  StridePolicy strides = StridePolicy::Dense;
+  /// The plan holds for any sizes of these inputs, by position. They stay boxed, as does each value
+  /// whose sizes the others do not decide.
+  std::vector<bool> open;
+  /// A buffer of more bytes is allocated for just as long as it is needed.
+  size_t largest_in_arena = std::numeric_limits<size_t>::max();
+};
+
 /// The plan of a functional program for the sizes and numbers of `inputs`, one for each of its
 /// own. State that it does not update is taken as constant, and no other tensor is read.
 /// Throws if the program would fail for these sizes.
-///
-/// The plan holds for any sizes of the inputs that are `open`, by position. They stay boxed, as
-/// does each value whose sizes the others do not decide.
 Plan make_plan(const Program& program, const Stack& inputs, Weights& weights,
-               StridePolicy strides = StridePolicy::Dense, const std::vector<bool>& open = {});
+               const Options& options = {});
 
 }  // namespace fxx::plan

@@ -249,15 +249,21 @@ std::optional<UpdateLoop> make_loop(const std::vector<Call>& calls, const Variab
   Task& task = loop.task;
   for (const Fusion::Term& term : fusion.terms)
     task.code.push_back({.op = term.op, .operands = term.operands, .constant = term.constant});
-  // No store comes before the last load, and no result goes straight to memory.
+  // No store comes before the last load.
   for (const auto& [instruction, source, writes] : loop.operands) {
     const auto access = static_cast<int16_t>(task.accesses.size());
     task.accesses.push_back(
         {{static_cast<uint32_t>(access)}, at::kFloat, {}, 1, /*is_dense=*/true});
     task.code[instruction].access = access;
-    if (writes > 0)
-      task.code.push_back(
-          {.op = Op::Store, .operands = {values.at(source).index()}, .access = access});
+    if (writes == 0) continue;
+    const int16_t value = values.at(source).index();
+    const auto reads_old = [&, load = instruction](const Fusion::Term& term) {
+      return std::ranges::count(operands_of(term), load) > 0;
+    };
+    // The new value can then go straight to memory.
+    if (std::ranges::none_of(std::span(fusion.terms).subspan(value + 1), reads_old))
+      task.code[value].access = access;
+    task.code.push_back({.op = Op::Store, .operands = {value}, .access = access});
   }
   if (task.code.size() > Task::kMaxInstructions) return std::nullopt;
   assign_registers(task);

@@ -1,12 +1,12 @@
 #include "fxx/plan/weights.h"
 
 #include <ATen/TensorUtils.h>
-#include <malloc.h>
 
 #include "fxx/interpreter/conditions.h"
 #include "fxx/interpreter/storage.h"
 #include "fxx/ir/words.h"
 #include "fxx/passes/constants.h"
+#include "fxx/record/heap_trimming.h"
 #include "fxx/shape/fake_tensor.h"
 #include "fxx/shape/tensors.h"
 
@@ -88,8 +88,7 @@ at::Tensor pack(const at::Tensor& weight) {
 }
 
 void Weights::pack_in_place(const Program& program, std::span<at::Tensor> state) {
-  constexpr size_t kMostIdleBytes = size_t{32} << 20;
-  size_t freed = 0;
+  int64_t freed = 0;
   for (size_t i = 0; i < state.size(); ++i) {
     if (any_variant(program, [&](auto& variant) { return has_other_use(variant, i); }) ||
         !may_replace(state[i]))
@@ -97,12 +96,9 @@ void Weights::pack_in_place(const Program& program, std::span<at::Tensor> state)
     const at::Tensor fake = fake_like(state[i]);
     packed_.emplace(storage_of(fake), Packed{fake, pack(state[i])});
     state[i] = fake;
-    freed += fake.nbytes();
+    freed += static_cast<int64_t>(fake.nbytes());
     // The holes that weights leave in the heap are too small for their aligned copies.
-    if (freed > kMostIdleBytes) {
-      malloc_trim(0);
-      freed = 0;
-    }
+    if (trim_heap_after_freeing(freed)) freed = 0;
   }
 }
 

@@ -28,8 +28,9 @@ void trim_heap_after(const at::Tensor& result) {
   trimmed_peak = std::max<int64_t>(trimmed_peak, resident_bytes());
 }
 
-void trim_heap_after_freeing(int64_t bytes) {
+bool trim_heap_after_freeing(int64_t bytes) {
   if (bytes > kSlackBytes) malloc_trim(0);
+  return bytes > kSlackBytes;
 }
 
 }  // namespace fxx

@@ -10,7 +10,7 @@ namespace fxx {
 /// For each tensor that is recorded in training. It gives the holes back to the system, but only at
 /// a new peak, since those that are used again then cost page faults.
 void trim_heap_after(const at::Tensor& result);
-/// For memory that the next allocations may not fit into.
-void trim_heap_after_freeing(int64_t bytes);
+/// For memory that the next allocations may not fit into. Says whether it was enough to give back.
+bool trim_heap_after_freeing(int64_t bytes);
 
 }  // namespace fxx

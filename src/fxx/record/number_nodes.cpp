@@ -87,14 +87,14 @@ bool NumberNodes::check_assumptions() {
 std::optional<std::vector<const Expr*>> NumberNodes::missing_parts(const Expr* expr) const {
   std::vector<const Expr*> parts;
   ska::flat_hash_set<const Expr*> seen;
-  for (std::vector<const Expr*> todo = {expr}; !todo.empty();) {
-    const Expr* part = todo.back();
-    todo.pop_back();
+  for (std::vector<const Expr*> pending = {expr}; !pending.empty();) {
+    const Expr* part = pending.back();
+    pending.pop_back();
     if (part == nullptr || part->constant || nodes_.count(part) > 0) continue;
     if (!part->op) return std::nullopt;
     if (!seen.insert(part).second) continue;
     parts.push_back(part);
-    todo.insert(todo.end(), {part->a, part->b});
+    pending.insert(pending.end(), {part->a, part->b});
   }
   std::ranges::sort(parts, {}, &Expr::id);  // An expression is younger than its operands.
   return parts;

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
 
@@ -147,6 +148,8 @@ void RealRecorder::observe_call(const OperatorFacts& facts, const Stack& stack,
     });
   }
   run();
+  if (torch::autograd::get_current_node() != nullptr)
+    for_each_tensor(torch::jit::last(stack, facts.op->schema().returns().size()), trim_heap_after);
 }
 
 bool RealRecorder::gives_literals(const OperatorFacts& facts,

@@ -22,8 +22,12 @@ namespace autograd = torch::autograd;
 namespace {
 
 plan::Plan plan_pass(std::shared_ptr<const Graph> graph, const Stack& inputs) {
+  // An arena would come on top of all saved tensors. Other buffers take the places of freed ones.
+  constexpr size_t kLargestInArena = 2 << 20;
   plan::Weights weights;
-  return plan::make_plan(Program::of(std::move(graph)), inputs, weights, plan::StridePolicy::Exact);
+  return plan::make_plan(
+      Program::of(std::move(graph)), inputs, weights,
+      {.strides = plan::StridePolicy::Exact, .largest_in_arena = kLargestInArena});
 }
 
 int64_t allocated_bytes(const plan::Plan& plan) {

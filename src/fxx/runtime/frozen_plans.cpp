@@ -74,7 +74,7 @@ std::shared_ptr<PlanCache::Entry> FrozenPlans::make_entry(const Stack& inputs,
   auto entry = std::make_shared<PlanCache::Entry>();
   try {
     entry->plan = std::make_shared<plan::Plan>(
-        plan::make_plan(program_, inputs, shared_->weights, plan::StridePolicy::Dense, open));
+        plan::make_plan(program_, inputs, shared_->weights, {.open = open}));
   } catch (const c10::Error& error) {
     // Such as a failed check of the sizes, which the executor then reports with its source line.
     entry->obstacle = error.what_without_backtrace();

@@ -49,14 +49,15 @@ bool is_watched() {
          c10::impl::TorchDispatchModeTLS::any_modes_set();
 }
 
-Stack run_plan(const plan::Plan& plan, const Stack& inputs, c10::function_ref<void()> let_go) {
+Stack run_plan(const plan::Plan& plan, const Stack& inputs,
+               c10::function_ref<void()> release_inputs) {
   auto& [mutex, idle] = IdleWorkspaces::all();
   std::list<plan::Workspace> taken;
   if (const std::scoped_lock lock(mutex); !idle.empty())
     taken.splice(taken.end(), idle, idle.begin());
   if (taken.empty()) taken.emplace_back();
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  Stack results = plan.run(inputs, taken.front(), let_go);
+  Stack results = plan.run(inputs, taken.front(), release_inputs);
   const std::scoped_lock lock(mutex);
   idle.splice(idle.begin(), taken);
   return results;

@@ -22,7 +22,7 @@ bool is_watched();
 /// In a workspace that no other call is using. All plans share those, so a model of many graphs
 /// needs the memory of the largest and not of them all.
 Stack run_plan(const plan::Plan& plan, const Stack& inputs,
-               c10::function_ref<void()> let_go = nullptr);
+               c10::function_ref<void()> release_inputs = nullptr);
 
 /// Any number of threads may use one at once.
 class PlanCache {

@@ -255,7 +255,7 @@ std::shared_ptr<PlanCache::Entry> RegionRunner::make_entry(plan::Observation obs
     plan::Weights weights;
     weights.may_pack_inputs = caches_.freezes;
     const auto plan = std::make_shared<plan::Plan>(
-        plan::make_plan(special.program, values, weights, plan::StridePolicy::Exact, open));
+        plan::make_plan(special.program, values, weights, {plan::StridePolicy::Exact, open}));
     TORCH_CHECK(plan->has_kernels(), "none of its calls suits a kernel");
     entry->executor =
         around(graph_, special, [plan](Stack& stack) { stack = run_plan(*plan, stack); });

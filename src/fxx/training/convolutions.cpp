@@ -7,6 +7,8 @@
 #include <ATen/ops/mm.h>
 #include <torch/library.h>
 
+#include "fxx/targets/cpu/tasks.h"
+
 namespace fxx::training {
 namespace {
 
@@ -42,15 +44,16 @@ struct Convolution {
   int64_t groups;
 };
 
-Tensor depthwise_weight_gradient(const Tensor& g, const Tensor& input, const Tensor& weight,
-                                 c10::IntArrayRef stride, c10::IntArrayRef padding,
-                                 c10::IntArrayRef dilation) {
+/// Of the operator `fxx::weight_gradient`, where no plan runs it.
+Tensor library_weight_gradient(const Tensor& g, const Tensor& input, const Tensor& weight,
+                               c10::IntArrayRef stride, c10::IntArrayRef padding,
+                               c10::IntArrayRef dilation) {
   return Convolution{input,
                      weight,
                      c10::DimVector(stride),
                      c10::DimVector(padding),
                      c10::DimVector(dilation),
-                     input.size(1)}
+                     input.size(1) / weight.size(1)}
       .library_gradient(g, /*of_input=*/false);
 }
 
@@ -97,17 +100,33 @@ Tensor weight_gradient_of_patches(const Convolution& layer, const Tensor& g) {
   return has_taps_last ? sums : sums.movedim(-1, 1);
 }
 
+/// With fewer channels or pixels, the transforms cost what they save. The processor's own products
+/// of bfloat16 are quicker still.
+bool suits_winograd(const Convolution& layer, const Tensor& g) {
+  constexpr int64_t kLeastChannels = 16;
+  constexpr int64_t kLeastPixels = 256;
+  const Tensor& weight = layer.weight;
+  const bool is_float = g.scalar_type() == at::kFloat ||
+                        (g.scalar_type() == at::kBFloat16 && !kernels::has_bfloat16_products());
+  return is_float && layer.groups == 1 && layer.has_unit_stride() &&
+         layer.dilation == c10::DimVector{1, 1} && weight.sizes().slice(2).equals({3, 3}) &&
+         std::min(weight.size(0), weight.size(1)) >= kLeastChannels &&
+         std::min(g.size(2), g.size(3)) >= 4 && g.numel() / g.size(1) >= kLeastPixels;
+}
+
 Tensor weight_gradient(const Convolution& layer, const Tensor& g) {
   const auto& [input, weight, stride, padding, dilation, groups] = layer;
   if (layer.is_product()) return at::mm(as_rows(g).t(), as_rows(input)).reshape(weight.sizes());
+  if (layer.is_depthwise() || suits_winograd(layer, g)) {
+    return call_operator("fxx::weight_gradient",
+                         {g, input, weight, c10::IntArrayRef(stride), c10::IntArrayRef(padding),
+                          c10::IntArrayRef(dilation)})
+        .toTensor();
+  }
   constexpr int64_t kMostCopied = 3 << 20;
   const int64_t copied = g.numel() / g.size(1) * (weight.numel() / weight.size(0));
-  if (groups == 1 && copied <= kMostCopied) return weight_gradient_of_patches(layer, g);
-  if (!layer.is_depthwise()) return layer.library_gradient(g, /*of_input=*/false);
-  return call_operator("fxx::depthwise_weight_gradient",
-                       {g, input, weight, c10::IntArrayRef(stride), c10::IntArrayRef(padding),
-                        c10::IntArrayRef(dilation)})
-      .toTensor();
+  return groups == 1 && copied <= kMostCopied ? weight_gradient_of_patches(layer, g)
+                                              : layer.library_gradient(g, /*of_input=*/false);
 }
 
 }  // namespace
@@ -134,10 +153,9 @@ Stack convolution_backward(const Stack& arguments) {
 
 TORCH_LIBRARY_FRAGMENT(fxx, library) {
   library.def(
-      "depthwise_weight_gradient(Tensor grad, Tensor input, Tensor weight, int[] stride, int[] "
-      "padding, "
+      "weight_gradient(Tensor grad, Tensor input, Tensor weight, int[] stride, int[] padding, "
       "int[] dilation) -> Tensor",
-      torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, depthwise_weight_gradient));
+      torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, library_weight_gradient));
 }
 
 }  // namespace fxx::training

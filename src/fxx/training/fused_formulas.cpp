@@ -77,7 +77,9 @@ Tensor softmax(const Tensor& g, const Tensor& y, const Stack& args) {
   return y * (g - (g * y).sum(args[2].toInt(), /*keepdim=*/true));
 }
 Tensor log_softmax(const Tensor& g, const Tensor& y, const Stack& args) {
-  return g - (y.exp() * g.sum(args[2].toInt(), /*keepdim=*/true));
+  // Apart, so that a recording frees the exponentials first. They are a language model's peak.
+  const Tensor shares = y.exp() * g.sum(args[2].toInt(), /*keepdim=*/true);
+  return g - shares;
 }
 
 /// The arguments are the gradient, the scores, the classes, their weights, the reduction, the class

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 
 import pytest
 import torch
@@ -129,6 +130,37 @@ def test_weight_gradient_of_a_convolution_as_a_product(seed):
     layer = layer.to(memory_format=rng.choice([torch.contiguous_format, torch.channels_last]))
     x = torch.randn(rng.randint(1, 2), layer.in_channels, rng.randint(7, 12), rng.randint(7, 12))
     assert compare(layer, lambda: ((x,), {})) == PLANNED
+
+
+def test_weight_gradient_of_a_convolution_under_autocast():
+    layer = nn.Conv2d(24, 20, 3, padding=1)
+    compiled = fxx.compile(layer)
+    for _ in range(5):
+        x = torch.randn(4, 24, 9, 9)
+        with torch.autocast("cpu"):
+            loss = compiled(x).float().square().sum()
+        (expected,) = torch.autograd.grad(layer(x).square().sum(), layer.weight)
+        (actual,) = torch.autograd.grad(loss, layer.weight)
+        assert_close(actual, expected, rtol=0, atol=0.02 * float(expected.abs().max()))
+    assert ran_planned_backward(compiled)
+
+
+@pytest.mark.parametrize("kind", ["linear", "convolution"])
+def test_workspace_does_not_grow_with_the_depth_or_the_batch(kind):
+    def arena(depth, batch):
+        make = {
+            "linear": lambda: nn.Linear(32, 32),
+            "convolution": lambda: nn.Conv2d(2, 2, 3, 1, 1),
+        }
+        model = nn.Sequential(*(m for _ in range(depth) for m in (make[kind](), nn.Tanh())))
+        compiled = fxx.compile(model)
+        for _ in range(5):
+            compiled(torch.randn(batch, 2, 8, 32)).sum().backward()
+        assert ran_planned_backward(compiled)
+        return max(map(int, re.findall(r"arena of (\d+)", plans_of(compiled))))
+
+    assert arena(12, 4) == arena(4, 4)
+    assert arena(2, 2048) < 2**20
 
 
 @pytest.mark.parametrize("rows", [[130], [2, 70]], ids=str)

@@ -250,6 +250,24 @@ def test_bad_batch_leaves_what_eager_leaves():
     check_story(story)
 
 
+@pytest.mark.parametrize("length", [64, 1001])
+def test_chain_that_reads_a_value_from_before_a_write(length):
+    def update(a, b):
+        before = a * 3
+        b.mul_(0.5).add_(a)
+        a.add_(b).sub_(before).mul_(0.25)
+        b.sub_(a)
+
+    compiled = fxx.compile(update, fullgraph=True)
+    actual = torch.randn(2, length)
+    expected = actual.clone()
+    for _ in range(5):
+        compiled(*actual)
+        update(*expected)
+        assert_close(actual, expected)
+    assert "update in place" in plans_of(compiled)
+
+
 @pytest.mark.parametrize("kind", ["plain", "overlapping", "broadcast", "double", "transposed"])
 def test_chain_of_writes(kind):
     def update(a, b, rate):

@@ -42,8 +42,8 @@ def test_random_narrow_layers_are_near_float64(capability):
 
 
 @capabilities
-def test_random_gradients_of_attention_equal_eager(capability):
-    assert run_seeds("random_backward_kernels.py", 150, capability) == [NAMES[capability]]
+def test_random_gradients_equal_eager(capability):
+    assert run_seeds("random_backward_kernels.py", 200, capability) == [NAMES[capability]]
 
 
 def test_threads_change_no_bit():

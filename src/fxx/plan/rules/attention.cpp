@@ -85,7 +85,7 @@ class AttentionStep {
       : builder_(builder),
         dtype_(task.dtype),
         widens_(!task.has_few_queries()),
-        trains_(task.log_sum.has_value()) {}
+        trains_(task.logsumexp.has_value()) {}
 
   Attention::Heads read(const at::Tensor& given) {
     const at::Tensor tensor =
@@ -140,15 +140,15 @@ bool gains_by_bfloat16(const Attention& task, int64_t least_length) {
 at::Tensor forward(Site& site, const AttentionCall& call, bool trains) {
   std::optional<Attention> task = call.task();
   if (!task) return {};
-  if (trains) task->log_sum.emplace();
+  if (trains) task->logsumexp.emplace();
   constexpr int64_t kWorthPairing = 48;
   task->in_bfloat16 = task->depth % 2 == 0 && gains_by_bfloat16(*task, kWorthPairing);
   AttentionStep step(site.builder, *task);
   step.read_inputs(call, *task);
   const at::Tensor output = step.write(output_layout(*task), task->output);
-  if (task->log_sum) {
+  if (task->logsumexp) {
     const Layout layout = joined_layout(at::kFloat, {task->batches, task->heads, task->queries, 1});
-    site.later_results = {step.write(layout, *task->log_sum).squeeze(-1)};
+    site.later_results = {step.write(layout, *task->logsumexp).squeeze(-1)};
   }
   step.emit(*task);
   return step.result(output);
@@ -190,12 +190,12 @@ at::Tensor flash_attention_backward(Site& site) {
   // The kernel gives each head of keys to one thread.
   if (2 * call.key.size(0) * call.key.size(1) < at::get_num_threads()) return {};
   kernels::AttentionBackward task{*attention};
-  task.forward.log_sum.emplace();
+  task.forward.logsumexp.emplace();
   AttentionStep step(site.builder, task.forward);
   step.read_inputs(call, task.forward);
   task.output = step.read(site.tensor(0));
   task.forward.output = step.read(site.tensor(4));
-  task.forward.log_sum = step.read(site.tensor(5).unsqueeze(-1));
+  task.forward.logsumexp = step.read(site.tensor(5).unsqueeze(-1));
   const auto gradient_of = [&](const at::Tensor& input, Attention::Heads& heads) {
     return step.write(joined_layout(at::kFloat, Dims(input.sizes())), heads);
   };

@@ -31,11 +31,16 @@ Axes axes_of(const Site& site, c10::IntArrayRef taps, const Dims& stride, const 
   return axes;
 }
 
+at::Tensor dense_images(Site& site, size_t argument) {
+  const at::Tensor given = site.tensor(argument);
+  return site.builder.conform(site.builder.widen(given),
+                              Layout::channels_last(at::kFloat, given.sizes()));
+}
+
 at::Tensor slide(Site& site, Window::Kind kind, const Axes& axes, const at::Tensor& weight = {},
                  const Epilogue& epilogue = {}) {
   Builder& builder = site.builder;
-  const at::Tensor input = builder.conform(
-      builder.widen(site.tensor(0)), Layout::channels_last(at::kFloat, site.tensor(0).sizes()));
+  const at::Tensor input = dense_images(site, 0);
   const at::Tensor output =
       builder.buffers.add(Layout::channels_last(at::kFloat, site.recorded.sizes));
   Step step{.node = builder.node, .writes = {builder.buffers.id_of(output)}};
@@ -65,17 +70,11 @@ at::Tensor depthwise(Site& site, const Axes& axes) {
                                 /*takes_residual=*/false));
 }
 
-/// The arguments are the gradient, the input, the weight, the stride, the padding and the dilation.
 at::Tensor depthwise_weight_gradient(Site& site) {
   Builder& builder = site.builder;
   const Dims& sizes = site.recorded.sizes;
-  if (!is_kernel_float(site.recorded.dtype) || sizes[3] > Window::kMostGradientTaps) return {};
-  const auto image = [&](size_t i) {
-    return builder.conform(builder.widen(site.tensor(i)),
-                           Layout::channels_last(at::kFloat, site.tensor(i).sizes()));
-  };
-  const at::Tensor gradient = image(0);
-  const at::Tensor input = image(1);
+  const at::Tensor gradient = dense_images(site, 0);
+  const at::Tensor input = dense_images(site, 1);
   const auto axis = [&](int64_t d) {
     const auto number = [&](size_t i) { return for_each_axis(site.args[i], 2)[d]; };
     return Window::Axis{input.size(d + 2), gradient.size(d + 2), sizes[d + 2], number(3), number(4),
@@ -94,6 +93,39 @@ at::Tensor depthwise_weight_gradient(Site& site) {
                      .weight = builder.read_by(step, gradient)};
   builder.emit(std::move(step));
   return builder.narrow(by_tap, site.recorded.dtype).movedim(-1, 0);
+}
+
+at::Tensor winograd_weight_gradient(Site& site) {
+  Builder& builder = site.builder;
+  const std::array given = {dense_images(site, 0), dense_images(site, 1)};
+  const at::Tensor output =
+      builder.buffers.add(Layout::dense(at::kFloat, site.recorded.sizes, site.tensor(2).strides()));
+  Step step{.node = builder.node, .writes = {builder.buffers.id_of(output)}};
+  const auto read = [&](const at::Tensor& images) -> kernels::WeightGradient::Images {
+    return {builder.read_by(step, images), images.size(2), images.size(3), images.size(1)};
+  };
+  const Dims padding = for_each_axis(site.args[4], 2);
+  step.task = kernels::WeightGradient{
+      .images = given[0].size(0),
+      .gradient = read(given[0]),
+      .input = read(given[1]),
+      .padding = {padding[0], padding[1]},
+      .output = builder.buffers.place_of(output),
+      .output_strides = {output.stride(0), output.stride(1), output.stride(2), output.stride(3)}};
+  builder.emit(std::move(step));
+  return builder.narrow(output, site.recorded.dtype);
+}
+
+/// The arguments are the gradient, the input, the weight, the stride, the padding and the dilation.
+at::Tensor weight_gradient(Site& site) {
+  const Dims& sizes = site.recorded.sizes;
+  const int64_t channels = site.tensor(1).size(1);
+  if (!is_kernel_float(site.recorded.dtype)) return {};
+  if (sizes[0] == channels && sizes[1] == 1 && sizes[3] <= Window::kMostGradientTaps)
+    return depthwise_weight_gradient(site);
+  const auto are_ones = [&](size_t i) { return for_each_axis(site.args[i], 2) == Dims{1, 1}; };
+  const bool fits = sizes == Dims{sizes[0], channels, 3, 3} && are_ones(3) && are_ones(5);
+  return fits ? winograd_weight_gradient(site) : at::Tensor();
 }
 
 at::Tensor padded_input(Site& site, const at::Tensor& input, const Axes& axes) {
@@ -244,7 +276,7 @@ void add_image_rules(Rules& rules) {
     const bool is_transposed = site.args[6].toBool();
     return is_transposed ? at::Tensor() : convolve(site, site.args[8].toInt());
   });
-  rules.add({"depthwise_weight_gradient"}, depthwise_weight_gradient, "fxx");
+  rules.add({"weight_gradient"}, weight_gradient, "fxx");
   rules.add({"max_pool2d"}, [](Site& site) {
     return pool(site, Window::Kind::Max, for_each_axis(site.args[4], 2));
   });

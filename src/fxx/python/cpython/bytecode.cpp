@@ -317,20 +317,20 @@ const Instruction* Bytecode::handler_at(int offset) const {
 }
 
 void Bytecode::find_depths(const std::vector<std::pair<int, int>>& opcodes) {
-  std::vector<std::pair<int, int>> todo;
+  std::vector<std::pair<int, int>> pending;
   for (const ExceptionRange& range : exception_ranges(code_))
-    todo.emplace_back(range.handler, range.depth);
-  todo.emplace_back(0, 0);
-  while (!todo.empty()) {
-    auto [offset, depth] = todo.back();
-    todo.pop_back();
+    pending.emplace_back(range.handler, range.depth);
+  pending.emplace_back(0, 0);
+  while (!pending.empty()) {
+    auto [offset, depth] = pending.back();
+    pending.pop_back();
     for (size_t i = index_.at(offset / 2); i < instructions_.size() && instructions_[i].depth < 0;
          ++i) {
       Instruction& instruction = instructions_[i];
       const auto [opcode, arg] = opcodes[i];
       instruction.depth = depth;
       if (instruction.target >= 0)
-        todo.emplace_back(instruction.target, depth + stack_effect(opcode, arg, /*jumps=*/true));
+        pending.emplace_back(instruction.target, depth + stack_effect(opcode, arg, /*jumps=*/true));
       if (instruction.op == Op::Jump || instruction.op == Op::Return || instruction.op == Op::Raise)
         break;
       depth += stack_effect(opcode, arg, /*jumps=*/false);

@@ -20,9 +20,9 @@ bool ends_in_raise_or(const Bytecode& code, const Instruction& start, const Inst
   ska::flat_hash_set<const Instruction*> seen = {join};
   const int ending = join != nullptr ? returned_constant(code, *join) : -1;
   bool raises = false;
-  for (std::vector<const Instruction*> todo = {&start}; !todo.empty();) {
-    const Instruction* at = todo.back();
-    todo.pop_back();
+  for (std::vector<const Instruction*> pending = {&start}; !pending.empty();) {
+    const Instruction* at = pending.back();
+    pending.pop_back();
     if (!seen.insert(at).second || (ending >= 0 && returned_constant(code, *at) == ending))
       continue;
     if (at->op == Op::Return || at->op == Op::Yield) return false;
@@ -32,8 +32,8 @@ bool ends_in_raise_or(const Bytecode& code, const Instruction& start, const Inst
       raises = true;
       continue;
     }
-    if (at->target >= 0) todo.push_back(&code.at(at->target));
-    if (at->op != Op::Jump) todo.push_back(code.after(*at));
+    if (at->target >= 0) pending.push_back(&code.at(at->target));
+    if (at->op != Op::Jump) pending.push_back(code.after(*at));
   }
   return raises;
 }

@@ -62,11 +62,11 @@ ModuleTree::ModuleTree(py::handle root) {
   static const py::handle buffers = interned("_buffers");
   static const py::handle transient = interned("_non_persistent_buffers_set");
 
-  std::vector<std::pair<Module, size_t>> todo = {{{"", borrow(root)}, 0}};
+  std::vector<std::pair<Module, size_t>> pending = {{{"", borrow(root)}, 0}};
   std::vector<PyObject*> ancestors;
-  while (!todo.empty()) {
-    auto [next, depth] = std::move(todo.back());
-    todo.pop_back();
+  while (!pending.empty()) {
+    auto [next, depth] = std::move(pending.back());
+    pending.pop_back();
     ancestors.resize(depth);
     if (std::ranges::count(ancestors, next.object.ptr()) > 0) continue;  // A link to a parent.
     ancestors.push_back(next.object.ptr());
@@ -82,11 +82,12 @@ ModuleTree::ModuleTree(py::handle root) {
         tensors.push_back({kind, persistent, join(module.path, name), borrow(value)});
       }
     }
-    const auto siblings = std::ssize(todo);
+    const auto siblings = std::ssize(pending);
     for (const auto [name, child] : members(module.object, children)) {
-      if (!child.is_none()) todo.push_back({{join(module.path, name), borrow(child)}, depth + 1});
+      if (!child.is_none())
+        pending.push_back({{join(module.path, name), borrow(child)}, depth + 1});
     }
-    std::reverse(todo.begin() + siblings, todo.end());
+    std::reverse(pending.begin() + siblings, pending.end());
   }
 }
 

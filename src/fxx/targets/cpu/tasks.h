@@ -269,7 +269,7 @@ struct Attention {
   enum class Masking : uint8_t { None, Causal, Bool, Float };
 
   bool has_few_queries() const {
-    return queries <= kFewQueries && masking != Masking::Causal && !log_sum;
+    return queries <= kFewQueries && masking != Masking::Causal && !logsumexp;
   }
 
   /// Of all but a mask of truths. It is float unless the queries are few.
@@ -291,7 +291,7 @@ struct Attention {
   /// Whether both products round their factors to bfloat16. The depth is then even.
   bool in_bfloat16 = false;
   /// For the backward pass: the logarithm of each query's sum of exponentials.
-  std::optional<Heads> log_sum;
+  std::optional<Heads> logsumexp;
   /// What the weights and the gradient of the scores are rounded to. In training that is the dtype
   /// of the call, as in ATen, so that a run stays close to eager's.
   c10::ScalarType weight_dtype = c10::kFloat;
@@ -332,6 +332,25 @@ struct Window {
   Epilogue epilogue;  ///< Of a weighted window. It has no residual.
 };
 
+/// The gradient of the weight of a convolution with 3 x 3 taps, one group and no stride or
+/// dilation.
+struct WeightGradient {
+  /// Dense floats with the channels last.
+  struct Images {
+    BufferRef place;
+    int64_t height;
+    int64_t width;
+    int64_t channels;
+  };
+
+  int64_t images;
+  Images gradient;  ///< Of the convolution's result.
+  Images input;
+  std::array<int64_t, 2> padding;
+  BufferRef output;
+  std::array<int64_t, 4> output_strides;
+};
+
 /// The statistics of a group norm, for dense float images with the channels last.
 struct Moments {
   int64_t images;
@@ -359,6 +378,7 @@ struct Kernels {
   void (*attention)(const Attention&, Buffers);
   void (*attention_backward)(const AttentionBackward&, Buffers);
   void (*window)(const Window&, Buffers);
+  void (*weight_gradient)(const WeightGradient&, Buffers);
   void (*moments)(const Moments&, Buffers);
 };
 

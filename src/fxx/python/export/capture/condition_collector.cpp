@@ -83,21 +83,21 @@ void ConditionCollector::note_mode(Condition::Kind kind) {
 void ConditionCollector::note_requires_grad(const at::Tensor& tensor) {
   const Input* input = input_of(tensor);
   if (!tensor.is_floating_point() && !tensor.is_complex()) return;
-  std::vector<const Node*> todo = {input != nullptr ? input->placeholder
-                                                    : recorder_.node_of(tensor)};
+  std::vector<const Node*> pending = {input != nullptr ? input->placeholder
+                                                       : recorder_.node_of(tensor)};
   if (input == nullptr) {
     add({Condition::Kind::GradMode, grad_mode_ ? 1 : 0});
     if (!grad_mode_ && !tensor.requires_grad()) return;
   }
-  while (!todo.empty()) {
-    const Node* node = todo.back();
-    todo.pop_back();
+  while (!pending.empty()) {
+    const Node* node = pending.back();
+    pending.pop_back();
     if (node == nullptr || !differentiated_.insert(node).second) continue;
     const TensorSpec* spec = node->value.tensor();
     if (node->value.number() != nullptr ||
         (spec != nullptr && c10::isIntegralType(spec->dtype, true)))
       continue;
-    for (const Use& use : node->inputs()) todo.push_back(use.value);
+    for (const Use& use : node->inputs()) pending.push_back(use.value);
     if (node->opcode() == Opcode::Placeholder)
       add({Condition::Kind::RequiresGrad}).subjects.push_back(node->name().str());
   }

@@ -87,11 +87,11 @@ class SizeSpace {
     centres.insert(kNear);
     for (const Program::Dimension& dimension : dimensions_)
       centres.insert({dimension.min, std::min(dimension.max, kLargest)});
-    for (std::vector<const Expr*> todo = {&question}; !todo.empty();) {
-      const Expr* part = todo.back();
-      todo.pop_back();
+    for (std::vector<const Expr*> pending = {&question}; !pending.empty();) {
+      const Expr* part = pending.back();
+      pending.pop_back();
       if (part == nullptr) continue;
-      todo.insert(todo.end(), {part->a, part->b});
+      pending.insert(pending.end(), {part->a, part->b});
       if (part->constant && std::abs(part->constant->toDouble()) < kLargest)
         centres.insert(static_cast<int64_t>(std::abs(part->constant->toDouble())));
     }

@@ -68,16 +68,16 @@ py::object run_opened(Recorder& recorder, const Intercepted& call, const Stack& 
 ska::flat_hash_set<const Node*> differentiated(Recorder& recorder,
                                                const c10::List<at::Tensor>& outputs) {
   ska::flat_hash_set<const Node*> reached;
-  std::vector<const Node*> todo;
-  for (const at::Tensor& output : outputs) todo.push_back(recorder.node_of(output));
-  while (!todo.empty()) {
-    const Node* node = todo.back();
-    todo.pop_back();
+  std::vector<const Node*> pending;
+  for (const at::Tensor& output : outputs) pending.push_back(recorder.node_of(output));
+  while (!pending.empty()) {
+    const Node* node = pending.back();
+    pending.pop_back();
     const TensorSpec* spec = node != nullptr ? node->value.tensor() : nullptr;
     const bool carries =
         spec != nullptr ? spec->requires_grad : node != nullptr && node->value.items() != nullptr;
     if (!carries || !reached.insert(node).second) continue;
-    for (const Use& use : node->inputs()) todo.push_back(use.value);
+    for (const Use& use : node->inputs()) pending.push_back(use.value);
   }
   return reached;
 }

@@ -9,6 +9,7 @@
 #include "fxx/targets/cpu/vector/moments.h"
 #include "fxx/targets/cpu/vector/window.h"
 #include "fxx/targets/cpu/vector/winograd.h"
+#include "fxx/targets/cpu/vector/winograd_gradient.h"
 
 namespace fxx::kernels::CPU_CAPABILITY {
 
@@ -23,10 +24,18 @@ inline void attend(const Attention& task, Buffers buffers) {
 }
 
 constexpr Kernels all(std::string_view name) noexcept {
-  return {name,        kPanelWidth,  pack,
-          unpack,      pack_nibbles, run_elementwise,
-          run_product, attend,       run_attention_backward,
-          run_window,  run_moments};
+  return {name,
+          kPanelWidth,
+          pack,
+          unpack,
+          pack_nibbles,
+          run_elementwise,
+          run_product,
+          attend,
+          run_attention_backward,
+          run_window,
+          run_weight_gradient,
+          run_moments};
 }
 
 }  // namespace fxx::kernels::CPU_CAPABILITY

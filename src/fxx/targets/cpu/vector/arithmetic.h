@@ -166,32 +166,48 @@ struct Arithmetic {
   }
 };
 
-/// A constant is a single vector, and its mask of zero keeps the index there.
+/// The vectors of one turn of a loop. With fewer, its counting would take longer than a sum.
+constexpr int kTurn = 4;
+
+/// A constant has the vectors of a single turn, and its mask of zero keeps the index there.
 template <class T>
 struct Source {
   const T* data;
   int64_t mask;
 
-  Vec<T> at(int64_t index) const { return Vec<T>::loadu(data + (index & mask)); }
+  Vec<T> at(int64_t turn, int64_t offset) const {
+    return Vec<T>::loadu(data + (turn & mask) + offset);
+  }
 };
 
 /// `count` is a whole number of vectors, and `result` may be one of the sources.
 template <class T>
 using Loop = void (*)(T* result, const std::array<Source<T>, 3>& sources, int64_t count);
 
+template <size_t kArity, auto kFunction, class T>
+Vec<T> apply_at(const std::array<Source<T>, 3>& sources, int64_t turn, int64_t offset) {
+  const auto& [a, b, c] = sources;
+  if constexpr (kArity == 1) {
+    return kFunction(a.at(turn, offset));
+  } else if constexpr (kArity == 2) {
+    return kFunction(a.at(turn, offset), b.at(turn, offset));
+  } else {
+    return kFunction(a.at(turn, offset), b.at(turn, offset), c.at(turn, offset));
+  }
+}
+
 template <class T, size_t kArity, auto kFunction>
 [[gnu::flatten]] void loop(T* result, const std::array<Source<T>, 3>& sources, int64_t count) {
-  const auto [a, b, c] = sources;
-#pragma GCC unroll 2
-  for (int64_t i = 0; i < count; i += kLanes<T>) {
-    if constexpr (kArity == 1) {
-      kFunction(a.at(i)).store(result + i);
-    } else if constexpr (kArity == 2) {
-      kFunction(a.at(i), b.at(i)).store(result + i);
-    } else {
-      kFunction(a.at(i), b.at(i), c.at(i)).store(result + i);
-    }
+  const std::array<Source<T>, 3> own = sources;  // No store can change these.
+  int64_t i = 0;
+  // Most unary functions are long.
+  for (; kArity > 1 && i + ((kTurn - 1) * kLanes<T>) < count; i += kTurn * kLanes<T>) {
+#pragma GCC unroll 4
+    for (int64_t n = 0; n < kTurn * kLanes<T>; n += kLanes<T>)
+      apply_at<kArity, kFunction>(own, i, n).store(result + i + n);
   }
+#pragma GCC unroll 2
+  for (; i < count; i += kLanes<T>) apply_at<kArity, kFunction>(own, i, 0).store(result + i);
 }
 
 template <class T>

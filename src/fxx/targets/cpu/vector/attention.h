@@ -143,8 +143,8 @@ class AttentionKernel : QueryBlock {
     each_row([&](int64_t r, float* scores) {
       const auto total =
           row_sum<float>({scores + visible[r].begin, scores + round_up(visible[r].end, kWidth)});
-      if (task_.log_sum)
-        *row_of(*task_.log_sum, head_, first_ + row + r) =
+      if (task_.logsumexp)
+        *row_of(*task_.logsumexp, head_, first_ + row + r) =
             numbers[r] + std::log(total == 0 ? 1 : total);
       numbers[r] = total == 0 ? 0 : 1 / total;
     });

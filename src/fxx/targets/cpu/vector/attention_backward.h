@@ -124,7 +124,7 @@ class AttentionBackwardKernel : QueryBlock {
       V score = (V::loadu(&scores_[from]) * scale) + added(mask, key + n);
       if (const int64_t seen = visible_[row].end - key - n; seen < kWidth)
         score = V::set(V(kNever), score, std::max<int64_t>(seen, 0));
-      const V weight = inline_exp(score - V(log_sums_[row]));
+      const V weight = inline_exp(score - V(logsumexps_[row]));
       const V slope = rounded(weight * (V::loadu(&products_[from]) - V(shifts_[row]))) * scale;
       rounded(weight).store(&weights_[(index * kPanelWidth) + n]);
       slope.store(&slopes_[(index * kPanelWidth) + n]);
@@ -180,7 +180,7 @@ class AttentionBackwardKernel : QueryBlock {
     const bool skips = may_skip(count);
     for (int64_t r = 0; r < count; ++r) {
       visible_[r] = visible_keys(r, skips);
-      log_sums_[r] = *row_of(task_.log_sum.value_or(Attention::Heads{}), head_, first_ + r);
+      logsumexps_[r] = *row_of(task_.logsumexp.value_or(Attention::Heads{}), head_, first_ + r);
       shifts_[r] = output_times_gradient(r);
     }
     for (const Side* side : {&keys_, &values_}) {
@@ -213,7 +213,7 @@ class AttentionBackwardKernel : QueryBlock {
   float* score_rows_;  ///< S, for all keys.
   // For each query of the block.
   std::array<Range, kBlockRows> visible_;
-  std::array<float, kBlockRows> log_sums_;
+  std::array<float, kBlockRows> logsumexps_;
   std::array<float, kBlockRows> shifts_;
   // For one panel of keys.
   alignas(kCacheLine) Panel scores_;

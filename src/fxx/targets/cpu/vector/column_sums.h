@@ -28,8 +28,13 @@ class ColumnSums {
       const int64_t length = all_.task_.length;
       float* sums = recent_.data() + std::exchange(next_, next_ + length);
       const auto add_columns = [&](int64_t c, int width) C10_ALWAYS_INLINE_ATTRIBUTE {
+        const auto at = [&](int64_t row) { return V::loadu(rows + (row * length) + c, width); };
         V sum(0);
-        for (int64_t row = 0; row < count; ++row) sum += V::loadu(rows + (row * length) + c, width);
+        int64_t row = 0;
+        // In a single chain each addition would wait for the last.
+        for (; row + 4 <= count; row += 4)
+          sum += (at(row) + at(row + 1)) + (at(row + 2) + at(row + 3));
+        for (; row < count; ++row) sum += at(row);
         (V::loadu(sums + c, width) + sum).store(sums + c, width);
       };
       int64_t c = 0;

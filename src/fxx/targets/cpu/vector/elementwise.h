@@ -6,8 +6,37 @@
 #include "fxx/targets/cpu/vector/column_sums.h"
 #include "fxx/targets/cpu/vector/conversions.h"
 #include "fxx/targets/cpu/vector/reductions.h"
+#include "fxx/targets/cpu/vector/tiles.h"
 
 namespace fxx::kernels::CPU_CAPABILITY {
+
+/// Fetches the next block of a large task, a share before each instruction. The processor's own
+/// prefetcher rests while instructions work on registers, so memory and arithmetic would take
+/// turns.
+class Lookahead {
+ public:
+  void clear() { streams_.clear(); }
+  void add(const void* next_block) { streams_.push_back(bytes(next_block)); }
+  void spread(int64_t block_bytes, int64_t shares) {
+    done_ = 0;
+    end_ = block_bytes;
+    share_ = round_up(divide_up(block_bytes, shares), kCacheLine);
+  }
+
+  void fetch_share() {
+    const int64_t end = std::min(done_ + share_, end_);
+    for (const std::byte* stream : streams_) {
+      for (int64_t at = done_; at < end; at += kCacheLine) fetch(stream + at);
+    }
+    done_ = end;
+  }
+
+ private:
+  c10::SmallVector<const std::byte*, 8> streams_;
+  int64_t done_ = 0;
+  int64_t end_ = 0;
+  int64_t share_ = 0;
+};
 
 /// One thread's share of a task.
 template <class T>
@@ -25,12 +54,12 @@ class Machine {
         register_size_(round_up(task.block_rows * task.block_length, kLanes<T>) + kLanes<T>) {
     const int64_t in_registers = task.register_count * register_size_;
     registers_ =
-        static_cast<T*>(scratch((in_registers + (task.code.size() * kLanes<T>)) * sizeof(T)));
+        static_cast<T*>(scratch((in_registers + (task.code.size() * kConstant)) * sizeof(T)));
     for (size_t i = 0; i < task.code.size(); ++i) {
       values_[i] = {nullptr, -1};
       if (task.code[i].op != Op::Constant) continue;
-      T* constant = registers_ + in_registers + (i * kLanes<T>);
-      V(static_cast<T>(task.code[i].constant)).store(constant);
+      T* constant = registers_ + in_registers + (i * kConstant);
+      fill(constant, static_cast<T>(task.code[i].constant), kConstant);
       values_[i] = {constant, 0};
     }
   }
@@ -38,18 +67,36 @@ class Machine {
   void run(int64_t first_block, int64_t end_block) {
     const int64_t pieces = divide_up(task_.length, task_.block_length);
     const int64_t rows = count_of(task_.rows);
+    constexpr int64_t kCachedElements = 1 << 14;
+    const int64_t shares = std::ranges::count_if(
+        task_.code, [](const Instruction& instruction) { return instruction.op < Op::Constant; });
+    const bool is_large = shares > 0 && rows * task_.length > kCachedElements;
+    const auto code = std::span(task_.code);
     for (int64_t block = first_block; block < end_block; ++block) {
       row_ = block / pieces * task_.block_rows;
       column_ = block % pieces * task_.block_length;
       rows_ = std::min(task_.block_rows, rows - row_);
       length_ = std::min(task_.block_length, task_.length - column_);
-      for (size_t i = 0; i < task_.code.size(); ++i) run(task_.code[i], values_[i]);
+      if (is_large) look_ahead(shares);
+      for (size_t i = 0; i < code.size(); ++i) run(code[i], values_[i]);
       sums_.end_block();
     }
     sums_.finish();
   }
 
  private:
+  static constexpr int64_t kConstant = kTurn * kLanes<T>;
+
+  void look_ahead(int64_t shares) {
+    lookahead_.clear();
+    for (const Instruction& instruction : task_.code) {
+      if (instruction.per_row || (instruction.op != Op::Load && instruction.op != Op::Store))
+        continue;
+      if (const T* block = in_place(instruction)) lookahead_.add(block + (rows_ * length_));
+    }
+    lookahead_.spread(rows_ * length_ * sizeof(T), shares);
+  }
+
   int64_t width(const Instruction& instruction) const { return instruction.per_row ? 1 : length_; }
 
   /// The block's own place in memory, if that can serve as its register.
@@ -90,6 +137,7 @@ class Machine {
       case Op::RowMean: for_rows<row_mean<T>>(values_[a].data, result); break;
       case Op::RowMax: for_rows<row_max<T>>(values_[a].data, result); break;
       default:
+        lookahead_.fetch_share();
         loop_for<T>(instruction.op)(result, {values_[a], values_[b], values_[c]},
                                     rows_ * width(instruction));
     }
@@ -168,6 +216,7 @@ class Machine {
   ColumnSums::Share sums_;
   int64_t register_size_;
   T* registers_;
+  Lookahead lookahead_;
   std::array<Source<T>, Elementwise::kMaxInstructions> values_;
   // The block.
   int64_t row_ = 0;

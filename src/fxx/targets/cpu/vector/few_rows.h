@@ -224,7 +224,7 @@ template <int kVectors>
 
 /// Calls the kernel for as many rows as it takes, again and again. The panel stays in the cache.
 template <class T>
-void in_dots(FewRows<T> panel, const auto& kernels, const auto&... more) {
+void for_all_rows(FewRows<T> panel, const auto& kernels, const auto&... more) {
   while (!panel.rows.empty()) {
     const size_t count = std::min(panel.rows.size(), kernels.size());
     kernels[count - 1](panel, more...);
@@ -244,7 +244,7 @@ void multiply(const FewRows<T>& panel, const float* packed) {
       return (rows <= kLanes<float> ? multiply_transposed<1> : multiply_transposed<2>)(panel,
                                                                                        packed);
   }
-  in_dots(panel, kDots);
+  for_all_rows(panel, kDots);
 }
 
 /// The `numbers` cover the whole pitch of the panel.
@@ -253,7 +253,7 @@ void multiply(const FewRows<T>& panel, const GroupScales& numbers) {
   static constexpr auto kDots = []<int... kEach>(std::integer_sequence<int, kEach...>) {
     return std::array{multiply_groups<kEach + 1, T>...};
   }(std::make_integer_sequence<int, kDotRows>());
-  in_dots(panel, kDots, numbers);
+  for_all_rows(panel, kDots, numbers);
 }
 
 }  // namespace fxx::kernels::CPU_CAPABILITY

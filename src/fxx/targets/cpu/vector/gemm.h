@@ -136,21 +136,9 @@ class GemmKernel {
   void transpose_band(std::span<const float*> rows) const {
     constexpr int64_t kSide = kLanes<float>;
     const int64_t pitch = round_up(filter_.channels, kSide) + kSide;
-    const auto [count, step] = std::pair(std::ssize(rows), task_.input_step);
+    const int64_t count = std::ssize(rows);
     auto* band = static_cast<float*>(scratch(count * pitch * sizeof(float), Scratch::Rows));
-    for (int64_t k = 0; k < filter_.channels; k += kSide) {
-      const auto depth = static_cast<int>(std::min(kSide, filter_.channels - k));
-      for (int64_t r = 0; r < count; r += kSide) {
-        const auto height = static_cast<int>(std::min(kSide, count - r));
-        const float* from = rows[0] + (k * step) + r;
-        float* to = band + (r * pitch) + k;
-        if (depth == kSide && height == kSide) {
-          transpose_square(from, step, to, pitch);
-        } else {
-          at::vec::transpose_mxn<float>(from, step, to, pitch, depth, height);
-        }
-      }
-    }
+    transpose(rows[0], task_.input_step, filter_.channels, count, band, pitch);
     for (int64_t r = 0; r < count; ++r) rows[r] = band + (r * pitch);
   }
 

@@ -9,22 +9,37 @@ namespace fxx::kernels::CPU_CAPABILITY {
 /// Of as many rows as a vector has lanes.
 [[gnu::flatten]] inline void transpose_square(const float* from, int64_t stride, float* to,
                                               int64_t pitch) {
-  constexpr int kSide = kLanes<float>;
-  if constexpr (kSide == 16) {
-    // Four perfect shuffles. ATen's own goes through memory.
-    const auto shuffled = [](const auto& rows) {
-      return array_of<kSide>([&](int i) {
-        const auto [low, high] = at::vec::interleave2(rows[i / 2], rows[(i + kSide) / 2]);
-        return i % 2 == 0 ? low : high;
-      });
+  [[maybe_unused]] constexpr int kSide = kLanes<float>;
+  // ATen's own goes through memory.
+#ifdef CPU_CAPABILITY_AVX2
+  unrolled<2>([&](auto half) {
+    // With the rows `i` and `i + 4` in one vector, no shuffle crosses its middle.
+    const auto rows = array_of<4>([&](int i) -> Vec<float> {
+      const float* row = from + (i * stride) + (4 * half);
+      return _mm256_loadu2_m128(row + (4 * stride), row);
+    });
+    const auto shuffled = [](const std::array<Vec<float>, 4>& v) {
+      return std::array<Vec<float>, 4>{
+          _mm256_unpacklo_ps(v[0], v[2]), _mm256_unpackhi_ps(v[0], v[2]),
+          _mm256_unpacklo_ps(v[1], v[3]), _mm256_unpackhi_ps(v[1], v[3])};
     };
-    const auto rows =
-        array_of<kSide>([&](int i) { return Vec<float>::loadu(from + (i * stride)); });
-    const auto columns = shuffled(shuffled(shuffled(shuffled(rows))));
-    unrolled<kSide>([&](auto i) { columns[i].store(to + (i * pitch)); });
-  } else {
-    at::vec::transpose_mxn<float, kSide, kSide>(from, stride, to, pitch);
-  }
+    const auto columns = shuffled(shuffled(rows));
+    unrolled<4>([&](auto i) { columns[i].store(to + (((4 * half) + i) * pitch)); });
+  });
+#elif defined(CPU_CAPABILITY_AVX512)
+  // Four perfect shuffles.
+  const auto shuffled = [](const auto& rows) {
+    return array_of<kSide>([&](int i) {
+      const auto [low, high] = at::vec::interleave2(rows[i / 2], rows[(i + kSide) / 2]);
+      return i % 2 == 0 ? low : high;
+    });
+  };
+  const auto rows = array_of<kSide>([&](int i) { return Vec<float>::loadu(from + (i * stride)); });
+  const auto columns = shuffled(shuffled(shuffled(shuffled(rows))));
+  unrolled<kSide>([&](auto i) { columns[i].store(to + (i * pitch)); });
+#else
+  at::vec::transpose_mxn<float, kSide, kSide>(from, stride, to, pitch);
+#endif
 }
 
 /// `count` rows of `length` numbers become columns.

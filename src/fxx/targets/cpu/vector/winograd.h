@@ -11,6 +11,41 @@
 
 namespace fxx::kernels::CPU_CAPABILITY {
 
+/// By its first pixel.
+struct Patch {
+  int64_t image;
+  int64_t y;
+  int64_t x;
+};
+
+/// The patches of 2 x 2 results that cover each image.
+struct PatchGrid {
+  int64_t size() const { return divide_up(height, 2) * divide_up(width, 2); }
+  Patch at(int64_t index) const {
+    const int64_t across = divide_up(width, 2);
+    return {index / size(), index % size() / across * 2, index % across * 2};
+  }
+
+  int64_t height;
+  int64_t width;
+};
+
+/// Applies a transform of one dimension down the columns of a square, and then along its rows.
+template <int kSide>
+C10_ALWAYS_INLINE void both_ways(const auto& transform, const auto& load, const auto& store) {
+  const auto columns = array_of<kSide>(
+      [&](int j) { return transform(array_of<kSide>([&](int i) { return load(i, j); })); });
+  constexpr int kResults = std::tuple_size_v<typename decltype(columns)::value_type>;
+  unrolled<kResults>([&](auto i) {
+    const auto row = transform(array_of<kSide>([&](int j) { return columns[j][i]; }));
+    unrolled<kResults>([&](auto j) { store(i, j, row[j]); });
+  });
+}
+
+inline constexpr auto kTransformInput = [](const std::array<Vec<float>, 4>& d) {
+  return std::array{d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]};
+};
+
 /// Goes through a convolution in pieces: one band of patches, times one panel.
 class Winograd {
  public:
@@ -18,9 +53,8 @@ class Winograd {
       : task_(task),
         filter_(task.filter),
         buffers_(buffers),
-        height_(task.rows[1]),
-        width_(task.rows[2]),
-        patches_(task.rows[0] * divide_up(height_, 2) * divide_up(width_, 2)),
+        grid_{task.rows[1], task.rows[2]},
+        patches_(task.rows[0] * grid_.size()),
         panels_(divide_up(filter_.columns, kPanelWidth)),
         block_(filter_.block_channels()),
         depth_(std::min(filter_.channels, std::max<int64_t>(kDepth / block_, 1) * block_)),
@@ -66,52 +100,26 @@ class Winograd {
     float* sums;
     float* block;  ///< For a weight that was not packed ahead of time.
   };
-  /// By its first pixel.
-  struct Patch {
-    int64_t image;
-    int64_t y;
-    int64_t x;
-  };
 
   /// The spare vector keeps the matrices from falling into the same sets of the cache.
   static int64_t point_stride(int64_t rows) { return (rows * kPanelWidth) + kWidth; }
-
-  Patch patch_at(int64_t index) const {
-    const int64_t across = divide_up(width_, 2);
-    const int64_t down = divide_up(height_, 2);
-    return {index / across / down, index / across % down * 2, index % across * 2};
-  }
-
-  /// Applies a transform of one dimension down the columns of a square, and then along its rows.
-  template <int kSide>
-  C10_ALWAYS_INLINE static void both_ways(const auto& transform, const auto& load,
-                                          const auto& store) {
-    const auto columns = array_of<kSide>(
-        [&](int j) { return transform(array_of<kSide>([&](int i) { return load(i, j); })); });
-    constexpr int kResults = std::tuple_size_v<typename decltype(columns)::value_type>;
-    unrolled<kResults>([&](auto i) {
-      const auto row = transform(array_of<kSide>([&](int j) { return columns[j][i]; }));
-      unrolled<kResults>([&](auto j) { store(i, j, row[j]); });
-    });
-  }
 
   [[gnu::flatten]] void transform_inputs(int64_t first, int64_t count, float* to) const {
     const Dims& strides = task_.row_strides;
     const int64_t channels = filter_.channels;
     const int64_t to_point = band_ * pitch_;
     for (int64_t p = 0; p < count; ++p, to += pitch_) {
-      const auto [image, y, x] = patch_at(first + p);
+      const auto [image, y, x] = grid_.at(first + p);
       const float* pixels = task_.input.place.in<float>(buffers_) + (image * strides[0]);
       // A patch that juts out repeats the last line, which only the results outside depend on.
       const auto lines = array_of<4>(
-          [&, y = y](int i) { return pixels + (std::min(y + i, height_ + 1) * strides[1]); });
+          [&, y = y](int i) { return pixels + (std::min(y + i, grid_.height + 1) * strides[1]); });
       const auto offsets =
-          array_of<4>([&, x = x](int j) { return std::min(x + j, width_ + 1) * strides[2]; });
+          array_of<4>([&, x = x](int j) { return std::min(x + j, grid_.width + 1) * strides[2]; });
       for (int64_t next = 0; next < channels; next += kWidth) {
         const int64_t c = std::min(next, channels - kWidth);
         both_ways<4>(
-            [](const Four& d) { return Four{d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]}; },
-            [&](int i, int j) { return V::loadu(lines[i] + offsets[j] + c); },
+            kTransformInput, [&](int i, int j) { return V::loadu(lines[i] + offsets[j] + c); },
             [&](int i, int j, V value) { value.store(to + (((4 * i) + j) * to_point) + c); });
       }
     }
@@ -197,10 +205,10 @@ class Winograd {
             });
         check = at::vec::fmadd(total, V(0), check);
       }
-      const auto [image, y, x] = patch_at(first + p);
-      for (int64_t i = 0; i < std::min<int64_t>(2, height_ - y); ++i) {
-        output.at((((image * height_) + y + i) * width_) + x, column)
-            .finish(&pixels[2 * i * pitch], std::min<int64_t>(2, width_ - x), width);
+      const auto [image, y, x] = grid_.at(first + p);
+      for (int64_t i = 0; i < std::min<int64_t>(2, grid_.height - y); ++i) {
+        output.at((((image * grid_.height) + y + i) * grid_.width) + x, column)
+            .finish(&pixels[2 * i * pitch], std::min<int64_t>(2, grid_.width - x), width);
       }
     }
     return !std::isnan(at::vec::vec_reduce_all<float>(std::plus<>(), check));
@@ -209,8 +217,7 @@ class Winograd {
   const Gemm& task_;
   const Filter& filter_;
   Buffers buffers_;
-  int64_t height_;
-  int64_t width_;
+  PatchGrid grid_;
   int64_t patches_;
   int64_t panels_;
   int64_t block_;
