@@ -18,6 +18,7 @@
 #include "fxx/ops/traits.h"
 #include "fxx/passes/dequantization.h"
 #include "fxx/passes/effects.h"
+#include "fxx/plan/liveness.h"
 #include "fxx/plan/rule.h"
 #include "fxx/plan/rules/attention.h"
 #include "fxx/shape/fake_tensor.h"
@@ -36,8 +37,7 @@ class Planner final : public Interpreter {
           std::vector<bool> open)
       : graph_(*program.graph),
         strides_(strides),
-        last_calls_(graph_.id_limit()),
-        is_result_(graph_.id_limit()),
+        liveness_(graph_),
         sizes_(program.dimensions, false),
         weights_(weights),
         code_casts_(find_code_casts(graph_)),
@@ -45,7 +45,6 @@ class Planner final : public Interpreter {
         absorbed_(graph_.id_limit()) {
     plan_.graph = program.graph;
     plan_.slot_count = graph_.id_limit();
-    find_readers();
     open.resize(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (!open[i]) sizes_.observe(inputs[i], program.inputs[i].placeholder->value, {});
@@ -86,19 +85,6 @@ class Planner final : public Interpreter {
  private:
   class NodeSite;
 
-  void find_readers() {
-    for (const Node& node : graph_.nodes()) {
-      last_calls_[node.id()] = graph_.position(node);
-      for (const Use& use : node.inputs()) {
-        if (node.opcode() == Opcode::Output) {
-          is_result_[use.value->id()] = true;
-        } else {
-          last_calls_[use.value->id()] = last_calls_[node.id()];
-        }
-      }
-    }
-  }
-
   void add_input(size_t position, const Node& node, bool is_updated) {
     const std::optional<Layout> layout = recorded(node.value, strides_);
     if (!layout) return add_boxed_input(position, node);
@@ -119,10 +105,8 @@ class Planner final : public Interpreter {
   bool is_last_reader(const at::Tensor& tensor) {
     if (!Buffers::is_stand_in(tensor) || !tensor.is_non_overlapping_and_dense()) return false;
     const Buffer& buffer = builder_.buffers[tensor];
-    const Readers& readers = readers_[storage_of(tensor)];
     return (buffer.kind == Buffer::Kind::Arena || buffer.is_updated) &&
-           buffer.bytes == tensor.nbytes() && !readers.has_output &&
-           readers.last_call == graph_.position(*builder_.node);
+           buffer.bytes == tensor.nbytes() && liveness_.is_read_last_by(tensor, *builder_.node);
   }
 
   /// Nothing unless the value is a plannable tensor whose sizes follow from those of the inputs.
@@ -152,35 +136,22 @@ class Planner final : public Interpreter {
                : recorded(value).has_value();
   }
 
-  void note_readers(const Node& node) {
-    for_each_tensor((*this)[node], [&](const at::Tensor& tensor) {
-      if (!Buffers::is_stand_in(tensor)) return;
-      Readers& readers = readers_[storage_of(tensor)];
-      readers.last_call = std::max(readers.last_call, last_calls_[node.id()]);
-      readers.has_output = readers.has_output || is_result_[node.id()];
-    });
-  }
-
   /// Drops the values that no call after `node` reads, or finishes them if they are results. Work
   /// that waited for the output would hold all its inputs until then.
   void retire_values(const Node& node) {
-    const uint32_t now = graph_.position(node);
     const auto retire = [&](const Node& value) {
-      if (last_calls_[value.id()] != now) return;
+      if (!liveness_.ends_at(value, node)) return;
       c10::IValue& held = (*this)[value];
-      if (!is_result_[value.id()]) {
+      if (!liveness_.is_result(value)) {
         held = {};
       } else if (held.isTensor() && strides_ == StridePolicy::Exact) {
         held = made_new(value);
       }
     };
-    note_readers(node);
+    liveness_.note(node, (*this)[node]);
     retire(node);
     for (const Use& use : node.inputs()) retire(*use.value);
-    builder_.close_unread([&](const at::Tensor& tensor) {
-      const auto readers = readers_.find(storage_of(tensor));
-      return readers != readers_.end() && readers->second.last_call > now;
-    });
+    builder_.close_unread([&](const at::Tensor& t) { return liveness_.is_read_after(t, node); });
   }
 
   bool reads_boxed(const Node& node) const {
@@ -267,8 +238,7 @@ class Planner final : public Interpreter {
     tensor =
         builder_.conform(tensor, Layout::dense(layout->dtype, tensor.sizes(), layout->strides));
     if (!Buffers::is_stand_in(tensor)) return tensor;
-    const bool is_new_result =
-        strides_ == StridePolicy::Exact && readers_[storage_of(tensor)].has_output;
+    const bool is_new_result = strides_ == StridePolicy::Exact && liveness_.is_result(tensor);
     if (is_new_result || builder_.buffers[tensor].bytes > tensor.nbytes()) {
       const at::Tensor part = tensor;
       builder_.copy(part, tensor = builder_.buffers.add(Layout::of(part)));
@@ -432,23 +402,16 @@ class Planner final : public Interpreter {
   }
 
   using Storage = const c10::StorageImpl*;
-  /// Of all the values in one buffer.
-  struct Readers {
-    uint32_t last_call = 0;  ///< Its position.
-    bool has_output = false;
-  };
 
   const Graph& graph_;
   StridePolicy strides_;
-  std::vector<uint32_t> last_calls_;  ///< The position of the last call to read or make each value.
-  std::vector<bool> is_result_;
+  Liveness liveness_;
   InputCheck sizes_;
   Weights& weights_;
   EffectAnalysis effects_;
   std::vector<bool> code_casts_;
   std::vector<bool> boxed_;
-  std::vector<bool> absorbed_;  ///< By the step of an earlier node.
-  ska::flat_hash_map<Storage, Readers> readers_;
+  std::vector<bool> absorbed_;               ///< By the step of an earlier node.
   ska::flat_hash_set<Storage> new_results_;  ///< Of calls, unless the plan returns them.
   std::unordered_map<Storage, c10::weak_intrusive_ptr<c10::StorageImpl>> folded_;
   Builder builder_{weights_};
@@ -513,7 +476,7 @@ bool Planner::apply_rule(const Rule& rule, const Node& node, const Stack& args) 
   Stack& results = site.later_results;
   results.emplace(results.begin(), result);
   (*this)[*site.last] = items != nullptr ? c10::ivalue::Tuple::create(results) : results[0];
-  note_readers(*site.last);
+  liveness_.note(*site.last, (*this)[*site.last]);
   return true;
 }
 

@@ -6,6 +6,8 @@
 #include <atomic>
 #include <fstream>
 
+#include "fxx/shape/fake_tensor.h"
+
 namespace fxx {
 namespace {
 
@@ -23,6 +25,7 @@ int64_t resident_bytes() {
 void trim_heap_after(const at::Tensor& result) {
   constexpr int64_t kLeastElements = 1 << 15;
   static std::atomic<int64_t> trimmed_peak;
+  if (!is_plain(result) || has_symbolic_shape(result)) return;  // Asking its size may run code.
   if (result.numel() < kLeastElements || resident_bytes() < trimmed_peak + kSlackBytes) return;
   malloc_trim(0);
   trimmed_peak = std::max<int64_t>(trimmed_peak, resident_bytes());

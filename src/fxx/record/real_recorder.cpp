@@ -148,7 +148,7 @@ void RealRecorder::observe_call(const OperatorFacts& facts, const Stack& stack,
     });
   }
   run();
-  if (torch::autograd::get_current_node() != nullptr)
+  if (const bool is_in_backward = torch::autograd::get_current_node() != nullptr; is_in_backward)
     for_each_tensor(torch::jit::last(stack, facts.op->schema().returns().size()), trim_heap_after);
 }
 

@@ -22,6 +22,12 @@ inline int64_t count_of(const Dims& sizes) {
   return count;
 }
 
+constexpr int64_t kCacheLine = 64;
+
+inline const std::byte* bytes(const void* address) {
+  return static_cast<const std::byte*>(address);
+}
+
 /// Into the second cache, or only into the first. GCC would drop a lambda that does nothing else,
 /// but for the empty statement.
 C10_ALWAYS_INLINE void fetch(const void* address, bool is_read_once = false) {

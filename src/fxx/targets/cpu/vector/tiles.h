@@ -13,7 +13,6 @@ constexpr int kTileVectors = kLanes<float> == 8 ? 2 : 4;
 constexpr int kTileRows = 6;
 constexpr int64_t kPanelWidth = kTileVectors * kLanes<float>;
 constexpr int64_t kLongestSum = 384;
-constexpr int64_t kCacheLine = 64;
 /// How far a stream of weights is fetched before its use.
 constexpr int64_t kBytesAhead = 8192;
 
@@ -121,10 +120,6 @@ struct Prefetch {
   const std::byte* address = nullptr;
   int64_t pace = 0;
 };
-
-inline const std::byte* bytes(const void* address) {
-  return static_cast<const std::byte*>(address);
-}
 
 inline constexpr std::array<int64_t, 1> kOneRun = {0};
 

@@ -33,12 +33,14 @@ struct PatchGrid {
 /// Applies a transform of one dimension down the columns of a square, and then along its rows.
 template <int kSide>
 C10_ALWAYS_INLINE void both_ways(const auto& transform, const auto& load, const auto& store) {
-  const auto columns = array_of<kSide>(
-      [&](int j) { return transform(array_of<kSide>([&](int i) { return load(i, j); })); });
+  const auto columns = array_of<kSide>([&](int j) C10_ALWAYS_INLINE_ATTRIBUTE {
+    return transform(
+        array_of<kSide>([&](int i) C10_ALWAYS_INLINE_ATTRIBUTE { return load(i, j); }));
+  });
   constexpr int kResults = std::tuple_size_v<typename decltype(columns)::value_type>;
-  unrolled<kResults>([&](auto i) {
+  unrolled<kResults>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
     const auto row = transform(array_of<kSide>([&](int j) { return columns[j][i]; }));
-    unrolled<kResults>([&](auto j) { store(i, j, row[j]); });
+    unrolled<kResults>([&](auto j) C10_ALWAYS_INLINE_ATTRIBUTE { store(i, j, row[j]); });
   });
 }
 
@@ -92,6 +94,7 @@ class Winograd {
   static constexpr int64_t kPoints = 16;
   static constexpr int64_t kDepth = 64;
   static constexpr int64_t kLargestBand = 72;
+  static constexpr int64_t kPatchesAhead = 4;
 
   /// The first three have a matrix for each of the 16 points.
   struct Space {
@@ -193,7 +196,18 @@ class Winograd {
                             task_.output_stride);
     alignas(kCacheLine) std::array<float, 4 * kPanelWidth> pixels;
     V check(0);
+    const auto for_lines = [&](int64_t p, const auto& f) {
+      const auto [image, y, x] = grid_.at(first + p);
+      for (int64_t i = 0; i < std::min<int64_t>(2, grid_.height - y); ++i) {
+        f(i, output.at((((image * grid_.height) + y + i) * grid_.width) + x, column),
+          std::min<int64_t>(2, grid_.width - x));
+      }
+    };
     for (int64_t p = 0; p < count; ++p, sums += pitch) {
+      // A panel is a short piece of each pixel, which the processor does not foresee.
+      if (p + kPatchesAhead < count)
+        for_lines(p + kPatchesAhead,
+                  [&](int64_t, const OutputTile& line, int64_t n) { line.fetch_rows(n, width); });
       for (int64_t n = 0; n < width; n += kWidth) {
         V total(0);
         both_ways<4>(
@@ -205,11 +219,9 @@ class Winograd {
             });
         check = at::vec::fmadd(total, V(0), check);
       }
-      const auto [image, y, x] = grid_.at(first + p);
-      for (int64_t i = 0; i < std::min<int64_t>(2, grid_.height - y); ++i) {
-        output.at((((image * grid_.height) + y + i) * grid_.width) + x, column)
-            .finish(&pixels[2 * i * pitch], std::min<int64_t>(2, grid_.width - x), width);
-      }
+      for_lines(p, [&](int64_t i, const OutputTile& line, int64_t n) {
+        line.finish(&pixels[2 * i * pitch], n, width);
+      });
     }
     return !std::isnan(at::vec::vec_reduce_all<float>(std::plus<>(), check));
   }
