@@ -12,6 +12,10 @@ using Task = kernels::Elementwise;
 
 constexpr int64_t kLeastBlock = 256;
 
+std::span<const int16_t> operands_of(const auto& term) {
+  return std::span(term.operands).first(info(term.op).arity);
+}
+
 std::vector<bool> live_terms(const Fusion& fusion, const std::vector<bool>& wanted,
                              Buffers& buffers) {
   std::vector<bool> live(fusion.terms.size());

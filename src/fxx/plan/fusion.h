@@ -32,11 +32,6 @@ struct Fusion {
   std::vector<Term> terms;
 };
 
-/// Of a term or an instruction.
-std::span<const int16_t> operands_of(const auto& term) {
-  return std::span(term.operands).first(info(term.op).arity);
-}
-
 /// The step for the stores that are `wanted`, by buffer, and what they need. Nothing if none is.
 std::optional<Step> assemble(const Fusion& fusion, const std::vector<bool>& wanted,
                              Buffers& buffers);

@@ -257,12 +257,8 @@ std::optional<UpdateLoop> make_loop(const std::vector<Call>& calls, const Variab
     task.code[instruction].access = access;
     if (writes == 0) continue;
     const int16_t value = values.at(source).index();
-    const auto reads_old = [&, load = instruction](const Fusion::Term& term) {
-      return std::ranges::count(operands_of(term), load) > 0;
-    };
-    // The new value can then go straight to memory.
-    if (std::ranges::none_of(std::span(fusion.terms).subspan(value + 1), reads_old))
-      task.code[value].access = access;
+    // It goes straight to memory, since all that comes later reads the new value.
+    task.code[value].access = access;
     task.code.push_back({.op = Op::Store, .operands = {value}, .access = access});
   }
   if (task.code.size() > Task::kMaxInstructions) return std::nullopt;

@@ -148,7 +148,8 @@ void RealRecorder::observe_call(const OperatorFacts& facts, const Stack& stack,
     });
   }
   run();
-  if (const bool is_in_backward = torch::autograd::get_current_node() != nullptr; is_in_backward)
+  // A backward pass binds no tensor, but leaves holes too.
+  if (torch::autograd::get_current_node() != nullptr)
     for_each_tensor(torch::jit::last(stack, facts.op->schema().returns().size()), trim_heap_after);
 }
 
